@@ -1,0 +1,68 @@
+"""What all config sections share: strict keys, forgiving spellings."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+IMPORT_PATH = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+
+
+class Section(BaseModel):
+    """A table of the config. Each field's docstring is its entry in the config reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+def squash(word: str) -> str:
+    """Drop case and separators, so that `CIFAR-10` and `cifar10` are one word."""
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    spellings = {squash(name): name for name in known}
+    close = difflib.get_close_matches(squash(word), spellings, n=1)
+    return spellings[close[0]] if close else None
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Annotates a string as one of `names` in any spelling or, with `importable`, a "module:name" path."""
+
+    names: tuple[str, ...]
+    importable: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self.match, handler(source))
+
+    def match(self, word: str) -> str:
+        if self.importable and IMPORT_PATH.fullmatch(word.strip()):
+            return word.strip()
+        for name in self.names:
+            if squash(name) == squash(word):
+                return name
+        guess = nearest(word, self.names)
+        hint = f"did you mean {guess!r}? " if guess else ""
+        choices = ", ".join(self.names) + (', or "package.module:name"' if self.importable else "")
+        raise ValueError(f"{hint}the choices are {choices}")
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def as_list(value: Any) -> Any:
+    """Let one value stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Int = Annotated[int, BeforeValidator(_not_boolean)]
+Float = Annotated[float, BeforeValidator(_not_boolean)]

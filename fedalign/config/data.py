@@ -1,0 +1,66 @@
+"""Settings for the data, its split among clients and its stream of tasks."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from fedalign.config.base import Float, Int, OneOf, Section, as_list
+
+DATA_SETS = ("cifar10", "cifar100", "tiny-imagenet", "mnist", "fashion-mnist", "fashion-mnist-sample", "folder", "npz")
+PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file")
+STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")
+MAX_CLIENTS = 1_000_000
+MAX_IMAGE_SIDE = 1024
+
+
+class DataSettings(Section):
+    name: Annotated[str, OneOf(DATA_SETS, importable=True)] = "cifar10"
+    """The data set. A factory returns a training and a test torch Dataset."""
+    root: str | None = None
+    """The data set's folder, its parent or its archive. Unset: `$FEDALIGN_DATA`, else the user's cache folder."""
+    train_size: Int | None = Field(None, ge=1)
+    """Use this many training examples. Unset: all."""
+    test_size: Int | None = Field(None, ge=1)
+    """Use this many test examples. Unset: all."""
+    validation: Float = Field(0.0, ge=0)
+    """Training examples held out for validation: a share if under 1, else a count."""
+    augment: Annotated[list[Annotated[str, OneOf(("crop", "flip"))]], BeforeValidator(as_list)] = []
+    """Training augmentations."""
+    pad_mode: Annotated[str, OneOf(("zeros", "reflect"))] = "zeros"
+    """How `crop` pads the image."""
+    normalize: bool = True
+    """Standardise each channel. If false, inputs lie in [0, 1]."""
+    mean: Annotated[list[Float], BeforeValidator(as_list)] | None = None
+    """Channel means, on the [0, 1] scale. Unset: those of the training images."""
+    std: Annotated[list[Annotated[Float, Field(gt=0)]], BeforeValidator(as_list)] | None = None
+    """Channel standard deviations. Unset: those of the training images."""
+    resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
+    """Resize images to a square of this side."""
+    classes: list[Int | str] | None = None
+    """Keep only these classes, by name or number. Unset: all."""
+
+
+class PartitionSettings(Section):
+    name: Annotated[str, OneOf(PARTITIONS)] = "dirichlet"
+    """How training examples are divided. With `shared`, every client holds everything."""
+    clients: Int = Field(20, ge=1, le=MAX_CLIENTS)
+    """The number of clients."""
+    alpha: Float = Field(0.5, gt=0)
+    """Concentration for `dirichlet` and `quantity`; smaller is more skewed."""
+    balanced: bool = False
+    """With `dirichlet`, give no more to a client that already holds an even share."""
+    shards_per_client: Int = Field(2, ge=1)
+    """For `shards`."""
+    labels_per_client: Int = Field(2, ge=1)
+    """For `labels`."""
+    file: str | None = None
+    """For `file`: a JSON file of training indices per client."""
+
+
+class StreamSettings(Section):
+    name: Annotated[str, OneOf(STREAMS)] = "none"
+    """What changes from task to task."""
+    rounds_per_task: Int = Field(4, ge=1)
+    """Rounds before the next task."""
+    earlier_tasks: Int = Field(3, ge=0)
+    """At each task's end, also score this many of the tasks just before it."""

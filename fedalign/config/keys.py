@@ -1,0 +1,91 @@
+"""Dotted keys: their right spelling, and moving between them and nested tables."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedalign.config.base import Section, nearest, squash
+from fedalign.config.schema import Config
+from fedalign.errors import InputError
+
+
+def subsection(section: type[Section], name: str) -> type[Section] | None:
+    annotation = section.model_fields[name].annotation
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name in section.model_fields:
+        if inner := subsection(section, name):
+            yield from all_keys(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def canonical_key(key: str) -> str:
+    """Spell a dotted key as the schema does. A table that has a `name` stands for it: `strategy` is `strategy.name`."""
+    section = Config
+    parts = key.strip().split(".")
+    for depth, part in enumerate(parts):
+        name = next((name for name in section.model_fields if squash(name) == squash(part)), None)
+        if name is None:
+            raise _unknown(key)
+        parts[depth] = name
+        inner: Any = subsection(section, name)
+        if inner is None:
+            # Only a table of keyword arguments has keys that the schema does not list.
+            if depth < len(parts) - 1 and not name.endswith("args"):
+                raise _unknown(key)
+            return ".".join(parts)
+        section = inner
+    if "name" not in section.model_fields:
+        raise InputError(f"{key!r} is a table; set one of its keys: {', '.join(section.model_fields)}")
+    return ".".join([*parts, "name"])
+
+
+def _unknown(key: str) -> InputError:
+    known = list(all_keys())
+    table, _, last = key.rpartition(".")
+    siblings = {name.rpartition(".")[2]: name for name in known if squash(name.rpartition(".")[0]) == squash(table)}
+    elsewhere = [name for name in known if squash(name.rpartition(".")[2]) == squash(last)]
+    initials = "".join(word[:1] for word in last.lower().replace("-", "_").split("_"))
+    guess = (
+        siblings.get(initials if len(initials) > 1 else "")
+        or (elsewhere[0] if len(elsewhere) == 1 else None)
+        or siblings.get(nearest(last, siblings) or "")
+        or nearest(key, known)
+    )
+    hint = f"did you mean {guess!r}?" if guess else "docs/config.md lists the keys"
+    return InputError(f"unknown key {key!r}; {hint}")
+
+
+def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested or dotted settings, as one mapping from canonical dotted keys."""
+    flat: dict[str, Any] = {}
+    spelled: dict[str, str] = {}
+    for written, value in _leaves(tables, ""):
+        key = canonical_key(written)
+        if key in flat:
+            raise InputError(f"{key} is set twice, as {spelled[key]!r} and as {written!r}")
+        flat[key], spelled[key] = value, written
+    return flat
+
+
+def _leaves(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tables.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, last = key.split(".")
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {parent} is set both as a value and as a table")
+        table[last] = value
+    return tables

@@ -1,0 +1,148 @@
+"""Read a config from a file, a ready experiment's name or a mapping, and apply overrides."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedalign.config.base import nearest, squash
+from fedalign.config.keys import all_keys, canonical_key, flatten, nest
+from fedalign.config.schema import Config
+from fedalign.errors import InputError
+
+MAX_CONFIG_BYTES = 1 << 20
+PATH_KEYS = ("data.root", "partition.file", "model.init")
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+Overrides = Mapping[str, Any] | Iterable[str]
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Build a checked config. `overrides` are "key=value" strings, or a mapping from dotted keys.
+
+    A relative path in a file is taken from the file's folder; any other, from the working directory.
+    """
+    if isinstance(source, Config):
+        settings = flatten(source.model_dump(exclude_none=True))
+    elif isinstance(source, Mapping):
+        settings = _settings(source, Path.cwd())
+    else:
+        path = find_config(source)
+        try:
+            settings = _settings(_read_toml(path), path.resolve().parent)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    if not isinstance(overrides, Mapping):
+        overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
+    try:
+        return Config.model_validate(nest(settings | _settings(overrides, Path.cwd())))
+    except ValidationError as error:
+        raise InputError(_describe(error)) from None
+
+
+def dump_config(config: Config) -> str:
+    """TOML that loads back to `config`. TOML has no null, so unset keys are left out."""
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=None if config.arm else {"arm"}))
+
+
+def ready_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds them inside the package; a checkout, beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_config(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    ready = ready_configs()
+    for name, file in ready.items():
+        if squash(name) == squash(str(source).removesuffix(".toml")):
+            return file
+    if (path / "config.toml").is_file():
+        return path / "config.toml"
+    guess = nearest(path.stem, ready)
+    hint = f"did you mean {guess!r}?" if guess else "`fedalign list` shows the ready ones"
+    raise InputError(f"no config file or ready experiment {str(source)!r}; {hint}")
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"expected KEY=VALUE, as in client.lr=0.01, not {text!r}")
+    key, parsed = canonical_key(key), parse_value(value)
+    return key, value.strip() if key in PATH_KEYS and not isinstance(parsed, str) else parsed
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, a bare word, or a bracketed list of bare words."""
+    text = text.strip()
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
+            return [parse_value(item) for item in text[1:-1].split(",")]
+        return text
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"a config may hold at most {MAX_CONFIG_BYTES >> 20} MiB")
+        raw = path.read_bytes()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"not valid TOML: {error}. Words need straight quotes, and a path with backslashes needs 'single' ones"
+        ) from None
+
+
+def _settings(tables: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    flat = flatten(tables)
+    for key in PATH_KEYS:
+        if key in flat:
+            flat[key] = _absolute(flat[key], folder)
+    if isinstance(flat.get("arm"), list):
+        flat["arm"] = [_arm(arm, folder) for arm in flat["arm"]]
+    return flat
+
+
+def _arm(arm: Any, folder: Path) -> Any:
+    if not isinstance(arm, Mapping):
+        return arm
+    parts = {squash(name): part for name, part in arm.items()}
+    return {name: _settings(part, folder) if isinstance(part, Mapping) else part for name, part in parts.items()}
+
+
+def _absolute(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item, folder) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return os.path.normpath(folder / os.path.expanduser(os.path.expandvars(value)))  # noqa: PTH111
+    return value
+
+
+def _describe(error: ValidationError) -> str:
+    known = set(all_keys()) - {"arm"}
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        parts = [str(part) for part in problem["loc"]]
+        prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+        key = next((prefix for prefix in prefixes if prefix in known), ".".join(parts))
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        given = "" if isinstance(problem["input"], dict) else f" = {problem['input']!r}"
+        problems.setdefault(key, f"{key}{given}: {message}")
+    return "\n".join(problems.values())

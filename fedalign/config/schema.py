@@ -1,0 +1,87 @@
+"""An experiment's whole configuration."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedalign.config.base import Float, Int, OneOf, Section
+from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings
+from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
+from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
+
+ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal")
+
+
+class EvalSettings(Section):
+    every: Int = Field(1, ge=0)
+    """Score the global model every this many rounds. The last round, and a task's last, are always scored."""
+
+
+class BarrierSettings(Section):
+    every: Int = Field(10, ge=0)
+    """Measure barriers every this many rounds and in the last; 0 never does."""
+    points: Int = Field(11, ge=3, le=1_001)
+    """Evenly spaced points on a path, ends included. An even count gets the midpoint too."""
+    pairs: Int = Field(3, ge=0, le=1_000)
+    """Paths between sampled pairs of clients."""
+    to_global: Int = Field(3, ge=0, le=1_000)
+    """Paths from sampled clients to the global model."""
+    examples: Int = Field(1_000, ge=1)
+    """The fixed examples that every point is scored on, at most the whole split."""
+    split: Annotated[str, OneOf(("test", "train", "validation"))] = "test"
+    """Where those examples come from."""
+    align: Annotated[str, OneOf(ALIGNMENTS)] = "none"
+    """Also measure each pair after matching its neurons by this method."""
+    calibration_examples: Int = Field(1_000, ge=2)
+    """Training examples for re-estimating BatchNorm statistics, and for matching on data."""
+
+
+class EngineSettings(Section):
+    name: Annotated[str, OneOf(("local", "flower"))] = "local"
+    """`local` is the embedded engine; `flower` is Flower's simulation runtime on Ray."""
+    workers: Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"] = "auto"
+    """Worker processes. `auto` is one per core, or per GPU; 0 trains in the server's process."""
+    device: Annotated[str, OneOf(("auto", "cpu", "cuda", "mps"))] = "auto"
+    """Where clients compute. `auto` is `cuda` if present, else `cpu`."""
+    precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
+    """The type of training's forward pass. Weights and scoring stay float32."""
+
+
+class OutputSettings(Section):
+    checkpoint_seconds: Float = Field(10.0, ge=0)
+    """Save a checkpoint after a round when the last one is this old; 0 saves every round."""
+    keep_clients: bool = False
+    """Save the last round's client models under `clients/`."""
+    report: bool = True
+    """Write `report.html`."""
+    tensorboard: bool = False
+    """Also log to `tensorboard/`. Needs the `tensorboard` extra."""
+
+
+class Arm(Section):
+    label: str = Field(min_length=1, max_length=200)
+    """The arm's name in tables and plots."""
+    set: dict[str, Any] = {}
+    """Settings that this arm changes."""
+    tune: dict[str, Any] = {}
+    """Keys to tune for this arm, each with its list of values."""
+
+
+class Config(Section):
+    seed: Int = Field(0, ge=0, lt=2**63)
+    """Fixes the partition, initialisation, cohorts, batches and masks."""
+    rounds: Int = Field(50, ge=1, le=10_000_000)
+    """Rounds of training."""
+    data: DataSettings = Field(default_factory=DataSettings)
+    partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    strategy: StrategySettings = Field(default_factory=StrategySettings)
+    client: ClientSettings = Field(default_factory=ClientSettings)
+    stream: StreamSettings = Field(default_factory=StreamSettings)
+    reset: ResetSettings = Field(default_factory=ResetSettings)
+    diagnostics: DiagnosticsSettings = Field(default_factory=DiagnosticsSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    barrier: BarrierSettings = Field(default_factory=BarrierSettings)
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+    output: OutputSettings = Field(default_factory=OutputSettings)
+    arm: list[Arm] = []

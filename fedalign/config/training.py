@@ -1,0 +1,119 @@
+"""Settings for the model, the server's strategy and the clients' training."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedalign.config.base import Float, Int, OneOf, Section, as_list
+
+MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11")
+NORMS = ("none", "batch", "group", "layer")
+ACTIVATIONS = ("relu", "leaky-relu", "tanh", "identity", "crelu")
+STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn")
+CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
+AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean")
+REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
+_IMPLIED_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
+
+Patterns = Annotated[list[str], BeforeValidator(as_list)]
+
+
+class ModelSettings(Section):
+    name: Annotated[str, OneOf(MODELS, importable=True)] = "cnn"
+    """The architecture. A factory is called with whichever of `num_classes` and `input_shape` it accepts."""
+    width: Int | None = Field(None, ge=1, le=65_536)
+    """Units in the first layer; the other layers scale with it. Unset: the model's standard width."""
+    depth: Int | None = Field(None, ge=1, le=1_000)
+    """Hidden layers of `mlp` (unset: 2), or blocks per stage of a ResNet."""
+    norm: Annotated[str, OneOf(NORMS)] | None = None
+    """Normalisation. Unset: `batch` for the ResNets and VGG, else `none`."""
+    activation: Annotated[str, OneOf(ACTIVATIONS)] = "relu"
+    """The non-linearity."""
+    dropout: Float = Field(0.0, ge=0, lt=1)
+    """Dropout after each hidden dense layer, or before the classifier where there is none."""
+    init: str | None = None
+    """A checkpoint or run folder to start from."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments for a factory."""
+
+
+class StrategySettings(Section):
+    name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
+    """The strategy. `fedprox`, `scaffold` and `feddyn` are `fedavg` with that correction."""
+    mask_ratio: Float = Field(0.4, ge=0, le=1)
+    """The chance that a weight is frozen."""
+    mask_every: Int = Field(1, ge=0)
+    """Redraw the mask every this many rounds; 0 never does."""
+    mask_layers: Patterns = []
+    """Mask only these layers or parameters, by name or `*` pattern. Empty: all."""
+    prune: bool = False
+    """The pruning control: frozen weights are zero. Needs `fedpfn` with `mask_every = 0`."""
+    fraction: Float = Field(1.0, gt=0, le=1)
+    """The share of clients sampled each round, rounded to the nearest count and at least one."""
+    dropout: Float = Field(0.0, ge=0, lt=1)
+    """The chance that a sampled client drops out of a round."""
+    min_replies: Int = Field(1, ge=1)
+    """The run fails when a round has fewer good replies."""
+    timeout: Float = Field(43_200.0, gt=0)
+    """Seconds that a round waits for its clients; later replies are left out."""
+    correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
+    """The clients' drift correction."""
+    prox_mu: Float = Field(0.01, ge=0)
+    """FedProx's μ."""
+    feddyn_alpha: Float = Field(0.01, gt=0)
+    """FedDyn's α."""
+    aggregator: Annotated[str, OneOf(AGGREGATORS, importable=True)] = "mean"
+    """How replies become the next model. A path may name any Flower strategy."""
+    server_lr: Float | None = Field(None, gt=0)
+    """The server optimiser's rate. Unset: 1 for `fedavgm`, 0.01 for `fedadam` and `fedyogi`."""
+    server_momentum: Float = Field(0.9, ge=0, lt=1)
+    """Momentum of `fedavgm`; β₁ of `fedadam` and `fedyogi`."""
+    server_beta2: Float = Field(0.99, ge=0, lt=1)
+    """β₂ of `fedadam` and `fedyogi`."""
+    server_tau: Float = Field(1e-3, gt=0)
+    """τ, added to the denominator of `fedadam` and `fedyogi`."""
+    trim: Float = Field(0.2, ge=0, lt=0.5)
+    """The share that `trimmed-mean` cuts from each end."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for a strategy given by path."""
+    aggregator_args: dict[str, Any] = {}
+    """Keyword arguments for an aggregator given by path."""
+
+    @property
+    def chosen_correction(self) -> str:
+        return _IMPLIED_CORRECTIONS.get(self.name, self.correction)
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.correction not in ("none", self.chosen_correction):
+            raise ValueError(f"{self.name} has its own correction, which conflicts with {self.correction!r}")
+        if self.prune and (self.name == "fedpnu" or (self.name == "fedpfn" and self.mask_every != 0)):
+            raise ValueError('prune needs a mask that never changes: set name = "fedpfn" and mask_every = 0')
+        return self
+
+
+class ClientSettings(Section):
+    epochs: Int = Field(3, ge=1)
+    """Passes over a client's data each round."""
+    steps: Int | None = Field(None, ge=1)
+    """Take exactly this many steps instead of whole epochs."""
+    batch_size: Int = Field(64, ge=1)
+    """Examples per step; an epoch's last batch may be smaller."""
+    optimizer: Annotated[str, OneOf(("sgd", "adam"))] = "sgd"
+    """The local optimiser, fresh each round."""
+    lr: Float = Field(0.03, gt=0)
+    """The first round's learning rate."""
+    lr_decay: Float = Field(1.0, gt=0, le=1)
+    """Multiplies the rate after each round."""
+    momentum: Float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum."""
+    weight_decay: Float = Field(5e-4, ge=0)
+    """Adds this times the weight to its gradient."""
+    regularizer: Annotated[str, OneOf(REGULARIZERS)] = "none"
+    """A penalty at every step."""
+    regularizer_strength: Float = Field(1e-3, ge=0)
+    """The penalty's λ."""
+    regularizer_layers: Patterns = []
+    """Penalise only these layers or parameters, by name or `*` pattern. Empty: all."""
+    independent_init: bool = False
+    """In round 1, each client draws its own initial weights."""

@@ -1,0 +1,60 @@
+"""Networks without shortcuts: the MLP, the CNN, LeNet and VGG-11."""
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from fedalign.errors import InputError
+from fedalign.models.layers import Layers, Style
+
+Shape = tuple[int, ...]
+
+
+def mlp(input_shape: Shape, num_classes: int, style: Style, width: int = 200, depth: int = 2) -> nn.Sequential:
+    return nn.Sequential(_dense_layers(math.prod(input_shape), [width] * depth, num_classes, style))
+
+
+def cnn(input_shape: Shape, num_classes: int, style: Style, width: int = 32) -> nn.Sequential:
+    stages = [(width, True), (2 * width, True), (2 * width, False)]
+    layers, features = _unpadded_convs("cnn", input_shape, stages, 3, style)
+    return nn.Sequential(layers | _dense_layers(features, [2 * width], num_classes, style))
+
+
+def lenet(input_shape: Shape, num_classes: int, style: Style, width: int = 6) -> nn.Sequential:
+    layers, features = _unpadded_convs("lenet", input_shape, [(width, True), (16 * width // 6, True)], 5, style)
+    return nn.Sequential(layers | _dense_layers(features, [20 * width, 14 * width], num_classes, style))
+
+
+def vgg11(input_shape: Shape, num_classes: int, style: Style, width: int = 64) -> nn.Sequential:
+    layers, channels = Layers(), input_shape[0]
+    for index, scale in enumerate((1, 2, 4, 4, 8, 8, 8, 8), start=1):
+        # Rounding up lets images under 32 pixels through all five pools.
+        pool = nn.MaxPool2d(2, ceil_mode=True) if index in (1, 2, 4, 6, 8) else None
+        layers |= style.conv(index, channels, scale * width, 3, padding=1, pool=pool)
+        channels = style.outputs(scale * width)
+    return nn.Sequential(layers | style.pooled_head(channels, num_classes))
+
+
+def _unpadded_convs(
+    name: str, input_shape: Shape, stages: Sequence[tuple[int, bool]], kernel: int, style: Style
+) -> tuple[Layers, int]:
+    layers = Layers()
+    channels, *sides = input_shape
+    for index, (units, pooled) in enumerate(stages, start=1):
+        layers |= style.conv(index, channels, units, kernel, pool=nn.MaxPool2d(2) if pooled else None)
+        channels = style.outputs(units)
+        sides = [(side - kernel + 1) // (2 if pooled else 1) for side in sides]
+    if min(sides) < 1:
+        size = "×".join(map(str, input_shape[1:]))
+        raise InputError(f"model {name!r} does not fit {size} images: they are too small; set data.resize, or use mlp")
+    return layers, channels * math.prod(sides)
+
+
+def _dense_layers(features: int, widths: Sequence[int], num_classes: int, style: Style) -> Layers:
+    layers = Layers(flatten=nn.Flatten())
+    for index, units in enumerate(widths, start=1):
+        layers |= style.dense(index, features, units)
+        features = style.outputs(units)
+    layers["head"] = nn.Linear(features, num_classes)
+    return layers

@@ -1,0 +1,72 @@
+"""Read a run folder. docs/run-folder.md defines its files."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedalign.config import Config, load_config
+from fedalign.errors import InputError
+
+FORMAT = 1
+CONFIG_FILE = "config.toml"
+METRICS_FILE = "metrics.jsonl"
+SUMMARY_FILE = "summary.json"
+PARTITION_FILE = "partition.json"
+MODEL_FILE = "model.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+REPORT_FILE = "report.html"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    config: Config
+    metrics: list[dict[str, Any]]
+    summary: dict[str, Any]
+
+    @property
+    def model_path(self) -> Path:
+        return self.path / MODEL_FILE
+
+    def partition(self) -> dict[str, Any]:
+        """`classes` (their names) and `counts` (a row per client, a column per class), for the first task."""
+        return read_json(self.path / PARTITION_FILE)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    folder = Path(path).expanduser()
+    if not (folder / SUMMARY_FILE).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")
+    summary = read_json(folder / SUMMARY_FILE)
+    check_format(summary.get("format"), folder)
+    return Run(folder, load_config(folder / CONFIG_FILE), read_metrics(folder / METRICS_FILE), summary)
+
+
+def check_format(version: Any, path: Path) -> None:
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version!r}, and this fedalign reads format {FORMAT}; upgrade fedalign")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object")
+    return content
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    metrics = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            metrics += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            # A killed run may leave its last line unfinished.
+            if number < len(lines):
+                raise InputError(f"{path}: line {number} is not JSON") from None
+    return metrics

@@ -1,0 +1,183 @@
+"""One plot with its title, legend and a sentence on how to read it. Nothing here touches pyplot's global state."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from fedalign.files import replacing
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart, then some of Paul Tol's.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#333333")
+GREY = "#6b7280"
+DASHES = ("solid", "dashed", "dotted", "dashdot")
+_MARKED_POINTS = 30
+
+_STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#9ca3af",
+    "axes.formatter.useoffset": False,
+    "axes.labelcolor": "#374151",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    # Matplotlib otherwise measures every tick label just to place an empty title.
+    "axes.titley": 1.0,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "font.size": 9,
+    "grid.color": "#e8eaed",
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedalign",
+    "text.parse_math": False,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+}
+
+Values = Sequence[float | None] | np.ndarray
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def dash(index: int) -> str:
+    """Tells series apart once the colours run out."""
+    return DASHES[index // len(COLOURS) % len(DASHES)]
+
+
+@dataclass(frozen=True)
+class Key:
+    label: str
+    colour: str
+    dash: str
+
+
+class Chart:
+    """Draw with `line`, or with anything of Matplotlib's on `axes` and `figure`. All text is shown as typed.
+
+    `percent` shows shares on the y axis as percentages, and `whole_x` keeps the x ticks on whole numbers.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        caption: str,
+        xlabel: str = "",
+        ylabel: str = "",
+        *,
+        percent: bool = False,
+        whole_x: bool = False,
+        wide: bool = False,
+        height: float = 3.1,
+        grid: bool = True,
+    ) -> None:
+        self.title, self.caption, self.wide = title, caption, wide
+        self.keys: list[Key] = []
+        width = 11.0 if wide else 5.3
+        with _styled():
+            self.figure = Figure((width, height))
+            # Fixed margins: automatic layout would triple the time to draw.
+            self.figure.subplots_adjust(0.75 / width, 0.5 / height, 1 - 0.2 / width, 1 - 0.2 / height)
+            self.axes = self.figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+            self.axes.xaxis.set_label_coords(0.5, -0.3 / (height - 0.7))
+            self.axes.yaxis.set_label_coords(-0.57 / (width - 0.95), 0.5)
+            self.axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole_x, min_n_ticks=1))
+            self.axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            self.axes.yaxis.set_major_formatter(FuncFormatter(_percentage if percent else _number))
+            if grid:
+                self.axes.grid(axis="y")
+
+    def line(
+        self,
+        x: Values,
+        y: Values,
+        label: str | None = None,
+        *,
+        colour: str = COLOURS[0],
+        dash: str = "solid",
+        band: tuple[Values, Values] | None = None,
+        **options: Any,
+    ) -> None:
+        """Points that are None or not finite are left out. `options` go to Matplotlib's `plot`."""
+        xs, ys = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
+        known = np.isfinite(xs) & np.isfinite(ys)
+        if not known.any():
+            return
+        marker = "o" if known.sum() <= _MARKED_POINTS else ""
+        options = {"marker": marker, "markersize": 3, "linewidth": 1.6, "linestyle": dash} | options
+        self.axes.plot(xs[known], ys[known], color=colour, **options)
+        if band is not None:
+            low, high = (np.asarray(edge, dtype=float)[known] for edge in band)
+            if known.sum() == 1:
+                self.axes.vlines(xs[known], low, high, color=colour, alpha=0.3, linewidth=5)
+            else:
+                self.axes.fill_between(xs[known], low, high, color=colour, alpha=0.15, linewidth=0)
+        if label is not None:
+            self.key(label, colour, dash)
+
+    def key(self, label: str, colour: str, dash: str = "solid") -> None:
+        """Add an entry to the legend."""
+        if Key(label, colour, dash) not in self.keys:
+            self.keys.append(Key(label, colour, dash))
+
+    def zero_line(self) -> None:
+        self.axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
+
+    def svg(self) -> bytes:
+        """The plot without its legend, which the page sets as text so that long labels wrap."""
+        buffer = io.BytesIO()
+        self._save(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return buffer.getvalue()
+
+    def write_pdf(self, path: Path) -> None:
+        """The plot and its legend, for a paper."""
+        with _styled():
+            handles = [Line2D([], [], color=key.colour, linestyle=key.dash) for key in self.keys]
+            # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
+            legend = self.figure.legend(
+                handles,
+                ["label"] * len(handles),
+                loc="lower center",
+                bbox_to_anchor=(0.55, 0.95),
+                frameon=False,
+                ncols=2 if all(len(key.label) <= 32 for key in self.keys) else 1,
+            )
+            for text, key in zip(legend.get_texts(), self.keys, strict=True):
+                text.set_text(key.label)
+        with replacing(path) as scratch:
+            self._save(scratch, format="pdf", bbox_inches="tight", metadata={"CreationDate": None})
+        legend.remove()
+
+    def _save(self, target: Path | io.BytesIO, **options: Any) -> None:
+        with _styled():
+            for text in self.figure.findobj(Text):
+                text.set(parse_math=False, usetex=False)
+            self.figure.savefig(target, **options)
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    """The same look whatever the user's matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        yield
+
+
+def _percentage(value: float, position: int | None) -> str:
+    return f"{round(100 * value, 8) + 0:.4g}%".replace("-", "−")
+
+
+def _number(value: float, position: int | None) -> str:
+    return f"{round(value, 14) + 0:.5g}".replace("-", "−")

@@ -1,0 +1,87 @@
+"""One HTML page that opens offline: no script, no link out, and figures inside the file."""
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fedalign import __version__
+from fedalign.files import write_text
+from fedalign.report.chart import Chart
+
+
+@dataclass
+class _Section:
+    title: str
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Page:
+    """Add blocks from top to bottom, then `write`. Every string is escaped."""
+
+    def __init__(self, title: str, subtitle: str = "") -> None:
+        self.title, self.subtitle = title, subtitle
+        self.charts: list[Chart] = []
+        self._sections = [_Section("")]
+
+    def section(self, title: str, text: str = "") -> None:
+        self._sections.append(_Section(title))
+        if text:
+            self.text(text)
+
+    def text(self, text: str) -> None:
+        self._add("text", text=text)
+
+    def warning(self, text: str) -> None:
+        self._add("warning", text=text)
+
+    def facts(self, facts: Mapping[str, str]) -> None:
+        """A row of headline figures, each under its name."""
+        self._add("facts", facts=facts)
+
+    def table(
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[object]],
+        caption: str = "",
+        *,
+        title: str = "",
+        text_columns: int = 1,
+        folded: bool = False,
+    ) -> None:
+        """Columns after the first `text_columns` are aligned as numbers. A `folded` table opens on a click."""
+        cells = [["–" if cell is None else str(cell) for cell in row] for row in rows]
+        self._add(
+            "table", header=header, rows=cells, caption=caption, title=title, text_columns=text_columns, folded=folded
+        )
+
+    def chart(self, chart: Chart) -> None:
+        """Charts that follow one another stand two abreast."""
+        blocks = self._sections[-1].blocks
+        if not blocks or blocks[-1]["kind"] != "charts":
+            self._add("charts", charts=[])
+        blocks[-1]["charts"].append(chart)
+        self.charts.append(chart)
+
+    def html(self) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("fedalign.report"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+        sections = [section for section in self._sections if section.blocks]
+        return environment.get_template("page.html").render(page=self, sections=sections, version=__version__)
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A file name that is not UTF-8 reaches Python as lone surrogates.
+        write_text(path, self.html().encode(errors="replace").decode())
+
+    def _add(self, kind: str, **content: Any) -> None:
+        self._sections[-1].blocks.append({"kind": kind, **content})

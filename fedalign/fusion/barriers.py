@@ -1,0 +1,107 @@
+"""How much worse a mixture of models is than the models (Li et al., arXiv 2402.01342)."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from fedalign.errors import InputError
+from fedalign.fusion.batchnorm import load_calibrated
+from fedalign.fusion.scoring import Batches, Score, reusable, score
+from fedalign.fusion.states import State, borrowed, interpolate, normalised
+
+
+@dataclass(frozen=True)
+class Barrier:
+    loss: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Loss and accuracy along w(α) = (1 − α)·w₁ + α·w₂. A metric's chord is that mixture of its end values."""
+
+    alphas: list[float]
+    loss: list[float]
+    accuracy: list[float]
+
+    @property
+    def loss_barrier(self) -> float:
+        """max over α of L(w(α)) − chord. NaN if a loss is NaN or an end's is infinite."""
+        return float(np.max(self._loss_gaps()))
+
+    @property
+    def accuracy_barrier(self) -> float:
+        """max over α of 1 − A(w(α)) / chord. Where the chord is zero there is no accuracy to lose."""
+        pairs = zip(self.accuracy, self._chord(self.accuracy), strict=True)
+        return max([0.0, *(1 - accuracy / chord for accuracy, chord in pairs if chord > 0)])
+
+    @property
+    def midpoint_loss_gap(self) -> float:
+        """L(w(½)) − chord, which is negative where the midpoint beats the ends."""
+        return self._loss_gaps()[self.alphas.index(0.5)]
+
+    @property
+    def midpoint_accuracy(self) -> float:
+        return self.accuracy[self.alphas.index(0.5)]
+
+    @property
+    def end_accuracy(self) -> float:
+        """The mean of the two models' own accuracies."""
+        return (self.accuracy[0] + self.accuracy[-1]) / 2
+
+    def _chord(self, values: list[float]) -> list[float]:
+        first, last = values[0], values[-1]
+        return [last if alpha == 1 else first + alpha * (last - first) for alpha in self.alphas]
+
+    def _loss_gaps(self) -> list[float]:
+        if not (math.isfinite(self.loss[0]) and math.isfinite(self.loss[-1])):
+            return [math.nan] * len(self.loss)
+        return [loss - chord for loss, chord in zip(self.loss, self._chord(self.loss), strict=True)]
+
+
+def sample_curve(score_at: Callable[[float], Score], points: int) -> Curve:
+    """Score evenly spaced points, the ends included, and the midpoint if it is not among them."""
+    if points < 2:
+        raise InputError(f"a path needs at least 2 points, not {points}")
+    alphas = sorted({index / (points - 1) for index in range(points)} | {0.5})
+    scores = [score_at(alpha) for alpha in alphas]
+    return Curve(alphas, [each.loss for each in scores], [each.accuracy for each in scores])
+
+
+def path_curve(
+    model: nn.Module,
+    start: State,
+    end: State,
+    batches: Batches,
+    *,
+    points: int = 11,
+    calibration: Batches | None = None,
+) -> Curve:
+    """Score the straight path from `start` to `end`. `model` gives the architecture, and is left as it was.
+
+    BatchNorm statistics are re-estimated on `calibration` at every point, the ends included.
+    Without it they are interpolated, which overstates the barrier.
+    """
+    batches = reusable(batches)
+    calibration = None if calibration is None else reusable(calibration)
+    with borrowed(model, [start, end]) as (start, end):
+        return sample_curve(
+            lambda alpha: score(load_calibrated(model, interpolate(start, end, alpha), calibration), batches), points
+        )
+
+
+def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float]) -> Barrier:
+    """L(Σλw) − Σλ·L(w) and 1 − A(Σλw) / Σλ·A(w), with λ the weights scaled to sum to one.
+
+    Both are negative where the fused model beats its parts. If the parts get nothing right, the accuracy barrier is
+    0 when the fused model does not either, and otherwise undefined: NaN.
+    """
+    shares = [(share, part) for share, part in zip(normalised(weights, len(parts)), parts, strict=True) if share]
+    loss = sum(share * part.loss for share, part in shares)
+    accuracy = sum(share * part.accuracy for share, part in shares)
+    if accuracy == 0:
+        return Barrier(fused.loss - loss, math.nan if fused.accuracy else 0.0)
+    return Barrier(fused.loss - loss, 1 - fused.accuracy / accuracy)

@@ -1,0 +1,72 @@
+"""BatchNorm statistics for weights that were never trained together."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedalign.errors import InputError
+from fedalign.fusion.scoring import Batches, device_of, in_mode
+from fedalign.fusion.states import State
+
+
+def has_batchnorm(model: nn.Module) -> bool:
+    """Whether the model keeps BatchNorm running statistics."""
+    return bool(_tracking_layers(model))
+
+
+def reestimate_batchnorm(model: nn.Module, batches: Batches) -> None:
+    """Replace the running statistics with the mean of the batches' own, weighted by their sizes.
+
+    Dropout stays off, as it will be when the statistics are used. Give shuffled training data.
+    """
+    layers = _tracking_layers(model)
+    if not layers:
+        return
+    seen: Counter[nn.Module] = Counter()
+
+    def weigh_batch(layer: _BatchNorm, arguments: tuple[Tensor, ...]) -> None:
+        if not seen[layer]:
+            layer.reset_running_stats()
+        seen[layer] += len(arguments[0])
+        layer.momentum = len(arguments[0]) / seen[layer]
+
+    device = device_of(model)
+    with in_mode(model, training=False), torch.no_grad(), ExitStack() as undo:
+        for layer in layers:
+            undo.callback(setattr, layer, "momentum", layer.momentum)
+            undo.enter_context(layer.register_forward_pre_hook(weigh_batch))
+            layer.training = True
+        for inputs in _without_lone_examples(batches):
+            model(inputs.to(device))
+
+
+def load_calibrated(model: nn.Module, state: State, calibration: Batches | None) -> nn.Module:
+    """Put `state` into the model, and re-estimate BatchNorm if there is data for it."""
+    model.load_state_dict(state)
+    if calibration is not None:
+        reestimate_batchnorm(model, calibration)
+    return model
+
+
+def _tracking_layers(model: nn.Module) -> list[_BatchNorm]:
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+
+
+def _without_lone_examples(batches: Batches) -> Iterator[Tensor]:
+    """One example has no variance, so it joins the batch beside it."""
+    held: Tensor | None = None
+    for inputs, _ in batches:
+        if held is None:
+            held = inputs
+        elif len(held) < 2 or len(inputs) < 2:
+            held = torch.cat([held, inputs])
+        else:
+            yield held
+            held = inputs
+    if held is None or len(held) < 2:
+        raise InputError("re-estimating BatchNorm statistics needs at least 2 examples")
+    yield held

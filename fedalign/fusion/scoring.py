@@ -1,0 +1,59 @@
+"""A classifier's loss and accuracy."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedalign.errors import InputError
+
+Batches = Iterable[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Mean cross-entropy, and accuracy from 0 to 1, over `examples` examples."""
+
+    loss: float
+    accuracy: float
+    examples: int
+
+
+def reusable(batches: Batches) -> Batches:
+    """Keep the batches of a generator, which would be empty on a second pass."""
+    return list(batches) if isinstance(batches, Iterator) else batches
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Switch every layer to training or evaluation, then give each its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def score(model: nn.Module, batches: Batches) -> Score:
+    """Score the model in evaluation mode. An example with an output that is not a number counts as wrong."""
+    device = device_of(model)
+    losses, hits = [], []
+    with in_mode(model, training=False), torch.no_grad():
+        for inputs, labels in batches:
+            logits, labels = model(inputs.to(device)).float(), labels.to(device)
+            losses.append(functional.cross_entropy(logits, labels, reduction="none"))
+            hits.append((logits.argmax(dim=1) == labels) & ~logits.isnan().any(dim=1))
+    examples = sum(map(len, losses))
+    if not examples:
+        raise InputError("there are no examples to score the model on")
+    loss = float(torch.cat(losses).cpu().double().mean())
+    return Score(loss, int(torch.cat(hits).sum()) / examples, examples)

@@ -1,0 +1,19 @@
+"""One description of a model's neurons, traced from the module, for matching, resets and diagnostics."""
+
+from fedalign.neurons.groups import Axis, Layer, Neurons, Permutations, Site, State, UnitGroup
+from fedalign.neurons.permuting import check_unchanged, permute, random_permutations
+from fedalign.neurons.watching import Watch
+
+__all__ = [
+    "Axis",
+    "Layer",
+    "Neurons",
+    "Permutations",
+    "Site",
+    "State",
+    "UnitGroup",
+    "Watch",
+    "check_unchanged",
+    "permute",
+    "random_permutations",
+]

@@ -1,0 +1,142 @@
+"""The description of a model's neurons: which tensor axes move together, and where their values can be seen."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+State = dict[str, Tensor]
+Permutations = dict[str, Tensor]
+"""For each group's name, an int64 order: unit i of the result is unit `order[i]` of the original."""
+
+Role = Literal["incoming", "bias", "scale", "shift", "mean", "variance", "outgoing"]
+RECTIFIERS = ("relu", "relu6")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The stretch of one `state_dict` tensor that belongs to a group's units.
+
+    Unit u owns `block` entries of dimension `dim`, from `offset + u * block`. An offset comes from a
+    concatenation and a block from a flatten.
+    """
+
+    tensor: str
+    dim: int
+    role: Role
+    size: int
+    offset: int = 0
+    block: int = 1
+    conv_groups: int = 1
+    """Above 1 for a grouped convolution's input axis, where each share of the filters reads its own units."""
+
+    @property
+    def is_statistic(self) -> bool:
+        """Running statistics are permuted but never scored."""
+        return self.role in ("mean", "variance")
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A matrix with a row for each unit. It may share memory with `tensor`."""
+        return self._view(tensor).reshape(self.size, -1)
+
+    def write(self, tensor: Tensor, rows: Tensor) -> None:
+        """The reverse of `read`, in place."""
+        view = self._view(tensor)
+        view.copy_(rows.reshape(view.shape))
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        if self.conv_groups > 1:
+            return tensor.unflatten(0, (self.conv_groups, -1)).transpose(1, 2)
+        return tensor.narrow(self.dim, self.offset, self.size * self.block).movedim(self.dim, 0)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the forward pass that holds a group's values: one side of the n-th call of a torch function."""
+
+    function: str
+    call: int
+    side: Literal["input", "output"]
+    dim: int
+    size: int
+    offset: int = 0
+    block: int = 1
+    activation: str = "identity"
+    """The non-linearity, such as "relu", "tanh" or "crelu" (the negated half)."""
+    weight: str | None = None
+    bias: str | None = None
+    """At an affine site, the tensors whose first dimension scales and shifts the values."""
+
+    def units(self, tensor: Tensor) -> Tensor:
+        """A view of shape (examples, units, positions...)."""
+        if tensor.shape[self.dim] != self.size:
+            tensor = tensor.narrow(self.dim, self.offset, self.size * self.block)
+        if self.dim != 1:
+            tensor = tensor.movedim(self.dim, 1)
+        return tensor if self.block == 1 else tensor.unflatten(1, (self.size, self.block))
+
+
+@dataclass(frozen=True)
+class UnitGroup:
+    """Hidden units that must be permuted together, named after the first layer that writes them."""
+
+    name: str
+    size: int
+    axes: tuple[Axis, ...]
+    pre: tuple[Site, ...] = ()
+    """The input of each non-linearity, or of each reader that has none before it."""
+    post: tuple[Site, ...] = ()
+    """The same places, after the non-linearity."""
+    affine: tuple[Site, ...] = ()
+    """The output of each layer that writes the units, or of the normalisation that directly follows it."""
+    blocks: int = 1
+    """Units stay inside this many equal, contiguous blocks (GroupNorm, grouped convolutions)."""
+    blocks_move: bool = False
+    """Whether whole blocks may also change places, as under GroupNorm."""
+    held: str | None = None
+    """Why the units must stay where they are, or None if they may move."""
+
+    def with_role(self, *roles: Role) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis.role in roles)
+
+    @property
+    def can_die(self) -> bool:
+        """Whether a unit can fall silent, which takes a ReLU at every site."""
+        return bool(self.post) and all(site.activation in RECTIFIERS for site in self.post)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a linear or convolution layer."""
+
+    name: str
+    parameters: tuple[str, ...]
+    inputs: Site
+
+
+@dataclass(frozen=True)
+class Neurons:
+    """A model's hidden unit groups and its layers, both in the order of the forward pass."""
+
+    groups: tuple[UnitGroup, ...]
+    layers: tuple[Layer, ...]
+    unused: tuple[str, ...] = ()
+    """Parameters that the traced pass never read, such as a head used only in training."""
+
+    @property
+    def free(self) -> tuple[UnitGroup, ...]:
+        return tuple(group for group in self.groups if group.held is None)
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for the user about each part of the model that stays fixed."""
+        notes = [f"the units of {group.name} are held fixed: {group.held}" for group in self.groups if group.held]
+        if self.unused:
+            notes.append(f"these parameters are not used in evaluation and stay as they are: {', '.join(self.unused)}")
+        return notes
+
+    def __getitem__(self, name: str) -> UnitGroup:
+        for group in self.groups:
+            if group.name == name:
+                return group
+        raise KeyError(name)

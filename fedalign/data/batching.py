@@ -1,0 +1,173 @@
+"""Turn stored images into batches: gather, augment and normalise several batches at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedalign.data.sampling import Indices
+
+Batch = tuple[Tensor, Tensor]
+Device = torch.device | str | None
+
+CROP_PADDING = 4
+# Values prepared at once: on a CPU few enough to stay in its cache, elsewhere enough to hide kernel launches.
+CPU_PIECE = 2**17
+ACCELERATOR_PIECE = 2**24
+
+
+class Images:
+    """Stored (N, H, W, C) images, copied at most once to each device."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._copies = {torch.device("cpu"): torch.from_numpy(array)}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = self._copies[torch.device("cpu")].to(device)
+        return self._copies[device]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of the stored images, with the labels and pixel order that a task gives them."""
+
+    images: Images
+    rows: Indices
+    labels: Indices
+    pixel_order: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
+        return replace(self, rows=self.rows[which], labels=self.labels[which])
+
+
+class Batcher:
+    """Makes float32 (N, C, H, W) batches whose values are (stored − offset) / scale, per channel."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, int, int],
+        offset: Sequence[float],
+        scale: Sequence[float],
+        augment: Sequence[str] = (),
+        pad_mode: str = "zeros",
+    ) -> None:
+        self._shape = input_shape
+        self._affine = np.array([offset, scale], np.float32)
+        self._crop, self._flip = "crop" in augment, "flip" in augment
+        self._zero_padded = self._crop and pad_mode == "zeros"
+        self._tiled: dict[tuple[torch.device, bool], Tensor] = {}
+
+    def in_order(
+        self, examples: Examples, batch_size: int, device: Device, channels_last: bool = False
+    ) -> Iterator[Batch]:
+        return self._cut(examples, None, batch_size, device, channels_last)
+
+    def shuffled(
+        self,
+        examples: Examples,
+        batch_size: int,
+        steps: int,
+        rng: np.random.Generator,
+        device: Device,
+        channels_last: bool = False,
+    ) -> Iterator[Batch]:
+        """Exactly `steps` augmented batches. Draws cover whole epochs, so fewer steps give a prefix of more."""
+        count = len(examples)
+        while steps > 0:
+            used = slice(min(count, steps * batch_size))
+            order = rng.permutation(count)
+            moves = self._draw_moves(count, rng)[used] if self._crop or self._flip else None
+            yield from self._cut(examples[order[used]], moves, batch_size, device, channels_last)
+            steps -= -(-count // batch_size)
+
+    def _draw_moves(self, count: int, rng: np.random.Generator) -> Indices:
+        """For each example: the crop's top and left in the padded image, and whether to mirror it."""
+        moves = np.tile(np.array([CROP_PADDING, CROP_PADDING, 0], np.int64), (count, 1))
+        if self._crop:
+            moves[:, :2] = rng.integers(0, 2 * CROP_PADDING + 1, (count, 2))
+        if self._flip:
+            moves[:, 2] = rng.integers(0, 2, count)
+        return moves
+
+    def _cut(
+        self, examples: Examples, moves: Indices | None, batch_size: int, where: Device, channels_last: bool
+    ) -> Iterator[Batch]:
+        device = torch.device(where or "cpu")
+        channels, height, width = self._shape
+        images = examples.images.on(device)
+        rows, labels = _send(examples.rows, device), _send(examples.labels, device)
+        mover = None if moves is None else _Mover(images, moves, "constant" if self._zero_padded else "reflect")
+        scramble = None
+        if examples.pixel_order is not None:
+            scramble = _send(_with_channels(examples.pixel_order, channels), device)
+        budget = CPU_PIECE if device.type == "cpu" else ACCELERATOR_PIECE
+        piece_size = batch_size * max(1, budget // (batch_size * channels * height * width))
+        for start in range(0, len(examples), piece_size):
+            piece = slice(start, start + piece_size)
+            flat = mover.gather(rows, piece) if mover else images.flatten(1).index_select(0, rows[piece])
+            if scramble is not None:
+                flat = flat.gather(1, scramble.expand(len(flat), -1))
+            inputs = self._normalise(flat, channels_last)
+            yield from zip(inputs.split(batch_size), labels[piece].split(batch_size), strict=True)
+
+    def _normalise(self, flat: Tensor, channels_last: bool) -> Tensor:
+        channels, height, width = self._shape
+        if not channels_last and channels > 1:
+            flat = flat.view(-1, height * width, channels).transpose(1, 2).reshape(len(flat), -1)
+        if (flat.device, channels_last) not in self._tiled:
+            # One constant per value: broadcasting over three channels would not vectorise.
+            spread = np.tile(self._affine, height * width) if channels_last else self._affine.repeat(height * width, 1)
+            self._tiled[flat.device, channels_last] = torch.from_numpy(spread).to(flat.device)
+        offset, scale = self._tiled[flat.device, channels_last]
+        # Two correctly rounded steps; a fused multiply-add would round differently from machine to machine.
+        values = flat.float().sub_(offset).div_(scale)
+        if channels_last:
+            return values.view(-1, height, width, channels).permute(0, 3, 1, 2)
+        return values.view(-1, channels, height, width)
+
+
+class _Mover:
+    """Pad, crop and flip as two look-ups, of rows and then of columns, with no padded copy."""
+
+    def __init__(self, images: Tensor, moves: Indices, mode: Literal["constant", "reflect"]) -> None:
+        _, self._height, width, channels = images.shape
+        self._lines = images.view(-1, width * channels)
+        lines, columns = _windows(self._height, mode), _windows(width, mode)
+        columns = _with_channels(np.concatenate([columns, columns[:, ::-1]]), channels)
+        self._line_table, self._column_table = _send(lines, images.device), _send(columns, images.device)
+        self._tops = _send(moves[:, 0], images.device)
+        self._lefts = _send(moves[:, 1] + moves[:, 2] * len(lines), images.device)
+        self._zero_padded = mode == "constant"
+
+    def gather(self, rows: Tensor, piece: slice) -> Tensor:
+        lines = self._line_table.index_select(0, self._tops[piece])
+        columns = self._column_table.index_select(0, self._lefts[piece])[:, None]
+        sources = lines.clamp(min=0) + rows[piece, None] * self._height
+        moved = self._lines.index_select(0, sources.flatten()).view(len(lines), self._height, -1)
+        moved = moved.gather(2, columns.clamp(min=0).expand(-1, self._height, -1))
+        if self._zero_padded:
+            moved.mul_((lines >= 0).to(moved.dtype)[:, :, None]).mul_((columns >= 0).to(moved.dtype))
+        return moved.flatten(1)
+
+
+def _windows(side: int, mode: Literal["constant", "reflect"]) -> Indices:
+    """The source position of each pixel along an axis, for each crop offset; −1 is zero padding."""
+    padded = np.pad(np.arange(1, side + 1), CROP_PADDING, mode) - 1
+    return padded[np.arange(2 * CROP_PADDING + 1)[:, None] + np.arange(side)]
+
+
+def _with_channels(pixels: Indices, channels: int) -> Indices:
+    """Expand pixel positions on the last axis to the positions of their interleaved channels."""
+    return (pixels[..., None] * channels + np.arange(channels)).reshape(*pixels.shape[:-1], -1)
+
+
+def _send(array: Indices, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(array)).to(device)

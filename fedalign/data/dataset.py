@@ -1,0 +1,128 @@
+"""A data set as an experiment sees it: chosen classes and sizes, a validation split, normalisation."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedalign.config.base import nearest, squash
+from fedalign.config.data import DataSettings
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
+from fedalign.data.cache import Stored, StoredSplit, open_cached
+from fedalign.data.sampling import Indices, stratified_order
+from fedalign.data.sources import find_source
+from fedalign.errors import InputError
+from fedalign.seeding import numpy_rng
+
+SPLITS = ("train", "validation", "test")
+
+
+def load_data(settings: DataSettings, seed: int = 0) -> "Data":
+    """Find the data, decode it unless it is cached, and select from it.
+
+    Every seed gives the same splits, so that no run is scored on examples that another trained on.
+    """
+    source = find_source(settings)
+    return Data(open_cached(source, settings.resize), settings, source.root)
+
+
+class Data:
+    """Training, validation and test examples, each in a fixed order whose every prefix is representative."""
+
+    def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
+        _, height, width, channels = stored.train.images.shape
+        kept = _kept_classes(stored.classes, settings.classes)
+        self.root = root
+        self.input_shape: tuple[int, int, int] = (channels, height, width)
+        self.classes = [stored.classes[index] for index in kept]
+        self.source_size = len(stored.train.labels)
+
+        label_of = np.full(len(stored.classes), -1)
+        label_of[kept] = np.arange(len(kept))
+        train = _select(stored.train, label_of, settings.train_size, "train")
+        boundary = len(train) - _validation_size(settings.validation, len(train))
+        test = _select(stored.test, label_of, settings.test_size, "test")
+        self._splits = dict(zip(SPLITS, (train[:boundary], train[boundary:], test), strict=True))
+        selection = (stored.digest, kept, [self.size(split) for split in SPLITS])
+        self.fingerprint = hashlib.sha256(repr(selection).encode()).hexdigest()[:16]
+
+        mean, std = [0.0] * channels, [1.0] * channels
+        if settings.normalize:
+            mean = _per_channel(settings.mean or stored.mean, channels, "mean")
+            std = _per_channel(settings.std or stored.std, channels, "std")
+        white = 255 if stored.train.images.dtype == np.uint8 else 1
+        offset, scale = [white * value for value in mean], [white * value for value in std]
+        self.batcher = Batcher(self.input_shape, offset, scale, settings.augment, settings.pad_mode)
+
+    def examples(self, split: str) -> Examples:
+        return self._splits[split]
+
+    def size(self, split: str) -> int:
+        return len(self._splits[split])
+
+    def batches(
+        self, split: str, batch_size: int, *, limit: int | None = None, device: Device = None
+    ) -> Iterator[Batch]:
+        """The split, or its fixed sample of `limit`, not augmented."""
+        return self.batcher.in_order(self._splits[split][:limit], batch_size, device)
+
+    def training_batches(self, batch_size: int, rng: np.random.Generator, *, device: Device = None) -> Iterator[Batch]:
+        """One shuffled, augmented epoch of all training examples."""
+        train = self._splits["train"]
+        return self.batcher.shuffled(train, batch_size, -(-len(train) // batch_size), rng, device)
+
+
+def _kept_classes(names: list[str], wanted: list[int | str] | None) -> list[int]:
+    """In the data set's order, however they were listed."""
+    if wanted is None:
+        return list(range(len(names)))
+    kept = sorted(_class_index(names, entry) for entry in wanted)
+    if len(set(kept)) < len(kept):
+        raise InputError(f"data.classes = {wanted} names a class twice")
+    if len(kept) < 2:
+        raise InputError(f"data.classes = {wanted} should name at least two classes")
+    return kept
+
+
+def _class_index(names: list[str], entry: int | str) -> int:
+    if isinstance(entry, str):
+        if entry in names:
+            return names.index(entry)
+        alike = [index for index, name in enumerate(names) if squash(name) == squash(entry)]
+        if len(alike) == 1:
+            return alike[0]
+        if not entry.isdecimal():
+            guess = nearest(entry, names)
+            hint = f"did you mean {guess!r}?" if guess else f"the classes begin {', '.join(names[:10])}"
+            raise InputError(f"data.classes: there is no class {entry!r}; {hint}")
+    if not 0 <= int(entry) < len(names):
+        raise InputError(f"data.classes: there is no class {entry}; they are numbered 0 to {len(names) - 1}")
+    return int(entry)
+
+
+def _select(stored: StoredSplit, label_of: Indices, size: int | None, split: str) -> Examples:
+    labels = label_of[stored.labels]
+    rows = np.flatnonzero(labels >= 0)
+    if not len(rows):
+        raise InputError(f"data.classes: none of these classes has a {split} example")
+    if size is not None and size > len(rows):
+        raise InputError(f"data.{split}_size = {size:,} is more than the {len(rows):,} {split} examples that there are")
+    rows = rows[stratified_order(labels[rows], numpy_rng(0, "order", split))[:size]]
+    return Examples(Images(stored.images), rows, labels[rows])
+
+
+def _validation_size(setting: float, available: int) -> int:
+    if setting >= 1 and setting != int(setting):
+        raise InputError(f"data.validation = {setting} should be a share under 1 or a whole count")
+    size = max(1, round(setting * available)) if 0 < setting < 1 else int(setting)
+    if size >= available:
+        raise InputError(
+            f"data.validation = {setting:g} leaves none of the {available:,} training examples to train on"
+        )
+    return size
+
+
+def _per_channel(values: list[float], channels: int, key: str) -> list[float]:
+    if len(values) not in (1, channels):
+        raise InputError(f"data.{key} has {len(values)} values, but the images have {channels} channel(s)")
+    return values * (channels // len(values))

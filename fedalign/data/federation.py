@@ -1,0 +1,109 @@
+"""Who holds which examples in which task."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from fedalign.config.data import PartitionSettings, StreamSettings
+from fedalign.data.batching import Batch, Device
+from fedalign.data.dataset import Data
+from fedalign.data.partitions import Shares, divide
+from fedalign.data.sampling import Indices
+from fedalign.data.streams import STREAMS
+from fedalign.errors import InputError
+from fedalign.seeding import numpy_rng
+
+RECENT_VIEWS = 8
+
+
+class Federation:
+    """The data as clients and the server see it. Rounds count from 1; tasks and clients from 0."""
+
+    def __init__(self, data: Data, partition: PartitionSettings, stream: StreamSettings, seed: int) -> None:
+        self.data = data
+        self._partition, self._schedule, self._seed = partition, stream, seed
+        self._stream = STREAMS[stream.name](data, seed)
+        self.num_classes = len(self._stream.class_names(0))
+        self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
+        self._divided = lru_cache(2)(self._divide)
+        self._shares(0)
+
+    def check_rounds(self, rounds: int) -> None:
+        """Refuse now what would otherwise fail in a later task."""
+        tasks, most = self.task_of(rounds) + 1, self._stream.max_tasks
+        if most is not None and tasks > most:
+            per_task = self._schedule.rounds_per_task
+            raise InputError(
+                f'stream.name = "{self._schedule.name}" has {most} tasks, but rounds = {rounds} at '
+                f"stream.rounds_per_task = {per_task} needs {tasks}; use at most {most * per_task} rounds"
+            )
+        self._shares(self._stream.smallest_task(tasks))
+
+    def task_of(self, round: int) -> int:
+        return 0 if self._schedule.name == "none" else max(round - 1, 0) // self._schedule.rounds_per_task
+
+    def ends_task(self, round: int) -> bool:
+        return self.task_of(round + 1) != self.task_of(round)
+
+    def client_sizes(self, task: int) -> Indices:
+        return self._shares(task).sizes.copy()
+
+    def class_names(self, task: int) -> list[str]:
+        return self._stream.class_names(task)
+
+    def class_counts(self, task: int) -> Indices:
+        """Clients × classes, by the labels that the task trains on."""
+        labels, shares = self._examples("train", task).labels, self._shares(task)
+        clients = len(shares.sizes)
+        if self._partition.name == "shared":
+            return np.tile(np.bincount(labels, minlength=self.num_classes), (clients, 1))
+        held = labels[shares.positions[shares.starts[0] :]]
+        cells = np.repeat(np.arange(clients), shares.sizes) * self.num_classes + held
+        return np.bincount(cells, minlength=clients * self.num_classes).reshape(clients, -1)
+
+    def client_batches(
+        self,
+        client: int,
+        task: int,
+        *,
+        batch_size: int,
+        steps: int,
+        rng: np.random.Generator,
+        device: Device = None,
+        channels_last: bool = False,
+    ) -> Iterator[Batch]:
+        """Exactly `steps` augmented batches, reshuffled every epoch. An epoch's last batch may be smaller."""
+        examples = self._examples("train", task)[self._shares(task).of(client)]
+        return self.data.batcher.shuffled(examples, batch_size, steps, rng, device, channels_last)
+
+    def size(self, split: str, task: int) -> int:
+        return len(self._examples(split, task))
+
+    def batches(
+        self,
+        split: str,
+        task: int,
+        batch_size: int,
+        *,
+        limit: int | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        device: Device = None,
+        channels_last: bool = False,
+    ) -> Iterator[Batch]:
+        """Examples [start:stop] of the task's split, or of its fixed sample of `limit`, not augmented."""
+        examples = self._examples(split, task)[:limit][start:stop]
+        return self.data.batcher.in_order(examples, batch_size, device, channels_last)
+
+    def _shares(self, task: int) -> Shares:
+        return self._divided(0 if self._stream.keeps_training_images else task)
+
+    def _divide(self, task: int) -> Shares:
+        labels = self._stream.true_examples(task).labels
+        try:
+            return divide(labels, self._partition, numpy_rng(self._seed, "partition", self._stream.mix_of(task)))
+        except InputError as error:
+            if self._stream.keeps_training_images:
+                raise
+            raise InputError(f'in task {task} of stream.name = "{self._schedule.name}": {error}') from None

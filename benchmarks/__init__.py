@@ -1,0 +1,1 @@
+"""Measurements of fedalign: `python -m benchmarks.speed` and `python -m benchmarks.scale`."""

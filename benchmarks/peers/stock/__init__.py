@@ -1,0 +1,1 @@
+"""The benchmark workloads on Flower and on pfl. Nothing here imports fedalign."""

@@ -1,0 +1,147 @@
+"""Time fedalign, a stock Flower app and Apple's pfl on the same work, and print Markdown tables.
+
+The work: all of CIFAR-10 (from $FEDALIGN_DATA) in equal IID shares, FedAvg from one set of initial weights, one local
+epoch of SGD with momentum and weight decay, float32 on the CPU, with no augmentation and no evaluation.
+
+What is timed: every run is a fresh start of one tool on one workload, with nothing else running. Its first round is a
+warm-up, which the peers cut to one step a client. The rounds after it are whole, and are timed on the tool's server
+from one new global model to the next. A run counts only if each of them trained all of its clients and the final model
+beats the initial one on test images. Tools are interleaved, in an order that rotates with each repeat.
+
+The overheads of FedPFN, FedPNU and activation counting are measured apart; see benchmarks/overheads.py.
+"""
+
+import argparse
+import tempfile
+import timeit
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.command import help_seconds
+from benchmarks.fixture import Fixture, flops_per_example
+from benchmarks.overheads import measure_overheads
+from benchmarks.processes import ToolError, cores
+from benchmarks.results import new_results, progress, record_failure, save
+from benchmarks.speed_report import TOOLS, render, seconds_per_round
+from benchmarks.tools import measure
+from benchmarks.workloads import WORKLOADS, Workload
+from fedalign.errors import InputError
+
+PFL_MODES = {"pfl-single", "pfl-per-core"}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.speed", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--tools", nargs="*", choices=TOOLS, default=list(TOOLS), help="name none to measure only the overheads")
+    add("--repeats", type=int, default=3, help="runs of each tool on each workload (default: 3)")
+    add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp)")
+    add("--turns", type=int, default=8, help="timed rounds of each overhead variant; 0 skips them (default: 8)")
+    add("--drop-slower-pfl", action="store_true", help="repeat only pfl's faster process mode on each workload")
+    add("--tuned-peers", action="store_true", help="give the peers channels-last, pooling before ReLU and fused SGD")
+    add("--toy", action="store_true", help="shrink the workloads to 640 images, to try the harness")
+    add("--json", type=Path, default=Path("runs/benchmarks/speed.json"), help="raw results (default: %(default)s)")
+    options = parser.parse_args()
+    if options.repeats < 1 or (options.rounds is not None and options.rounds < 1):
+        parser.error("--repeats and --rounds must be at least 1")
+    if options.turns != 0 and options.turns < 2:
+        parser.error("--turns must be 0, or at least 2")
+    if PFL_MODES & set(options.tools) and not find_spec("pfl"):
+        parser.error("pfl is not installed: install the `bench` extra, or pass --tools fedalign flower")
+    return options
+
+
+def matrix_peak(side: int) -> float:
+    """FLOP/s of the faster of PyTorch's and NumPy's float32 products, which use different libraries."""
+    array = np.random.default_rng(0).random((side, side), dtype=np.float32)
+    tensor = torch.from_numpy(array)
+    torch.set_num_threads(cores())
+    seconds = min(min(timeit.repeat(lambda m=matrix: m @ m, number=1, repeat=4)) for matrix in (tensor, array))
+    return 2 * side**3 / seconds
+
+
+def slower_pfl(runs: list[dict[str, Any]], workload: Workload) -> str | None:
+    first = [run for run in runs if run["workload"] == workload.name and run["tool"] in PFL_MODES and not run["repeat"]]
+    return max(first, key=seconds_per_round)["tool"] if len(first) == len(PFL_MODES) else None
+
+
+def compare_tools(
+    options: argparse.Namespace, workloads: list[Workload], fixture: Fixture, results: dict[str, Any]
+) -> None:
+    for repeat in range(options.repeats):
+        results["peak_flops"].append(matrix_peak(512 if options.toy else 2_048))
+        results["help_seconds"].append(help_seconds())
+        for workload in workloads:
+            dropped = slower_pfl(results["runs"], workload) if options.drop_slower_pfl else None
+            tools = [tool for tool in dict.fromkeys(options.tools) if tool != dropped]
+            for position in range(len(tools)):
+                tool = tools[(position + repeat) % len(tools)]
+                what = f"{workload.name}, {tool}, run {repeat + 1}"
+                try:
+                    # Not inside the fixture's folder: Ray's socket paths must stay short.
+                    with tempfile.TemporaryDirectory() as folder:
+                        run = measure(tool, workload, fixture, Path(folder))
+                except ToolError as error:
+                    record_failure(results, what, error)
+                else:
+                    results["runs"].append({"workload": workload.name, "tool": tool, "repeat": repeat} | run)
+                    progress(f"{what}: {seconds_per_round(run):.2f} s a round, {run['wall_seconds']:.0f} s in all")
+                save(results, options.json)
+
+
+def compare_variants(
+    options: argparse.Namespace, workloads: list[Workload], fixture: Fixture, results: dict[str, Any]
+) -> None:
+    for workload in workloads:
+        progress(f"{workload.name}, overheads")
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                results["overheads"][workload.name] = measure_overheads(workload, fixture, Path(folder), options.turns)
+        except ToolError as error:
+            record_failure(results, f"{workload.name}, overheads", error)
+        save(results, options.json)
+
+
+def main() -> int:
+    options = parse_options()
+    workloads = [each.toy() if options.toy else each for each in WORKLOADS.values() if each.name in options.workloads]
+    workloads = [replace(each, timed_rounds=options.rounds or each.timed_rounds) for each in workloads]
+    results = new_results("benchmarks.speed") | {
+        "toy": options.toy,
+        "tuned_peers": options.tuned_peers,
+        "workloads": {
+            each.name: asdict(each) | {"flops_per_round": flops_per_example(each.model) * each.examples_per_round}
+            for each in workloads
+        },
+        "peak_flops": [],
+        "help_seconds": [],
+        "overheads": {},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            fixture = Fixture(Path(folder), workloads[0].examples, tuned_peers=options.tuned_peers)
+        except InputError as error:
+            progress(f"error: {error}")
+            return 2
+        try:
+            compare_tools(options, workloads, fixture, results)
+            if options.turns:
+                compare_variants(options, workloads, fixture, results)
+        except KeyboardInterrupt as error:
+            record_failure(results, "everything after an interruption", error)
+    save(results, options.json)
+    if results["help_seconds"]:
+        print(render(results))
+    return 1 if results["failures"] else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,136 @@
+"""Count what each unit does while a model trains, as sums that clients can send and a server can add up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.errors import RunError
+from fedalign.neurons.groups import RECTIFIERS, Site, UnitGroup
+from fedalign.neurons.tracing import follow
+from fedalign.neurons.watching import Watch
+
+SILENT_BELOW = 1e-6
+# Below this many values the cost of a tensor call is the call itself, so batches wait and are reduced together.
+_SMALL = 1 << 15
+_BATCHES_AT_ONCE = 32
+
+
+class ActivationCounter:
+    """Runs a model's own forward pass, in whichever mode the model is in, and keeps per-unit sums.
+
+    `take()` gives float64 tensors, which pool by addition:
+
+        examples          the number of examples seen
+        fired/GROUP       for each unit, the examples on which it fired, at any position and any site
+        magnitude/GROUP   for each unit, the sum over examples of its mean absolute activation
+    """
+
+    def __init__(self, model: nn.Module, example_inputs: Tensor) -> None:
+        self._model = model
+        self._example_inputs = example_inputs[:2].clone()
+        self._passes = {False: _Pass(follow(model, example_inputs, training=False).groups)}
+        self._sizes = {group.name: group.size for group in self._passes[False].groups}
+        self._examples = 0
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        training = self._model.training
+        if training not in self._passes:
+            groups = follow(self._model, self._example_inputs, training=True).groups
+            self._passes[True] = _Pass(tuple(group for group in groups if group.name in self._sizes))
+        current = self._passes[training]
+        current.start(inputs.shape[0])
+        with current.watch:
+            outputs = self._model(inputs)
+        current.finish()
+        self._examples += inputs.shape[0]
+        return outputs
+
+    def take(self) -> dict[str, Tensor]:
+        """The sums since the last take, on the CPU."""
+        sums = {"examples": torch.tensor([self._examples], dtype=torch.float64)}
+        for name, size in self._sizes.items():
+            total = torch.zeros(2, size, dtype=torch.float64)
+            for one in self._passes.values():
+                one.reduce()
+                if name in one.sums:
+                    total += one.sums.pop(name).cpu()
+            sums[f"fired/{name}"], sums[f"magnitude/{name}"] = total[0].clone(), total[1].clone()
+        self._examples = 0
+        return sums
+
+
+class _Pass:
+    """The counting for one mode, since a model may call other functions in training."""
+
+    def __init__(self, groups: tuple[UnitGroup, ...]) -> None:
+        self.groups = tuple(group for group in groups if group.post)
+        self.sums: dict[str, Tensor] = {}
+        self._waiting: dict[Site, list[Tensor]] = {site: [] for group in self.groups for site in group.post}
+        self._seen: list[tuple[Site, Tensor]] = []
+        self._batches = self._batch_size = 0
+        self.watch = Watch(self._waiting, self._see)
+
+    def start(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._seen.clear()
+
+    def _see(self, site: Site, values: Tensor) -> None:
+        """Keep an (examples, units) matrix of mean absolute activations; zero means silent."""
+        values = values.detach()
+        if values.shape[0] != self._batch_size:
+            values = values.unflatten(0, (self._batch_size, -1)).transpose(1, 2)
+        if site.activation not in RECTIFIERS:
+            values = values.abs()
+            values = torch.where(values < SILENT_BELOW, 0, values)
+        if values.ndim > 2:
+            values = values.mean(tuple(range(2, values.ndim)))
+        elif site.activation in RECTIFIERS:
+            values = values.clone()  # An in-place dropout may follow.
+        self._seen.append((site, values))
+
+    def finish(self) -> None:
+        if len(self._seen) != len(self._waiting):
+            raise RunError("cannot count activations: the model's forward pass differs from the one that was traced")
+        for site, values in self._seen:
+            self._waiting[site].append(values)
+        self._batches += 1
+        if self._batches == _BATCHES_AT_ONCE or any(values.numel() > _SMALL for _, values in self._seen):
+            self.reduce()
+
+    def reduce(self) -> None:
+        if not self._batches:
+            return
+        for group in self.groups:
+            at_sites = [torch.cat(self._waiting[site]).float() for site in group.post]
+            means = at_sites[0] if len(at_sites) == 1 else torch.stack(at_sites).mean(0)
+            sums = torch.stack([means.sign().sum(0), means.sum(0)])
+            # Apple's GPUs have no float64.
+            sums = sums if sums.device.type == "mps" else sums.double()
+            self.sums[group.name] = sums + self.sums.get(group.name, 0)
+        for waiting in self._waiting.values():
+            waiting.clear()
+        self._batches = 0
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one group's units did, read from a counter's sums or from several clients' sums added up."""
+
+    examples: float
+    fired: Tensor
+    """For each unit, the number of examples on which it fired."""
+    magnitude: Tensor
+    """For each unit, its mean absolute activation."""
+
+    @classmethod
+    def of(cls, sums: Mapping[str, Tensor], group: str) -> "Activity":
+        examples = float(sums["examples"])
+        return cls(examples, sums[f"fired/{group}"].double(), sums[f"magnitude/{group}"].double() / max(examples, 1))
+
+    @property
+    def score(self) -> Tensor:
+        """ReDo's score: a unit's mean absolute activation over its layer's mean; zero in a silent layer."""
+        mean = self.magnitude.mean()
+        return self.magnitude / mean if mean > 0 else torch.zeros_like(self.magnitude)

@@ -1,0 +1,161 @@
+"""The bookkeeping of a trace: which units each tensor carries, and which groups turned out to be one."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from fedalign.neurons.groups import Axis, Layer, Neurons, Role, Site, UnitGroup
+
+Stage = Literal["pre", "post", "affine"]
+
+
+@dataclass(eq=False)
+class Draft:
+    """A group while it is being traced. Drafts with the same `root` are one group."""
+
+    size: int
+    name: str | None = None
+    held: str | None = None
+    parent: "Draft | None" = None
+    is_output: bool = False
+    axes: list[Axis] = field(default_factory=list)
+    sites: list[tuple[Stage, Site]] = field(default_factory=list)
+    limits: list[tuple[int, bool]] = field(default_factory=list)
+    """Each constraint's number of blocks, and whether whole blocks may move."""
+
+    @property
+    def root(self) -> "Draft":
+        draft = self
+        while draft.parent is not None:
+            draft = draft.parent
+        return draft
+
+
+class Segment(NamedTuple):
+    draft: Draft
+    block: int = 1
+    activated: bool = False
+    negated: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.draft.size * self.block
+
+
+class Layout(NamedTuple):
+    """Dimension `dim` of a tensor is these segments, end to end."""
+
+    dim: int
+    segments: tuple[Segment, ...]
+    source: Site | None = None
+    """Set while the tensor is still a layer's direct output."""
+
+    def placed(self) -> Iterator[tuple[int, Segment]]:
+        offset = 0
+        for segment in self.segments:
+            yield offset, segment
+            offset += segment.length
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.segments) == 1 and self.segments[0].block == 1
+
+
+class Ledger:
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        self.layers: list[Layer] = []
+        self._names: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            self._names.setdefault(id(tensor), []).append(name)
+        self._drafts: list[Draft] = []
+        self._claims: dict[tuple[int, int], Layout] = {}
+        self._pinned: dict[str, str] = {}
+
+    def name_of(self, tensor: object) -> str | None:
+        return self._names.get(id(tensor), [None])[0]
+
+    def new(self, dim: int, size: int, name: str | None = None, held: str | None = None) -> Layout:
+        self._drafts.append(Draft(size, name, held))
+        return Layout(dim, (Segment(self._drafts[-1]),))
+
+    def fixed(self, dim: int, size: int) -> Layout:
+        """The layout of values that are not units, such as pixels."""
+        return self.new(dim, size, held="they line up with values that cannot move, such as the inputs")
+
+    def hold(self, layout: Layout, reason: str) -> None:
+        for segment in layout.segments:
+            segment.draft.held = segment.draft.held or reason
+
+    def pin(self, tensor: Tensor, reason: str) -> None:
+        """Hold every group that has, or will have, an axis on this parameter."""
+        for name in self._names.get(id(tensor), ()):
+            self._pinned.setdefault(name, f"{name} {reason}")
+
+    def join(self, first: Layout, second: Layout) -> None:
+        """Two layouts meet entry by entry, so their units must move together."""
+        cuts = [[(part.draft.size, part.block) for part in layout.segments] for layout in (first, second)]
+        if cuts[0] != cuts[1]:
+            for layout in (first, second):
+                self.hold(layout, "they line up with units that are laid out differently")
+            return
+        for one, other in zip(first.segments, second.segments, strict=True):
+            if one.draft.root is not other.draft.root:
+                other.draft.root.parent = one.draft.root
+
+    def claim(self, tensor: Tensor | None, dim: int, role: Role, layout: Layout, conv_groups: int = 1) -> None:
+        """Record that a parameter's dimension runs over `layout`. A shared parameter joins all of its uses."""
+        if tensor is None:
+            return
+        if id(tensor) not in self._names:
+            self.hold(layout, "they meet a tensor that is computed, or is not in the state dict")
+        elif (id(tensor), dim) in self._claims:
+            self.join(self._claims[id(tensor), dim], layout)
+        else:
+            self._claims[id(tensor), dim] = layout
+            for offset, (draft, block, *_) in layout.placed():
+                names = self._names[id(tensor)]
+                draft.axes += [Axis(name, dim, role, draft.size, offset, block, conv_groups) for name in names]
+
+    def finish(self, unused: tuple[str, ...]) -> Neurons:
+        members: dict[Draft, list[Draft]] = {}
+        for draft in self._drafts:
+            members.setdefault(draft.root, []).append(draft)
+        groups = [group for drafts in members.values() if (group := self._merge(drafts))]
+        return Neurons(tuple(groups), tuple(self.layers), unused)
+
+    def _merge(self, drafts: list[Draft]) -> UnitGroup | None:
+        name = next((draft.name for draft in drafts if draft.name), None)
+        axes = tuple(axis for draft in drafts for axis in draft.axes)
+        is_read = any(axis.role == "outgoing" for axis in axes)
+        is_output = any(draft.is_output for draft in drafts)
+        if name is None or (is_output and not is_read):
+            return None
+        reasons = [draft.held for draft in drafts] + [self._pinned.get(axis.tensor) for axis in axes]
+        reasons += ["they are among the model's outputs" if is_output else None]
+        reasons += [None if is_read else "no layer was seen to read them"]
+        limits = {limit for draft in drafts for limit in draft.limits if limit[0] > 1}
+        sites = dict.fromkeys(entry for draft in drafts for entry in draft.sites)
+        pre, post, affine = (tuple(site for at, site in sites if at == stage) for stage in ("pre", "post", "affine"))
+        return UnitGroup(
+            name,
+            drafts[0].size,
+            axes,
+            pre,
+            post,
+            affine,
+            blocks=math.lcm(*(blocks for blocks, _ in limits)),
+            blocks_move=len(limits) == 1 and all(moves for _, moves in limits),
+            held=next(filter(None, reasons), None),
+        )
+
+
+def add_sites(layout: Layout, stage: Stage, site: Site) -> None:
+    """Give every segment its own part of `site`."""
+    for offset, segment in layout.placed():
+        part = replace(site, dim=layout.dim, size=segment.draft.size, offset=offset, block=segment.block)
+        if segment.negated and site.activation == "relu":
+            part = replace(part, activation="crelu")
+        segment.draft.sites.append((stage, part))

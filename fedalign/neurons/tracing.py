@@ -1,0 +1,127 @@
+"""Find a model's unit groups by following one real forward pass, torch function by torch function.
+
+Unlike a symbolic trace this sees shapes and in-place operations as they are, and needs no rewritten model.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedalign.errors import InputError
+from fedalign.neurons.calls import Call, NotUnderstoodError
+from fedalign.neurons.groups import Neurons
+from fedalign.neurons.layer_rules import LAYER_RULES
+from fedalign.neurons.ledger import Layout, Ledger
+from fedalign.neurons.permuting import outputs_of, permute, random_permutations, same_outputs, tensors_in
+from fedalign.neurons.tensor_rules import TENSOR_RULES
+from fedalign.neurons.watching import in_mode
+from fedalign.seeding import seeded_globals, torch_rng
+
+_RULES = LAYER_RULES | TENSOR_RULES
+_READS_VALUES = ("bool", "int", "float", "index", "item", "tolist", "numpy", "array", "equal", "allclose")
+
+
+def trace(model: nn.Module, example_inputs: Tensor) -> Neurons:
+    """The unit groups of `model` in evaluation mode. The model and the global generators are left as they were.
+
+    Groups that touch an operation with no rule are held, and so is any group that fails a trial permutation.
+    Raises InputError, naming the model, if it cannot be traced.
+    """
+    inputs = example_inputs[:2]
+    neurons = follow(model, inputs, training=False)
+    state, trial = model.state_dict(), random_permutations(neurons, torch_rng(0, "trace"))
+    expected = outputs_of(model, state, inputs)
+
+    def is_safe(*names: str) -> bool:
+        permuted = permute(state, neurons, {name: trial[name] for name in names})
+        return same_outputs(expected, outputs_of(model, permuted, inputs))
+
+    if is_safe(*trial):
+        return neurons
+    reason = "a trial permutation changed the outputs, so something that tracing cannot see reads them"
+    groups = (one if one.held or is_safe(one.name) else replace(one, held=reason) for one in neurons.groups)
+    return replace(neurons, groups=tuple(groups))
+
+
+def follow(model: nn.Module, example_inputs: Tensor, *, training: bool) -> Neurons:
+    """The groups and sites of one mode's forward pass, without the trial permutation."""
+    refusal = f"model {type(model).__name__} cannot be traced"
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError(f"{refusal}: it is TorchScript; give the plain module")
+    device = next(model.parameters(), example_inputs).device
+    # Two examples keep the batch dimension apart from dimensions of one, and BatchNorm needs them.
+    inputs = example_inputs[[0, -1]].to(device)
+    follower = _Follower(Ledger(model.state_dict(keep_vars=True)), inputs)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
+    with torch.no_grad(), in_mode(model, training=training), seeded_globals(0, "trace", device=device):
+        try:
+            with follower:
+                outputs = tensors_in(model(inputs))
+        except Exception as error:
+            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            raise InputError(f"{refusal}: {cause}") from error
+        finally:
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+    if not outputs:
+        raise InputError(f"{refusal}: it returns no tensor")
+    for output in outputs:
+        if layout := follower.layouts.get(id(output)):
+            for segment in layout.segments:
+                segment.draft.is_output = True
+    unused = tuple(name for name, parameter in model.named_parameters() if id(parameter) not in follower.seen)
+    return follower.ledger.finish(unused)
+
+
+class _Follower(TorchFunctionMode):
+    def __init__(self, ledger: Ledger, inputs: Tensor) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self.layouts: dict[int, Layout] = {}
+        # Tensors are known by id, so none may be freed until the pass is over.
+        self.seen: dict[int, Tensor] = {}
+        self._from_inputs = {id(inputs)}
+        self._calls: Counter[str] = Counter()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        function, kwargs = func.__name__, kwargs or {}
+        operands = tensors_in([args, kwargs])
+        from_inputs = any(id(operand) in self._from_inputs for operand in operands)
+        if from_inputs and function != "float" and function.strip("_") in _READS_VALUES:
+            raise InputError(f"its forward pass depends on a tensor's values in Python (`{function}`)")
+        input_shape = tuple(operands[0].shape) if operands else ()
+        result = func(*args, **kwargs)
+        index = self._calls[function]
+        self._calls[function] += 1
+        outputs = [args[0]] if function == "__setitem__" else tensors_in(result)
+        if not outputs:
+            return result
+        self.seen.update((id(tensor), tensor) for tensor in (*operands, *outputs))
+        if from_inputs:
+            self._from_inputs.update(map(id, outputs))
+        call = Call(function, index, args, kwargs, input_shape, outputs[0], self.ledger, self.layouts)
+        try:
+            if call.name not in _RULES:
+                raise NotUnderstoodError
+            layout = _RULES[call.name](call)
+        except NotUnderstoodError:
+            layout = None
+            self._hold_all(operands, func.__self__.__name__ if function == "__get__" else call.name)
+        if layout is not None:
+            self.layouts[id(call.output)] = layout
+        else:
+            self.layouts.pop(id(call.output), None)
+        return result
+
+    def _hold_all(self, operands: Sequence[Tensor], operation: str) -> None:
+        for operand in operands:
+            self.ledger.pin(operand, f"goes into a use of `{operation}` that is not understood")
+            if layout := self.layouts.get(id(operand)):
+                self.ledger.hold(layout, f"they go into a use of `{operation}` that is not understood")

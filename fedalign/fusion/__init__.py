@@ -1,21 +1,41 @@
 """Measure, align and merge models of one architecture. Everything here works on plain PyTorch modules."""
 
+from fedalign.fusion.alignment import Alignment, align, align_many
 from fedalign.fusion.barriers import Barrier, Curve, fusion_barrier, path_curve
 from fedalign.fusion.batchnorm import has_batchnorm, reestimate_batchnorm
 from fedalign.fusion.checkpoints import load_checkpoint
+from fedalign.fusion.ensembles import EnsembleScore, ensemble, path_ensemble
+from fedalign.fusion.landscape import Plane, layer_barriers, loss_plane
+from fedalign.fusion.mixing import merge
 from fedalign.fusion.scoring import Score, score
+from fedalign.fusion.soups import Soup, greedy_soup
+from fedalign.fusion.starlight import star_ensemble, train_star
 from fedalign.fusion.states import average, interpolate
 
 __all__ = [
+    "Alignment",
     "Barrier",
     "Curve",
+    "EnsembleScore",
+    "Plane",
     "Score",
+    "Soup",
+    "align",
+    "align_many",
     "average",
+    "ensemble",
     "fusion_barrier",
+    "greedy_soup",
     "has_batchnorm",
     "interpolate",
+    "layer_barriers",
     "load_checkpoint",
+    "loss_plane",
+    "merge",
     "path_curve",
+    "path_ensemble",
     "reestimate_batchnorm",
     "score",
+    "star_ensemble",
+    "train_star",
 ]

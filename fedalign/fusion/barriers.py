@@ -8,9 +8,9 @@ import numpy as np
 from torch import nn
 
 from fedalign.errors import InputError
-from fedalign.fusion.batchnorm import load_calibrated
+from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, Score, reusable, score
-from fedalign.fusion.states import State, borrowed, interpolate, normalised
+from fedalign.fusion.states import State, borrowed, normalised
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,15 @@ class Curve:
         return [loss - chord for loss, chord in zip(self.loss, self._chord(self.loss), strict=True)]
 
 
-def sample_curve(score_at: Callable[[float], Score], points: int) -> Curve:
-    """Score evenly spaced points, the ends included, and the midpoint if it is not among them."""
+def path_alphas(points: int) -> list[float]:
+    """Evenly spaced points, the ends included, and the midpoint if it is not among them."""
     if points < 2:
         raise InputError(f"a path needs at least 2 points, not {points}")
-    alphas = sorted({index / (points - 1) for index in range(points)} | {0.5})
+    return sorted({index / (points - 1) for index in range(points)} | {0.5})
+
+
+def sample_curve(score_at: Callable[[float], Score], points: int) -> Curve:
+    alphas = path_alphas(points)
     scores = [score_at(alpha) for alpha in alphas]
     return Curve(alphas, [each.loss for each in scores], [each.accuracy for each in scores])
 
@@ -79,18 +83,17 @@ def path_curve(
     *,
     points: int = 11,
     calibration: Batches | None = None,
+    repair: bool = False,
 ) -> Curve:
     """Score the straight path from `start` to `end`. `model` gives the architecture, and is left as it was.
 
-    BatchNorm statistics are re-estimated on `calibration` at every point, the ends included.
-    Without it they are interpolated, which overstates the barrier.
+    BatchNorm statistics are re-estimated on `calibration` at every point, the ends included. Without it they are
+    interpolated, which overstates the barrier. `repair` applies REPAIR at every point between the ends.
     """
     batches = reusable(batches)
-    calibration = None if calibration is None else reusable(calibration)
-    with borrowed(model, [start, end]) as (start, end):
-        return sample_curve(
-            lambda alpha: score(load_calibrated(model, interpolate(start, end, alpha), calibration), batches), points
-        )
+    with borrowed(model, [start, end]) as ends:
+        mixer = Mixer(model, ends, calibration, repair)
+        return sample_curve(lambda alpha: score(mixer.load([1 - alpha, alpha]), batches), points)
 
 
 def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float]) -> Barrier:

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedalign.errors import InputError
-from fedalign.fusion.scoring import Batches, device_of, in_mode
+from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State
+from fedalign.neurons.watching import in_mode
 
 
 def has_batchnorm(model: nn.Module) -> bool:
@@ -35,13 +36,21 @@ def reestimate_batchnorm(model: nn.Module, batches: Batches) -> None:
         layer.momentum = len(arguments[0]) / seen[layer]
 
     device = device_of(model)
-    with in_mode(model, training=False), torch.no_grad(), ExitStack() as undo:
+    with batch_statistics(model), torch.no_grad(), ExitStack() as undo:
         for layer in layers:
             undo.callback(setattr, layer, "momentum", layer.momentum)
             undo.enter_context(layer.register_forward_pre_hook(weigh_batch))
-            layer.training = True
-        for inputs in _without_lone_examples(batches):
+        for inputs, _ in without_lone_examples(batches):
             model(inputs.to(device))
+
+
+@contextmanager
+def batch_statistics(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, but for BatchNorm, which uses each batch's own statistics and updates its running ones."""
+    with in_mode(model, training=False):
+        for layer in _tracking_layers(model):
+            layer.training = True
+        yield
 
 
 def load_calibrated(model: nn.Module, state: State, calibration: Batches | None) -> nn.Module:
@@ -56,17 +65,17 @@ def _tracking_layers(model: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
 
 
-def _without_lone_examples(batches: Batches) -> Iterator[Tensor]:
-    """One example has no variance, so it joins the batch beside it."""
-    held: Tensor | None = None
-    for inputs, _ in batches:
+def without_lone_examples(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
+    """One example has no variance for BatchNorm to use, so it joins the batch beside it."""
+    held: tuple[Tensor, Tensor] | None = None
+    for inputs, labels in batches:
         if held is None:
-            held = inputs
-        elif len(held) < 2 or len(inputs) < 2:
-            held = torch.cat([held, inputs])
+            held = inputs, labels
+        elif len(held[0]) < 2 or len(inputs) < 2:
+            held = torch.cat([held[0], inputs]), torch.cat([held[1], labels])
         else:
             yield held
-            held = inputs
-    if held is None or len(held) < 2:
-        raise InputError("re-estimating BatchNorm statistics needs at least 2 examples")
+            held = inputs, labels
+    if held is None or len(held[0]) < 2:
+        raise InputError("measuring a model on training data needs at least 2 examples")
     yield held

@@ -1,7 +1,6 @@
 """A classifier's loss and accuracy."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedalign.errors import InputError
+from fedalign.neurons.watching import in_mode
 
 Batches = Iterable[tuple[Tensor, Tensor]]
+_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Switch every layer to training or evaluation, then give each its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+def example_inputs(batches: Batches) -> Tensor:
+    """A few inputs, to trace a model with and to check a permutation on."""
+    for inputs, _ in batches:
+        return inputs[:_EXAMPLES]
+    raise InputError("at least one batch of examples is needed")
 
 
 def score(model: nn.Module, batches: Batches) -> Score:

@@ -98,7 +98,7 @@ def test_reestimation_ignores_dropout_and_old_statistics(sizes):
     model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(2, momentum=0.3))
     model[1].running_mean.fill_(math.nan)
     inputs = torch.arange(18.0).reshape(9, 2) ** 2
-    reestimate_batchnorm(model, [(part, None) for part in inputs.split(sizes)])
+    reestimate_batchnorm(model, [(part, torch.zeros(len(part))) for part in inputs.split(sizes)])
     variance = (6 * inputs[:6].var(0) + 3 * inputs[6:].var(0)) / 9 if sizes == [6, 3] else inputs.var(0)
     torch.testing.assert_close(model[1].running_mean, inputs.mean(0))
     torch.testing.assert_close(model[1].running_var, variance)

@@ -1,0 +1,137 @@
+"""Reorder a model's units, without changing its function, so that it can be averaged with another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.errors import InputError
+from fedalign.fusion.matching.activations import match_activations
+from fedalign.fusion.matching.midpoint import ANNEAL_STEPS, STE_STEPS, Midpoint, anneal, straight_through
+from fedalign.fusion.matching.orders import followed_by, inverse, unchanged
+from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher
+from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
+from fedalign.fusion.states import State, average, borrowed
+from fedalign.neurons import Neurons, Permutations, check_unchanged, permute, trace
+from fedalign.seeding import derive_seed, numpy_rng
+
+METHODS = ("none", "weight", "activation", "ste", "anneal")
+
+
+@dataclass(frozen=True)
+class Alignment:
+    state: State
+    """The reordered model."""
+    permutations: Permutations
+    """For each group that may move, an order: unit i of `state` is the original's unit `order[i]`."""
+    sweeps: int
+    """Passes over the groups: those of the kept descent for `weight`, 1 for `activation`, else the steps."""
+    notes: tuple[str, ...] = ()
+    """A sentence on each part of the model that was held fixed."""
+
+
+class Aligner:
+    """Traces a model once, to align many of its states."""
+
+    def __init__(self, model: nn.Module, inputs: Tensor) -> None:
+        self._model, self._inputs = model, inputs.to(device_of(model))
+        self.neurons: Neurons = trace(model, self._inputs)
+
+    def by_weights(self, reference: State, other: State, seed: int) -> Alignment:
+        match = WeightMatcher(self.neurons, reference).match(other, seed)
+        return self.apply(other, match.permutations, match.sweeps)
+
+    def search(
+        self, reference: State, other: State, method: str, batches: Batches, seed: int, steps: int | None = None
+    ) -> Alignment:
+        """The methods that use data overwrite the model's weights."""
+        if not self.neurons.free:
+            return self.apply(other, {}, 0)
+        if method == "weight":
+            return self.by_weights(reference, other, seed)
+        if method == "activation":
+            return self.apply(other, match_activations(self._model, self.neurons, reference, other, batches), 1)
+        search, usual = (straight_through, STE_STEPS) if method == "ste" else (anneal, ANNEAL_STEPS)
+        ends = [{name: tensor.to(self._inputs.device) for name, tensor in end.items()} for end in (reference, other)]
+        midpoint = Midpoint(self._model, self.neurons, ends[0], ends[1], batches)
+        return self.apply(other, search(midpoint, steps or usual, seed), steps or usual)
+
+    def apply(self, state: State, permutations: Permutations, sweeps: int) -> Alignment:
+        """Permute, and check on a batch that the function is unchanged."""
+        permuted = permute(state, self.neurons, permutations)
+        check_unchanged(self._model, state, permuted, self._inputs)
+        notes = self.neurons.notes + ([] if self.neurons.free else ["no units can move, so nothing was aligned"])
+        return Alignment(permuted, permutations, sweeps, tuple(notes))
+
+
+def align(
+    model: nn.Module,
+    reference: State,
+    other: State,
+    *,
+    method: str = "weight",
+    batches: Batches,
+    seed: int = 0,
+    steps: int | None = None,
+) -> Alignment:
+    """Reorder the units of `other` to fit `reference`. Neither state nor the model is changed.
+
+    `batches` should be training data. `weight` takes only a few examples of it, to trace the model and check the
+    result, and `none` does not even trace. `steps` is the length of an `ste` or `anneal` search.
+    """
+    _check_method(method)
+    if steps is not None and steps < 1:
+        raise InputError(f"steps must be at least 1, not {steps}")
+    with borrowed(model, [reference, other]) as (reference, other):
+        if method == "none":
+            return Alignment(other, {}, 0)
+        batches = batches if method == "weight" else reusable(batches)
+        return Aligner(model, example_inputs(batches)).search(reference, other, method, batches, seed, steps)
+
+
+def align_many(
+    model: nn.Module, states: Sequence[State], *, method: str = "weight", batches: Batches, seed: int = 0
+) -> list[Alignment]:
+    """Bring all the states into the first one's order of units, ready to be averaged.
+
+    Each is matched to the first. With `weight` and three or more, each is then matched to the mean of the others
+    until nothing improves (MergeMany in Git Re-Basin), and `sweeps` counts those passes over the models.
+    """
+    _check_method(method)
+    with borrowed(model, states) as states:
+        if method == "none" or len(states) < 2:
+            return [Alignment(state, {}, 0) for state in states]
+        batches = batches if method == "weight" else reusable(batches)
+        aligner = Aligner(model, example_inputs(batches))
+        found = [aligner.search(states[0], state, method, batches, seed) for state in states[1:]]
+        found.insert(0, replace(found[0], state=states[0], permutations=unchanged(aligner.neurons), sweeps=0))
+        if method != "weight" or len(states) == 2:
+            return found
+        permutations, passes = _match_to_the_mean(aligner.neurons, found, seed)
+        back = inverse(permutations[0])
+        return [
+            aligner.apply(state, followed_by(own, back), passes)
+            for state, own in zip(states, permutations, strict=True)
+        ]
+
+
+def _match_to_the_mean(neurons: Neurons, found: list[Alignment], seed: int) -> tuple[list[Permutations], int]:
+    states, permutations = [each.state for each in found], [each.permutations for each in found]
+    for passes in range(1, MAX_SWEEPS + 1):
+        improved = False
+        for index in numpy_rng(seed, "merge-many", passes).permutation(len(states)):
+            matcher = WeightMatcher(neurons, average(states[:index] + states[index + 1 :]))
+            step = matcher.descend(matcher.start(states[index]), derive_seed(seed, "merge-many", passes, int(index)))
+            if not all(torch.equal(order, torch.arange(len(order))) for order in step.permutations.values()):
+                states[index] = permute(states[index], neurons, step.permutations)
+                permutations[index] = followed_by(permutations[index], step.permutations)
+                improved = True
+        if not improved:
+            break
+    return permutations, passes
+
+
+def _check_method(method: str) -> None:
+    if method not in METHODS:
+        raise InputError(f"unknown alignment method {method!r}; the choices are {', '.join(METHODS)}")

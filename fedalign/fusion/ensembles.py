@@ -1,0 +1,89 @@
+"""Average the predictions of models, rather than their weights."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.errors import InputError
+from fedalign.fusion.barriers import path_alphas
+from fedalign.fusion.mixing import Mixer
+from fedalign.fusion.scoring import Batches, device_of
+from fedalign.fusion.states import State, borrowed
+from fedalign.neurons.watching import in_mode
+
+CALIBRATION_BINS = 15
+
+
+@dataclass(frozen=True)
+class EnsembleScore:
+    """The quality of the mean of `members` softmax outputs. Confidence is its largest probability."""
+
+    loss: float
+    accuracy: float
+    calibration_error: float
+    """The mean gap between confidence and accuracy, over 15 equal bins of confidence weighted by their examples."""
+    auroc: float
+    """The chance that a right answer is more confident than a wrong one. NaN unless there are both."""
+    members: int
+
+
+def ensemble(model: nn.Module, states: Sequence[State], batches: Batches) -> EnsembleScore:
+    """Score the plain ensemble of `states`, each as it is."""
+    with borrowed(model, states) as states:
+        mixers = (Mixer(model, [state], None, False) for state in states)
+        return score_members((mixer.load([1.0]) for mixer in mixers), batches)
+
+
+def path_ensemble(
+    model: nn.Module,
+    start: State,
+    end: State,
+    batches: Batches,
+    *,
+    points: int = 5,
+    calibration: Batches | None = None,
+    repair: bool = False,
+) -> EnsembleScore:
+    """Score the ensemble of two models and the points between them, which are those of `path_curve`."""
+    with borrowed(model, [start, end]) as ends:
+        mixer = Mixer(model, ends, calibration, repair)
+        return score_members((mixer.load([1 - alpha, alpha]) for alpha in path_alphas(points)), batches)
+
+
+def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleScore:
+    """Each member is used before the next is drawn, so they may all be one module."""
+    batches = list(batches)  # a loader that shuffles would show each member the examples in another order
+    if not batches:
+        raise InputError("there are no examples to score the ensemble on")
+    log_sum, count = torch.tensor(-math.inf, dtype=torch.float64), 0
+    for member in members:
+        with in_mode(member, training=False), torch.no_grad():
+            logits = torch.cat([member(inputs.to(device_of(member))) for inputs, _ in batches])
+        log_sum, count = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=1)), count + 1
+    if not count:
+        raise InputError("an ensemble needs at least one model")
+    log_mean = log_sum - math.log(count)
+    labels = torch.cat([labels for _, labels in batches]).cpu()
+    confidence, answers = log_mean.exp().max(dim=1)
+    right = (answers == labels) & confidence.isfinite()
+    loss = float(nn.functional.nll_loss(log_mean, labels))
+    return EnsembleScore(
+        loss, float(right.double().mean()), _calibration_error(confidence, right), _auroc(confidence, right), count
+    )
+
+
+def _calibration_error(confidence: Tensor, right: Tensor) -> float:
+    bins = torch.bucketize(confidence, torch.arange(1, CALIBRATION_BINS, dtype=torch.float64) / CALIBRATION_BINS)
+    return float(torch.bincount(bins, weights=confidence - right.double()).abs().sum()) / len(right)
+
+
+def _auroc(confidence: Tensor, right: Tensor) -> float:
+    sure, wrong = confidence[right], confidence[~right].sort().values
+    if not len(sure) or not len(wrong) or not confidence.isfinite().all():
+        return math.nan
+    # Counting from both sides gives a tie half a point.
+    below = torch.searchsorted(wrong, sure) + torch.searchsorted(wrong, sure, right=True)
+    return int(below.sum()) / (2 * len(sure) * len(wrong))

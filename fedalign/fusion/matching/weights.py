@@ -1,0 +1,109 @@
+"""Weight matching (Ainsworth et al., "Git Re-Basin", arXiv 2209.04836): maximise ⟨A, π(B)⟩, a group at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
+from fedalign.fusion.states import State
+from fedalign.neurons import Axis, Neurons, Permutations, UnitGroup, permute
+from fedalign.seeding import numpy_rng
+
+MAX_SWEEPS = 200
+
+
+@dataclass
+class Match:
+    """A search in progress: `state` is the other model's scored tensors under `permutations`."""
+
+    state: State
+    permutations: Permutations
+    sweeps: int = 0
+
+
+class WeightMatcher:
+    """Matches models to one reference."""
+
+    def __init__(self, neurons: Neurons, reference: State) -> None:
+        self._neurons = neurons
+        self._axes = {group.name: [axis for axis in group.axes if not axis.is_statistic] for group in neurons.free}
+        # For each scored tensor, the group on each of its axes that can move.
+        self._movers: dict[str, list[tuple[str, int]]] = {}
+        for name, axes in self._axes.items():
+            for axis in axes:
+                self._movers.setdefault(axis.tensor, []).append((name, axis.dim))
+        self._reference = {name: reference[name].detach().float() for name in self._movers}
+        self._rows = {axis: axis.read(self._reference[axis.tensor]) for axes in self._axes.values() for axis in axes}
+
+    def match(self, other: State, seed: int) -> Match:
+        """The better of two descents: from the present order, and from a pass through the layers.
+
+        The first is the published algorithm, and suits models that share a past. From an unrelated order it first
+        sees mostly noise, and in a residual net it often settles on that. The second never scores an unmatched axis.
+        """
+        present = self.descend(self.start(other), seed)
+        layered = self._from_the_input(other)
+        if all(map(torch.equal, present.permutations.values(), layered.permutations.values())):
+            return present
+        layered = self.descend(layered, seed)
+        nearer = self._distance(layered.state, self._movers) < self._distance(present.state, self._movers)
+        return layered if nearer else present
+
+    def start(self, other: State) -> Match:
+        scored = {name: other[name].detach().to(tensor) for name, tensor in self._reference.items()}
+        return Match(scored, unchanged(self._neurons))
+
+    def descend(self, match: Match, seed: int, limit: int = MAX_SWEEPS) -> Match:
+        """Sweep the groups in random order until a sweep improves nothing; that last one is counted."""
+        groups = self._neurons.free
+        stale = set(self._axes)
+        for sweep in range(limit):
+            match.sweeps += 1
+            improved = False
+            for index in numpy_rng(seed, "weight-matching", sweep).permutation(len(groups)):
+                group = groups[index]
+                # A group's best order stands until a neighbour moves.
+                if group.name in stale:
+                    stale.remove(group.name)
+                    if self._improve(match, group, self._axes[group.name]):
+                        stale.update(*map(self._across, self._axes[group.name]))
+                        improved = True
+            if not improved:
+                break
+        return match
+
+    def _from_the_input(self, other: State) -> Match:
+        """Match each group in the order of the forward pass, on the axes whose other side is already settled."""
+        match, waiting = self.start(other), set(self._axes)
+        for group in self._neurons.free:
+            self._improve(match, group, [axis for axis in self._axes[group.name] if not self._across(axis) & waiting])
+            waiting.remove(group.name)
+        match.sweeps = 1
+        return match
+
+    def _across(self, axis: Axis) -> set[str]:
+        """The groups on the tensor's other axes."""
+        return {name for name, dim in self._movers[axis.tensor] if dim != axis.dim}
+
+    def _improve(self, match: Match, group: UnitGroup, axes: list[Axis]) -> bool:
+        similarity = torch.zeros(group.size, group.size, dtype=torch.float64)
+        for axis in axes:
+            similarity += (self._rows[axis] @ axis.read(match.state[axis.tensor]).T).cpu()
+        order = better_order(group, similarity)
+        if order is None:
+            return False
+        state = permute(match.state, self._neurons, {group.name: order})
+        # With one group on both sides of a tensor, as in x + Wx, the assignment is only a guess.
+        if any(group.name in self._across(axis) for axis in axes):
+            tensors = dict.fromkeys(axis.tensor for axis in axes)
+            if not self._distance(state, tensors) < self._distance(match.state, tensors):
+                return False
+        match.state, match.permutations = state, followed_by(match.permutations, {group.name: order})
+        return True
+
+    def _distance(self, state: State, tensors: Iterable[str]) -> float:
+        """‖A − π(B)‖², which falls as the inner product rises and loses less to rounding."""
+        squares: list[Tensor] = [(self._reference[name] - state[name]).square().sum() for name in tensors]
+        return sum(map(float, squares))

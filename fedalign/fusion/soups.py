@@ -1,0 +1,49 @@
+"""The greedy soup (Wortsman et al., "Model soups", arXiv 2203.05482)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fedalign.errors import InputError
+from fedalign.fusion.mixing import Mixer
+from fedalign.fusion.scoring import Batches, reusable, score
+from fedalign.fusion.states import State, borrowed, snapshot
+
+
+@dataclass(frozen=True)
+class Soup:
+    state: State
+    kept: list[int]
+    """Which of the given states are in it, best first."""
+
+
+def greedy_soup(
+    model: nn.Module,
+    states: Sequence[State],
+    validation: Batches,
+    *,
+    calibration: Batches | None = None,
+    repair: bool = False,
+) -> Soup:
+    """Take the models from best to worst, and keep each that does not lower the mean's accuracy on `validation`.
+
+    Never choose on the data that you report. `calibration` and `repair` act on every trial, as in `merge`.
+    """
+    if not states:
+        raise InputError("at least one model is needed")
+    validation = reusable(validation)
+    with borrowed(model, states) as states:
+        mixer = Mixer(model, states, calibration, repair)
+
+        def load(members: list[int]) -> nn.Module:
+            return mixer.load([(index in members) / len(members) for index in range(len(states))])
+
+        alone = [score(load([index]), validation) for index in range(len(states))]
+        first, *rest = sorted(range(len(states)), key=lambda index: (-alone[index].accuracy, alone[index].loss))
+        kept, best = [first], alone[first].accuracy
+        for index in rest:
+            accuracy = score(load([*kept, index]), validation).accuracy
+            if accuracy >= best:
+                kept, best = [*kept, index], accuracy
+        return Soup(snapshot(load(kept)), kept)

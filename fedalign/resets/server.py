@@ -1,0 +1,181 @@
+"""Run the configured resets on the global model, once a round, after aggregation."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.config.plasticity import RESETS, ResetSettings, ScheduleSettings
+from fedalign.errors import InputError
+from fedalign.neurons import Neurons, State, trace
+from fedalign.resets.methods import HeadReset, Method, ShrinkPerturb, UnitReset, UserReset
+from fedalign.resets.step import ResetStep, entries_of
+from fedalign.seeding import seeded_globals, torch_rng
+
+_USUALLY_BY_TASK = ("interpolate", "shrink-perturb", "head")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    cleared: dict[str, Tensor]
+    """For each parameter that was reset, a mask of the entries whose server moments and variates must be cleared."""
+    units_reset: int
+    details: dict[str, Any]
+    """By reset: the units that it took in each layer, and anything that it skipped."""
+
+
+@dataclass
+class _Scheduled:
+    name: str
+    method: Method
+    every: int | None
+    """None for each task's end."""
+    memory: dict[str, Tensor] = field(default_factory=dict)
+
+    def is_due(self, round: int, ends_task: bool) -> bool:
+        return ends_task if self.every is None else round % self.every == 0
+
+
+class Resets:
+    """The resets of one run. `make_model` draws a fresh model from the global generator.
+
+    `fraction` is the share of clients in a round, and `has_tasks` whether there is a task stream. A reset that cannot
+    act on this model raises InputError; one that will miss some layers warns.
+    """
+
+    def __init__(
+        self,
+        settings: ResetSettings,
+        make_model: Callable[[], nn.Module],
+        example_inputs: Tensor,
+        initial_state: Mapping[str, Tensor],
+        *,
+        seed: int,
+        fraction: float = 1.0,
+        has_tasks: bool = True,
+    ) -> None:
+        self._make_model, self._seed = make_model, seed
+        self._scheduled: list[_Scheduled] = []
+        if not settings.chosen:
+            return
+        self._initial = {name: tensor.detach().clone() for name, tensor in initial_state.items()}
+        model = self._fresh_model("trace")
+        self._trace: Callable[[], Neurons] = cache(lambda: trace(model, example_inputs))
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._trainable = {name for name, parameter in parameters.items() if parameter.requires_grad}
+        self._frozen = set(parameters) - self._trainable
+        first_names: dict[int, str] = {}
+        self._first_name = {
+            name: first_names.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()
+        }
+        for name in settings.chosen:
+            options = getattr(settings, name.replace("-", "_")) if name in RESETS else ScheduleSettings()
+            every = options.every or settings.every or ("task" if has_tasks and name in _USUALLY_BY_TASK else 1)
+            if every == "task" and not has_tasks:
+                raise InputError(f'reset {name}: every = "task" never comes without a stream; give a number of rounds')
+            method = self._method(name, options, settings.args, fraction)
+            self._scheduled.append(_Scheduled(name, method, None if every == "task" else int(every)))
+
+    def needs_activations(self, round: int, ends_task: bool) -> bool:
+        """Whether clients must count activations in this round."""
+        return any(
+            one.method.observes_every_round or (one.method.uses_activations and one.is_due(round, ends_task))
+            for one in self._scheduled
+        )
+
+    def apply(
+        self,
+        round: int,
+        state: Mapping[str, Tensor],
+        activations: Mapping[str, Tensor] | None,
+        *,
+        ends_task: bool = False,
+        protected: Mapping[str, Tensor] | None = None,
+    ) -> Outcome | None:
+        """Call this every round, with the clients' summed counts. None if no reset was due; `state` is not changed.
+
+        Entries that are true in `protected` keep their values bit for bit.
+        """
+        sums = activations if activations and float(activations["examples"]) > 0 else {}
+        for one in self._scheduled:
+            if sums and one.method.observes_every_round:
+                one.method.observe(self._step(one, round, dict(state), sums))
+        due = [one for one in self._scheduled if one.is_due(round, ends_task)]
+        if not due:
+            return None
+        kept = {name: mask.to(state[name].device) for name, mask in (protected or {}).items()}
+        kept |= {name: torch.ones_like(state[name], dtype=torch.bool) for name in self._frozen}
+        result, details = dict(state), {}
+        marked: dict[str, set[int]] = {}
+        whole_units = 0
+        for one in due:
+            step = self._step(one, round, {name: tensor.detach().clone() for name, tensor in result.items()}, sums)
+            if one.method.uses_activations and not sums:
+                warnings.warn(f"reset {one.name} was skipped: the clients sent no activation counts", stacklevel=1)
+                details[one.name] = {"skipped": "no activation counts"}
+                continue
+            with torch.no_grad(), seeded_globals(self._seed, "reset", one.name, round, "globals"):
+                one.method.act(step)
+            for name, mask in kept.items():
+                step.state[name] = torch.where(mask, state[name], step.state[name])
+            # A tensor that goes by several names stays one tensor.
+            result = {name: step.state[self._first_name[name]] for name in state}
+            details[one.name] = step.details | {"units": {name: len(units) for name, units in step.marked.items()}}
+            whole_units += one.method.whole_units
+            for name, indices in step.marked.items():
+                marked.setdefault(name, set()).update(indices)
+        units = {name: torch.tensor(sorted(indices)) for name, indices in marked.items()}
+        for one in self._scheduled:
+            for name, chosen in units.items():
+                one.method.forget(one.memory, name, chosen)
+        cleared = self._cleared(state, result, entries_of(self._trace(), units, state) if units else {}, kept)
+        result = {name: tensor if self._first_name[name] == name else tensor.clone() for name, tensor in result.items()}
+        return Outcome(result, cleared, whole_units + sum(map(len, marked.values())), details)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {f"{one.name}/{key}": tensor.clone() for one in self._scheduled for key, tensor in one.memory.items()}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        for one in self._scheduled:
+            prefix = f"{one.name}/"
+            one.memory = {key.removeprefix(prefix): saved[key].clone() for key in saved if key.startswith(prefix)}
+
+    def _method(self, name: str, options: Any, args: Mapping[str, Any], fraction: float) -> Method:
+        if name not in RESETS:
+            return UserReset(name, args)
+        if name == "shrink-perturb":
+            return ShrinkPerturb(options, self._trace, self._trainable)
+        if name == "head":
+            return HeadReset(self._trace(), self._trainable, self._initial)
+        return UnitReset(name, options, self._trace(), self._trainable, fraction)
+
+    def _fresh_model(self, *address: int | str) -> nn.Module:
+        with seeded_globals(self._seed, "reset", *address):
+            return self._make_model()
+
+    def _step(self, one: _Scheduled, round: int, state: State, sums: Mapping[str, Tensor]) -> ResetStep:
+        def draw() -> State:
+            return self._fresh_model(one.name, round, "fresh").state_dict()
+
+        generator = torch_rng(self._seed, "reset", one.name, round)
+        return ResetStep(round, state, self._initial, generator, one.memory, self._trace, draw, sums)
+
+    def _cleared(
+        self, before: Mapping[str, Tensor], after: State, marked: Mapping[str, Tensor], kept: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """What changed, and the rest of each marked unit: momentum would also move a weight that was zero already."""
+        cleared = {}
+        for name in filter(self._trainable.__contains__, before):
+            mask = before[name] != after[name]
+            if name in marked:
+                mask |= marked[name]
+            if name in kept:
+                mask &= ~kept[name]
+            if mask.any():
+                cleared[name] = mask
+        return cleared

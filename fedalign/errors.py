@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class DivergedError(RunError):
     """Training produced values that are not finite."""
+
+
+class WorkerLostError(RunError):
+    """A worker of Flower's runtime died. Resuming on a new runtime gives the same result."""

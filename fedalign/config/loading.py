@@ -50,6 +50,11 @@ def dump_config(config: Config) -> str:
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=None if config.arm else {"arm"}))
 
 
+def parse_config(text: str) -> Config:
+    """The inverse of `dump_config`."""
+    return load_config(tomllib.loads(text))
+
+
 def ready_configs() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     # A wheel holds them inside the package; a checkout, beside it.

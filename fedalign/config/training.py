@@ -54,8 +54,8 @@ class StrategySettings(Section):
     """The chance that a sampled client drops out of a round."""
     min_replies: Int = Field(1, ge=1)
     """The run fails when a round has fewer good replies."""
-    timeout: Float = Field(43_200.0, gt=0)
-    """Seconds that a round waits for its clients; later replies are left out."""
+    timeout: Float = Field(43_200.0, gt=0, le=43_200)
+    """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out."""
     correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
     """The clients' drift correction."""
     prox_mu: Float = Field(0.01, ge=0)

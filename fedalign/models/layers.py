@@ -18,6 +18,17 @@ class CReLU(nn.Module):
         return torch.cat([torch.relu(inputs), torch.relu(-inputs)], dim=1)
 
 
+class Trim(nn.Module):
+    """Keep an image's first rows and columns."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images[:, :, : self.height, : self.width]
+
+
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
     "leaky-relu": nn.LeakyReLU,

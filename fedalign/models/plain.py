@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from fedalign.errors import InputError
-from fedalign.models.layers import Layers, Style
+from fedalign.models.layers import Layers, Style, Trim
 
 Shape = tuple[int, ...]
 
@@ -48,6 +48,13 @@ def _unpadded_convs(
     if min(sides) < 1:
         size = "×".join(map(str, input_shape[1:]))
         raise InputError(f"model {name!r} does not fit {size} images: they are too small; set data.resize, or use mlp")
+    used = sides
+    for _, pooled in reversed(stages):
+        used = [side * (2 if pooled else 1) + kernel - 1 for side in used]
+    # Pooling an odd side drops its edge, so some pixels never reach the output (two rows and columns
+    # of CIFAR in the CNN). Leaving them out is the same function, unless a normalisation sees them.
+    if style.norm == "none" and used != list(input_shape[1:]):
+        layers = Layers(trim=Trim(*used)) | layers
     return layers, channels * math.prod(sides)
 
 

@@ -1,0 +1,46 @@
+"""`fedalign run`."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from fedalign.cli.options import ConfigArgument, OutOption, SetOption
+from fedalign.errors import DivergedError, RunError
+
+
+def command(
+    config: ConfigArgument,
+    settings: SetOption = None,
+    out: OutOption = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Carry on from the folder's last checkpoint.")] = False,
+) -> None:
+    """Run one experiment, and write its metrics, model and report."""
+    from fedalign.config import load_config
+    from fedalign.runs.record import REPORT_FILE
+    from fedalign.runs.resuming import default_folder
+
+    loaded = load_config(config, settings or [])
+    folder = out or default_folder(loaded, resume=resume)
+    changes = [word for setting in settings or [] for word in ("--set", setting)]
+    resume_command = shlex.join(["fedalign", "run", config, *changes, "--out", str(folder), "--resume"])
+    try:
+        from fedalign.engines.launch import run
+
+        result = run(loaded, out=folder, resume=resume, progress=True)
+    except KeyboardInterrupt:
+        print(f"\nStopped. To carry on:\n  {resume_command}", file=sys.stderr)
+        raise
+    except DivergedError:
+        raise
+    except RunError as error:
+        raise RunError(f"{error}\nOnce that is mended, carry on with:\n  {resume_command}") from error
+    summary = result.summary
+    mean = "" if summary["accuracy_last5"] is None else f" (mean of the last 5: {summary['accuracy_last5']:.2%})"
+    print(f"Accuracy after {summary['rounds']} rounds of {loaded.strategy.name}: {summary['accuracy']:.2%}{mean}")
+    if barrier := result.metrics[-1].get("barrier"):
+        names = {"fusion": "fusion", "pairs": "between clients", "aligned": "aligned", "to_global": "to global"}
+        losses = {name: (barrier.get(key) or {}).get("loss") for key, name in names.items()}
+        print("Loss barriers: " + ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items() if loss is not None))
+    print(f"Report: {result.path / REPORT_FILE}" if loaded.output.report else f"Run folder: {result.path}")

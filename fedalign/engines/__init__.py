@@ -1,0 +1,1 @@
+"""Engines carry messages between the one ServerApp and the one ClientApp."""

@@ -1,0 +1,62 @@
+"""Start a run on the engine that its config names."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from fedalign.config import Config, ConfigSource, Overrides, dump_config, load_config
+from fedalign.engines.local import run_local
+from fedalign.experiment import Experiment
+from fedalign.hardware import resolve_device, single_threaded, worker_count
+from fedalign.runs.record import Run, load_run
+from fedalign.runs.resuming import check_folder, default_folder
+from fedalign.strategies.server.rounds import Server
+
+
+def run(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    progress: bool = False,
+) -> Run:
+    """Run an experiment and return its folder's contents.
+
+    Args:
+        config: A TOML file, a ready experiment's name, a mapping or a `Config`.
+        overrides: "key=value" strings, or a mapping from dotted keys.
+        out: The folder to write; by default one under `runs/`. An existing run is never overwritten.
+        resume: Carry on the run in `out`, if there is one.
+        progress: Show the rounds and the time left on standard error.
+
+    Raises:
+        InputError: A setting or file is wrong; nothing was trained.
+        RunError: The run failed. `DivergedError` is one kind.
+    """
+    settings = load_config(config, overrides)
+    folder = (default_folder(settings, resume=resume) if out is None else Path(out).expanduser()).resolve()
+    check_folder(folder, settings, resume=resume)
+    device = resolve_device(settings.engine.device)
+    workers = worker_count(settings, device)
+    request = {"resolved": dump_config(settings), "out": str(folder), "resume": resume, "progress": progress}
+    if settings.engine.name == "local":
+        run_local(request, workers, device)
+    else:
+        from fedalign.engines.flower import run_flower
+
+        # Bad input is refused before Ray starts, and any download happens here.
+        experiment = check(settings)
+        request["resolved"] = dump_config(experiment.config)
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
+    return load_run(folder)
+
+
+def check(config: Config) -> Experiment:
+    """Make every check that comes before training."""
+    with single_threaded():
+        experiment = Experiment(config)
+        Server(experiment)
+    return experiment

@@ -1,0 +1,77 @@
+"""A config with its data and model at hand. The server and every client build the same one."""
+
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.config import Config, dump_config, load_config
+from fedalign.config.loading import parse_config
+from fedalign.data import Federation, load_data
+from fedalign.errors import InputError
+from fedalign.fusion import load_checkpoint
+from fedalign.models import build_model
+from fedalign.seeding import seeded_globals
+
+
+class Experiment:
+    # Kept between a process's messages, and inherited by forked workers.
+    _resident: ClassVar["Experiment | None"] = None
+
+    def __init__(self, config: Config, token: str | None = None) -> None:
+        self.data = load_data(config.data, config.seed)
+        self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
+        self.federation = Federation(self.data, config.partition, config.stream, config.seed)
+        self.token = token or uuid.uuid4().hex
+        self.workbench: Any = None
+        """A client process's resident model, which lives as long as the experiment does."""
+
+    @cached_property
+    def entries(self) -> dict[str, str]:
+        """What a message carries so that any node can build this experiment."""
+        return {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.data.fingerprint}
+
+    @classmethod
+    def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
+        if cls._resident is None or cls._resident.token != entries["token"]:
+            config = load_config(parse_config(entries["experiment"]), {"data.root": data_root} if data_root else {})
+            experiment = cls(config, entries["token"])
+            if experiment.data.fingerprint != entries["fingerprint"]:
+                raise InputError(f"this node's {config.data.name} differs from the server's")
+            cls._resident = experiment
+        return cls._resident
+
+    @classmethod
+    def set_resident(cls, experiment: "Experiment | None") -> None:
+        cls._resident = experiment
+
+    def make_model(self) -> nn.Module:
+        """Fresh weights from the global generator."""
+        return build_model(self.config.model, self.data.input_shape, self.federation.num_classes)
+
+    def seeded_model(self, *address: int | str) -> nn.Module:
+        with seeded_globals(self.config.seed, "init", *address):
+            return self.make_model()
+
+    def initial_state(self, model: nn.Module) -> dict[str, Tensor]:
+        """The run's first weights, given `seeded_model()`."""
+        init = self.config.model.init
+        state = load_checkpoint(Path(init), model) if init else model.state_dict()
+        return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+
+    def example_inputs(self, device: torch.device | None = None) -> Tensor:
+        return next(iter(self.federation.batches("train", 0, 4, stop=4, device=device)))[0]
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For a parameter that goes by several names: each later name, and its first."""
+    first = {id(weight): name for name, weight in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(weight)] for name, weight in every if name != first[id(weight)]}

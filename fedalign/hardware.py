@@ -1,0 +1,78 @@
+"""The machine: its cores and devices, and how a training process is set up on it."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedalign.config import Config
+from fedalign.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def core_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container may show all of its host's cores while its quota allows a few.
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, round(int(quota) / int(period))))
+    return cores
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name != "cpu" and not torch.get_device_module(name).is_available():
+        raise InputError(f'engine.device = "{name}", but PyTorch finds no such device here; use "cpu" or "auto"')
+    return torch.device(name)
+
+
+def worker_count(config: Config, device: torch.device) -> int:
+    if config.engine.workers != "auto":
+        return config.engine.workers
+    if device.type != "cpu":
+        return torch.get_device_module(device).device_count()
+    # More workers than a round has clients would only help with scoring.
+    return min(core_count(), max(4, round(config.partition.clients * config.strategy.fraction)))
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Rounding depends on the thread count, so everything that affects results runs on one."""
+    threads = torch.get_num_threads()
+    if threads != 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads != 1:
+            torch.set_num_threads(threads)
+
+
+def prepare_process(device: torch.device) -> None:
+    # glibc hands each step's activations back to the kernel, and the next step faults them in again.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    if device.type == "cuda":
+        torch.backends.cudnn.deterministic = True
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    cpu = platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count() * (device.type == "cuda"))]
+    return {"cpu": cpu, "cores": core_count(), "system": platform.system(), "device": device.type, "gpus": gpus}

@@ -1,0 +1,65 @@
+"""A checkpoint: one safetensors file, written whole or not at all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fedalign.errors import InputError
+from fedalign.files import replacing
+from fedalign.runs.record import FORMAT, check_format
+
+# Between a part's name and a tensor's.
+_SEPARATOR = "|"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    round: int
+    parts: dict[str, dict[str, Tensor]]
+
+    def under(self, owner: str) -> dict[str, dict[str, Tensor]]:
+        prefix = f"{owner}/"
+        return {key.removeprefix(prefix): part for key, part in self.parts.items() if key.startswith(prefix)}
+
+    def model(self, part: str, names: Sequence[str]) -> dict[str, Tensor]:
+        """A part in the model's own order, which the file does not keep."""
+        tensors = self.parts.get(part, {})
+        if odd := tensors.keys() ^ set(names):
+            raise InputError(f"the checkpoint does not match the model, as in {min(odd)!r}; has its code changed?")
+        return {name: tensors[name] for name in names}
+
+    def write(self, path: Path) -> None:
+        tensors = {
+            f"{key}{_SEPARATOR}{name}": tensor for key, part in self.parts.items() for name, tensor in part.items()
+        }
+        write_tensors(path, tensors, {"format": str(FORMAT), "round": str(self.round)})
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    parts: dict[str, dict[str, Tensor]] = {}
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version, round_number = int(metadata["format"]), int(metadata["round"])
+            for key in file.keys():  # noqa: SIM118  (it is no mapping)
+                part, _, name = key.partition(_SEPARATOR)
+                parts.setdefault(part, {})[name] = file.get_tensor(key).clone()
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}); move it away to run again from round 1") from None
+    check_format(version, path)
+    return Checkpoint(round_number, parts)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory.
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = (tensor.clone() if address in seen else tensor).contiguous()
+        seen.add(address)
+    with replacing(path) as scratch:
+        scratch.write_bytes(save(separate, metadata))

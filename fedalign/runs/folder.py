@@ -1,0 +1,161 @@
+"""Write a run folder so that a kill at any moment leaves it resumable."""
+
+import os
+import platform
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from fedalign import __version__, hardware
+from fedalign.config import dump_config
+from fedalign.errors import DivergedError, InputError, RunError
+from fedalign.experiment import Experiment
+from fedalign.files import write_text
+from fedalign.runs import record
+from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
+from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
+from fedalign.runs.summary import Totals, to_json
+from fedalign.runs.tensorboard import TensorBoardLog
+
+# A killed run's workers may hold the lock for a moment longer.
+_LOCK_SECONDS = 2
+
+
+def mark_stopped(path: Path, status: str, error: str | None = None) -> None:
+    """Correct the summary of a run whose process was ended from outside."""
+    with suppress(InputError, OSError, Timeout), FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS):
+        summary = record.read_json(path / record.SUMMARY_FILE)
+        if summary.get("status") == "running":
+            write_text(path / record.SUMMARY_FILE, to_json(summary | {"status": status, "error": error}, indent=2))
+
+
+class RunFolder:
+    """Locked while it is open. Leaving it records how the run ended, and writes the report."""
+
+    def __init__(self, path: Path, experiment: Experiment, parameters: int, *, resume: bool) -> None:
+        self.path, self._experiment, self._config, self._resume = path, experiment, experiment.config, resume
+        self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
+        self._totals = Totals()
+        self._checkpoint: Checkpoint | None = None
+        self._board: TensorBoardLog | None = None
+        self._facts: dict[str, Any] = {
+            "parameters": parameters,
+            "data_fingerprint": experiment.data.fingerprint,
+            "versions": {"fedalign": __version__, "python": platform.python_version()}
+            | {package: version(package) for package in ("torch", "flwr", "numpy")},
+            "hardware": hardware.describe(hardware.resolve_device(self._config.engine.device)),
+        }
+        self._already_complete = False
+
+    def __enter__(self) -> Self:
+        self._check()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is writing {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+        try:
+            self._check()
+            self._open()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if self._board:
+                self._board.close()
+            if error is None:
+                self._close("completed")
+            elif isinstance(error, Exception):
+                # The disk may be what failed, and the first error is the one to tell.
+                with suppress(OSError):
+                    self._close("diverged" if isinstance(error, DivergedError) else "failed", str(error))
+            else:
+                self._write_summary("interrupted")
+        finally:
+            self._lock.release()
+        if isinstance(error, OSError):
+            raise RunError(f"{error}. The last checkpoint in {self.path} is whole") from error
+
+    def resume_point(self) -> Checkpoint | None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        return checkpoint
+
+    def begin_training(self) -> None:
+        self._facts["first_round_at"] = time.time()
+
+    def log(self, line: dict[str, Any]) -> None:
+        with (self.path / record.METRICS_FILE).open("a", encoding="utf-8") as file:
+            file.write(to_json(line))
+        self._totals.add(line)
+        if self._board:
+            self._board.add(line)
+
+    def save(self, model: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+        # The checkpoint goes last: it vouches for the metrics and the model up to its round.
+        with (self.path / record.METRICS_FILE).open("ab") as file:
+            os.fsync(file.fileno())
+        write_tensors(self.path / record.MODEL_FILE, model)
+        checkpoint.write(self.path / record.CHECKPOINT_FILE)
+        self._write_summary("running")
+
+    def save_client(self, client: int, state: dict[str, Tensor], *, first: bool) -> None:
+        folder = self.path / "clients"
+        folder.mkdir(exist_ok=True)
+        # An extended run's last round may have other clients than its old one.
+        for stale in [*folder.glob("client-*.safetensors"), *filter(is_partial, folder.iterdir())] if first else []:
+            stale.unlink()
+        write_tensors(folder / f"client-{client}.safetensors", state)
+
+    def _check(self) -> None:
+        check_folder(self.path, self._config, resume=self._resume, fingerprint=self._experiment.data.fingerprint)
+
+    def _open(self) -> None:
+        path = self.path
+        if (path / record.CHECKPOINT_FILE).exists():
+            self._checkpoint = read_checkpoint(path / record.CHECKPOINT_FILE)
+        done = self._checkpoint.round if self._checkpoint else 0
+        kept = record.read_metrics(path / record.METRICS_FILE)[:done]
+        if [line.get("round") for line in kept] != list(range(1, done + 1)):
+            raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to the checkpoint's {done}")
+        if done == self._config.rounds and record.read_json(path / record.SUMMARY_FILE).get("status") == "completed":
+            self._already_complete = True
+            return
+        for line in kept:
+            self._totals.add(line)
+        for file in filter(is_partial, path.iterdir()):
+            file.unlink()
+        write_text(path / record.CONFIG_FILE, dump_config(self._config.model_copy(update={"arm": []})))
+        self._write_summary("running")
+        federation = self._experiment.federation
+        partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
+        write_text(path / record.PARTITION_FILE, to_json(partition))
+        write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
+        if self._config.output.tensorboard:
+            self._board = TensorBoardLog(path / "tensorboard", first_round=done + 1)
+
+    def _write_summary(self, status: str, error: str | None = None) -> None:
+        if not self._already_complete:
+            summary = {"format": record.FORMAT, "status": status, "error": error} | self._totals.figures() | self._facts
+            write_text(self.path / record.SUMMARY_FILE, to_json(summary, indent=2))
+
+    def _close(self, status: str, error: str | None = None) -> None:
+        report = self.path / record.REPORT_FILE
+        if not self._already_complete:
+            # An extended run must not keep its shorter self's report if it is killed before the new one is written.
+            report.unlink(missing_ok=True)
+        self._write_summary(status, error)
+        if self._config.output.report and not report.exists():
+            from fedalign.report import write_run_report
+
+            write_run_report([record.load_run(self.path)], report)

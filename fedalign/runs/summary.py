@@ -1,0 +1,40 @@
+"""The figures of summary.json that come from the metrics."""
+
+import json
+import math
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+
+class Totals:
+    """Keeps what the summary needs, so that memory does not grow with the rounds."""
+
+    def __init__(self) -> None:
+        self._last: deque[dict[str, Any]] = deque(maxlen=5)
+        self._seconds = 0.0
+
+    def add(self, line: dict[str, Any]) -> None:
+        self._last.append(line)
+        self._seconds += line["seconds"]
+
+    def figures(self) -> dict[str, Any]:
+        figures = {"rounds": self._last[-1]["round"] if self._last else 0, "seconds": round(self._seconds, 4)}
+        for key in ("accuracy", "validation_accuracy"):
+            values = [line[key] for line in self._last if key in line]
+            figures[key] = self._last[-1].get(key) if self._last else None
+            figures[f"{key}_last5"] = fmean(values) if len(values) == 5 else None
+        return figures
+
+
+def to_json(content: Any, indent: int | None = None) -> str:
+    """Strict JSON: a value that is not finite becomes null."""
+    return json.dumps(_finite(content), indent=indent, allow_nan=False) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

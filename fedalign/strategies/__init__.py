@@ -1,0 +1,29 @@
+"""Flower strategies, and the parts that they combine with."""
+
+from fedalign.strategies.aggregators import (
+    Aggregator,
+    FedAdam,
+    FedAvgM,
+    FedYogi,
+    FlowerAggregator,
+    Median,
+    TrimmedMean,
+)
+from fedalign.strategies.fedavg import FedAvg
+from fedalign.strategies.masked import FedPFN, FedPNU
+from fedalign.strategies.updates import Round, Update
+
+__all__ = [
+    "Aggregator",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedPFN",
+    "FedPNU",
+    "FedYogi",
+    "FlowerAggregator",
+    "Median",
+    "Round",
+    "TrimmedMean",
+    "Update",
+]

@@ -1,0 +1,49 @@
+"""Coordinate-wise median and trimmed mean (Yin et al., arXiv 1803.01498). Neither weights by examples.
+
+They give what Flower's own do, but a block of entries at a time: Flower stacks a whole tensor from every client.
+"""
+
+import numpy as np
+import torch
+
+from fedalign.errors import InputError
+from fedalign.messages import State
+from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
+from fedalign.strategies.updates import Round
+
+_BLOCK_VALUES = 1 << 23
+
+
+class TrimmedMean(StoringAggregator):
+    """For each entry, the mean without the `trim` share of clients at either end."""
+
+    def __init__(self, trim: float = 0.2) -> None:
+        if not 0 <= trim < 0.5:
+            raise InputError(f"need 0 ≤ trim < 0.5, not {trim}")
+        self.trim = trim
+
+    def cut(self, clients: int) -> int:
+        return int(self.trim * clients)
+
+    def combine(self, current: Round, store: ReplyStore) -> State:
+        clients = len(store.replies)
+        cut, block = self.cut(clients), max(1, _BLOCK_VALUES // clients)
+        state = {}
+        for name, like in current.start.items():
+            merged = np.empty(like.numel())
+            for start in range(0, like.numel(), block):
+                values = np.stack([store.read(reply, name, start, block) for reply in range(clients)], axis=1)
+                values.sort(axis=1)
+                merged[start : start + block] = values[:, cut : clients - cut].mean(axis=1, dtype=np.float64)
+            state[name] = torch.from_numpy(merged).view(like.shape)
+        return current.typed(state)
+
+
+class Median(TrimmedMean):
+    """For each entry, the middle client's value, or the mean of the middle two."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+    def cut(self, clients: int) -> int:
+        return (clients - 1) // 2

@@ -1,0 +1,64 @@
+"""FedPFN and FedPNU (Li et al., arXiv 2402.01342): FedAvg under a mask that all clients share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fedalign.errors import InputError
+from fedalign.masks import Mask, check_layers
+from fedalign.messages import State
+from fedalign.seeding import derive_seed
+from fedalign.strategies.fedavg import FedAvg
+
+
+class FedPFN(FedAvg):
+    """Partially fixed neurons: each round freezes a random share of the weights, the same for every client.
+
+    Args:
+        mask_ratio: The chance that a weight is frozen.
+        mask_every: Redraw the mask every this many rounds; 0 never does.
+        mask_layers: Mask only these layers or parameters, by name or `*` pattern.
+        prune: The pruning control: frozen weights are zero. Needs `mask_every=0`.
+        options: As for `FedAvg`.
+    """
+
+    def __init__(
+        self,
+        *,
+        mask_ratio: float = 0.4,
+        mask_every: int = 1,
+        mask_layers: Sequence[str] = (),
+        prune: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not 0 <= mask_ratio <= 1 or mask_every < 0:
+            raise InputError(f"need 0 ≤ mask_ratio ≤ 1 and mask_every ≥ 0, not {mask_ratio} and {mask_every}")
+        self.mask_ratio, self.mask_every, self.prune = mask_ratio, mask_every, prune
+        self.mask_layers = (mask_layers,) if isinstance(mask_layers, str) else tuple(mask_layers)
+        if prune and (mask_every or self.mask(1).reverses):
+            raise InputError("prune needs a mask that never changes: FedPFN with mask_every=0")
+
+    def mask(self, server_round: int) -> Mask:
+        draw = (server_round - 1) // self.mask_every if self.mask_every else 0
+        return Mask(derive_seed(self.seed, "mask", draw), self.mask_ratio, self.mask_layers)
+
+    def prepare(self, state: State) -> State:
+        check_layers(self.parameters_of(state), self.mask_layers, "strategy.mask_layers")
+        if not self.prune:
+            return state
+        return state | {name: state[name].masked_fill(frozen, 0) for name, frozen in self.fixed_entries(state).items()}
+
+    def fixed_entries(self, state: State) -> State:
+        """True for the entries that no round ever trains, which a reset must leave alone too."""
+        mask = self.mask(1)
+        if self.mask_every or mask.reverses:
+            return {}
+        return mask.frozen({name: state[name] for name in self.parameters_of(state)})
+
+
+class FedPNU(FedPFN):
+    """Progressive neuron updating: FedPFN for the first half of the local steps, then the reversed mask."""
+
+    def mask(self, server_round: int) -> Mask:
+        return replace(super().mask(server_round), reverses=True)

@@ -1,0 +1,18 @@
+"""State that the server keeps from round to round, entry by entry of the model."""
+
+from fedalign.messages import State
+
+
+class Stateful:
+    """Whatever is kept in `memory` goes into checkpoints, and is cleared where a reset redraws the model."""
+
+    @property
+    def memory(self) -> dict[str, State]:
+        """Named sets of tensors, each under the model's own names and shapes."""
+        # Made on first use, so that a subclass need not call a constructor.
+        return self.__dict__.setdefault("_memory", {})
+
+    def forget(self, entries: State) -> None:
+        for tensors in self.memory.values():
+            for name in tensors.keys() & entries.keys():
+                tensors[name] = tensors[name].masked_fill(entries[name], 0)

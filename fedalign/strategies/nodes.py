@@ -1,0 +1,44 @@
+"""Find Flower's nodes, and put them in an order that is the same in every run."""
+
+import logging
+import time
+from typing import Any
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedalign.errors import RunError
+from fedalign.messages import RESULT, ROLL_CALL
+
+_POLL_SECONDS = 0.2
+_logger = logging.getLogger("fedalign")
+
+
+def find_nodes(grid: Grid, minimum: int, seconds: float, *, roll_call: bool) -> list[int]:
+    """Node ids, which Flower draws at random; with `roll_call`, in the order of their `partition-id`."""
+    nodes = _wait(grid, minimum, seconds)
+    answers: dict[int, dict[str, Any]] = {}
+    while roll_call and (new := [node for node in nodes if node not in answers]):
+        questions = [Message(RecordDict(), node, f"{MessageType.QUERY}.{ROLL_CALL}") for node in new]
+        answers |= {node: {} for node in new}
+        for reply in grid.send_and_receive(questions, timeout=seconds):
+            if reply.has_content():
+                answers[reply.metadata.src_node_id] = dict(reply.content.config_records[RESULT])
+        nodes = _wait(grid, max(answer.get("num-partitions", minimum) for answer in answers.values()), seconds)
+    if roll_call and not all("partition-id" in answers[node] for node in nodes):
+        _logger.warning(
+            "Not every node gave a partition-id, so which node plays which client may differ between runs. "
+            "In a ClientApp of your own, call fedalign.clients.answer_roll_call(app)."
+        )
+    return sorted(nodes, key=lambda node: (answers.get(node, {}).get("partition-id", len(nodes)), node))
+
+
+def _wait(grid: Grid, count: int, seconds: float) -> list[int]:
+    """Wait until `count` nodes are there and no more are arriving."""
+    deadline, seen = time.monotonic() + seconds, -1
+    while len(nodes := list(grid.get_node_ids())) < count or len(nodes) != seen:
+        if len(nodes) < count and time.monotonic() > deadline:
+            raise RunError(f"only {len(nodes)} of {count} nodes connected within {seconds:g} s")
+        seen = len(nodes)
+        time.sleep(_POLL_SECONDS)
+    return nodes

@@ -1,0 +1,1 @@
+"""The round loop behind the ServerApp."""

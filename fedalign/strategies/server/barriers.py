@@ -1,0 +1,90 @@
+"""The fusion evaluator: one round's barriers, keeping only the client models that a path needs."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from flwr.app import ArrayRecord
+
+from fedalign.config import Config
+from fedalign.fusion import Curve, Score, fusion_barrier
+from fedalign.messages import decode, encode
+from fedalign.seeding import numpy_rng
+from fedalign.strategies.server.exchange import Exchange, Job
+from fedalign.strategies.updates import Round, Update
+
+
+class FusionEvaluator:
+    def __init__(self, config: Config, current: Round, task: int) -> None:
+        self._settings, self._round, self._task = config.barrier, current, task
+        rng, clients = numpy_rng(config.seed, "paths", current.number), sorted(current.cohort)
+        self._to_global: list[int] = rng.permutation(clients)[: self._settings.to_global].tolist()
+        count = math.comb(len(clients), 2)
+        numbers = rng.choice(count, min(count, self._settings.pairs), replace=False).tolist() if count else []
+        self._pairs = [[clients[index] for index in _nth_pair(number)] for number in numbers]
+        self._needed = {*self._to_global, *(client for pair in self._pairs for client in pair)}
+        self._models: dict[int, ArrayRecord] = {}
+        self._scores: list[Score] = []
+        self._weights: list[float] = []
+
+    def add(self, update: Update) -> None:
+        self._scores.append(Score(update.metrics["own_loss"], update.metrics["own_accuracy"], 0))
+        self._weights.append(update.examples)
+        if update.client in self._needed:
+            self._models[update.client] = encode(update.state)
+
+    def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
+        paths = self._paths(arrays)
+        scoring = {"kind": "barrier-score", "task": self._task}
+        jobs = [job for _, job in paths] + [Job(scoring, encode(self._round.mean_state())), Job(scoring, arrays)]
+        *results, mean_model, global_model = exchange.measure(jobs)
+        curves = [
+            {"kind": kind, "clients": job.details["clients"], **result}
+            for (kind, job), result in zip(paths, results, strict=True)
+        ]
+        fusion = fusion_barrier(Score(**mean_model), self._scores, self._weights)
+        barrier: dict[str, Any] = {
+            "fusion": {"loss": fusion.loss, "accuracy": fusion.accuracy},
+            "pairs": _means(curves, "pair"),
+            "to_global": _means(curves, "to_global"),
+            "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
+            "global_model": {key: global_model[key] for key in ("loss", "accuracy")},
+            "clients": {
+                "loss": fmean([score.loss for score in self._scores], self._weights),
+                "accuracy": fmean([score.accuracy for score in self._scores], self._weights),
+                "distance": self._round.client_distance(decode(arrays)),
+            },
+            "split": self._settings.split,
+            "examples": mean_model["examples"],
+            "batchnorm": "re-estimated" if batchnorm else "none",
+        }
+        if self._settings.align != "none":
+            aligned = _means(curves, "aligned")
+            sweeps = [curve["sweeps"] for curve in curves if curve.get("sweeps") is not None]
+            found = {"method": self._settings.align, "sweeps": fmean(sweeps) if sweeps else None}
+            barrier["aligned"] = aligned and aligned | found
+        return barrier | {"curves": curves}
+
+    def _paths(self, arrays: ArrayRecord) -> list[tuple[str, Job]]:
+        """The sampled paths whose clients all replied, slowest kind first."""
+        kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
+        paths = []
+        for kind, groups in [*kinds, ("to_global", [[client] for client in self._to_global])]:
+            for clients in (group for group in groups if set(group) <= self._models.keys()):
+                start, end, *_ = [*(self._models[client] for client in clients), arrays]
+                details = {"kind": "path", "task": self._task, "round": self._round.number, "clients": clients}
+                paths.append((kind, Job(details | {"align": kind == "aligned"}, start, end)))
+        return paths
+
+
+def _nth_pair(number: int) -> tuple[int, int]:
+    """The pairs in the order (0, 1), (0, 2), (1, 2), (0, 3)..., without listing them."""
+    second = (1 + math.isqrt(1 + 8 * number)) // 2
+    return number - math.comb(second, 2), second
+
+
+def _means(curves: list[dict[str, Any]], kind: str) -> dict[str, Any] | None:
+    chosen = [Curve(curve["alphas"], curve["loss"], curve["accuracy"]) for curve in curves if curve["kind"] == kind]
+    figures = {"loss": "loss_barrier", "accuracy": "accuracy_barrier"}
+    figures |= {name: name for name in ("midpoint_loss_gap", "midpoint_accuracy", "end_accuracy")}
+    return {key: fmean(getattr(curve, name) for curve in chosen) for key, name in figures.items()} if chosen else None

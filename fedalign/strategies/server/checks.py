@@ -1,0 +1,67 @@
+"""What is refused before any training, beyond a single setting's range."""
+
+import importlib.util
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.errors import InputError
+from fedalign.experiment import Experiment, trainable
+from fedalign.hardware import memory_bytes, resolve_device, worker_count
+from fedalign.masks import check_layers
+from fedalign.strategies.fedavg import cohort_size
+
+# A worker holds weights, gradients, momentum, masks and messages; the server, sums and waiting replies.
+_COPIES_PER_WORKER, _SERVER_COPIES = 8, 10
+
+
+def check_size(experiment: Experiment) -> None:
+    """Estimate the memory from a built-in model's shapes, without making its weights."""
+    if ":" not in experiment.config.model.name:
+        with torch.device("meta"):
+            _check_memory(experiment, experiment.make_model())
+
+
+def check_experiment(experiment: Experiment, model: nn.Module) -> None:
+    config, federation = experiment.config, experiment.federation
+    federation.check_rounds(config.rounds)
+    _check_memory(experiment, model)
+    if not trainable(model):
+        raise InputError(f"model {config.model.name!r} has no parameter that requires a gradient")
+    for name, tensor in model.state_dict().items():
+        if not isinstance(tensor, Tensor) or tensor.is_complex() or "bfloat" in str(tensor.dtype):
+            raise InputError(f"model {config.model.name!r}: Flower cannot carry {name}; keep the state in float32")
+    cohort = cohort_size(len(federation.client_sizes(0)), config.strategy.fraction)
+    if config.strategy.min_replies > cohort:
+        raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
+    if config.barrier.every and not federation.size(config.barrier.split, 0):
+        raise InputError('barrier.split = "validation" needs data.validation above 0')
+    if config.client.regularizer != "none":
+        check_layers(list(trainable(model)), config.client.regularizer_layers, "client.regularizer_layers")
+    if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
+        raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
+    if config.output.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError("output.tensorboard needs the tensorboard extra: pip install tensorboard")
+    if config.barrier.every and config.barrier.align != "none":
+        from fedalign.neurons import trace
+
+        trace(model, experiment.example_inputs())
+
+
+def _check_memory(experiment: Experiment, model: nn.Module) -> None:
+    config = experiment.config
+    clients = len(experiment.federation.client_sizes(0))
+    cohort = cohort_size(clients, config.strategy.fraction)
+    copies = _SERVER_COPIES + _COPIES_PER_WORKER * max(1, worker_count(config, resolve_device(config.engine.device)))
+    if config.strategy.chosen_correction in ("scaffold", "feddyn"):
+        # Once in memory, and once more while a checkpoint is written.
+        copies += 2 * min(clients, cohort * config.rounds)
+    if config.barrier.every:
+        copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
+    size = sum(weight.nbytes for weight in model.parameters())
+    if copies * size > memory_bytes():
+        raise InputError(
+            f"this run needs about {copies * size / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
+            f"{size / 1e6:,.0f} MB model, and the machine has {memory_bytes() / 1e9:.0f} GB; "
+            "use a smaller model, fewer engine.workers, or fewer clients that keep state"
+        )

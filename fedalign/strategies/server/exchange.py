@@ -1,0 +1,67 @@
+"""Send messages through any Flower Grid without holding a whole round's replies."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedalign import messages
+from fedalign.errors import RunError, WorkerLostError
+from fedalign.experiment import Experiment
+from fedalign.strategies.nodes import find_nodes
+
+_WAVE = 64
+_NODE_WAIT_SECONDS = 600
+# Flower's simulation keeps handing work to a Ray actor that died, so leaving its clients out would skew the run.
+_LOST_ACTOR = ("ActorDiedError", "ActorUnavailableError", "RayActorError", "OutOfMemoryError'>:<'Task was killed")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A measurement for some node to make; `fedalign.clients.scoring` reads `details`."""
+
+    details: dict[str, Any]
+    arrays: ArrayRecord
+    path_end: ArrayRecord | None = None
+
+
+class Exchange:
+    def __init__(self, grid: Grid, experiment: Experiment) -> None:
+        self.grid, self._entries = grid, experiment.entries
+        # The embedded engine's nodes are there at once, and it yields replies as they come.
+        self._embedded: bool = getattr(grid, "embedded", False)
+        self.nodes = (
+            list(grid.get_node_ids()) if self._embedded else find_nodes(grid, 1, _NODE_WAIT_SECONDS, roll_call=True)
+        )
+
+    def send(self, tasks: Iterable[Message], timeout: float | None) -> Iterator[Message]:
+        if self._embedded:
+            yield from self.grid.send_and_receive(tasks, timeout=timeout)
+            return
+        unsent = iter(tasks)
+        while wave := list(islice(unsent, _WAVE)):
+            for reply in self.grid.send_and_receive(wave, timeout=timeout):
+                if reply.has_error() and any(sign in reply.error.reason for sign in _LOST_ACTOR):
+                    raise WorkerLostError(f"a Ray worker died: {reply.error.reason.splitlines()[0]}")
+                yield reply
+
+    def measure(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+        """The jobs' results, in their order."""
+        results = {}
+        for reply in self.send((self._message(index, job) for index, job in enumerate(jobs)), None):
+            if reply.has_error():
+                raise RunError(f"scoring the model failed: {reply.error.reason}")
+            text = reply.content.config_records[messages.RESULT]["json"]
+            results[int(reply.metadata.group_id)] = json.loads(str(text))
+        return [results[index] for index in range(len(jobs))]
+
+    def _message(self, index: int, job: Job) -> Message:
+        order = ConfigRecord({**self._entries, "job": json.dumps(job.details)})
+        content = RecordDict({messages.ARRAYS: job.arrays, messages.CONFIG: order})
+        if job.path_end is not None:
+            content[messages.PATH_END] = job.path_end
+        return Message(content, self.nodes[index % len(self.nodes)], MessageType.EVALUATE, group_id=str(index))

@@ -1,0 +1,145 @@
+"""A round's replies: each is checked, added to the weighted mean and dropped."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from flwr.app import Message, RecordDict
+from torch import Tensor
+
+from fedalign import messages
+from fedalign.messages import State, decode
+
+NOT_FINITE = "its update is not finite"
+
+
+class BadReplyError(Exception):
+    """The reply is left out of the round, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """An accepted reply."""
+
+    client: int
+    examples: float
+    state: State
+    """The client's model. Read it only: it shares the message's memory."""
+    change: State
+    """That model less the one that the round started from."""
+    square_norm: float
+    """Of the change in the parameters."""
+    metrics: dict[str, Any]
+    extras: dict[str, State]
+    """The reply's other array records."""
+
+
+@dataclass
+class Round:
+    """One round, as the server knows it so far."""
+
+    number: int
+    start: State
+    parameters: list[str]
+    """The names in `start` that train; the rest are buffers."""
+    cohort: list[int]
+    dropped: list[int]
+    frozen: State = field(default_factory=dict)
+    """True for the entries that no client trains in this round."""
+    rejected: dict[int, str] = field(default_factory=dict)
+    accepted: int = 0
+    examples: float = 0
+    bytes_down: int = 0
+    bytes_up: int = 0
+    _change_sum: State = field(default_factory=dict)
+    _square_norm_sum: float = 0.0
+    _metric_sums: dict[str, float] = field(default_factory=dict)
+
+    def read(self, client: int, reply: Message) -> Update:
+        if reply.has_error():
+            raise BadReplyError(f"it failed: {reply.error.reason}")
+        metrics = reply_metrics(reply.content)
+        examples = metrics.pop(messages.EXAMPLES, None)
+        if not isinstance(examples, int | float) or not 0 < examples < math.inf:
+            raise BadReplyError(f"its MetricRecord needs a positive {messages.EXAMPLES!r}")
+        try:
+            extras = {key: decode(record) for key, record in reply.content.array_records.items()}
+        except (TypeError, ValueError, EOFError) as error:
+            raise BadReplyError(f"its arrays cannot be read: {error}") from None
+        state = extras.pop(messages.ARRAYS if messages.ARRAYS in extras else next(iter(extras), ""), {})
+        _check_shapes(state, self.start)
+        change = {name: _widen(state[name]) - _widen(start) for name, start in self.start.items()}
+        squares = {name: _square_norm(tensor) for name, tensor in change.items()}
+        for name in (name for name, square in squares.items() if not math.isfinite(square)):
+            # A constant buffer may hold −inf, as an attention mask does.
+            if name in self.parameters or not torch.equal(state[name], self.start[name]):
+                raise BadReplyError(NOT_FINITE)
+            change[name].zero_()
+        if not all(tensor.isfinite().all() for extra in extras.values() for tensor in extra.values()):
+            raise BadReplyError(NOT_FINITE)
+        return Update(client, examples, state, change, sum(squares[name] for name in self.parameters), metrics, extras)
+
+    def add(self, update: Update) -> None:
+        # Summing changes, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
+        if not self._change_sum:
+            self._change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
+        for name, change in update.change.items():
+            self._change_sum[name].add_(change, alpha=update.examples)
+        self._square_norm_sum += update.examples * update.square_norm
+        for key, value in update.metrics.items():
+            if isinstance(value, int | float):
+                self._metric_sums[key] = self._metric_sums.get(key, 0.0) + update.examples * value
+        self.examples += update.examples
+        self.accepted += 1
+
+    def mean_change(self) -> State:
+        """The accepted clients' changes, weighted by their examples."""
+        return {name: total / self.examples for name, total in self._change_sum.items()}
+
+    def mean_state(self) -> State:
+        return self.moved_by(self.mean_change())
+
+    def mean_metrics(self) -> dict[str, float]:
+        return {key: total / self.examples for key, total in self._metric_sums.items()}
+
+    def moved_by(self, change: State) -> State:
+        return self.typed({name: _widen(start) + change[name] for name, start in self.start.items()})
+
+    def typed(self, state: State) -> State:
+        """`state` in the model's own types: integer buffers are rounded."""
+        return {
+            name: (state[name] if start.is_floating_point() else state[name].double().round()).to(start.dtype)
+            for name, start in self.start.items()
+        }
+
+    def update_norm(self, state: State) -> float:
+        return math.sqrt(sum(_square_norm(state[name] - self.start[name]) for name in self.parameters))
+
+    def client_distance(self, state: State) -> float:
+        """The clients' weighted root-mean-square distance from `state`, from sums alone."""
+        mean = self.mean_change()
+        spread = self._square_norm_sum / self.examples - sum(_square_norm(mean[name]) for name in self.parameters)
+        offset = sum(_square_norm(state[name] - self.start[name] - mean[name]) for name in self.parameters)
+        return math.sqrt(max(spread, 0.0) + offset)
+
+
+def reply_metrics(content: RecordDict) -> dict[str, Any]:
+    return {key: value for record in content.metric_records.values() for key, value in record.items()}
+
+
+def _check_shapes(state: State, expected: State) -> None:
+    if odd := state.keys() ^ expected.keys():
+        raise BadReplyError(f"its tensors differ from the model's, as in {min(odd)!r}")
+    for name, tensor in state.items():
+        if tensor.shape != expected[name].shape:
+            raise BadReplyError(f"its {name} has shape {tuple(tensor.shape)}, not {tuple(expected[name].shape)}")
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float32 else tensor.double()
+
+
+def _square_norm(tensor: Tensor) -> float:
+    flat = tensor.reshape(-1)
+    return torch.dot(flat, flat).item()

@@ -1,0 +1,5 @@
+"""Dead units, norms and ranks: the figures that explain a loss of plasticity."""
+
+from fedalign.diagnostics.measuring import diagnose
+
+__all__ = ["diagnose"]

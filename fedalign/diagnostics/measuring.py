@@ -1,0 +1,115 @@
+"""The figures that explain a loss of plasticity, measured on one model and a fixed sample."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedalign.config.plasticity import DiagnosticsSettings
+from fedalign.diagnostics.ranks import (
+    MAX_CURVATURE_PARAMETERS,
+    Rank,
+    differentiating,
+    gradient,
+    gradient_gram,
+    hessian,
+    rank_of,
+)
+from fedalign.errors import InputError
+from fedalign.neurons import ActivationCounter, Activity, Neurons, Watch
+from fedalign.neurons.tracing import follow
+from fedalign.neurons.watching import in_mode
+from fedalign.seeding import seeded_globals
+
+_BATCH = 128
+
+
+def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: DiagnosticsSettings) -> dict[str, Any]:
+    """Measure `model` in evaluation mode, and leave it as it was.
+
+    A figure that cannot be measured on this model is left out, with a warning that says why.
+    """
+    everything = list(model.parameters())
+    # A model kept only for scoring may have gradients switched off throughout.
+    parameters = [parameter for parameter in everything if parameter.requires_grad] or everything
+    device = everything[0].device
+    inputs, labels = inputs[: settings.examples].to(device), labels[: settings.examples].to(device)
+    ranks: dict[str, Rank | None] = {}
+    with torch.no_grad(), in_mode(model, training=False), seeded_globals(0, "diagnostics", device=device):
+        figures: dict[str, Any] = {
+            "weight_norm": float(torch.nn.utils.get_total_norm(everything)),
+            "gradient_norm": _gradient_norm(model, parameters, inputs, labels),
+        }
+        try:
+            neurons = follow(model, inputs, training=False)
+        except InputError as error:
+            warnings.warn(f"diagnostics leave out dead units, feature rank and curvature rank: {error}", stacklevel=1)
+        else:
+            figures |= _idle_shares(model, neurons, inputs, settings.dormant_tau)
+            if "feature" in settings.ranks and neurons.layers:
+                ranks["feature"] = rank_of(_features(model, neurons, inputs))
+            if "curvature" in settings.ranks and neurons.layers:
+                ranks["curvature"] = _curvature_rank(model, neurons, inputs, labels)
+        if "fisher" in settings.ranks and (
+            found := rank_of(gradient_gram(model, parameters, inputs, labels), symmetric=True)
+        ):
+            ranks["fisher"] = Rank(found.rank, min(found.most, sum(parameter.numel() for parameter in parameters)))
+    for name, rank in ranks.items():
+        if rank is not None:
+            figures |= {f"{name}_rank": rank.rank, f"{name}_rank_share": rank.rank / rank.most}
+    return figures
+
+
+def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> float:
+    total = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+    with differentiating(model, parameters):
+        for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
+            total += gradient(functional.cross_entropy(model(batch), answers, reduction="sum"), parameters)
+    return float(total.norm()) / len(inputs)
+
+
+def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float) -> dict[str, Any]:
+    """A dead unit fires on no example. A dormant one has a ReDo score of at most τ, so it may be dead too."""
+    counter = ActivationCounter(model, inputs)
+    for batch in inputs.split(_BATCH):
+        counter(batch)
+    sums = counter.take()
+    activities = {group.name: Activity.of(sums, group.name) for group in neurons.groups if group.post}
+    if not activities:
+        return {}
+    flags = {
+        "dead": {name: activity.fired == 0 for name, activity in activities.items()},
+        "dormant": {name: activity.score <= tau for name, activity in activities.items()},
+    }
+    figures: dict[str, Any] = {}
+    for kind, by_layer in flags.items():
+        figures[kind] = float(torch.cat(list(by_layer.values())).double().mean())
+        figures[f"{kind}_by_layer"] = {name: float(idle.double().mean()) for name, idle in by_layer.items()}
+    return figures
+
+
+def _features(model: nn.Module, neurons: Neurons, inputs: Tensor) -> Tensor:
+    """What the classifier reads, a row for each example."""
+    rows: list[Tensor] = []
+    for batch in inputs.split(_BATCH):
+        with Watch([neurons.layers[-1].inputs], lambda _, values: rows.append(values.flatten(1).clone())):
+            model(batch)
+    return torch.cat(rows)
+
+
+def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Rank | None:
+    layers, known = neurons.layers[-2:], dict(model.named_parameters(remove_duplicate=False))
+    parameters = list({name: known[name] for layer in layers for name in layer.parameters if name in known}.values())
+    size = sum(parameter.numel() for parameter in parameters)
+    if not 0 < size <= MAX_CURVATURE_PARAMETERS:
+        warnings.warn(
+            f"diagnostics leave out the curvature rank: {' and '.join(layer.name for layer in layers)} have {size:,} "
+            f"parameters, and the limit is {MAX_CURVATURE_PARAMETERS:,}. Use a narrower model, or read the Fisher rank "
+            'and take "curvature" out of diagnostics.ranks',
+            stacklevel=1,
+        )
+        return None
+    return rank_of(hessian(model, parameters, inputs, labels), symmetric=True)

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.data.decoding import write_decoded
+from fedalign.data.limits import cache_folder
 from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
+from fedalign.errors import InputError
 
-FORMAT = 1
+FORMAT = 1  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
@@ -33,33 +38,54 @@ class Stored:
     digest: str
 
 
-def cache_folder() -> Path:
-    from platformdirs import user_cache_path
-
-    return Path(os.environ.get("FEDALIGN_CACHE") or user_cache_path("fedalign")).expanduser().absolute()
-
-
 def open_cached(source: Source, resize: int | None) -> Stored:
+    """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
     home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, resize])
-    entry = home / _hash(
-        [(str(f), (s := os.stat(f)).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in source.files or ()]
-    )
-    if not entry.exists():
-        from filelock import FileLock
+    stamp = None if source.files is None else _stamp(source.files)
+    if stamp and (stored := _open(home / stamp)):
+        return stored
 
-        from fedalign.data.decoding import write_decoded
+    from filelock import FileLock
 
+    try:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
-            if not entry.exists():
-                shutil.rmtree(home / "partial", ignore_errors=True)
-                (home / "partial").mkdir()
-                write_decoded(source, resize, home / "partial")
-                (home / "partial").rename(entry)
-    return _open(entry)
+            # Whoever held the lock may have built it.
+            return (stamp and _open(home / stamp)) or _build(source, resize, home, stamp)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the data cache in {home}: {error.strerror or error}; set FEDALIGN_CACHE to another folder"
+        ) from error
 
 
-def _open(entry: Path) -> Stored:
+def _build(source: Source, resize: int | None, home: Path, stamp: str | None) -> Stored:
+    scratch = home / "partial"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        with ExitStack() as resources:
+            write_decoded(source.read(resources), source.location, resize, scratch)
+        entry = home / (stamp or _hash((scratch / "about.json").read_text()))
+        if stored := _open(entry):
+            return stored
+        for stale in home.iterdir():
+            if stale.is_dir() and stale != scratch:
+                shutil.rmtree(stale, ignore_errors=True)  # a run that has it mapped keeps its pages
+        scratch.rename(entry)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return _read(entry)
+
+
+def _open(entry: Path) -> Stored | None:
+    """None if the entry is missing or damaged."""
+    try:
+        return _read(entry)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _read(entry: Path) -> Stored:
     about = json.loads((entry / "about.json").read_bytes())
     splits = []
     for split in ("train", "test"):
@@ -68,6 +94,15 @@ def _open(entry: Path) -> Stored:
         images = np.memmap(entry / f"{split}-images", about["dtype"], "c", shape=(count, *about["shape"]))
         splits.append(StoredSplit(images, np.fromfile(entry / f"{split}-labels", "<i8").reshape(count)))
     return Stored(splits[0], splits[1], about["classes"], about["mean"], about["std"], about["digest"])
+
+
+def _stamp(files: Sequence[str]) -> str:
+    """The change time also notices a copy that kept the size and the modification time."""
+    try:
+        states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, files)]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+    return _hash([(file, *state) for file, state in zip(files, states, strict=True)])
 
 
 def _hash(value: object) -> str:

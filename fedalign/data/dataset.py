@@ -48,8 +48,8 @@ class Data:
 
         mean, std = [0.0] * channels, [1.0] * channels
         if settings.normalize:
-            mean = _per_channel(settings.mean or stored.mean, channels, "mean")
-            std = _per_channel(settings.std or stored.std, channels, "std")
+            mean = _per_channel(stored.mean if settings.mean is None else settings.mean, channels, "mean")
+            std = _per_channel(stored.std if settings.std is None else settings.std, channels, "std")
         white = 255 if stored.train.images.dtype == np.uint8 else 1
         offset, scale = [white * value for value in mean], [white * value for value in std]
         self.batcher = Batcher(self.input_shape, offset, scale, settings.augment, settings.pad_mode)

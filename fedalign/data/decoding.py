@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,30 +11,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.config.data import MAX_IMAGE_SIDE
-from fedalign.data.readers.base import Chunk, Source
+from fedalign.data import limits
+from fedalign.data.readers.base import Chunk, Decoded
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
-MAX_CLASSES = 100_000
-MAX_DECODED_BYTES = 64 * 2**30
 PIECE_VALUES = 2**20
 
 
-def write_decoded(source: Source, resize: int | None, folder: Path) -> str:
-    """Fill `folder`, and return the digest of the images and labels."""
-    decoded = source.read()
-    writer = _Writer(folder, resize, MAX_CLASSES if decoded.classes is None else len(decoded.classes))
+def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: Path) -> None:
+    """Fill the empty `folder`. `location` names the data set in errors."""
+    writer = _Writer(decoded, resize, folder)
     labels = {"train": writer.write("train", decoded.train), "test": writer.write("test", decoded.test)}
     for split, found in labels.items():
         if not len(found):
-            raise InputError(f"{source.location} holds no {split} examples")
+            raise InputError(f"{location} holds no {split} examples")
     classes = decoded.classes or [str(label) for label in range(1 + max(found.max() for found in labels.values()))]
     if len(classes) < 2:
-        raise InputError(f"{source.location} has only one class; a classifier needs at least two")
+        raise InputError(f"{location} has only one class; a classifier needs at least two")
     mean, std = writer.statistics(len(labels["train"]))
     about = {
-        "source": source.location,
+        "source": location,
         "classes": list(classes),
         "sizes": {split: len(found) for split, found in labels.items()},
         "shape": writer.shape,
@@ -45,13 +41,13 @@ def write_decoded(source: Source, resize: int | None, folder: Path) -> str:
         "digest": writer.digest.hexdigest(),
     }
     _write(folder / "about.json", [json.dumps(about).encode()])
-    return writer.digest.hexdigest()
 
 
 class _Writer:
-    def __init__(self, folder: Path, resize: int | None, num_classes: int) -> None:
-        self._folder, self._resize, self._num_classes = folder, resize, num_classes
-        self._room = min(MAX_DECODED_BYTES, shutil.disk_usage(folder).free)
+    def __init__(self, decoded: Decoded, resize: int | None, folder: Path) -> None:
+        self._folder, self._resize = folder, resize
+        self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
+        self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
         self._first = ""
         self._sums: Any = 0
         self.shape: tuple[int, ...] = ()
@@ -87,12 +83,7 @@ class _Writer:
     def _checked_images(self, chunk: Chunk) -> Iterator[NDArray[Any]]:
         count, height, width, channels = chunk.images.shape
         shape = (self._resize or height, self._resize or width, channels)
-        if not height * width * channels:
-            raise InputError(f"{chunk.origin}: its images are empty ({height}×{width}×{channels})")
-        if max(shape) > MAX_IMAGE_SIDE:
-            raise InputError(
-                f"{chunk.origin}: {_describe(shape)} is over the limit of {MAX_IMAGE_SIDE:,} a side; set data.resize"
-            )
+        limits.check_shape(*(shape if height * width else (height, width, channels)), chunk.origin)
         if not self._first:
             self._first, self.shape, self.dtype = chunk.origin, shape, chunk.images.dtype.name
         if (shape, chunk.images.dtype.name) != (self.shape, self.dtype):
@@ -100,9 +91,9 @@ class _Writer:
                 f"{chunk.origin} is {_describe(shape)} {chunk.images.dtype}, but {self._first} is "
                 f"{_describe(self.shape)} {self.dtype}" + ("; set data.resize" if shape[:2] != self.shape[:2] else "")
             )
-        self._room -= count * math.prod(shape) * chunk.images.itemsize
-        if self._room < 0:
-            raise too_large(chunk.origin, self._folder)
+        self._seen += count
+        size = max(self._seen, self._expected) * math.prod(shape) * chunk.images.itemsize
+        limits.check_disk(size, self._room, f"the data set of {chunk.origin}")
         step = max(1, PIECE_VALUES // math.prod(shape))
         for start in range(0, count, step):
             images = chunk.images[start : start + step]
@@ -115,17 +106,10 @@ class _Writer:
             yield images
 
 
-def too_large(origin: str, folder: Path) -> InputError:
-    return InputError(
-        f"{origin}: the decoded images would pass the limit of {MAX_DECODED_BYTES // 2**30} GiB, or the free space "
-        f"in {folder}; set a smaller data.resize, or point FEDALIGN_CACHE at a larger disk"
-    )
-
-
 def _checked_labels(chunk: Chunk, num_classes: int) -> Indices:
     labels = chunk.labels
     if labels.shape != (len(chunk.images),):
-        raise InputError(f"{chunk.origin} has {len(chunk.images):,} images but labels of shape {labels.shape}")
+        raise InputError(f"{chunk.origin} has {len(chunk.images):,} images but {_describe(labels.shape) or 1} labels")
     if labels.dtype.kind not in "biuf":
         raise InputError(f"{chunk.origin}: labels should be whole numbers, not {labels.dtype}")
     valid = (labels >= 0) & (labels < np.int64(num_classes)) & (labels == np.floor(labels))

@@ -10,6 +10,7 @@ from fedalign.data.batching import Batch, Device
 from fedalign.data.dataset import Data
 from fedalign.data.partitions import Shares, divide
 from fedalign.data.sampling import Indices
+from fedalign.data.split_file import shares_from_file
 from fedalign.data.streams import STREAMS
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
@@ -100,6 +101,13 @@ class Federation:
         return self._divided(0 if self._stream.keeps_training_images else task)
 
     def _divide(self, task: int) -> Shares:
+        if self._partition.name == "file":
+            if not self._stream.keeps_training_images:
+                raise InputError(
+                    f'stream.name = "{self._schedule.name}" divides each task anew, '
+                    'so it cannot follow partition.name = "file"'
+                )
+            return shares_from_file(self._partition, self.data.examples("train").rows, self.data.source_size)
         labels = self._stream.true_examples(task).labels
         try:
             return divide(labels, self._partition, numpy_rng(self._seed, "partition", self._stream.mix_of(task)))

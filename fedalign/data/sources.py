@@ -1,54 +1,145 @@
-"""Find a data set's files."""
+"""Find a data set's files, given its folder, that folder's parent or its archive."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from fedalign.config.data import DataSettings
-from fedalign.data.readers.base import Chunk, Decoded, Source
+from fedalign.data.catalog import CATALOG, GENERAL_LAYOUTS, Published, named_after
+from fedalign.data.limits import cache_folder
+from fedalign.data.readers.arrays import read_npz
+from fedalign.data.readers.base import Decoded, Found, Layout, Source, Wanted
+from fedalign.data.readers.sample import SAMPLE, read_sample
+from fedalign.data.readers.tree import ARCHIVE_SUFFIX, Node, on_disk, open_archive
 from fedalign.errors import InputError
+
+INNER_FOLDERS = ("raw", "plain_text", "data")
+SEARCH_DEPTH = 3
+EXPECTED = "expected train/CLASS/ and test/CLASS/ folders of images, parquet files, or a published data set's own files"
 
 
 def find_source(settings: DataSettings) -> Source:
-    from fedalign.data.readers.pickles import load_plain
-
-    import numpy as np
-
     name = settings.name
     if name == "fashion-mnist-sample":
-        from fedalign.data.readers.sample import SAMPLE, read_sample
+        return Source(name, str(SAMPLE), None, [str(SAMPLE)], lambda _: read_sample())
+    given = settings.root or os.environ.get("FEDALIGN_DATA")
+    root = Path(os.path.expanduser(given or cache_folder() / "data")).resolve()  # noqa: PTH111  (never raises)
+    if ":" in name:
+        from fedalign.data.readers.factory import read_factory
 
-        return Source(name, str(SAMPLE), None, [SAMPLE], read_sample)
-    root = Path(settings.root or os.environ.get("FEDALIGN_DATA", ".")).expanduser().resolve()
-    folder = root / {"cifar10": "cifar-10-batches-py", "mnist": "MNIST/raw"}.get(name, "")
-    if name not in ("cifar10", "mnist", "npz") or not folder.exists():
-        raise InputError(f"data.root: no {name} in {root}")
+        passed = str(root) if given else None
+        return Source(name, f"{name} in {Path.cwd()}", passed, None, lambda stack: read_factory(name, passed, stack))
+    if name not in CATALOG and not given:
+        raise InputError(f'data.name = "{name}" needs data.root, to say where the data is')
+    if (settings.root or name not in CATALOG) and not os.path.exists(root):  # noqa: PTH110  (never raises)
+        hint = f"; create that folder to have {name} downloaded into it" if name in CATALOG else ""
+        raise InputError(f"data.root: {root} does not exist{hint}")
+    if name == "npz":
+        path = _only_npz(on_disk(root))
+        return Source(name, path, str(root), [path], lambda _: read_npz(path))
+    if name == "folder":
+        return _own_folder(root, Wanted(name, resize=settings.resize))
+    return _published(root, CATALOG[name], settings.resize)
 
-    def read() -> Decoded:
-        if name == "npz":
-            z = np.load(folder)
-            a, b = (
-                [Chunk(np.atleast_3d(z[f"x_{s}"].T).T.reshape(*z[f"x_{s}"].shape[:3], -1), z[f"y_{s}"], s)]
-                for s in ("train", "test")
-            )
-            return Decoded(None, a, b)
-        if name == "mnist":
-            a, b = (
-                [
-                    Chunk(
-                        np.fromfile(folder / f"{s}-images-idx3-ubyte", "u1")[16:].reshape(-1, 28, 28, 1),
-                        np.fromfile(folder / f"{s}-labels-idx1-ubyte", "u1")[8:],
-                        s,
-                    )
-                ]
-                for s in ("train", "t10k")
-            )
-            return Decoded(None, a, b)
 
-        def batch(file: str) -> Chunk:
-            d = load_plain((folder / file).read_bytes(), str(folder))
-            return Chunk(d["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), np.array(d["labels"]), file)
+def _only_npz(root: Node) -> str:
+    if not root.is_folder:
+        return root.path
+    files = [file for file in root.files() if file.name.lower().endswith(".npz")]
+    if len(files) != 1:
+        raise InputError(f"data.root: {root} holds {len(files)} .npz files; set data.root to the one to read")
+    return files[0].path
 
-        names = load_plain((folder / "batches.meta").read_bytes(), str(folder))["label_names"]
-        return Decoded(names, (batch(f"data_batch_{k}") for k in range(1, 6)), [batch("test_batch")])
 
-    return Source(name, str(folder), str(root), sorted(folder.iterdir()) if folder.is_dir() else [folder], read)
+def _own_folder(root: Path, wanted: Wanted) -> Source:
+    top = on_disk(root)
+    source = _search(top, wanted, GENERAL_LAYOUTS)
+    if source:
+        return source
+    inside = [source for child in top.folders() if (source := _search(child, wanted, GENERAL_LAYOUTS))]
+    if len(inside) > 1:
+        raise InputError(f"data.root: {root} holds several data sets; choose {inside[0].location} or another")
+    if not inside:
+        raise InputError(f"data.root: found no data set in {root}; {EXPECTED}")
+    return replace(inside[0], root=str(root))
+
+
+def _published(root: Path, published: Published, resize: int | None) -> Source:
+    wanted = replace(published.wanted, resize=resize)
+    if root.exists():
+        top = on_disk(root)
+        if source := _search(top, wanted, published.layouts):
+            return source
+        for folder in _places(top, wanted.name):
+            if named_after(folder.name) == wanted.name and next(folder.walk(), None):
+                raise InputError(f"data.root: {folder} holds no layout of {wanted.name} that can be read; {EXPECTED}")
+        if other := _other_data_set(top, wanted.name):
+            raise InputError(f"data.root: {root} is a folder of {other}, but data.name is {wanted.name}")
+
+    from fedalign.data.downloads import fetch
+
+    fetch(wanted.name, published.download, root)
+    source = _search(on_disk(root), wanted, published.layouts)
+    if not source:
+        raise InputError(f"data.root: the {wanted.name} that was downloaded is no longer in {root}")
+    return source
+
+
+def _search(top: Node, wanted: Wanted, layouts: Sequence[Layout]) -> Source | None:
+    """Unpacked files first, and only then an archive."""
+    if not top.is_folder:
+        return _archive(top, top, wanted, layouts)
+    if recognised := _recognise(top, wanted, layouts):
+        folder, found = recognised
+        return Source(wanted.name, folder.path, top.path, [file.path for file in found.files], lambda _: found.read())
+    for folder in _places(top, wanted.name):
+        for file in folder.files():
+            if ARCHIVE_SUFFIX.search(file.name) and named_after(file.name) == wanted.name:
+                return _archive(file, top, wanted, layouts)
+    return None
+
+
+def _archive(file: Node, root: Node, wanted: Wanted, layouts: Sequence[Layout]) -> Source:
+    if not ARCHIVE_SUFFIX.search(file.name):
+        raise InputError(f"data.root: {file} is neither a folder nor a zip or tar archive")
+
+    def read(resources: ExitStack) -> Decoded:
+        top = open_archive(file.path, resources)
+        while not (recognised := _recognise(top, wanted, layouts)):
+            if len(top.folders()) != 1:
+                raise InputError(f"data.root: found no layout of {wanted.name} in {file}; {EXPECTED}")
+            top = top.folders()[0]
+        return recognised[1].read()
+
+    return Source(wanted.name, file.path, root.path, [file.path], read)
+
+
+def _recognise(top: Node, wanted: Wanted, layouts: Sequence[Layout]) -> tuple[Node, Found] | None:
+    places = [folder for folder in _places(top, wanted.name) if not _other_data_set(folder, wanted.name)]
+    for layout in layouts:
+        for folder in places:
+            if found := layout(folder, wanted):
+                return folder, found
+    return None
+
+
+def _places(folder: Node, name: str, depth: int = 0) -> Iterator[Node]:
+    """Where the data set could be: folders named after it before the folder that holds them."""
+    if depth < SEARCH_DEPTH:
+        for child in folder.folders():
+            if named_after(child.name) == name:
+                yield from _places(child, name, depth + 1)
+    yield folder
+    if depth < SEARCH_DEPTH:
+        for child in folder.folders():
+            if child.name in INNER_FOLDERS:
+                yield from _places(child, name, depth + 1)
+
+
+def _other_data_set(folder: Node, name: str) -> str | None:
+    """MNIST/raw must not pass for Fashion-MNIST, though its files have the same names."""
+    path = Path(folder.path)
+    owner = named_after(path.parent.name if path.name in INNER_FOLDERS else path.name)
+    return owner if name in CATALOG and owner != name else None

@@ -1,11 +1,27 @@
-"""What a reader gives the cache."""
+"""What readers are asked for, and what they give the cache."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+
+from fedalign.data.readers.tree import Node
+
+CHUNK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is known of a data set before its files are read."""
+
+    name: str
+    num_classes: int | None = None
+    classes: Sequence[str] | None = None
+    shape: tuple[int, int, int] | None = None  # height, width, channels
+    resize: int | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,19 @@ class Decoded:
     classes: Sequence[str] | None
     train: Iterable[Chunk]
     test: Iterable[Chunk]
+    examples: int = 0  # in both splits, if that is known beforehand
+
+
+@dataclass(frozen=True)
+class Found:
+    """A layout recognised in a folder, not yet read."""
+
+    files: Sequence[Node]
+    read: Callable[[], Decoded]
+
+
+# Gives None if the folder shows no sign of the layout, and raises InputError if it holds only a part of it.
+Layout = Callable[[Node, Wanted], Found | None]
 
 
 @dataclass(frozen=True)
@@ -33,5 +62,21 @@ class Source:
     name: str
     location: str
     root: str | None
-    files: Sequence[Path | str] | None
-    read: Callable[[], Decoded]
+    files: Sequence[str] | None
+    read: Callable[[ExitStack], Decoded]  # what it opens stays open until the stack closes
+
+
+def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:
+    """Stack runs of like (image, label, origin) triples; a chunk is named after its first."""
+    images: list[NDArray[Any]] = []
+    labels, first = [], ""
+    for image, label, origin in examples:
+        alike = bool(images) and (image.shape, image.dtype) == (images[0].shape, images[0].dtype)
+        if not alike or len(images) * image.nbytes >= CHUNK_BYTES:
+            if images:
+                yield Chunk(np.stack(images), np.array(labels), first)
+            images, labels, first = [], [], origin
+        images.append(image)
+        labels.append(label)
+    if images:
+        yield Chunk(np.stack(images), np.array(labels), first)

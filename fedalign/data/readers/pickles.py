@@ -61,7 +61,7 @@ def load_plain(content: bytes, origin: str) -> dict[str, Any]:
     try:
         loaded = _PlainUnpickler(io.BytesIO(content), encoding="latin1").load()
     except Exception as error:  # damaged pickles fail in many ways
-        raise InputError(f"{origin} is damaged or unsafe: {error or type(error).__name__}") from None
+        raise InputError(f"{origin} is damaged, cut short or unsafe: {str(error) or type(error).__name__}") from None
     if not isinstance(loaded, dict):
         raise InputError(f"{origin} should hold a dictionary, not {type(loaded).__name__}")
     return {as_text(key): value.array if isinstance(value, _Array) else value for key, value in loaded.items()}

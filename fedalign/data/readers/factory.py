@@ -1,0 +1,78 @@
+"""A user's own torch Datasets, from a "package.module:factory" path."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedalign.data.readers.arrays import as_images, to_stored
+from fedalign.data.readers.base import Decoded, in_chunks
+from fedalign.data.readers.pictures import count_channels, with_channels
+from fedalign.errors import InputError
+from fedalign.imports import load_object
+from fedalign.seeding import seeded_globals
+
+
+def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
+    # One seed for every run, so that a factory's random_split is the same split in all of them.
+    with seeded_globals(0, "data import"):
+        factory = load_object(path, "data.name")
+    resources.enter_context(seeded_globals(0, "data factory"))
+    with _blaming(f"data.name: {path}"):
+        takes_root = root is not None and "root" in inspect.signature(factory).parameters
+        pair = factory(root=root) if takes_root else factory()
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError(f"data.name: {path} should return (training Dataset, test Dataset), not {type(pair).__name__}")
+    train, test = (
+        in_chunks(_examples(dataset, f"{path} ({split})"))
+        for dataset, split in zip(pair, ("train", "test"), strict=True)
+    )
+    return Decoded(_class_names(pair[0]), train, test)
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{origin} failed: {type(error).__name__}: {error}") from error
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
+
+
+def _examples(dataset: Any, name: str) -> Iterator[tuple[NDArray[Any], Any, str]]:
+    indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+    with _blaming(name):
+        items: Iterable[Any] = map(dataset.__getitem__, range(len(dataset))) if indexed else dataset
+        for index, item in enumerate(items):
+            origin = f"{name}, example {index}"
+            if isinstance(item, Mapping) and "label" in item:
+                item = (item.get("image", item.get("img")), item["label"])
+            if not isinstance(item, tuple | list) or len(item) != 2:
+                raise InputError(f"{origin} should be an (image, label) pair, not {type(item).__name__}")
+            label = np.asarray(item[1].cpu() if isinstance(item[1], torch.Tensor) else item[1])
+            if label.size != 1:
+                raise InputError(f"{origin}: the label should be one number, not an array of shape {label.shape}")
+            yield _as_array(item[0], origin), label.item(), origin
+
+
+def _as_array(image: Any, origin: str) -> NDArray[Any]:
+    if isinstance(image, Image.Image):
+        return np.atleast_3d(np.asarray(with_channels(image, count_channels(image))))
+    is_tensor = isinstance(image, torch.Tensor)
+    if is_tensor:
+        image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
+    # A copy, since a Dataset may fill the same buffer for each example.
+    return to_stored(as_images(np.array(image)[None], origin, channels_first=is_tensor)[0])

@@ -1,0 +1,60 @@
+"""`fedalign compare`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedalign.cli.options import ConfigArgument, OutOption, SetOption
+from fedalign.errors import RunError
+
+SeedsOption = Annotated[int, typer.Option(metavar="N", help="Run each arm on N seeds, counting from the config's.")]
+
+
+def command(
+    config: ConfigArgument,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Run each of these values. Repeat it for a grid.")
+    ] = None,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Give each arm its best value, by validation accuracy. May be repeated."),
+    ] = None,
+    seeds: SeedsOption = 3,
+    tune_seeds: Annotated[int, typer.Option(metavar="N", help="Tune on N seeds, none of them reported.")] = 1,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ARM", help="The arm that others are compared with. Default: the first.")
+    ] = None,
+    target: Annotated[
+        float | None,
+        typer.Option(metavar="ACCURACY", help="Count rounds to this accuracy, as in 0.55. Default: the baseline's."),
+    ] = None,
+    settings: SetOption = None,
+    out: OutOption = None,
+) -> None:
+    """Compare arms over seeds, with tuning and 95% intervals.
+
+    The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
+    """
+    grids = {"vary": vary or [], "tune": tune or []}
+    options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target}
+    compare_and_print(config, settings or [], out, **grids, **options)
+
+
+def compare_and_print(config: str | Path, settings: list[str], out: Path | None, **options: Any) -> None:
+    try:
+        from fedalign.comparison import compare
+        from fedalign.comparison.terminal import print_comparison
+        from fedalign.report.text import counted
+        from fedalign.runs.record import REPORT_FILE
+
+        comparison = compare(config, settings, out=out, progress=True, **options)
+    except KeyboardInterrupt:
+        print(f"\nStopped. To resume: {shlex.join(['fedalign', *sys.argv[1:]])}", file=sys.stderr)
+        raise
+    print_comparison(comparison)
+    print(f"Report: {comparison.path / REPORT_FILE}")
+    if failures := comparison.plan.failures:
+        raise RunError(f"{counted(len(failures), 'run')} failed; the same command tries again")

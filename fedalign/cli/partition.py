@@ -1,0 +1,76 @@
+"""`fedalign partition`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedalign.cli.options import ConfigArgument, SetOption
+from fedalign.cli.report import PageOption, page_path
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_CLIENTS_PRINTED = 50
+_CLASS_COLUMNS = 10
+_LARGEST_CLASSES = 4
+
+
+def command(config: ConfigArgument, settings: SetOption = None, out: PageOption = None) -> None:
+    """Print and draw which client holds which examples, without training."""
+    from fedalign.config import load_config
+    from fedalign.config.loading import find_config
+
+    experiment, name = load_config(config, settings or []), find_config(config).stem
+    path = page_path(out, Path("runs", f"{name}-partition.html"))
+
+    from fedalign.data import Federation, load_data
+    from fedalign.report.page import Page
+    from fedalign.report.partition import add_partition, partition_facts
+
+    data = load_data(experiment.data, experiment.seed)
+    federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
+    counts, classes = federation.class_counts(0), federation.class_names(0)
+    header, rows = _holdings(counts, classes)
+    rest = f"The first {len(rows)} of {len(counts):,} clients." if len(rows) < len(counts) else ""
+    _print(header, rows, rest)
+    for fact, value in partition_facts(counts).items():
+        print(f"{fact}: {value}")
+
+    task = "" if experiment.stream.name == "none" else " · first task"
+    page = Page(
+        f"Partition: {name}", f"{experiment.data.name} · {experiment.partition.name} · seed {experiment.seed}{task}"
+    )
+    add_partition(page, counts, classes)
+    page.table(header, rows, f"Training examples of each client. {rest}", title="Clients")
+    page.write(path)
+    print(f"Drawing: {path}")
+
+
+def _holdings(counts: "np.ndarray", classes: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+    """A column for each class or, where they are too many, each client's largest."""
+    few = len(classes) <= _CLASS_COLUMNS
+    rows = []
+    for client, held in enumerate(counts[:_CLIENTS_PRINTED]):
+        largest = [index for index in (-held).argsort(kind="stable")[:_LARGEST_CLASSES] if held[index]]
+        summary = [str((held > 0).sum()), ", ".join(f"{classes[index]} {held[index]}" for index in largest)]
+        rows.append([str(client), str(held.sum()), *(map(str, held) if few else summary)])
+    return ["Client", "Examples", *(classes if few else ("Classes", "Largest"))], rows
+
+
+def _print(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str) -> None:
+    import rich.box
+    import rich.console
+    import rich.table
+
+    from fedalign.report.text import printable
+
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 100
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for name in header:
+        table.add_column(printable(name), justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table)
+    console.print(caption)

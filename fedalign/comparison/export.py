@@ -1,0 +1,73 @@
+"""Write a comparison's tables, page and plots into its folder."""
+
+import re
+from collections.abc import Iterator
+
+from fedalign.comparison.formats import comma_separated, latex, markdown
+from fedalign.comparison.results import Comparison
+from fedalign.comparison.tables import make_tables
+from fedalign.files import write_text
+from fedalign.report.text import describe
+from fedalign.runs.record import REPORT_FILE
+
+PLOTS_FOLDER = "plots"
+
+
+def write_results(comparison: Comparison) -> None:
+    from fedalign.comparison.page import build_page
+    from fedalign.report.panels import PANELS
+
+    folder, tables = comparison.path, make_tables(comparison)
+    write_text(folder / "table.md", markdown(tables))
+    write_text(folder / "table.tex", latex(tables))
+    write_text(folder / "table.csv", comma_separated(list(_arm_records(comparison))))
+    write_text(folder / "seeds.csv", comma_separated(list(_seed_records(comparison))))
+    page, charts = build_page(comparison)
+    page.write(folder / REPORT_FILE)
+    (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
+    # An earlier comparison's plots would pass for this one's.
+    ours = {"differences", *(panel.name for panel in PANELS)}
+    for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
+        if plot.stem not in charts and re.sub(r"-\d+$", "", plot.stem) in ours:
+            plot.unlink()
+    for name, chart in charts.items():
+        chart.write_pdf(folder / PLOTS_FOLDER / f"{name}.pdf")
+
+
+def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
+    names = dict.fromkeys(name for arm in comparison.arms for name in arm.values)
+    for arm in comparison.arms:
+        record: dict[str, object] = {
+            "setting": arm.row.group,
+            "arm": arm.row.arm,
+            "tuned": describe(arm.tuning.chosen.values) if arm.tuning.chosen else "",
+            "seeds": len(comparison.plan.seeds),
+            "completed": len(arm.runs),
+            "verdict": arm.verdict(),
+            "window": comparison.window.name(),
+            "target": arm.target,
+        }
+        for name in names:
+            estimate, difference = arm.estimate(name), arm.difference(name)
+            record |= {
+                name: estimate and estimate.mean,
+                f"{name}_sd": estimate and estimate.sd,
+                f"{name}_seeds": estimate.count if estimate else 0,
+                f"{name}_difference": difference and difference.mean,
+                f"{name}_difference_low": difference and difference.low,
+                f"{name}_difference_high": difference and difference.high,
+            }
+        yield record
+
+
+def _seed_records(comparison: Comparison) -> Iterator[dict[str, object]]:
+    for arm in comparison.arms:
+        for index, seed in enumerate(comparison.plan.seeds):
+            outcome = arm.outcomes[index] if arm.outcomes else None
+            yield {
+                "setting": arm.row.group,
+                "arm": arm.row.arm,
+                "seed": seed,
+                "status": outcome.status if outcome else arm.problem,
+                "folder": outcome and outcome.path.relative_to(comparison.path).as_posix(),
+            } | {name: values[index] for name, values in arm.values.items()}

@@ -1,0 +1,83 @@
+"""Tables as Markdown, LaTeX and CSV. In each, a user's label stays plain text."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from fedalign.comparison.tables import Table
+from fedalign.report.text import printable
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεηθμπρστω"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        # At the start of a row, these would be read as arguments of the command before it.
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+        "λ": r"$\lambda$",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "†": r"$^\dagger$",
+        "−": "$-$",
+        "–": "--",
+    }
+)
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    def row(cells: Sequence[str]) -> str:
+        # Brackets are harmless unless a link's address follows them.
+        escaped = (re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", printable(cell)) for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    blocks = []
+    for table in tables:
+        rule = "|" + "---|" * table.text_columns + "---:|" * (len(table.header) - table.text_columns)
+        lines = [row(table.header), rule, *map(row, table.rows)]
+        blocks += [f"### {table.title}", "\n".join(lines), table.caption]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(tables: Sequence[Table]) -> str:
+    def escape(text: str) -> str:
+        escaped = printable(text).translate(_LATEX)
+        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", re.sub(r"--(?=\w)", "-{}-", escaped))
+
+    def row(cells: Sequence[str]) -> str:
+        return " & ".join(map(escape, cells)) + r" \\"
+
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for table in tables:
+        alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
+        lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{table.title}. {escape(table.caption)}}}"]
+        lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.header), r"\midrule"]
+        lines += [*map(row, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def comma_separated(records: Sequence[Mapping[str, object]]) -> str:
+    """Numbers are unrounded, and a missing one is an empty field."""
+    buffer = io.StringIO()
+    writer = csv.DictWriter(
+        buffer, list(dict.fromkeys(key for record in records for key in record)), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows({key: _not_a_formula(value) for key, value in record.items()} for record in records)
+    return buffer.getvalue()
+
+
+def _not_a_formula(value: object) -> object:
+    """A spreadsheet runs text that starts with one of these signs, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

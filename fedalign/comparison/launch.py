@@ -1,0 +1,104 @@
+"""Plan a comparison, check it, run what is missing and write the results."""
+
+import importlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedalign.comparison.export import write_results
+from fedalign.comparison.folder import check_usable, claim, write_plan
+from fedalign.comparison.grid import GridSource, read_grid
+from fedalign.comparison.outcomes import Outcomes
+from fedalign.comparison.plan import Plan
+from fedalign.comparison.planning import make_plan
+from fedalign.comparison.progress import Progress
+from fedalign.comparison.results import Comparison, load_comparison
+from fedalign.comparison.schedule import run_cells, usable_cores
+from fedalign.config import Config, ConfigSource, Overrides, load_config
+from fedalign.config.keys import flatten
+from fedalign.config.loading import find_config, parse_assignment
+from fedalign.errors import InputError
+from fedalign.report.text import counted, describe
+
+
+def compare(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    vary: GridSource = (),
+    tune: GridSource = (),
+    seeds: int = 3,
+    tune_seeds: int = 1,
+    baseline: str | None = None,
+    target: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
+
+    `vary` and `tune` map keys to lists of values. Cells that `out` already holds are reused or resumed. A cell that
+    diverges or fails raises nothing: it is shown so in the result.
+    """
+    if not isinstance(overrides, Mapping):
+        overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
+    base = load_config(config, overrides)
+    name = "experiment" if isinstance(config, Config | Mapping) else find_config(config).stem
+    plan, cells = make_plan(
+        base,
+        name=name,
+        vary=read_grid(vary, "--vary"),
+        tune=read_grid(tune, "--tune"),
+        seeds=seeds,
+        tune_seeds=tune_seeds,
+        baseline=baseline,
+        target=target,
+        overridden=set(flatten(overrides)),
+    )
+    folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
+    check_usable(folder)
+    _check_cells(plan, cells, Outcomes(folder, {}))
+    with claim(folder):
+        write_plan(folder, plan)
+        cores = usable_cores(base)
+        with Progress(plan, shown=progress) as display:
+            display.say(f"Comparing {counted(len(plan.rows), 'arm')} over {counted(seeds, 'seed')} in {folder}")
+            for note in plan.notes:
+                display.say(note)
+            run_cells(plan, cells, Outcomes(folder, plan.failures), cores, display)
+        write_plan(folder, plan)
+        comparison = load_comparison(folder)
+        write_results(comparison)
+    return comparison
+
+
+def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) -> None:
+    """Refuse, before any training, a config that cannot run and a finished cell whose data has since changed."""
+    # Imported before the pool forks, so that no worker pays for PyTorch again.
+    launch = importlib.import_module("fedalign.engines.launch")
+    checked: set[str] = set()
+    fingerprints: dict[str, str] = {}
+    for row in plan.rows:
+        for candidate in row.candidates:
+            for names in (candidate.reported, candidate.tuning):
+                pending = [name for name in names if outcomes[name].status == "unfinished"]
+                try:
+                    if pending and pending[0] not in checked:
+                        checked.add(pending[0])
+                        launch.check(cells[pending[0]])
+                    for name in names:
+                        _check_data(cells[name], outcomes, name, fingerprints)
+                except InputError as error:
+                    label = ", ".join(filter(None, (row.label, describe(candidate.values))))
+                    raise InputError(f"{label}: {error}") from None
+
+
+def _check_data(config: Config, outcomes: Outcomes, name: str, fingerprints: dict[str, str]) -> None:
+    from fedalign.data import load_data
+
+    if (run := outcomes[name].run) is None:
+        return
+    key = config.data.model_dump_json()
+    if key not in fingerprints:
+        fingerprints[key] = load_data(config.data).fingerprint
+    if run.summary.get("data_fingerprint") != fingerprints[key]:
+        raise InputError(f"{run.path} was trained on other data than the config now gives; choose another --out")

@@ -1,0 +1,99 @@
+"""The comparison's HTML page."""
+
+from collections.abc import Sequence
+
+from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.tables import make_tables
+from fedalign.report.chart import GREY, Chart, colour
+from fedalign.report.page import Page
+from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
+from fedalign.report.settings import add_settings, experiment_line
+from fedalign.report.text import counted, printable
+
+MAX_GROUPS_DRAWN = 12
+MAX_ARMS_DRAWN = 40
+_LONGEST_TICK = 48
+
+
+def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
+    """The page, and its charts by file name."""
+    plan = comparison.plan
+    finished = [arm for arm in comparison.arms if arm.runs]
+    # The first seed may have diverged in one arm and not in another; that is no difference in settings.
+    configs = [arm.runs[0].config.model_copy(update={"seed": plan.seeds[0]}) for arm in finished]
+    subtitle = " · ".join(filter(None, (experiment_line(configs), counted(len(plan.seeds), "seed"))))
+    page = Page(f"Comparison: {plan.name}", subtitle)
+    if warnings := comparison.warnings():
+        page.warning("\n".join(warnings))
+    charts: dict[str, Chart] = {}
+    page.section(
+        "Results",
+        "Under one seed, arms with the same data and model share their partition, initialisation, cohorts and "
+        "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
+        "95% interval leaves out zero.",
+    )
+    for position, table in enumerate(make_tables(comparison)):
+        page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
+        if position == 0 and (chart := _differences(comparison)):
+            charts["differences"] = chart
+            page.chart(chart)
+    groups = comparison.groups()
+    for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
+        bands = "Lines are means over the seeds, and bands reach from the lowest seed to the highest."
+        page.section(f"Curves: {group}" if group else "Curves", bands if len(plan.seeds) > 1 else "")
+        for name, chart in _curves(arms[:MAX_ARMS_DRAWN]).items():
+            charts[f"{name}-{number}" if group else name] = chart
+            page.chart(chart)
+    if len(groups) > MAX_GROUPS_DRAWN or any(len(arms) > MAX_ARMS_DRAWN for arms in groups.values()):
+        page.text(f"Curves show the first {MAX_GROUPS_DRAWN} settings and {MAX_ARMS_DRAWN} arms; the tables hold all.")
+    if finished:
+        add_settings(page, [arm.row.label for arm in finished], configs)
+    folders = [
+        [arm.row.label, f"cells/{outcome.path.name}", seed, outcome.status]
+        for arm in comparison.arms
+        for seed, outcome in zip(plan.seeds, arm.outcomes, strict=False)
+    ]
+    caption = "Each is a run folder; `fedalign report` draws one in full."
+    page.table(["Arm", "Folder", "Seed", "Status"], folders, caption, title="Runs", text_columns=4, folded=True)
+    return page, charts
+
+
+def _curves(arms: Sequence[ArmResult]) -> dict[str, Chart]:
+    series = [Series(f"{arm.row.arm} ({arm.problem})" if arm.problem else arm.row.arm, arm.runs) for arm in arms]
+    panels = [panel for panel in PANELS if panel.compared and (panel.section != "Tasks" or drawn_by_task(series))]
+    drawn = {panel.name: draw_panel(panel, series, first_line_only=True) for panel in panels}
+    return {name: chart for name, chart in drawn.items() if chart}
+
+
+def _differences(comparison: Comparison) -> Chart | None:
+    paired = [
+        (arm, difference, colour(index))
+        for group in comparison.groups().values()
+        for index, arm in enumerate(group)
+        if (difference := arm.difference())
+    ][:MAX_ARMS_DRAWN]
+    if not paired or len(comparison.plan.seeds) == 1:
+        return None
+    chart = Chart(
+        "Differences from the baseline",
+        "Dots are means, bars 95% intervals and ticks single seeds. A bar that crosses zero shows no clear difference.",
+        f"Accuracy, {comparison.window.name()}, minus the baseline's (points)",
+        wide=True,
+        height=1.0 + 0.32 * len(paired),
+        grid=False,
+    )
+    for position, (arm, difference, shade) in enumerate(paired):
+        assert arm.baseline is not None
+        seeds = zip(arm.values["accuracy"], arm.baseline.values["accuracy"], strict=True)
+        points = [100 * (own - base) for own, base in seeds if own is not None and base is not None]
+        chart.axes.plot(points, [position] * len(points), "|", color=shade, markersize=11, alpha=0.6)
+        chart.axes.plot(100 * difference.mean, position, "o", color=shade)
+        if difference.low is not None and difference.high is not None:
+            chart.axes.hlines(position, 100 * difference.low, 100 * difference.high, color=shade, linewidth=2)
+    labels = [printable(arm.row.label) for arm, _, _ in paired]
+    labels = [label if len(label) <= _LONGEST_TICK else f"{label[:30]}…{label[-17:]}" for label in labels]
+    chart.axes.set_yticks(range(len(paired)), labels, color="#1f2937")
+    chart.axes.set_ylim(len(paired) - 0.5, -0.5)
+    chart.axes.axvline(0, color=GREY, linewidth=0.8)
+    chart.figure.subplots_adjust(left=0.03 + 0.0072 * max(map(len, labels)))
+    return chart

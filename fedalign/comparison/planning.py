@@ -1,0 +1,195 @@
+"""Turn a config, its arms and the grids into rows and the distinct cells that they need."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
+from fedalign.comparison.plan import Candidate, Plan, Row, cell_name
+from fedalign.config import Config, load_config
+from fedalign.config.base import squash
+from fedalign.config.keys import flatten
+from fedalign.errors import InputError
+from fedalign.report.text import describe, flat_settings, show
+
+MAX_CELLS = 10_000
+# Tuning seeds start this far past the first reported seed, so that adding seeds later never makes them meet.
+MAX_SEEDS = 1_000
+VALIDATION_SHARE = 0.1
+# These change no training result, and tuning does not read them.
+_UNMEASURED = {"barrier.every": 0, "diagnostics.every": 0, "stream.earlier_tasks": 0}
+
+
+@dataclass(frozen=True)
+class _Arm:
+    label: str
+    settings: dict[str, Any]
+    tune: Grid
+
+
+def make_plan(
+    config: Config,
+    *,
+    name: str,
+    vary: Grid,
+    tune: Grid,
+    seeds: int,
+    tune_seeds: int,
+    baseline: str | None,
+    target: float | None,
+    overridden: set[str],
+) -> tuple[Plan, dict[str, Config]]:
+    """The plan, and each cell's config by name. `overridden` are the keys that the user changed with --set."""
+    _check_request(vary, tune, seeds, tune_seeds, target)
+    base = config.model_copy(update={"arm": []})
+    notes: list[str] = []
+    arms = _config_arms(config, vary, notes)
+    if arms:
+        groups = vary
+    else:
+        arms, groups = _grid_arms(base, vary, baseline)
+    arms = _add_tuning(arms, tune, notes)
+    for arm in arms:
+        notes += [f"{arm.label} keeps its own {key}, whatever --set says." for key in arm.settings if key in overridden]
+    count = grid_size(groups) * sum(seeds + (grid_size(arm.tune) * tune_seeds if arm.tune else 0) for arm in arms)
+    _check_size(count)
+    baseline_arm = _find_baseline(arms, baseline)
+    plan = Plan(
+        name=name,
+        seeds=[config.seed + index for index in range(seeds)],
+        tune_seeds=[config.seed + MAX_SEEDS + index for index in range(tune_seeds)],
+        target=target,
+        rows=[],
+        notes=notes,
+    )
+    cells: dict[str, Config] = {}
+    rows: dict[tuple[str, str], Row] = {}
+    for point in points(groups):
+        for arm in arms:
+            try:
+                configs = [load_config(base, arm.settings | point | values) for values in points(arm.tune)]
+            except InputError as error:
+                raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
+            group = describe(_as_resolved(point, configs[0]))
+            candidates = _candidates(configs, arm.tune, plan, cells)
+            rows[group, arm.label] = Row(
+                group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates
+            )
+    plan.rows = list(rows.values())
+    return plan, cells
+
+
+def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int, target: float | None) -> None:
+    for option, count in (("--seeds", seeds), ("--tune-seeds", tune_seeds)):
+        if not 1 <= count <= MAX_SEEDS:
+            raise InputError(f"{option} must be between 1 and {MAX_SEEDS:,}, not {count}")
+    if target is not None and not 0 < target <= 1:
+        raise InputError(f"--target is an accuracy above 0 and at most 1, as in 0.55, not {target}")
+    if both := vary.keys() & tune.keys():
+        raise InputError(f"{min(both)} is in both --vary and --tune; choose one")
+    _check_size(grid_size(vary) * seeds)
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_CELLS:
+        raise InputError(f"this comparison needs {count:,} runs or more, and the limit is {MAX_CELLS:,}")
+
+
+def _config_arms(config: Config, vary: Grid, notes: list[str]) -> list[_Arm]:
+    arms: dict[str, _Arm] = {}
+    for table in config.arm:
+        where = f"arm {table.label!r}"
+        arm = _Arm(table.label, flatten(table.set), read_grid(table.tune, where))
+        for key in arm.settings:
+            check_key(key, where)
+            if key in arm.tune:
+                raise InputError(f"{where} both sets and tunes {key}")
+        if arm.label in arms:
+            raise InputError(f"two arms have the label {arm.label!r}")
+        arms[arm.label] = arm
+    if clash := [key for arm in arms.values() for key in vary if key in arm.settings or key in arm.tune]:
+        notes.append(f"The config's arms are not used, because they set {clash[0]} and --vary changes it.")
+        return []
+    return list(arms.values())
+
+
+def _grid_arms(base: Config, vary: Grid, baseline: str | None) -> tuple[list[_Arm], Grid]:
+    """One varied key gives the arms, and the others give the groups."""
+    if not vary:
+        return [_Arm(base.strategy.name, {}, {})], {}
+    choices = []
+    for key in sorted(vary, key=lambda key: key != "strategy.name"):
+        others = {other: values for other, values in vary.items() if other != key}
+        first = {other: values[0] for other, values in others.items()}
+        labels = {
+            describe(_as_resolved({key: value}, load_config(base, first | {key: value}))): value for value in vary[key]
+        }
+        choices.append(([_Arm(label, {key: value}, {}) for label, value in labels.items()], others))
+    return next((choice for choice in choices if baseline and _matching(choice[0], baseline)), choices[0])
+
+
+def _add_tuning(arms: list[_Arm], tune: Grid, notes: list[str]) -> list[_Arm]:
+    """An arm that sets a key keeps its value: tuning it would make the label untrue."""
+    for key in tune:
+        fixed = [arm.label for arm in arms if key in arm.settings]
+        if len(fixed) == len(arms):
+            raise InputError(f"--tune {key} would change nothing, because every arm sets {key} itself")
+        notes += [f"{label} sets {key} itself, so it is not tuned on it." for label in fixed]
+    return [
+        _Arm(arm.label, arm.settings, {key: tune[key] for key in tune if key not in arm.settings} | arm.tune)
+        for arm in arms
+    ]
+
+
+def _matching(arms: list[_Arm], word: str) -> list[_Arm]:
+    """By label, else by label in any spelling, else by the one value that an arm sets."""
+    value = squash(word.rpartition("=")[2])
+    return (
+        [arm for arm in arms if arm.label == word]
+        or [arm for arm in arms if squash(arm.label) == squash(word)]
+        or [arm for arm in arms if [squash(show(setting)) for setting in arm.settings.values()] == [value]]
+    )
+
+
+def _find_baseline(arms: list[_Arm], baseline: str | None) -> _Arm:
+    if baseline is None:
+        return arms[0]
+    found = _matching(arms, baseline)
+    if len(found) != 1:
+        labels = ", ".join(repr(arm.label) for arm in found or arms)
+        raise InputError(f"--baseline {baseline!r} names {'several arms' if found else 'no arm'}; choose from {labels}")
+    return found[0]
+
+
+def _as_resolved(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """The values as the config spells them, so that `FedAvg` and `fedavg` get one label."""
+    resolved = flat_settings(config)
+    return {key: resolved.get(key, value) for key, value in settings.items()}
+
+
+def _candidates(configs: list[Config], tune: Grid, plan: Plan, cells: dict[str, Config]) -> list[Candidate]:
+    def add(config: Config, seeds: list[int]) -> list[str]:
+        seeded = [config.model_copy(update={"seed": seed}) for seed in seeds]
+        names = [cell_name(cell) for cell in seeded]
+        for name, cell in zip(names, seeded, strict=True):
+            cells.setdefault(name, cell)
+        return names
+
+    distinct: dict[str, tuple[Config, dict[str, Any]]] = {}
+    for config, values in zip(configs, points(tune), strict=True):
+        distinct.setdefault(cell_name(config), (config, _as_resolved(values, config)))
+    # A key that this arm's method ignores has only one value left.
+    tuned = [key for key in tune if len({show(values[key]) for _, values in distinct.values()}) > 1]
+    return [
+        Candidate(
+            values={key: values[key] for key in tuned},
+            tuning=add(_for_tuning(config), plan.tune_seeds) if len(distinct) > 1 else [],
+            reported=add(config, plan.seeds),
+        )
+        for config, values in distinct.values()
+    ]
+
+
+def _for_tuning(config: Config) -> Config:
+    # Random labels are judged on the training set, so a validation split would say nothing.
+    held_out = config.data.validation or (0 if config.stream.name == "random-label" else VALIDATION_SHARE)
+    return load_config(config, _UNMEASURED | {"data.validation": held_out})

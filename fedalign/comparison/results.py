@@ -1,0 +1,132 @@
+"""A comparison's results, worked out afresh from its plan and its cells."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedalign.comparison.folder import read_plan
+from fedalign.comparison.measures import Window, measure
+from fedalign.comparison.outcomes import Outcome, Outcomes
+from fedalign.comparison.plan import Plan, Row
+from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
+from fedalign.comparison.tuning import Tuning, choose
+from fedalign.report.text import show
+from fedalign.runs.record import Run
+
+
+@dataclass
+class ArmResult:
+    """One arm in one group. `values` has a list for each measure, with an entry for each seed."""
+
+    row: Row
+    tuning: Tuning
+    outcomes: list[Outcome]
+    values: dict[str, list[float | None]] = field(default_factory=dict)
+    baseline: "ArmResult | None" = field(default=None, repr=False)
+    target: float | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        """The seeds that completed."""
+        return [outcome.run for outcome in self.outcomes if outcome.run]
+
+    @property
+    def problem(self) -> str:
+        """Why some seeds have no result, or "" if all have."""
+        if self.tuning.chosen is None:
+            statuses = {trial.status for trial in self.tuning.trials}
+            if statuses == {"diverged"}:
+                return "every candidate diverged"
+            return "tuning failed" if "failed" in statuses else "tuning unfinished"
+        counts = Counter(outcome.status for outcome in self.outcomes if not outcome.run)
+        total = len(self.outcomes)
+        return ", ".join(
+            status if count == total else f"{count} of {total} {status}" for status, count in counts.items()
+        )
+
+    def estimate(self, name: str = "accuracy") -> Estimate | None:
+        return estimate(self.values.get(name, []))
+
+    def difference(self, name: str = "accuracy") -> Difference | None:
+        if self.baseline is None or name not in self.values or name not in self.baseline.values:
+            return None
+        return paired_difference(self.values[name], self.baseline.values[name])
+
+    def verdict(self, name: str = "accuracy") -> str:
+        if self.problem:
+            return self.problem
+        if self.baseline is None:
+            return "baseline"
+        if [run.path for run in self.runs] == [run.path for run in self.baseline.runs]:
+            return "same runs as baseline"
+        if (difference := self.difference(name)) is None:
+            return "no claim: baseline incomplete" if self.baseline.problem else "no claim: not measured"
+        if len(self.outcomes) == 1:
+            return "no claim: one seed"
+        if not difference.is_clear:
+            return "no clear difference"
+        return "higher" if difference.mean > 0 else "lower"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: Path
+    plan: Plan
+    window: Window
+    arms: list[ArmResult]
+
+    def groups(self) -> dict[str, list[ArmResult]]:
+        groups: dict[str, list[ArmResult]] = {}
+        for arm in self.arms:
+            groups.setdefault(arm.row.group, []).append(arm)
+        return groups
+
+    def warnings(self) -> list[str]:
+        """What a reader must know before quoting the table."""
+        warnings = list(self.plan.notes)
+        for arm in self.arms:
+            label, chosen = arm.row.label, arm.tuning.chosen
+            for key, side in arm.tuning.edges():
+                value = show(chosen.values[key] if chosen else None)
+                warnings.append(f"{label}: the best {key}, {value}, is the {side} tried; widen the grid.")
+            if chosen is None:
+                warnings.append(f"{label}: {arm.problem}, so it has no result.")
+            for seed, outcome in zip(self.plan.seeds, arm.outcomes, strict=False):
+                if outcome.error:
+                    warnings.append(f"{label}, seed {seed}, {outcome.status}: {outcome.error}")
+            failed = [
+                name for trial in arm.tuning.trials for name in trial.candidate.tuning if name in self.plan.failures
+            ]
+            warnings += [f"{label}, tuning, failed: {self.plan.failures[name]}" for name in failed]
+        return list(dict.fromkeys(warnings))
+
+
+def load_comparison(path: str | os.PathLike[str]) -> Comparison:
+    """Read a comparison's folder, finished or not."""
+    folder = Path(path).expanduser()
+    plan = read_plan(folder)
+    outcomes = Outcomes(folder, plan.failures)
+    arms = []
+    for row in plan.rows:
+        tuning = choose(row, outcomes)
+        arms.append(
+            ArmResult(row, tuning, [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else [])
+        )
+    comparison = Comparison(folder, plan, Window.common_to([run for arm in arms for run in arm.runs]), arms)
+    for group in comparison.groups().values():
+        baseline = next((arm for arm in group if arm.row.baseline), group[0])
+        target = None if comparison.window.tasks else plan.target or _default_target(baseline, comparison.window)
+        for arm in group:
+            arm.baseline, arm.target = None if arm is baseline else baseline, target
+            seeds = [measure(outcome.run, comparison.window, target) if outcome.run else {} for outcome in arm.outcomes]
+            names = dict.fromkeys(name for figures in seeds for name, value in figures.items() if value is not None)
+            arm.values = {name: [figures.get(name) for figures in seeds] for name in names}
+    return comparison
+
+
+def _default_target(baseline: ArmResult, window: Window) -> float | None:
+    """The highest whole percentage at which every seed of the baseline ends."""
+    scores = [score for run in baseline.runs if (score := window.last(run)) is not None]
+    return math.floor(100 * min(scores) + 1e-9) / 100 if scores else None

@@ -1,0 +1,211 @@
+"""A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.statistics import Difference
+from fedalign.report.text import MISSING, counted, decimal, describe, duration, percent, size
+
+PARTIAL = "†"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    caption: str
+    text_columns: int
+
+
+@dataclass(frozen=True)
+class _Column:
+    title: str
+    cell: Callable[[ArmResult], str]
+
+
+def make_tables(comparison: Comparison) -> list[Table]:
+    """Columns that no run measured are left out, and so are tables with none."""
+    first_half = _tasks if comparison.window.tasks else _cost
+    builders = (_accuracy, first_half, _fusion, _pairs, _aligned, _diagnostics, _tuning)
+    tables = [build(comparison) for build in builders]
+    return [table for table in tables if table.rows and len(table.header) > table.text_columns]
+
+
+def _accuracy(comparison: Comparison) -> Table:
+    seeds = len(comparison.plan.seeds)
+    columns = [
+        _Column("Tuned", lambda arm: describe(arm.tuning.chosen.values if arm.tuning.chosen else {}) or MISSING),
+        _share(f"Accuracy, {comparison.window.name()}", "accuracy"),
+        _difference("Difference", "accuracy", scale=100, digits=1),
+        _Column("Verdict", ArmResult.verdict),
+    ]
+    subject = "Accuracy at the ends of tasks" if comparison.window.tasks else "Accuracy of the global model"
+    caption = (
+        f"{subject}, as mean ± standard deviation over {seeds} seeds. Differences from the baseline are in points, "
+        "paired by seed, with 95% t-intervals."
+        if seeds > 1
+        else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
+    )
+    return _table(comparison, "Accuracy", columns, caption)
+
+
+def _cost(comparison: Comparison) -> Table:
+    columns = [
+        _share("Accuracy, best round", "best_accuracy"),
+        _Column("Target", lambda arm: percent(arm.target)),
+        _Column("Rounds to target", _rounds_to_target),
+        *_spending(),
+    ]
+    caption = "The best round is picked on the test set, so it flatters. Time depends on what shared the machine."
+    return _table(comparison, "Speed and cost", columns, caption)
+
+
+def _tasks(comparison: Comparison) -> Table:
+    columns = [
+        _share(comparison.window.name("first").capitalize(), "first_tasks_accuracy"),
+        _share(comparison.window.name().capitalize(), "accuracy"),
+        _share("Earlier tasks", "earlier_tasks_accuracy"),
+        _share("Dead units", "dead_share"),
+        *_spending(),
+    ]
+    caption = (
+        "A fall from the first tasks to the last is lost plasticity. Earlier tasks is the accuracy on those just "
+        f"before the current one, over the {comparison.window.name()}: the lower, the more is forgotten."
+    )
+    return _table(comparison, "Tasks", columns, caption)
+
+
+def _fusion(comparison: Comparison) -> Table:
+    columns = [
+        _number("Loss barrier", "fusion_loss_barrier"),
+        _share("Accuracy barrier", "fusion_accuracy_barrier"),
+        _share("Clients' accuracy", "client_accuracy"),
+        _number("Clients' distance", "client_distance", digits=2),
+    ]
+    caption = (
+        "In the last round. A negative barrier means that the averaged model beats its clients. Worse clients also "
+        "make it more negative, so read it with their accuracy and their distance from the global model."
+    )
+    return _table(comparison, "Fusion barrier", columns, caption)
+
+
+def _pairs(comparison: Comparison) -> Table:
+    columns = [
+        _number("Loss barrier", "pair_loss_barrier"),
+        _difference("Difference", "pair_loss_barrier", scale=1, digits=3),
+        _number("Midpoint loss gap", "pair_midpoint_loss_gap"),
+        _share("End accuracy", "pair_end_accuracy"),
+        _share("Midpoint accuracy", "pair_midpoint_accuracy"),
+    ]
+    caption = "In the last round, on the line between two clients. A barrier is never negative; the gap is signed."
+    return _table(comparison, "Barrier between pairs of clients", columns, caption)
+
+
+def _aligned(comparison: Comparison) -> Table:
+    columns = [
+        _number("Loss barrier", "aligned_loss_barrier"),
+        _difference("Difference", "aligned_loss_barrier", scale=1, digits=3),
+        _share("Midpoint accuracy", "aligned_midpoint_accuracy"),
+        _number("Sweeps", "aligned_sweeps", digits=1),
+    ]
+    caption = "The same pairs after matching their neurons. Fewer sweeps mean that they were nearer to aligned."
+    return _table(comparison, "Barrier after alignment", columns, caption)
+
+
+def _diagnostics(comparison: Comparison) -> Table:
+    columns = [
+        *([] if comparison.window.tasks else [_share("Dead units", "dead_share")]),
+        _share("Dormant units", "dormant_share"),
+        _number("Feature rank", "feature_rank", digits=0),
+        _number("Curvature rank", "curvature_rank", digits=0),
+        _number("Fisher rank", "fisher_rank", digits=0),
+        _number("Units reset", "units_reset", digits=0),
+    ]
+    return _table(comparison, "Diagnostics", columns, "As last measured. Units reset are summed over the run.")
+
+
+def _tuning(comparison: Comparison) -> Table:
+    rows = [
+        [
+            arm.row.label if trial is arm.tuning.trials[0] else "",
+            describe(trial.candidate.values),
+            trial.status if trial.score is None else percent(trial.score, 2),
+            "chosen" if trial.candidate is arm.tuning.chosen else "",
+        ]
+        for arm in comparison.arms
+        for trial in arm.tuning.trials
+    ]
+    judged_by = "; ".join(dict.fromkeys(arm.tuning.judged_by for arm in comparison.arms if arm.tuning.judged_by))
+    caption = (
+        f"Scored by {judged_by or 'validation accuracy'}, on {counted(len(comparison.plan.tune_seeds), 'seed')} "
+        "that the other tables do not use. The test set plays no part."
+    )
+    return Table("Tuning", ["Arm", "Candidate", "Score", "Choice"], rows, caption, text_columns=2)
+
+
+def _table(comparison: Comparison, title: str, columns: Sequence[_Column], caption: str) -> Table:
+    arms = comparison.arms
+    cells = [(column.title, [column.cell(arm) for arm in arms]) for column in columns]
+    cells = [(name, texts) for name, texts in cells if set(texts) != {MISSING}]
+    if any(text.endswith(PARTIAL) for _, texts in cells for text in texts):
+        caption += f" {PARTIAL} Some seeds have no figure; the mean of the rest may flatter."
+    labels = [("Arm", [arm.row.arm for arm in arms])]
+    if any(arm.row.group for arm in arms):
+        labels.insert(
+            0,
+            (
+                "Setting",
+                [arm.row.group if group[0] is arm else "" for group in comparison.groups().values() for arm in group],
+            ),
+        )
+    header, texts = zip(*labels, *cells, strict=True)
+    return Table(title, list(header), [list(row) for row in zip(*texts, strict=True)], caption, len(labels))
+
+
+def _number(title: str, name: str, *, digits: int = 3, scale: int = 1) -> _Column:
+    def cell(arm: ArmResult) -> str:
+        if (estimate := arm.estimate(name)) is None:
+            return MISSING
+        spread = "" if estimate.sd is None else f" ± {decimal(scale * estimate.sd, digits)}"
+        return decimal(scale * estimate.mean, digits) + spread + PARTIAL * (estimate.count < len(arm.outcomes))
+
+    return _Column(title, cell)
+
+
+def _share(title: str, name: str) -> _Column:
+    return _number(f"{title} (%)", name, digits=1, scale=100)
+
+
+def _difference(title: str, name: str, *, scale: int, digits: int) -> _Column:
+    def text(difference: Difference | None) -> str:
+        if difference is None:
+            return MISSING
+        mean, *interval = (
+            decimal(scale * value, digits, signed=True)
+            for value in (difference.mean, difference.low, difference.high)
+            if value is not None
+        )
+        return f"{mean} [{', '.join(interval)}]" if interval else mean
+
+    return _Column(title, lambda arm: text(arm.difference(name)))
+
+
+def _spending() -> list[_Column]:
+    def mean(arm: ArmResult, name: str) -> float | None:
+        return estimate.mean if (estimate := arm.estimate(name)) else None
+
+    return [
+        _Column("Sent", lambda arm: size(mean(arm, "bytes_sent"))),
+        _Column("Time", lambda arm: duration(mean(arm, "seconds"))),
+    ]
+
+
+def _rounds_to_target(arm: ArmResult) -> str:
+    if arm.target is None or not arm.runs:
+        return MISSING
+    if (estimate := arm.estimate("rounds_to_target")) is None:
+        return "not reached"
+    reached = f" ({estimate.count} of {len(arm.outcomes)} seeds)" if estimate.count < len(arm.outcomes) else ""
+    return f"{estimate.mean:.1f}".removesuffix(".0") + reached

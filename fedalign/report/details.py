@@ -1,0 +1,110 @@
+"""Charts of a run that are not curves by round: paths between models, layers, and ranks against the error."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedalign.report.chart import Chart, colour, dash
+from fedalign.report.series import last_row_with, lookup
+from fedalign.runs.record import Run
+
+_MAX_PATHS = 10
+_MAX_POINTS = 500
+_PATHS = {
+    "pair": ("between clients", "From one client (0) to another (1)"),
+    "aligned": ("between clients, after alignment", "From one client (0) to another, aligned (1)"),
+    "to_global": ("from a client to the global model", "From the client (0) to the global model (1)"),
+}
+_READINGS = {
+    "loss": "A hump above the straight line between the ends is a barrier; a dip means that mixing helps.",
+    "accuracy": "A dip below the straight line between the ends is a barrier; a hump means that mixing helps.",
+}
+_RANKS = {"feature_rank": "Feature rank", "curvature_rank": "Curvature rank", "fisher_rank": "Fisher rank"}
+
+
+def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
+    """The interpolation curves of each run's last measurement."""
+    rows = [last_row_with(run, "barrier") for run in runs]
+    rounds = ", ".join(map(str, sorted({row["round"] for row in rows if row})))
+    for kind, (subject, xlabel) in _PATHS.items():
+        curves = [
+            [curve for curve in row.get("barrier", {}).get("curves") or [] if curve["kind"] == kind] for row in rows
+        ]
+        if not any(curves):
+            continue
+        for metric, reading in _READINGS.items():
+            name = metric.capitalize()
+            chart = Chart(f"{name} {subject}", f"Round {rounds}. {reading}", xlabel, name, percent=metric == "accuracy")
+            if len(runs) == 1:
+                _draw_paths(chart, curves[0], metric)
+            else:
+                _draw_mean_paths(chart, curves, labels, metric)
+            yield chart
+
+
+def _draw_paths(chart: Chart, curves: Sequence[dict[str, Any]], metric: str) -> None:
+    for index, curve in enumerate(curves[:_MAX_PATHS]):
+        clients = " and ".join(map(str, curve["clients"]))
+        label = f"client{'s' * (len(curve['clients']) > 1)} {clients}"
+        chart.line(curve["alphas"], curve[metric], label, colour=colour(index))
+        ends = [curve[metric][0], curve[metric][-1]]
+        chart.line([0, 1], ends, colour=colour(index), dash="dotted", linewidth=0.8, marker="")
+    if len(curves) > _MAX_PATHS:
+        chart.caption += f" The first {_MAX_PATHS} of {len(curves)} paths are drawn."
+
+
+def _draw_mean_paths(chart: Chart, runs: Sequence[list[dict[str, Any]]], labels: Sequence[str], metric: str) -> None:
+    chart.caption += " Each line is the mean of a run's paths."
+    for index, (curves, label) in enumerate(zip(runs, labels, strict=True)):
+        if curves:
+            mean = np.array([curve[metric] for curve in curves], dtype=float).mean(0)
+            chart.line(curves[0]["alphas"], mean, label, colour=colour(index), dash=dash(index))
+
+
+def layer_charts(run: Run, by_task: bool) -> Iterator[Chart]:
+    for kind in ("dead", "dormant"):
+        key = f"{kind}_by_layer"
+        rows = [row for row in run.metrics if (row.get("diagnostics") or {}).get(key)]
+        if not rows:
+            continue
+        rows = rows[::-1][:: -(-len(rows) // _MAX_POINTS)][::-1]
+        steps = [row["round"] / (run.config.stream.rounds_per_task if by_task else 1) for row in rows]
+        caption = f"The share of each layer's units that are {kind}. It shows where the network loses capacity."
+        xlabel = "Task" if by_task else "Round"
+        chart = Chart(f"{kind.capitalize()} units by layer", caption, xlabel, "Share", percent=True, whole_x=True)
+        for index, layer in enumerate(rows[-1]["diagnostics"][key]):
+            shares = [row["diagnostics"][key].get(layer) for row in rows]
+            chart.line(steps, shares, layer, colour=colour(index), dash=dash(index))
+        chart.zero_line()
+        yield chart
+
+
+def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
+    for key, name in _RANKS.items():
+        points = [_rank_and_error(run, key) for run in runs]
+        if not any(points):
+            continue
+        caption = (
+            "One dot for each measurement, darker for later ones. If the error rises as the rank falls, lost rank "
+            "goes with lost plasticity; that does not show which is the cause."
+        )
+        chart = Chart(f"{name} against the error", caption, name, "Error", percent=True)
+        for index, (pairs, label) in enumerate(zip(points, labels, strict=True)):
+            if pairs:
+                ranks, errors = zip(*pairs[:: -(-len(pairs) // _MAX_POINTS)], strict=True)
+                shades = np.linspace(1, 0.2, len(ranks))[::-1]
+                chart.axes.scatter(ranks, errors, s=16, color=colour(index), alpha=shades, linewidths=0)
+                if len(runs) > 1:
+                    chart.key(label, colour(index))
+        yield chart
+
+
+def _rank_and_error(run: Run, key: str) -> list[tuple[float, float]]:
+    """In a stream, each rank is set against the error at the end of its task, when there has been time to learn."""
+    ends = {row["task"]: lookup(row, "accuracy") for row in run.metrics if row.get("task_end")}
+    pairs = [
+        (lookup(row, f"diagnostics.{key}"), ends.get(row.get("task")) if ends else lookup(row, "accuracy"))
+        for row in run.metrics
+    ]
+    return [(rank, 1 - accuracy) for rank, accuracy in pairs if rank is not None and accuracy is not None]

@@ -1,0 +1,169 @@
+"""The curves that reports draw by round or by task, for one run, several runs or several seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
+from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
+from fedalign.runs.record import Run
+
+MAX_POINTS = 1_000
+
+
+@dataclass(frozen=True)
+class Series:
+    """Runs drawn as one line: their mean, with their range as a band."""
+
+    label: str
+    runs: Sequence[Run]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`lines` maps a path in the metrics to its name in the legend. Comparisons show the panels that are `compared`."""
+
+    name: str
+    section: str
+    title: str
+    ylabel: str
+    lines: dict[str, str]
+    caption: str
+    percent: bool = False
+    signed: bool = False
+    per_task: PerTask = "mean"
+    compared: bool = False
+
+
+PANELS = (
+    Panel("accuracy", "Accuracy", "Accuracy", "Accuracy", {"accuracy": "test", "validation_accuracy": "validation"},
+          "The global model's accuracy, before any reset. Higher is better.",
+          percent=True, per_task="end", compared=True),
+    Panel("loss", "Accuracy", "Loss", "Loss", {"loss": "test", "train_loss": "clients' training"},
+          "A test loss that rises while the training loss falls means that clients overfit their own data.",
+          compared=True),
+    Panel("online-accuracy", "Tasks", "Online accuracy", "Accuracy", {"online_accuracy": ""},
+          "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
+          percent=True, compared=True),
+    Panel("forgetting", "Tasks", "Forgetting", "Accuracy on earlier tasks", {"earlier_accuracy": ""},
+          "Accuracy on the tasks just before the current one. The further below the task's own, the more is forgotten.",
+          percent=True, per_task="end", compared=True),
+    Panel("fusion-loss-barrier", "Barriers", "Fusion barrier in loss", "Loss barrier", {"barrier.fusion.loss": ""},
+          "The averaged model's loss minus the clients' mean loss. Below zero, the average beats its clients.",
+          signed=True, compared=True),
+    Panel("fusion-accuracy-barrier", "Barriers", "Fusion barrier in accuracy", "Accuracy barrier",
+          {"barrier.fusion.accuracy": ""},
+          "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
+          percent=True, signed=True),
+    Panel("client-accuracy", "Barriers", "The clients' own accuracy", "Accuracy",
+          {"barrier.clients.accuracy": "clients", "barrier.mean_model.accuracy": "their average",
+           "barrier.global_model.accuracy": "global model"},
+          "Clients' models after local training, on the barrier's examples. Where they are poor, a negative fusion "
+          "barrier says little about alignment.",
+          percent=True, compared=True),
+    Panel("client-distance", "Barriers", "The clients' distance from the global model", "Distance",
+          {"barrier.clients.distance": ""},
+          "The root mean square of their L2 distances. A lower rate or a mask shrinks it, and the barriers with it."),
+    Panel("path-loss-barrier", "Barriers", "Path barriers in loss", "Loss barrier",
+          {"barrier.pairs.loss": "client to client", "barrier.aligned.loss": "client to client, aligned",
+           "barrier.to_global.loss": "client to global"},
+          "The most that the loss rises above the chord between two models, averaged over the sampled paths. "
+          "Zero means that they are linearly connected.",
+          signed=True, compared=True),
+    Panel("path-accuracy-barrier", "Barriers", "Path barriers in accuracy", "Accuracy barrier",
+          {"barrier.pairs.accuracy": "client to client", "barrier.aligned.accuracy": "client to client, aligned",
+           "barrier.to_global.accuracy": "client to global"},
+          "The largest share of the chord's accuracy that is lost along a path. It is never negative.",
+          percent=True, signed=True),
+    Panel("midpoint-gap", "Barriers", "Loss gap at the midpoint", "Loss above the chord",
+          {"barrier.pairs.midpoint_loss_gap": "client to client",
+           "barrier.aligned.midpoint_loss_gap": "client to client, aligned",
+           "barrier.to_global.midpoint_loss_gap": "client to global"},
+          "Unlike a path barrier this is signed: below zero, the midpoint is better than the mean of the two ends.",
+          signed=True, compared=True),
+    Panel("dead-units", "Diagnostics", "Dead and dormant units", "Share of units",
+          {"diagnostics.dead": "dead", "diagnostics.dormant": "dormant"},
+          "Dead units fire on no example; dormant ones are far less active than their layer. Neither learns much.",
+          percent=True, signed=True, compared=True),
+    Panel("weight-norm", "Diagnostics", "Weight norm", "L2 norm", {"diagnostics.weight_norm": ""},
+          "As the weights grow, a step of the same size changes the model less."),
+    Panel("gradient-norm", "Diagnostics", "Gradient norm", "L2 norm", {"diagnostics.gradient_norm": ""},
+          "The global model's gradient on training examples. If it fades while the error stays, learning has stalled."),
+    Panel("update-norm", "Diagnostics", "Update norm", "L2 norm", {"update_norm": ""},
+          "How far a round moves the global model."),
+    Panel("feature-rank", "Diagnostics", "Feature rank", "Effective rank", {"diagnostics.feature_rank": ""},
+          "The directions that the last hidden layer's activations span. A fall means that features are collapsing.",
+          compared=True),
+    Panel("curvature-rank", "Diagnostics", "Curvature rank", "Effective rank", {"diagnostics.curvature_rank": ""},
+          "The effective rank of the loss's Hessian. Fewer directions of curvature leave fewer ways to learn.",
+          compared=True),
+    Panel("fisher-rank", "Diagnostics", "Fisher rank", "Effective rank", {"diagnostics.fisher_rank": ""},
+          "The rank of the per-example gradients, an estimate of the curvature rank that their number caps.",
+          compared=True),
+    Panel("units-reset", "Diagnostics", "Units reset", "Units", {"units_reset": ""},
+          "How many units the resets acted on.", signed=True, per_task="sum", compared=True),
+    Panel("loss-jump", "Diagnostics", "Loss jump at a reset", "Loss after − before", {"reset.loss_jump": ""},
+          "What a reset costs at once. Zero means that it left the model's function as it was.", signed=True),
+)  # fmt: skip
+
+
+def drawn_by_task(series: Sequence[Series]) -> bool:
+    """One task, or a run with no stream among the others, is drawn by round."""
+    return min((finished_tasks(run) for entry in series for run in entry.runs), default=0) > 1
+
+
+def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
+    """None if no run measured anything that the panel shows."""
+    tasks = drawn_by_task(series)
+    lines: dict[str, list[list[dict[int, float]]]] = {}
+    for path, name in panel.lines.items():
+        values = [
+            [by_task(run, path, panel.per_task) if tasks else by_round(run, path) for run in entry.runs]
+            for entry in series
+        ]
+        # The global model is the clients' average, unless another aggregator made it.
+        repeated = path.startswith("barrier.global_model") and values == lines.get("their average")
+        if any(map(any, values)) and not repeated and not (first_line_only and lines):
+            lines[name] = values
+    if not lines:
+        return None
+    caption = panel.caption
+    if tasks:
+        caption += {"end": " Taken at each task's end.", "sum": " Summed over each task.", "mean": ""}[panel.per_task]
+    if any(len(run) > MAX_POINTS for values in lines.values() for runs in values for run in runs):
+        caption += f" Neighbouring points are averaged, to draw at most {MAX_POINTS:,}."
+    chart = Chart(panel.title, caption, "Task" if tasks else "Round", panel.ylabel, percent=panel.percent, whole_x=True)
+    alone = len(series) == 1 and not first_line_only
+    for position, (name, values) in enumerate(lines.items()):
+        for index, (entry, runs) in enumerate(zip(series, values, strict=True)):
+            if alone:
+                _draw(chart, runs, name or None, colour(position), "solid")
+            else:
+                style = DASHES[position] if position else dash(index)
+                _draw(chart, runs, None, colour(index), style)
+                if any(runs):
+                    chart.key(entry.label, colour(index), dash(index))
+    for position, name in enumerate(lines):
+        if name and not alone and len(lines) > 1:
+            chart.key(name, GREY, DASHES[position])
+        elif name and not alone:
+            chart.title += f": {name}"
+    if panel.signed:
+        chart.zero_line()
+    return chart
+
+
+def _draw(chart: Chart, runs: Sequence[dict[int, float]], label: str | None, colour: str, dash: str) -> None:
+    # Only steps that every seed measured, so that the mean never changes its members.
+    steps = sorted(set.intersection(*map(set, runs))) if runs else []
+    if not steps:
+        return
+    values = np.array([[run[step] for step in steps] for run in runs], dtype=float)
+    x, mean, low, high = map(_thinned, (np.array(steps), values.mean(0), values.min(0), values.max(0)))
+    chart.line(x, mean, label, colour=colour, dash=dash, band=(low, high) if len(runs) > 1 else None)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    starts = np.arange(0, len(values), -(-len(values) // MAX_POINTS))
+    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))

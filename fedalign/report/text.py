@@ -1,0 +1,73 @@
+"""Figures and settings as short text. A figure that was not measured is a dash."""
+
+from typing import Any
+
+from fedalign.config import Config
+
+MISSING = "–"
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return MISSING if share is None else f"{decimal(100 * share, digits)}%"
+
+
+def decimal(value: float | None, digits: int = 3, *, signed: bool = False) -> str:
+    if value is None:
+        return MISSING
+    sign = "+" if signed else ""
+    # Adding zero turns a rounded −0.0 into 0.0.
+    return f"{value:{sign}.2e}" if abs(value) >= 1e6 else f"{round(value, digits) + 0:{sign}.{digits}f}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return MISSING
+    units = ("B", "kB", "MB", "GB", "TB")
+    power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))
+    return f"{count / 1000**power:.3g} {units[power]}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, which a terminal or a table's format would act on."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def show(value: Any) -> str:
+    """A setting's value."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return "+".join(map(show, value)) or "[]"
+    return "unset" if value is None else str(value)
+
+
+def describe(settings: dict[str, Any]) -> str:
+    """A label such as "fedpfn, client.lr=0.01". A method's name needs no key."""
+    return ", ".join(
+        show(value) if key.endswith(".name") and show(value) != "none" else f"{key.removesuffix('.name')}={show(value)}"
+        for key, value in settings.items()
+    )
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every setting under its dotted key."""
+
+    def leaves(table: dict[str, Any], prefix: str) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for name, value in table.items():
+            flat |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        return flat
+
+    return leaves(config.model_dump(exclude={"arm"}), "")

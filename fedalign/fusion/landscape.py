@@ -44,10 +44,10 @@ def layer_barriers(
             return sum(score(load_calibrated(model, state, calibration), batches).loss for state in states) / 2
 
         own = mean_loss([])
-        return {layer: mean_loss(names) - own for layer, names in _layers(model).items()}
+        return {layer: mean_loss(names) - own for layer, names in layer_tensors(model).items()}
 
 
-def _layers(model: nn.Module) -> dict[str, list[str]]:
+def layer_tensors(model: nn.Module) -> dict[str, list[str]]:
     """Each layer's tensors, under every name that they have."""
     aliases: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -1,0 +1,34 @@
+"""`fedalign barrier`."""
+
+from typing import Annotated
+
+import typer
+
+from fedalign.cli.merging_options import (
+    AlignOption,
+    ConfigOption,
+    ModelsArgument,
+    RepairOption,
+    check_several,
+    configured,
+)
+from fedalign.cli.options import OutOption, SetOption
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and write files only if --out is given.")]
+
+
+def command(
+    models: ModelsArgument,
+    config: ConfigOption,
+    align: AlignOption = None,
+    repair: RepairOption = False,
+    settings: SetOption = None,
+    out: OutOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Measure the barriers between models, before and after alignment."""
+    check_several(models)
+    loaded = configured(config, settings, align)
+    from fedalign.merging.barrier import measure_barriers
+
+    measure_barriers(models, loaded, repair=repair, out=out, print_json=json)

@@ -1,0 +1,51 @@
+"""Arguments and options that `barrier`, `fuse` and `star` share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedalign.errors import InputError
+
+if TYPE_CHECKING:
+    from fedalign.config import Config
+
+ModelsArgument = Annotated[
+    list[Path], typer.Argument(metavar="A B...", help="Run folders, safetensors files or .pt state dicts.")
+]
+ConfigOption = Annotated[
+    str,
+    typer.Option(
+        "--config", metavar="CONFIG", help="Names the model and data: a TOML file, a ready experiment or a run folder."
+    ),
+]
+AlignOption = Annotated[
+    str | None,
+    typer.Option(
+        "--align", metavar="METHOD", help="none, weight, activation, ste or anneal. Default: barrier.align, so none."
+    ),
+]
+RepairOption = Annotated[
+    bool, typer.Option("--repair", help="Give merged units their parents' mean and deviation (REPAIR).")
+]
+ModelOutOption = Annotated[
+    Path, typer.Option("--out", metavar="FILE", help="The new model: safetensors, or a state dict if it ends in .pt.")
+]
+
+
+def check_several(models: Sequence[Path]) -> None:
+    if len(models) < 2:
+        raise InputError(f"at least two models are needed, and only {models[0]} was given")
+
+
+def configured(source: str, settings: Sequence[str] | None, align: str | None = None) -> "Config":
+    from fedalign.config import load_config
+    from fedalign.config.base import OneOf
+    from fedalign.config.schema import ALIGNMENTS
+
+    try:
+        chosen = [] if align is None else [f"barrier.align={OneOf(ALIGNMENTS).match(align)}"]
+    except ValueError as error:
+        raise InputError(f"--align {align}: {error}") from None
+    return load_config(source, [*(settings or []), *chosen])

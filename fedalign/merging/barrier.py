@@ -1,0 +1,47 @@
+"""`fedalign barrier`: the paths between every pair of models."""
+
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedalign.config import Config
+from fedalign.merging.measuring import measure_pairs
+from fedalign.merging.outputs import check_new, creating, write_report
+from fedalign.merging.results import as_json, members_table, pairs_table
+from fedalign.merging.terminal import Terminal
+from fedalign.merging.workbench import Workbench
+from fedalign.runs.record import REPORT_FILE
+
+RESULT_FILE = "barrier.json"
+
+
+def measure_barriers(
+    paths: Sequence[Path], config: Config, *, repair: bool, out: Path | None, print_json: bool
+) -> None:
+    """With `print_json` and no `out`, nothing is written."""
+    folder = out.expanduser() if out else None if print_json else _free_folder()
+    if folder:
+        check_new(folder / RESULT_FILE)
+        check_new(folder / REPORT_FILE)
+    terminal, bench = Terminal(quiet=print_json), Workbench(config, paths)
+    terminal.table(members_table(bench.members))
+    terminal.warn(bench.warnings)
+    study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair)
+    terminal.warn(study.notes)
+    terminal.table(pairs_table(study))
+    text = json.dumps(as_json(study) | {"warnings": terminal.warnings}, allow_nan=False)
+    if print_json:
+        print(text, flush=True)
+    if folder:
+        with creating(folder / RESULT_FILE) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+        terminal.say(f"Figures: {folder / RESULT_FILE}")
+        if config.output.report:
+            write_report(folder / REPORT_FILE, "Barriers between models", bench, terminal, study)
+
+
+def _free_folder() -> Path:
+    folders = (Path("runs", f"barrier-{number}") for number in itertools.count(1))
+    return next(folder for folder in folders if not os.path.lexists(folder))

@@ -1,0 +1,72 @@
+"""`fedalign fuse`: align models and average them into one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedalign.config import Config
+from fedalign.fusion import Barrier, align_many, fusion_barrier, greedy_soup, merge
+from fedalign.fusion.states import normalised
+from fedalign.merging.measuring import measure_pairs
+from fedalign.merging.outputs import model_outputs, save_model, write_report
+from fedalign.merging.results import Table, members_table, number
+from fedalign.merging.terminal import Terminal
+from fedalign.merging.workbench import Member, Workbench
+from fedalign.report.text import percent
+
+# The paths to draw grow with the square of the models.
+REPORTED_MODELS = 5
+_LARGE_BARRIER = 0.05
+_SOUP_TRAINING_EXAMPLES = 10_000
+
+
+def fuse_models(
+    paths: Sequence[Path], config: Config, out: Path, *, repair: bool, weights: Sequence[float] | None, soup: bool
+) -> None:
+    shares = normalised(weights, len(paths))
+    out, report = model_outputs(out, report=config.output.report)
+    terminal, bench, method = Terminal(), Workbench(config, paths), config.barrier.align
+    terminal.table(members_table(bench.members))
+    terminal.warn(bench.warnings)
+
+    calibration, given = bench.calibration(), [member.state for member in bench.members]
+    found = align_many(bench.model, given, method=method, batches=calibration, seed=config.seed)
+    terminal.warn(found[-1].notes)
+    states = [alignment.state for alignment in found]
+    if soup:
+        split, limit = ("validation", None) if bench.size("validation") else ("train", _SOUP_TRAINING_EXAMPLES)
+        if split == "train":
+            terminal.warn(["the soup is chosen on training data; to hold some out, train with data.validation set"])
+        chosen = greedy_soup(bench.model, states, bench.batches(split, limit), calibration=calibration, repair=repair)
+        state, shares = chosen.state, normalised([index in chosen.kept for index in range(len(states))], len(states))
+    else:
+        state = merge(bench.model, states, shares, calibration=calibration, repair=repair)
+    fused = bench.member(str(out), state)
+    save_model(state, out)
+
+    barrier = fusion_barrier(fused.score, [member.score for member in bench.members], shares)
+    table = _fused_table(bench, fused, shares, barrier, repair)
+    terminal.table(table)
+    if barrier.accuracy > _LARGE_BARRIER and (method == "none" or not repair):
+        advice = "--align weight" if method == "none" else "--repair"
+        terminal.warn([f"the fused model is much less accurate than its parts; try {advice}"])
+    terminal.say(f"Model: {out}")
+    if report:
+        shown = bench.members[:REPORTED_MODELS]
+        study = measure_pairs(bench, terminal, shown, method, repair=repair, joint=found)
+        write_report(report, "A fused model", bench, terminal, study, [table])
+
+
+def _fused_table(bench: Workbench, fused: Member, shares: Sequence[float], barrier: Barrier, repair: bool) -> Table:
+    steps = [f"Alignment: {bench.config.barrier.align}", *["REPAIR"] * repair]
+    steps += ["BatchNorm re-estimated on training data"] * bench.has_batchnorm
+    caption = f"On all {fused.score.examples:,} test examples. {'; '.join(steps)}. Below zero, it beats its parts."
+    header = ["Model", "Shares", "Accuracy", "Loss", "Loss barrier", "Accuracy barrier"]
+    row = [
+        fused.name,
+        " ".join(f"{share:.3g}" for share in shares),
+        percent(fused.score.accuracy, 2),
+        number(fused.score.loss),
+        number(barrier.loss, signed=True),
+        percent(barrier.accuracy),
+    ]
+    return Table("Fused", header, [row], caption, text_columns=2)

@@ -1,0 +1,73 @@
+"""The files that the commands write. None of them replaces a file that exists."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from fedalign.errors import InputError
+from fedalign.files import replacing
+from fedalign.fusion.states import State
+from fedalign.merging.measuring import measure_details
+from fedalign.merging.results import Study, Table
+from fedalign.merging.terminal import Terminal
+from fedalign.merging.workbench import Workbench
+
+_TORCH_SUFFIXES = (".pt", ".pth")
+
+
+def check_new(path: Path) -> None:
+    """Refuse now, before any work, a file that could not be written."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists, and is never overwritten; choose another --out")
+    nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{path} cannot be written: {nearest} is not a folder that you can write in")
+
+
+def model_outputs(out: Path, *, report: bool) -> tuple[Path, Path | None]:
+    """The checked paths of a model and of the report beside it."""
+    out = out.expanduser()
+    if out.is_dir() or out.suffix.lower() == ".html":
+        raise InputError(f"--out should name the model's file, such as fused.safetensors, not {out}")
+    check_new(out)
+    if not report:
+        return out, None
+    is_known = out.suffix.lower() in (".safetensors", *_TORCH_SUFFIXES)
+    page = out.with_name(f"{out.stem if is_known else out.name}.html")
+    check_new(page)
+    return out, page
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        yield scratch
+        check_new(path)  # another command may have written it while this one worked
+
+
+def save_model(state: State, path: Path) -> None:
+    """A plain state dict for a .pt or .pth name, and safetensors for any other."""
+    tensors = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
+    }
+    with creating(path) as scratch, scratch.open("wb") as file:
+        if path.suffix.lower() in _TORCH_SUFFIXES:
+            torch.save(tensors, file)
+        else:
+            file.write(safetensors.torch.save(tensors))
+
+
+def write_report(
+    path: Path, title: str, bench: Workbench, terminal: Terminal, study: Study, tables: Sequence[Table] = ()
+) -> None:
+    from fedalign.report.fusion import fusion_page  # Matplotlib takes a second to import
+
+    page = fusion_page(title, bench.config, study, measure_details(bench, terminal, study), tables, terminal.warnings)
+    with creating(path) as scratch:
+        scratch.write_text(page.html(), encoding="utf-8", errors="replace")
+    terminal.say(f"Report: {path}")

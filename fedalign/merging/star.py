@@ -1,0 +1,113 @@
+"""`fedalign star`: train a star model, and judge it on models that it never saw."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fedalign.config import Config
+from fedalign.errors import InputError
+from fedalign.fusion import ensemble, star_ensemble, train_star
+from fedalign.fusion.states import State, snapshot
+from fedalign.merging.measuring import measure_pairs
+from fedalign.merging.outputs import model_outputs, save_model, write_report
+from fedalign.merging.results import Pair, Study, Table, ensembles_table, members_table, number
+from fedalign.merging.terminal import Terminal
+from fedalign.merging.workbench import Member, Workbench
+from fedalign.report.text import counted
+
+# Stand-ins for held-out models, when there are too few of those to measure a barrier between.
+_STAND_INS = 2
+
+
+def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config, out: Path, *, own_loss: float) -> None:
+    out, report = model_outputs(out, report=config.output.report)
+    terminal, bench = Terminal(), Workbench(config, [*sources, *held_out])
+    seen, unseen = bench.members[: len(sources)], bench.members[len(sources) :]
+    _check_unseen(seen, unseen)
+    terminal.table(members_table(seen, "Sources", numbered=False))
+    if unseen:
+        terminal.table(members_table(unseen, "Held out", numbered=False))
+    terminal.warn(bench.warnings)
+    if not unseen:
+        terminal.warn(["without --held-out, barriers are to the star's own sources, which flatters it"])
+
+    state, matched = _train(bench, terminal, [member.state for member in seen], own_loss)
+    star = bench.member(str(out), state)
+    save_model(state, out)
+
+    test = bench.batches("test")
+    scores = {
+        "The star": ensemble(bench.model, [state], test),
+        "The star's model average": star_ensemble(
+            bench.model, state, matched, test, calibration=bench.calibration(), seed=config.seed
+        ),
+        "Plain ensemble of the sources": ensemble(bench.model, matched, test),
+    }
+    others = [*unseen, *seen[: max(0, _STAND_INS - len(unseen))]]
+    study = measure_pairs(bench, terminal, [star, *others], "weight", split="train")
+    terminal.warn(study.notes)
+    tables = [
+        _barriers_table(study, len(unseen)),
+        ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test examples."),
+    ]
+    for table in tables:
+        terminal.table(table)
+    terminal.say(f"Model: {out}")
+    if report:
+        write_report(report, "A star model", bench, terminal, study, tables)
+
+
+def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
+    for member in unseen:
+        for source in seen:
+            if all(torch.equal(tensor, source.state[name]) for name, tensor in member.state.items()):
+                raise InputError(f"--held-out {member.name} is not held out: it is the source {source.name}")
+
+
+def _train(bench: Workbench, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
+    """Train for as long, and at the same rates, as a run of the config whose one client holds all the data."""
+    client, model = bench.config.client, bench.fresh_model("star")
+    optimizer: torch.optim.Optimizer
+    if client.optimizer == "adam":
+        optimizer = torch.optim.Adam(model.parameters(), client.lr, weight_decay=client.weight_decay)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), client.lr, client.momentum, weight_decay=client.weight_decay)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, client.epochs, client.lr_decay)
+    epochs = bench.config.rounds * client.epochs
+    terminal.say(f"Training the star for {counted(epochs, 'epoch')} (rounds × client.epochs).\n")
+    with terminal.progress("Star", epochs) as advance:
+
+        def after_epoch() -> None:
+            schedule.step()
+            advance()
+
+        matched = train_star(
+            model,
+            sources,
+            bench.training_epochs(),
+            optimizer,
+            epochs=epochs,
+            own_loss=own_loss,
+            seed=bench.config.seed,
+            after_epoch=after_epoch,
+        )
+    return snapshot(model), matched
+
+
+def _barriers_table(study: Study, unseen: int) -> Table:
+    """The study's members are the star, the `unseen` held-out models, and sources if those are few."""
+
+    def row(label: str, pairs: list[Pair]) -> list[str]:
+        barriers = [pair.last.loss_barrier for pair in pairs]
+        ends = [statistics.fmean(pair.last.loss[end] for pair in pairs) for end in (0, -1)]
+        figures = (statistics.fmean(barriers), min(barriers), max(barriers), *ends)
+        return [label, str(len(pairs)), *map(number, figures)]
+
+    to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
+    regular = [pair for pair in study.pairs if pair.first > 0]
+    rows = [row("Star to held-out models" if unseen else "Star to sources", to_star)]
+    rows += [row("Between regular models", regular)] if regular else []
+    header = ["Paths", "Pairs", "Loss barrier", "Lowest", "Highest", "Loss at the start", "Loss at the end"]
+    return Table("Barriers after matching", header, rows, study.conditions)

@@ -1,0 +1,122 @@
+"""The model, checkpoints and data that a command works on."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.config import Config, load_config
+from fedalign.config.data import PartitionSettings
+from fedalign.data import Federation, load_data
+from fedalign.errors import InputError
+from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
+from fedalign.fusion.scoring import Batches
+from fedalign.fusion.states import State
+from fedalign.models import build_model
+from fedalign.report.text import flat_settings, percent, printable, show
+from fedalign.runs.record import CONFIG_FILE
+from fedalign.seeding import numpy_rng, seeded_globals
+
+BATCH_SIZE = 250
+# Settings that change what weights mean without changing their shapes.
+_MEANING = ("model.name", "model.activation", "data.name", "data.normalize", "data.mean", "data.std", "data.classes")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A model as it was given, with its score on the whole test set."""
+
+    name: str
+    state: State
+    score: Score
+
+
+class Workbench:
+    """With a task stream, the data are those of the config's last task."""
+
+    def __init__(self, config: Config, paths: Sequence[Path]) -> None:
+        self.config, self.device = config, _device(config.engine.device)
+        self._data = load_data(config.data, config.seed)
+        self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
+        self._pool.check_rounds(config.rounds)
+        self._task = self._pool.task_of(config.rounds)
+        if not self.size(config.barrier.split):
+            raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
+        self.model = self.fresh_model("workbench")
+        self.has_batchnorm = has_batchnorm(self.model)
+        states = [load_checkpoint(path, self.model) for path in paths]
+        self.members = [self.member(str(path), state) for path, state in zip(paths, states, strict=True)]
+        self.warnings = [*self._near_chance(), *self._other_settings(paths)]
+
+    def fresh_model(self, purpose: str) -> nn.Module:
+        with seeded_globals(self.config.seed, purpose, "initialisation"):
+            model = build_model(self.config.model, self._data.input_shape, self._pool.num_classes)
+        return model.to(self.device)
+
+    def member(self, name: str, state: State) -> Member:
+        self.model.load_state_dict(state)
+        return Member(printable(name), state, score(self.model, self.batches("test")))
+
+    def size(self, split: str) -> int:
+        return self._pool.size(split, self._task)
+
+    def batches(self, split: str, limit: int | None = None) -> Batches:
+        """A split or its fixed sample, for any number of passes."""
+        return Passes(lambda: self._pool.batches(split, self._task, BATCH_SIZE, limit=limit, device=self.device))
+
+    def calibration(self, most: int | None = None) -> Batches:
+        """Training examples for matching, REPAIR and BatchNorm."""
+        examples = self.config.barrier.calibration_examples
+        return list(self.batches("train", min(examples, most or examples)))
+
+    def training_epochs(self) -> Batches:
+        """Each pass is a new shuffled, augmented epoch of all the training data."""
+        size, rng = self.config.client.batch_size, numpy_rng(self.config.seed, "star", "batches")
+        steps = math.ceil(self.size("train") / size)
+        return Passes(
+            lambda: self._pool.client_batches(0, self._task, batch_size=size, steps=steps, rng=rng, device=self.device)
+        )
+
+    def _near_chance(self) -> Iterator[str]:
+        chance = 1 / self._pool.num_classes
+        margin = max(min(chance, 0.05), 2 * math.sqrt(chance * (1 - chance) / self.size("test")))
+        for member in self.members:
+            if member.score.accuracy <= chance + margin:
+                yield (
+                    f"{member.name} scores {percent(member.score.accuracy)}, near chance ({percent(chance)}). "
+                    "If it was trained, check that data.normalize, data.mean, data.std and the order of the classes "
+                    "are those of its training"
+                )
+
+    def _other_settings(self, paths: Sequence[Path]) -> Iterator[str]:
+        ours = flat_settings(self.config)
+        for path, member in zip(paths, self.members, strict=True):
+            try:
+                theirs = flat_settings(load_config(path.expanduser() / CONFIG_FILE))
+            except InputError:
+                continue  # not a run folder
+            for key in _MEANING:
+                if theirs[key] != ours[key]:
+                    yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
+
+
+class Passes:
+    """Batches that are made anew for every pass."""
+
+    def __init__(self, one_pass: Callable[[], Iterator[tuple[Tensor, Tensor]]]) -> None:
+        self._one_pass = one_pass
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._one_pass()
+
+
+def _device(name: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        name = "cuda" if available["cuda"] else "cpu"
+    if not available[name]:
+        raise InputError(f'engine.device = "{name}", but PyTorch finds no such device')
+    return torch.device(name)

@@ -1,0 +1,78 @@
+"""The page of `fedalign barrier`, `fuse` and `star`."""
+
+import statistics
+from collections.abc import Sequence
+
+from fedalign.config import Config
+from fedalign.merging.results import Details, Study, Table, ensembles_table, members_table, number, pairs_table
+from fedalign.report.fusion_charts import layers_chart, matrix_chart, path_chart, plane_chart
+from fedalign.report.page import Page
+from fedalign.report.text import flat_settings, show
+
+
+def fusion_page(
+    title: str, config: Config, study: Study, details: Details, tables: Sequence[Table], warnings: Sequence[str]
+) -> Page:
+    """`tables` are the command's own results, which come first."""
+    page = Page(title, f"{config.model.name} · {config.data.name} · alignment: {study.method}")
+    stages = list(study.pairs[0].curves)
+    name = "Loss barrier" if len(study.pairs) == 1 else "Mean loss barrier"
+    page.facts(
+        {
+            f"{name}, {stage}": number(statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs))
+            for stage in stages
+        }
+    )
+    for warning in warnings:
+        page.warning(f"Warning: {warning}.")
+    for table in (*tables, members_table(study.members, "Models on the paths below")):
+        _add_table(page, table)
+
+    page.section(
+        "Paths between the models",
+        "A path mixes two models' weights, from one (α = 0) to the other (α = 1). Its loss barrier is the most that "
+        "the loss rises above the straight line between its ends, and its accuracy barrier is the largest share of "
+        "that line's accuracy that is lost. The midpoint gap is the rise at α = ½: below zero, the mean of the two "
+        "models beats them.",
+    )
+    page.chart(path_chart(study, "loss"))
+    page.chart(path_chart(study, "accuracy"))
+    _add_table(page, pairs_table(study))
+
+    page.section("Barrier matrix")
+    for stage in stages:
+        page.chart(matrix_chart(study, stage))
+
+    page.section("Where the barrier lies", f"On {details.examples:,} {study.split} examples, without REPAIR.")
+    page.chart(layers_chart(details.layers))
+    if details.plane is None:
+        page.text(
+            "There is no loss plane: it takes three models that are not on one line, "
+            "such as two models and an aligned copy of the second that differs from it."
+        )
+    else:
+        page.chart(plane_chart(details.plane, details.corner_labels))
+
+    page.section("Ensembles of models 1 and 2")
+    caption = (
+        f"Each averages its members' softmax outputs, on {study.examples:,} {study.split} examples. Calibration error "
+        "is the mean gap between confidence and accuracy. AUROC is the chance that a right answer is more confident "
+        "than a wrong one."
+    )
+    _add_table(page, ensembles_table("", details.ensembles, caption))
+    _add_settings(page, config)
+    return page
+
+
+def _add_table(page: Page, table: Table) -> None:
+    page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
+
+
+def _add_settings(page: Page, config: Config) -> None:
+    paths = ("barrier.points", "barrier.examples", "barrier.calibration_examples")
+    rows = [
+        [key, show(value)]
+        for key, value in flat_settings(config).items()
+        if key.startswith(("seed", "data.", "model.", "stream.name", *paths)) and value not in (None, [])
+    ]
+    page.table(["Key", "Value"], rows, title="Settings", text_columns=2, folded=True)

@@ -9,21 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedalign.config.plasticity import DiagnosticsSettings
-from fedalign.diagnostics.ranks import (
-    MAX_CURVATURE_PARAMETERS,
-    Rank,
-    differentiating,
-    gradient,
-    gradient_gram,
-    hessian,
-    rank_of,
-)
+from fedalign.diagnostics.curvature import hessian, parameters_of
+from fedalign.diagnostics.gradients import differentiating, gradient, gradient_gram
+from fedalign.diagnostics.ranks import Rank, rank_of
 from fedalign.errors import InputError
 from fedalign.neurons import ActivationCounter, Activity, Neurons, Watch
 from fedalign.neurons.tracing import follow
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals
 
+MAX_CURVATURE_PARAMETERS = 2_000
 _BATCH = 128
 
 
@@ -53,10 +48,8 @@ def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: Diagnos
                 ranks["feature"] = rank_of(_features(model, neurons, inputs))
             if "curvature" in settings.ranks and neurons.layers:
                 ranks["curvature"] = _curvature_rank(model, neurons, inputs, labels)
-        if "fisher" in settings.ranks and (
-            found := rank_of(gradient_gram(model, parameters, inputs, labels), symmetric=True)
-        ):
-            ranks["fisher"] = Rank(found.rank, min(found.most, sum(parameter.numel() for parameter in parameters)))
+        if "fisher" in settings.ranks:
+            ranks["fisher"] = _fisher_rank(model, parameters, inputs, labels)
     for name, rank in ranks.items():
         if rank is not None:
             figures |= {f"{name}_rank": rank.rank, f"{name}_rank_share": rank.rank / rank.most}
@@ -101,9 +94,8 @@ def _features(model: nn.Module, neurons: Neurons, inputs: Tensor) -> Tensor:
 
 
 def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Rank | None:
-    layers, known = neurons.layers[-2:], dict(model.named_parameters(remove_duplicate=False))
-    parameters = list({name: known[name] for layer in layers for name in layer.parameters if name in known}.values())
-    size = sum(parameter.numel() for parameter in parameters)
+    layers = neurons.layers[-2:]
+    size = sum(parameter.numel() for parameter in parameters_of(model, layers))
     if not 0 < size <= MAX_CURVATURE_PARAMETERS:
         warnings.warn(
             f"diagnostics leave out the curvature rank: {' and '.join(layer.name for layer in layers)} have {size:,} "
@@ -112,4 +104,9 @@ def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: 
             stacklevel=1,
         )
         return None
-    return rank_of(hessian(model, parameters, inputs, labels), symmetric=True)
+    return rank_of(hessian(model, layers, inputs, labels), symmetric=True)
+
+
+def _fisher_rank(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Rank | None:
+    found = rank_of(gradient_gram(model, parameters, inputs, labels), symmetric=True)
+    return found and Rank(found.rank, min(found.most, sum(parameter.numel() for parameter in parameters)))

@@ -1,21 +1,11 @@
-"""Effective ranks of features, curvature and gradients (Lewandowski et al., arXiv 2312.00246)."""
+"""The effective rank of a matrix (Lewandowski et al., arXiv 2312.00246)."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-
-from fedalign.seeding import torch_rng
+from torch import Tensor
 
 RANK_THRESHOLD = 0.99
-MAX_CURVATURE_PARAMETERS = 2_000
-FISHER_EXAMPLES = 256
-# 256 gradients of this length take 134 MB. Longer ones are sketched down to it.
-SKETCH_LENGTH = 1 << 17
-_CURVATURE_BATCH = 1_024
 
 
 class Rank(NamedTuple):
@@ -33,59 +23,6 @@ def rank_of(matrix: Tensor, *, symmetric: bool = False) -> Rank | None:
     """None if the matrix is not finite."""
     if not matrix.isfinite().all():
         return None
-    matrix = matrix.cpu().double()
+    matrix = matrix.cpu().float()
     values = torch.linalg.eigvalsh(matrix).abs() if symmetric else torch.linalg.svdvals(matrix)
     return Rank(effective_rank(values), len(values))
-
-
-def hessian(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-    """The exact Hessian of the mean cross-entropy over `parameters`, a row at a time."""
-    size = sum(parameter.numel() for parameter in parameters)
-    matrix = parameters[0].new_zeros(size, size)
-    # The other layers stay out of the graph, so a row costs only the layers in question.
-    with differentiating(model, parameters):
-        for batch, answers in zip(inputs.split(_CURVATURE_BATCH), labels.split(_CURVATURE_BATCH), strict=True):
-            loss = functional.cross_entropy(model(batch), answers, reduction="sum") / len(inputs)
-            for row, slope in zip(matrix, gradient(loss, parameters, create_graph=True), strict=True):
-                row += gradient(slope, parameters, retain_graph=True)
-    return matrix
-
-
-def gradient_gram(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-    """G·Gᵀ for the per-example gradients G, which has the empirical Fisher's non-zero spectrum.
-
-    Long gradients go through one fixed count sketch, which keeps inner products in expectation.
-    """
-    inputs, labels = inputs[:FISHER_EXAMPLES], labels[:FISHER_EXAMPLES]
-    size = sum(parameter.numel() for parameter in parameters)
-    rows = parameters[0].new_zeros(len(inputs), min(size, SKETCH_LENGTH))
-    signs = None
-    if size > SKETCH_LENGTH:
-        signs = (2 * torch.randint(2, (size,), generator=torch_rng(0, "fisher"), dtype=torch.int8) - 1).to(rows)
-    with differentiating(model, parameters):
-        for row, example, answer in zip(rows, inputs.split(1), labels.split(1), strict=True):
-            flat = gradient(functional.cross_entropy(model(example), answer), parameters)
-            for piece in (flat if signs is None else flat * signs).split(SKETCH_LENGTH):
-                row[: len(piece)] += piece
-    return rows @ rows.T
-
-
-def gradient(value: Tensor, parameters: Sequence[Tensor], **options: bool) -> Tensor:
-    """As one vector, leaving every `.grad` alone."""
-    parts = torch.autograd.grad(value, list(parameters), materialize_grads=True, **options)  # type: ignore[arg-type]
-    return torch.cat([part.reshape(-1) for part in parts])
-
-
-@contextmanager
-def differentiating(model: nn.Module, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Track gradients for these parameters and no others."""
-    wanted = set(map(id, parameters))
-    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    try:
-        for parameter, _ in before:
-            parameter.requires_grad_(id(parameter) in wanted)
-        with torch.enable_grad():
-            yield
-    finally:
-        for parameter, required in before:
-            parameter.requires_grad_(required)

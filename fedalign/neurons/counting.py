@@ -37,8 +37,7 @@ class ActivationCounter:
     def __call__(self, inputs: Tensor) -> Tensor:
         training = self._model.training
         if training not in self._passes:
-            groups = follow(self._model, self._example_inputs, training=True).groups
-            self._passes[True] = _Pass(tuple(group for group in groups if group.name in self._sizes))
+            self._passes[True] = self._training_pass()
         current = self._passes[training]
         current.start(inputs.shape[0])
         with current.watch:
@@ -60,6 +59,15 @@ class ActivationCounter:
         self._examples = 0
         return sums
 
+    def _training_pass(self) -> "_Pass":
+        groups = follow(self._model, self._example_inputs, training=True).groups
+        found = {group.name: group for group in groups if group.post}
+        wanted = [group.name for group in self._passes[False].groups]
+        if missing := [name for name in wanted if name not in found]:
+            # Left uncounted, they would look dead.
+            raise RunError(f"cannot count activations: the units of {', '.join(missing)} are not found in training")
+        return _Pass(tuple(found[name] for name in wanted))
+
 
 class _Pass:
     """The counting for one mode, since a model may call other functions in training."""
@@ -78,6 +86,8 @@ class _Pass:
 
     def _see(self, site: Site, values: Tensor) -> None:
         """Keep an (examples, units) matrix of mean absolute activations; zero means silent."""
+        # Autograd needs a ReLU's output as it is. Any other tensor may yet be overwritten, as by in-place dropout.
+        is_stable = values.requires_grad and site.function == "relu"
         values = values.detach()
         if values.shape[0] != self._batch_size:
             values = values.unflatten(0, (self._batch_size, -1)).transpose(1, 2)
@@ -86,8 +96,8 @@ class _Pass:
             values = torch.where(values < SILENT_BELOW, 0, values)
         if values.ndim > 2:
             values = values.mean(tuple(range(2, values.ndim)))
-        elif site.activation in RECTIFIERS:
-            values = values.clone()  # An in-place dropout may follow.
+        elif site.activation in RECTIFIERS and not is_stable:
+            values = values.clone()
         self._seen.append((site, values))
 
     def finish(self) -> None:

@@ -23,7 +23,7 @@ from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals, torch_rng
 
 _RULES = LAYER_RULES | TENSOR_RULES
-_READS_VALUES = ("bool", "int", "float", "index", "item", "tolist", "numpy", "array", "equal", "allclose")
+_READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy")
 
 
 def trace(model: nn.Module, example_inputs: Tensor) -> Neurons:
@@ -60,7 +60,8 @@ def follow(model: nn.Module, example_inputs: Tensor, *, training: bool) -> Neuro
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
     with torch.no_grad(), in_mode(model, training=training), seeded_globals(0, "trace", device=device):
         try:
-            with follower:
+            # Inside a caller's autocast, weights cast here would be cached without their gradients.
+            with torch.autocast(device.type, enabled=False), follower:
                 outputs = tensors_in(model(inputs))
         except Exception as error:
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
@@ -94,7 +95,7 @@ class _Follower(TorchFunctionMode):
         function, kwargs = func.__name__, kwargs or {}
         operands = tensors_in([args, kwargs])
         from_inputs = any(id(operand) in self._from_inputs for operand in operands)
-        if from_inputs and function != "float" and function.strip("_") in _READS_VALUES:
+        if from_inputs and function in _READS_VALUES:
             raise InputError(f"its forward pass depends on a tensor's values in Python (`{function}`)")
         input_shape = tuple(operands[0].shape) if operands else ()
         result = func(*args, **kwargs)

@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 from fedalign.config.plasticity import DiagnosticsSettings
 from fedalign.config.training import MODELS
-from fedalign.diagnostics import diagnose, ranks
+from fedalign.diagnostics import curvature, diagnose, ranks
+from fedalign.diagnostics.gradients import gradient_gram
+from fedalign.neurons import trace
 from tests.neurons.nets import Net, built_in, images
 
 INPUTS, LABELS = images(150, (6,)), torch.arange(150) % 3
@@ -39,7 +41,7 @@ def test_effective_rank_on_paper(values, rank):
 
 
 def test_curvature_rank_agrees_with_autograds_hessian_of_the_last_two_layers(monkeypatch):
-    monkeypatch.setattr(ranks, "_CURVATURE_BATCH", 100)
+    monkeypatch.setattr(curvature, "_BATCH", 100)
     model = tiny()
     hidden, last_two = model[:2](INPUTS).detach(), list(model[2:].parameters())
 
@@ -50,10 +52,38 @@ def test_curvature_rank_agrees_with_autograds_hessian_of_the_last_two_layers(mon
         )
 
     expected = torch.autograd.functional.hessian(loss, nn.utils.parameters_to_vector(last_two).detach())
-    torch.testing.assert_close(ranks.hessian(model, last_two, INPUTS, LABELS), expected)
+    torch.testing.assert_close(curvature.hessian(model, trace(model, INPUTS).layers[-2:], INPUTS, LABELS), expected)
     figures = diagnose(model, INPUTS, LABELS, DiagnosticsSettings())
     assert 1 < figures["curvature_rank"] == plain_rank(expected) < 39
     assert figures["curvature_rank_share"] == figures["curvature_rank"] / 39
+
+
+@pytest.mark.parametrize(
+    ("layers", "short_way"),
+    [
+        (lambda: [nn.Linear(6, 3)], True),
+        (lambda: [nn.Linear(6, 4, bias=False), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 3)], True),
+        (lambda: [nn.Linear(6, 4), nn.ReLU(inplace=True), nn.Linear(4, 3, bias=False)], True),
+        (lambda: [nn.Linear(6, 4), nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3)], False),
+        (lambda: [nn.Unflatten(1, (2, 3)), nn.Conv1d(2, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, 3)], False),
+    ],
+)
+def test_the_hessian_is_exact_the_short_way_and_the_long(layers, short_way, monkeypatch):
+    torch.manual_seed(0)
+    model, passes = nn.Sequential(*layers()).eval(), []
+    last = trace(model, INPUTS).layers[-2:]
+    given = {name: model.get_parameter(name).detach() for layer in last for name in layer.parameters}
+
+    def loss(flat):
+        parts = flat.split([tensor.numel() for tensor in given.values()])
+        weights = {name: part.view_as(given[name]) for name, part in zip(given, parts, strict=True)}
+        return F.cross_entropy(torch.func.functional_call(model, weights, INPUTS), LABELS)
+
+    gradient = curvature.gradient
+    monkeypatch.setattr(curvature, "gradient", lambda *args, **options: passes.append(1) or gradient(*args, **options))
+    expected = torch.autograd.functional.hessian(loss, nn.utils.parameters_to_vector(given.values()))
+    torch.testing.assert_close(curvature.hessian(model, last, INPUTS, LABELS), expected)
+    assert (len(passes) == 2) == short_way
 
 
 def test_norms_and_the_other_ranks():
@@ -67,11 +97,11 @@ def test_norms_and_the_other_ranks():
 
 
 def test_a_sketch_keeps_the_gram_matrix(monkeypatch):
-    monkeypatch.setattr(ranks, "SKETCH_LENGTH", 4_096)
+    monkeypatch.setattr("fedalign.diagnostics.gradients.SKETCH_LENGTH", 4_096)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 3))
     sketched, gradients = (
-        ranks.gradient_gram(model, list(model.parameters()), INPUTS, LABELS),
+        gradient_gram(model, list(model.parameters()), INPUTS, LABELS),
         per_example_gradients(model),
     )
     exact = gradients @ gradients.T

@@ -65,7 +65,8 @@ def test_a_branch_taken_only_in_training_does_not_shift_the_sites():
 
     model, inputs = Net(forward, a=nn.Linear(3, 3), b=nn.Linear(3, 2)), images(50, (3,))
     counter = ActivationCounter(model, inputs)
-    counter(inputs)
+    with torch.no_grad():
+        counter(inputs)
     assert counter.take()["fired/a"].tolist() == (model.a(inputs) > 0).sum(0).tolist()
 
 
@@ -73,3 +74,18 @@ def test_a_pass_that_skips_a_site_is_reported():
     model = Net(lambda m, x: m.b(m.a(x).relu() if len(x) < 5 else m.a(x)), a=nn.Linear(3, 3), b=nn.Linear(3, 2))
     with pytest.raises(RunError, match="differs from the one that was traced"):
         ActivationCounter(model, images(2, (3,)))(images(5, (3,)))
+
+
+def test_units_that_training_never_reaches_are_not_passed_off_as_dead():
+    model = Net(lambda m, x: m.b(x if m.training else m.a(x).relu()), a=nn.Linear(3, 3), b=nn.Linear(3, 2))
+    with pytest.raises(RunError, match="units of a are not found in training"):
+        ActivationCounter(model, images(2, (3,)))(images(5, (3,)))
+
+
+def test_the_first_step_under_autocast_has_its_gradients():
+    model = built_in("mlp")
+    counter = ActivationCounter(model, images())
+    with torch.autocast("cpu", torch.bfloat16):
+        counter(images()).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert counter.take()["fired/fc1"].any()

@@ -115,3 +115,9 @@ def test_head_reset_redraws_the_classifier_alone():
     outcome = rig.apply()
     changed = [name for name in rig.state if (outcome.state[name] != rig.state[name]).any()]
     assert changed == list(outcome.cleared) == ["head.weight", "head.bias"] and outcome.units_reset == 5
+
+
+def test_recycling_a_crelu_unit_cuts_both_of_its_halves():
+    rig = Rig(lambda: built_in("mlp", activation="crelu", depth=1), {"name": "redo"})
+    rig.state["fc1.weight"][2] = rig.state["fc1.bias"][2] = 0
+    assert (rig.apply().state["head.weight"] == 0).all(0).nonzero().flatten().tolist() == [2, 8]

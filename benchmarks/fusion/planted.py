@@ -11,7 +11,7 @@ from fedalign.neurons import Neurons, Permutations, Watch, permute, random_permu
 from fedalign.seeding import torch_rng
 
 CASES = [
-    ("MLP 3×512", WIDE_MLP, 0.0, 10),
+    ("MLP 3×512", WIDE_MLP, 0.0, 5),
     ("MLP 7×128", DEEP_MLP, 0.0, 20),
     ("VGG-11, width 8", NARROW_VGG, 0.0, 20),
     ("ResNet-20", RESNET20, 0.01, 100),

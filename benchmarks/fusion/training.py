@@ -101,9 +101,9 @@ class Recipe:
 
 
 WIDE_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=3, width=512), epochs=3, lr=0.1)
-DEEP_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=7, width=128), epochs=4, lr=0.05, batch_size=64)
-NARROW_VGG = Recipe("cifar10", ModelSettings(name="vgg11", width=8), epochs=1, lr=0.05)
-RESNET20 = Recipe("cifar10", ModelSettings(name="resnet20"), epochs=1, lr=0.1, resize=16)
+DEEP_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=7, width=128), epochs=3, lr=0.1)
+NARROW_VGG = Recipe("cifar10", ModelSettings(name="vgg11", width=8), epochs=1, lr=0.05, resize=16)
+RESNET20 = Recipe("cifar10", ModelSettings(name="resnet20"), epochs=1, lr=0.1, resize=8)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

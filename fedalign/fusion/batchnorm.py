@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedalign.errors import InputError
-from fedalign.fusion.scoring import Batches, device_of
+from fedalign.fusion.scoring import Batch, Batches, device_of
 from fedalign.fusion.states import State
 from fedalign.neurons.watching import in_mode
+
+_LONE_EXAMPLES_TO_A_BATCH = 128
 
 
 def has_batchnorm(model: nn.Module) -> bool:
@@ -65,17 +67,22 @@ def _tracking_layers(model: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
 
 
-def without_lone_examples(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
-    """One example has no variance for BatchNorm to use, so it joins the batch beside it."""
-    held: tuple[Tensor, Tensor] | None = None
+def without_lone_examples(batches: Batches) -> Iterator[Batch]:
+    """One example has no variance for BatchNorm to use, so it joins a batch beside it, or other lone ones."""
+    held: list[Batch] = []
+    waiting: list[Batch] = []
     for inputs, labels in batches:
-        if held is None:
-            held = inputs, labels
-        elif len(held[0]) < 2 or len(inputs) < 2:
-            held = torch.cat([held[0], inputs]), torch.cat([held[1], labels])
-        else:
-            yield held
-            held = inputs, labels
-    if held is None or len(held[0]) < 2:
+        waiting.append((inputs, labels))
+        if len(inputs) > 1 or len(waiting) == _LONE_EXAMPLES_TO_A_BATCH:
+            if held:
+                yield _joined(held)
+            held, waiting = waiting, []
+    if sum(len(inputs) for inputs, _ in held + waiting) < 2:
         raise InputError("measuring a model on training data needs at least 2 examples")
-    yield held
+    yield _joined(held + waiting)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return torch.cat([inputs for inputs, _ in batches]), torch.cat([labels for _, labels in batches])

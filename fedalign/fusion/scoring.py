@@ -10,7 +10,8 @@ from torch.nn import functional
 from fedalign.errors import InputError
 from fedalign.neurons.watching import in_mode
 
-Batches = Iterable[tuple[Tensor, Tensor]]
+Batch = tuple[Tensor, Tensor]
+Batches = Iterable[Batch]
 _EXAMPLES = 8
 
 

@@ -45,7 +45,7 @@ def train_star(
         matched = [aligner.by_weights(model.state_dict(), source, seed).state for source in matched]
         rng = numpy_rng(seed, "star", "draws", epoch)
         with in_mode(model, training=True), seeded_globals(seed, "star", "epoch", epoch, device=device):
-            for inputs, labels in without_lone_examples(batches):
+            for inputs, labels in without_lone_examples(batches) if has_batchnorm(model) else batches:
                 inputs, labels = inputs.to(device), labels.to(device)
                 model.zero_grad()
                 _backward_between(model, matched[rng.integers(len(matched))], rng.random(), inputs, labels)

@@ -43,7 +43,10 @@ def fuse_models(
     fused = bench.member(str(out), state)
     save_model(state, out)
 
-    barrier = fusion_barrier(fused.score, [member.score for member in bench.members], shares)
+    parts = bench.members
+    if bench.has_batchnorm:
+        parts = [bench.member(part.name, merge(bench.model, [part.state], calibration=calibration)) for part in parts]
+    barrier = fusion_barrier(fused.score, [part.score for part in parts], shares)
     table = _fused_table(bench, fused, shares, barrier, repair)
     terminal.table(table)
     if barrier.accuracy > _LARGE_BARRIER and (method == "none" or not repair):
@@ -58,7 +61,7 @@ def fuse_models(
 
 def _fused_table(bench: Workbench, fused: Member, shares: Sequence[float], barrier: Barrier, repair: bool) -> Table:
     steps = [f"Alignment: {bench.config.barrier.align}", *["REPAIR"] * repair]
-    steps += ["BatchNorm re-estimated on training data"] * bench.has_batchnorm
+    steps += ["BatchNorm re-estimated, in the parts too"] * bench.has_batchnorm
     caption = f"On all {fused.score.examples:,} test examples. {'; '.join(steps)}. Below zero, it beats its parts."
     header = ["Model", "Shares", "Accuracy", "Loss", "Loss barrier", "Accuracy barrier"]
     row = [

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress
-from torch import Tensor
 
-from fedalign.fusion.scoring import Batches
+from fedalign.fusion.scoring import Batch, Batches
 from fedalign.merging.results import Table
 from fedalign.merging.workbench import Passes
 
@@ -54,7 +53,7 @@ class Terminal:
         """Yields `batches`, with each pass over them moving a progress bar."""
         with self.progress(label, passes) as advance:
 
-            def one_pass() -> Iterator[tuple[Tensor, Tensor]]:
+            def one_pass() -> Iterator[Batch]:
                 yield from batches
                 advance()
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedalign.config import Config, load_config
 from fedalign.config.data import PartitionSettings
 from fedalign.data import Federation, load_data
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
-from fedalign.fusion.scoring import Batches
+from fedalign.fusion.scoring import Batch, Batches
 from fedalign.fusion.states import State
+from fedalign.hardware import prepare_process, resolve_device
 from fedalign.models import build_model
 from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.record import CONFIG_FILE
@@ -38,7 +38,8 @@ class Workbench:
     """With a task stream, the data are those of the config's last task."""
 
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
-        self.config, self.device = config, _device(config.engine.device)
+        self.config, self.device = config, resolve_device(config.engine.device)
+        prepare_process(self.device)
         self._data = load_data(config.data, config.seed)
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
@@ -106,17 +107,8 @@ class Workbench:
 class Passes:
     """Batches that are made anew for every pass."""
 
-    def __init__(self, one_pass: Callable[[], Iterator[tuple[Tensor, Tensor]]]) -> None:
+    def __init__(self, one_pass: Callable[[], Iterator[Batch]]) -> None:
         self._one_pass = one_pass
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         return self._one_pass()
-
-
-def _device(name: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if name == "auto":
-        name = "cuda" if available["cuda"] else "cpu"
-    if not available[name]:
-        raise InputError(f'engine.device = "{name}", but PyTorch finds no such device')
-    return torch.device(name)

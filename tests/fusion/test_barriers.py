@@ -105,6 +105,13 @@ def test_reestimation_ignores_dropout_and_old_statistics(sizes):
     assert model[1].momentum == 0.3 and model[0].training and not model[1]._forward_pre_hooks
 
 
+def test_a_loader_of_single_examples_does_not_become_one_huge_batch():
+    model, sizes = nn.BatchNorm1d(1), []
+    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    reestimate_batchnorm(model, [(torch.tensor([[float(value)]]), torch.zeros(1)) for value in range(257)])
+    assert sizes == [128, 129] and model.running_mean.item() == pytest.approx(128)
+
+
 def test_reestimation_needs_two_examples_and_statistics():
     with pytest.raises(InputError, match="at least 2"):
         reestimate_batchnorm(nn.BatchNorm1d(2), [(torch.ones(1, 2), None)])

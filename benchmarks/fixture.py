@@ -62,9 +62,14 @@ def flops_per_example(model: str) -> int:
 
 
 def _initial_state(name: str) -> dict[str, Tensor]:
-    """He initialisation: from PyTorch's default, a few short rounds barely move the loss."""
+    """He initialisation, as from PyTorch's default a few short rounds barely move the loss.
+
+    The head is zero, so the loss starts at chance and only real learning lowers it.
+    """
     torch.manual_seed(0)
     model = make_model(name)
     for layer in model.children():
         nn.init.kaiming_normal_(layer.weight)
+    for parameter in model.head.parameters():
+        nn.init.zeros_(parameter)
     return model.state_dict()

@@ -5,8 +5,9 @@ epoch of SGD with momentum and weight decay, float32 on the CPU, with no augment
 
 What is timed: every run is a fresh start of one tool on one workload, with nothing else running. Its first round is a
 warm-up, which the peers cut to one step a client. The rounds after it are whole, and are timed on the tool's server
-from one new global model to the next. A run counts only if each of them trained all of its clients and the final model
-beats the initial one on test images. Tools are interleaved, in an order that rotates with each repeat.
+from sampling clients to the new model. A run counts only if each of them trained all of its clients and the final model
+beats the initial one on test images. Tools are interleaved, in an order that rotates with each repeat. A tool named
+in --one-start saves its start-up time instead: its repeats are consecutive rounds of one start, in the middle repeat.
 
 The overheads of FedPFN, FedPNU and activation counting are measured apart; see benchmarks/overheads.py.
 """
@@ -46,6 +47,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp)")
     add("--turns", type=int, default=8, help="timed rounds of each overhead variant; 0 skips them (default: 8)")
     add("--drop-slower-pfl", action="store_true", help="repeat only pfl's faster process mode on each workload")
+    add("--one-start", nargs="+", choices=("fedalign", "flower"), default=[], help="run all repeats inside one start")
     add("--tuned-peers", action="store_true", help="give the peers channels-last, pooling before ReLU and fused SGD")
     add("--toy", action="store_true", help="shrink the workloads to 640 images, to try the harness")
     add("--json", type=Path, default=Path("runs/benchmarks/speed.json"), help="raw results (default: %(default)s)")
@@ -84,17 +86,28 @@ def compare_tools(
             tools = [tool for tool in dict.fromkeys(options.tools) if tool != dropped]
             for position in range(len(tools)):
                 tool = tools[(position + repeat) % len(tools)]
-                what = f"{workload.name}, {tool}, run {repeat + 1}"
-                try:
-                    # Not inside the fixture's folder: Ray's socket paths must stay short.
-                    with tempfile.TemporaryDirectory() as folder:
-                        run = measure(tool, workload, fixture, Path(folder))
-                except ToolError as error:
-                    record_failure(results, what, error)
-                else:
-                    results["runs"].append({"workload": workload.name, "tool": tool, "repeat": repeat} | run)
-                    progress(f"{what}: {seconds_per_round(run):.2f} s a round, {run['wall_seconds']:.0f} s in all")
+                if tool not in options.one_start:
+                    run_tool(tool, workload, [repeat], fixture, results)
+                elif repeat == options.repeats // 2:
+                    run_tool(tool, workload, list(range(options.repeats)), fixture, results)
                 save(results, options.json)
+
+
+def run_tool(tool: str, workload: Workload, repeats: list[int], fixture: Fixture, results: dict[str, Any]) -> None:
+    """Start the tool once, and record a run of consecutive rounds for each of `repeats`."""
+    what, count = f"{workload.name}, {tool}, run {'+'.join(str(each + 1) for each in repeats)}", workload.timed_rounds
+    try:
+        # Not inside the fixture's folder: Ray's socket paths must stay short.
+        with tempfile.TemporaryDirectory() as folder:
+            run = measure(tool, replace(workload, timed_rounds=count * len(repeats)), fixture, Path(folder))
+    except ToolError as error:
+        record_failure(results, what, error)
+        return
+    progress(f"{what}: {seconds_per_round(run):.2f} s a round, {run['wall_seconds']:.0f} s in all")
+    first, *timed = run["round_seconds"]
+    for index, repeat in enumerate(repeats):
+        own = {"repeat": repeat, "round_seconds": [first, *timed[index * count : (index + 1) * count]]}
+        results["runs"].append({"workload": workload.name, "tool": tool} | run | own)
 
 
 def compare_variants(
@@ -117,6 +130,7 @@ def main() -> int:
     results = new_results("benchmarks.speed") | {
         "toy": options.toy,
         "tuned_peers": options.tuned_peers,
+        "one_start": options.one_start,
         "workloads": {
             each.name: asdict(each) | {"flops_per_round": flops_per_example(each.model) * each.examples_per_round}
             for each in workloads

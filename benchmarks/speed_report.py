@@ -19,10 +19,10 @@ _SPEED_HEADER = (
 _OVERHEAD_HEADER = ("Workload", "Variant", "Clients a round", "Turns", "Seconds a round", "Over FedAvg (quartiles)")
 _SPEED_NOTES = """\
 - Figures are medians over the runs. Each run is a fresh start, and gives the mean of its timed rounds ({rounds}).
-- The first round is never timed. The peers cut it to one step a client; fedalign trains it in full, and so ends at a
-  lower loss. fedalign's last round includes scoring 10 images.
+- The first round is never timed. The peers cut it to one step a client; fedalign trains it in full, so losses are
+  not comparable. fedalign's last round includes scoring 10 images; saving its checkpoints is not timed.
 - Start-up runs from the command to the start of the first round, on decoded data. Flower starts Ray's actors and loads
-  their data inside its first round, so its figure leaves that out.
+  their data inside its first round, so its figure leaves that out; fedalign forks its workers there too.
 - Memory is the PSS of all of a tool's processes, sampled with 2% of one core; a brief peak can be missed. The peers
   share one float32 copy of the images.
 - Test loss is that of the common initial weights, then of the tool's final ones, scored by the harness.
@@ -31,6 +31,9 @@ _STOCK_PEERS = """\
 The peers run the models as usually written. fedalign's lead includes its channels-last layout, pooling before ReLU and
   fused SGD; `--tuned-peers` gives those to the peers too."""
 _TUNED_PEERS = "The peers are not stock: they have channels-last layout, pooling before ReLU and fused SGD."
+_ONE_START = """
+- {tool} is the exception: it started once a workload, and its runs are consecutive rounds of that start. Its start-up
+  and memory are single measurements, and its loss comes after all of those rounds."""
 _OVERHEAD_NOTES = """\
 The variants take turns, a round each, while the others are suspended; the overhead is the median ratio to FedAvg's
 round of the same turn. Cross-silo rounds are cut to one whole client a core, which can only overstate costs that come
@@ -52,6 +55,7 @@ def render(results: dict[str, Any]) -> str:
     if results["runs"]:
         rounds = ", ".join(f"{name}: {workload['timed_rounds']}" for name, workload in results["workloads"].items())
         notes = _SPEED_NOTES.format(rounds=rounds, peers=_TUNED_PEERS if results["tuned_peers"] else _STOCK_PEERS)
+        notes += "".join(_ONE_START.format(tool=TOOLS[tool]) for tool in results["one_start"])
         parts += [markdown_table(_SPEED_HEADER, _speed_rows(results)), notes]
     if results["overheads"]:
         parts += [markdown_table(_OVERHEAD_HEADER, _overhead_rows(results)), _OVERHEAD_NOTES]

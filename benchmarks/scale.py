@@ -1,7 +1,7 @@
 """Peak memory and time of fedalign's embedded engine as the clients, the rounds and the data grow.
 
 Every case is one `fedalign run` of FedAvg on CIFAR-10 (from $FEDALIGN_DATA), without evaluation. Every client trains in
-every round, so a server that held its replies would show: 2.6 GB for 1,000 MLPs, 4.5 GB for 100 ResNet-18s.
+every round, so a server that held its replies would show: 1.3 GB for 500 MLPs, 4.5 GB for 100 ResNet-18s.
 """
 
 import argparse
@@ -13,14 +13,20 @@ from benchmarks.command import measure
 from benchmarks.processes import ToolError
 from benchmarks.results import heading, markdown_table, new_results, progress, record_failure, save
 
-BASE = {"model.name": "mlp", "partition.clients": 100, "rounds": 2, "data.train_size": 5_000, "client.batch_size": 50}
+BASE = {"model.name": "mlp", "partition.clients": 50, "rounds": 2, "data.train_size": 5_000, "client.batch_size": 50}
 CASES: dict[str, dict[str, Any]] = {
     "base": {},
-    "clients-x10": {"partition.clients": 1_000},
+    "clients-x10": {"partition.clients": 500},
     "rounds-x10": {"rounds": 20},
     "data-x10": {"data.train_size": 50_000},
     "10000-clients": {"partition.clients": 10_000, "data.train_size": 50_000, "rounds": 1, "model.width": 32},
-    "resnet18": {"model.name": "resnet18", "rounds": 1, "client.steps": 1, "client.batch_size": 2},
+    "resnet18": {
+        "model.name": "resnet18",
+        "partition.clients": 100,
+        "rounds": 1,
+        "client.steps": 1,
+        "client.batch_size": 2,
+    },
 }
 RESNET_LIMIT_BYTES = 4e9
 _HEADER = ("Case", "Model", "Clients", "Rounds", "Images", "Peak memory, GB", "Start-up, s", "Rounds, s", "In all, s")

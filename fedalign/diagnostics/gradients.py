@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +34,9 @@ def gradient_gram(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor
     return rows @ rows.T
 
 
-def gradient(value: Tensor, parameters: Sequence[Tensor], **options: bool) -> Tensor:
+def gradient(value: Tensor, parameters: Sequence[Tensor], **options: Any) -> Tensor:
     """As one vector, leaving every `.grad` alone."""
-    parts = torch.autograd.grad(value, list(parameters), materialize_grads=True, **options)  # type: ignore[arg-type]
+    parts = torch.autograd.grad(value, list(parameters), materialize_grads=True, **options)
     return torch.cat([part.reshape(-1) for part in parts])
 
 

@@ -110,7 +110,8 @@ class Resets:
             return None
         kept = {name: mask.to(state[name].device) for name, mask in (protected or {}).items()}
         kept |= {name: torch.ones_like(state[name], dtype=torch.bool) for name in self._frozen}
-        result, details = dict(state), {}
+        result = dict(state)
+        details: dict[str, Any] = {}
         marked: dict[str, set[int]] = {}
         whole_units = 0
         for one in due:

@@ -19,21 +19,21 @@ class DataSettings(Section):
     root: str | None = None
     """The data set's folder, its parent or its archive. Unset: `$FEDALIGN_DATA`, else the user's cache folder."""
     train_size: Int | None = Field(None, ge=1)
-    """Use this many training examples. Unset: all."""
+    """Use this many training examples, validation included, with the classes in proportion. Unset: all."""
     test_size: Int | None = Field(None, ge=1)
-    """Use this many test examples. Unset: all."""
+    """Use this many test examples, with the classes in proportion. Unset: all."""
     validation: Float = Field(0.0, ge=0)
-    """Training examples held out for validation: a share if under 1, else a count."""
+    """Training examples held out for validation: a share if under 1, else a count. The same for every seed."""
     augment: Annotated[list[Annotated[str, OneOf(("crop", "flip"))]], BeforeValidator(as_list)] = []
-    """Training augmentations."""
+    """Training augmentations: `crop` pads by 4 and crops at random; `flip` mirrors half of the images."""
     pad_mode: Annotated[str, OneOf(("zeros", "reflect"))] = "zeros"
     """How `crop` pads the image."""
     normalize: bool = True
-    """Standardise each channel. If false, inputs lie in [0, 1]."""
+    """Standardise each channel. If false, images lie in [0, 1] and float data stays as it is."""
     mean: Annotated[list[Float], BeforeValidator(as_list)] | None = None
-    """Channel means, on the [0, 1] scale. Unset: those of the training images."""
+    """Channel means, on the [0, 1] scale. Unset: those of the data set's whole training split."""
     std: Annotated[list[Annotated[Float, Field(gt=0)]], BeforeValidator(as_list)] | None = None
-    """Channel standard deviations. Unset: those of the training images."""
+    """Channel standard deviations. Unset: those of the data set's whole training split."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
     classes: list[Int | str] | None = None
@@ -50,11 +50,11 @@ class PartitionSettings(Section):
     balanced: bool = False
     """With `dirichlet`, give no more to a client that already holds an even share."""
     shards_per_client: Int = Field(2, ge=1)
-    """For `shards`."""
+    """For `shards`: how many equal runs of the label-sorted examples each client gets."""
     labels_per_client: Int = Field(2, ge=1)
-    """For `labels`."""
+    """For `labels`: how many classes each client holds."""
     file: str | None = None
-    """For `file`: a JSON file of training indices per client."""
+    """For `file`: a JSON file of each client's indices into the whole training set, counted from 0."""
 
 
 class StreamSettings(Section):

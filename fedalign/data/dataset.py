@@ -51,6 +51,10 @@ class Data:
             mean = _per_channel(stored.mean if settings.mean is None else settings.mean, channels, "mean")
             std = _per_channel(stored.std if settings.std is None else settings.std, channels, "std")
         white = 255 if stored.train.images.dtype == np.uint8 else 1
+        if white == 255 and not all(0 <= value <= 1 for value in mean):
+            raise InputError(
+                f"data.mean = {settings.mean} should be on the [0, 1] scale; divide it and data.std by 255"
+            )
         offset, scale = [white * value for value in mean], [white * value for value in std]
         self.batcher = Batcher(self.input_shape, offset, scale, settings.augment, settings.pad_mode)
 

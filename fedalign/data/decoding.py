@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ PIECE_VALUES = 2**20
 def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: Path) -> None:
     """Fill the empty `folder`. `location` names the data set in errors."""
     writer = _Writer(decoded, resize, folder)
-    labels = {"train": writer.write("train", decoded.train), "test": writer.write("test", decoded.test)}
+    with _progress(decoded.examples) as counted:
+        labels = {"train": writer.write("train", counted(decoded.train))}
+        labels["test"] = writer.write("test", counted(decoded.test))
     for split, found in labels.items():
         if not len(found):
             raise InputError(f"{location} holds no {split} examples")
@@ -41,6 +44,25 @@ def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: P
         "digest": writer.digest.hexdigest(),
     }
     _write(folder / "about.json", [json.dumps(about).encode()])
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk]]]:
+    """A bar on a terminal, for sources of image files, which can take minutes. No thread: the caller may fork."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not (total and console.is_terminal)
+    with Progress(console=console, transient=True, auto_refresh=False, disable=hidden) as progress:
+        bar = progress.add_task("Decoding images, once", total=total)
+
+        def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+            for chunk in chunks:
+                yield chunk
+                progress.update(bar, advance=len(chunk.images), refresh=True)
+
+        yield counted
 
 
 class _Writer:

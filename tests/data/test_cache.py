@@ -75,6 +75,16 @@ def test_simultaneous_runs_build_once(tmp_path, builds):
     assert len(builds) == 1
 
 
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_decoding_shows_progress_only_on_a_terminal(tmp_path, monkeypatch, capsys, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    load("folder", layouts.class_folders(tmp_path))
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert "Decoding images" in printed.err if terminal == "1" else not printed.err
+
+
 def test_an_unwritable_cache_names_the_variable(tmp_path, monkeypatch):
     path = npz(tmp_path / "a.npz")
     monkeypatch.setenv("FEDALIGN_CACHE", str(path))

@@ -76,6 +76,7 @@ def test_the_fingerprint_follows_the_selection_alone():
         ({"validation": 200}, "leaves none"),
         ({"validation": 2.5}, "whole count"),
         ({"mean": [0.1, 0.2]}, "data.mean has 2 values"),
+        ({"mean": [125.3, 123.0, 113.9]}, "divide it and data.std by 255"),
         ({"std": []}, "data.std has 0 values"),
         ({"classes": ["c1", "cc2"]}, "did you mean 'c2'"),
         ({"classes": [0, 4]}, "numbered 0 to 3"),

@@ -1,6 +1,7 @@
 """Barriers between MNIST MLPs from different initialisations, under each alignment method."""
 
 import itertools
+from dataclasses import replace
 
 from benchmarks.fusion.training import WIDE_MLP, header, parser, row, spread
 from fedalign.fusion import align, path_curve
@@ -9,9 +10,11 @@ from fedalign.fusion import align, path_curve
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--align", nargs="+", default=["none", "weight", "activation"])
+    arguments.add_argument("--epochs", type=int, default=WIDE_MLP.epochs)
     options = arguments.parse_args()
-    model, states = WIDE_MLP.build(), [WIDE_MLP.trained(seed, options.models) for seed in range(3)]
-    test, calibration = WIDE_MLP.batches("test"), WIDE_MLP.batches("train", 1_000)
+    recipe = replace(WIDE_MLP, epochs=options.epochs)
+    model, states = recipe.build(), [recipe.trained(seed, options.models) for seed in range(3)]
+    test, calibration = recipe.batches("test"), recipe.batches("train", 1_000)
     header("Alignment", "Test-loss barrier", "Largest", "Ends, %", "Midpoint, %", "Sweeps")
     for method in options.align:
         curves, sweeps = [], []

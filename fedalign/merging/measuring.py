@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_plane, path_curve, path_ensemble
+from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_plane, merge, path_curve, path_ensemble
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.landscape import layer_tensors
 from fedalign.merging.results import ALIGNED, AS_GIVEN, REPAIRED, Details, Pair, Study
@@ -77,11 +77,12 @@ def measure_details(bench: Workbench, terminal: Terminal, study: Study) -> Detai
             stage: layer_barriers(model, start, end, batches, calibration=calibration) for stage, end in ends.items()
         }
         plane = loss_plane(model, corners, batches, points=PLANE_POINTS, calibration=calibration)
-    examples = bench.batches(study.split, study.examples)
+    examples, calibration = bench.batches(study.split, study.examples), bench.calibration()
+    calibrated = [merge(model, [state], calibration=calibration) for state in (start, given)]
     ensembles = {
-        "The two ends": ensemble(model, [start, given], examples),
+        "The two ends": ensemble(model, calibrated, examples),
         "The ends and the points between": path_ensemble(
-            model, start, aligned, examples, calibration=bench.calibration(), repair=study.repair
+            model, start, aligned, examples, calibration=calibration, repair=study.repair
         ),
     }
     return Details(count, layers, plane, labels, ensembles)

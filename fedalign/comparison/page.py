@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.tables import make_tables
+from fedalign.comparison.tables import Table, make_tables
 from fedalign.report.chart import GREY, Chart, colour
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
@@ -32,11 +32,11 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
         "95% interval leaves out zero.",
     )
-    for position, table in enumerate(make_tables(comparison)):
-        page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
-        if position == 0 and (chart := _differences(comparison)):
-            charts["differences"] = chart
-            page.chart(chart)
+    accuracy, *details = make_tables(comparison)
+    _add_table(page, accuracy)
+    if chart := _differences(comparison):
+        charts["differences"] = chart
+        page.chart(chart)
     groups = comparison.groups()
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
         bands = "Lines are means over the seeds, and bands reach from the lowest seed to the highest."
@@ -46,6 +46,9 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
             page.chart(chart)
     if len(groups) > MAX_GROUPS_DRAWN or any(len(arms) > MAX_ARMS_DRAWN for arms in groups.values()):
         page.text(f"Curves show the first {MAX_GROUPS_DRAWN} settings and {MAX_ARMS_DRAWN} arms; the tables hold all.")
+    page.section("Details")
+    for table in details:
+        _add_table(page, table)
     if finished:
         add_settings(page, [arm.row.label for arm in finished], configs)
     folders = [
@@ -53,9 +56,13 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         for arm in comparison.arms
         for seed, outcome in zip(plan.seeds, arm.outcomes, strict=False)
     ]
-    caption = "Each is a run folder; `fedalign report` draws one in full."
+    caption = "Each is a run folder; “fedalign report” draws one in full."
     page.table(["Arm", "Folder", "Seed", "Status"], folders, caption, title="Runs", text_columns=4, folded=True)
     return page, charts
+
+
+def _add_table(page: Page, table: Table) -> None:
+    page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
 
 
 def _curves(arms: Sequence[ArmResult]) -> dict[str, Chart]:

@@ -50,7 +50,7 @@ def make_plan(
     arms = _add_tuning(arms, tune, notes)
     for arm in arms:
         notes += [f"{arm.label} keeps its own {key}, whatever --set says." for key in arm.settings if key in overridden]
-    count = grid_size(groups) * sum(seeds + (grid_size(arm.tune) * tune_seeds if arm.tune else 0) for arm in arms)
+    count = grid_size(groups) * sum(grid_size(arm.tune) * (seeds + (tune_seeds if arm.tune else 0)) for arm in arms)
     _check_size(count)
     baseline_arm = _find_baseline(arms, baseline)
     plan = Plan(
@@ -91,7 +91,7 @@ def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int, target: 
 
 def _check_size(count: int) -> None:
     if count > MAX_CELLS:
-        raise InputError(f"this comparison needs {count:,} runs or more, and the limit is {MAX_CELLS:,}")
+        raise InputError(f"arms × candidates × seeds come to {count:,} cells or more, and the limit is {MAX_CELLS:,}")
 
 
 def _config_arms(config: Config, vary: Grid, notes: list[str]) -> list[_Arm]:

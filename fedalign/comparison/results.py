@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedalign.comparison.folder import read_plan
-from fedalign.comparison.measures import Window, measure
+from fedalign.comparison.measures import measure
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Plan, Row
 from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
 from fedalign.comparison.tuning import Tuning, choose
 from fedalign.report.text import show
+from fedalign.report.window import Window
 from fedalign.runs.record import Run
 
 
@@ -96,6 +97,8 @@ class Comparison:
             for seed, outcome in zip(self.plan.seeds, arm.outcomes, strict=False):
                 if outcome.error:
                     warnings.append(f"{label}, seed {seed}, {outcome.status}: {outcome.error}")
+            if rejected := sum(len(line.get("rejected") or []) for run in arm.runs for line in run.metrics):
+                warnings.append(f"{label}: the averages leave out replies that were rejected, {rejected:,} in all.")
             failed = [
                 name for trial in arm.tuning.trials for name in trial.candidate.tuning if name in self.plan.failures
             ]

@@ -16,7 +16,7 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     import torch
 
     has_gpu = torch.cuda.is_available()
-    pool = Pool(fork=sys.platform == "linux" and not has_gpu)
+    pool = Pool(fork=_can_fork(has_gpu))
     crashed: set[str] = set()
     try:
         waiting, undecided = _waiting(plan, outcomes)
@@ -68,6 +68,11 @@ def _waiting(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
     undecided = sum(any(trial.status == "unfinished" for trial in choice.trials) for choice in choices)
     names = [name for name in dict.fromkeys(tuning + reported) if outcomes[name].status == "unfinished"]
     return names, undecided * len(plan.seeds)
+
+
+def _can_fork(has_gpu: bool) -> bool:
+    """Forking spares each worker its imports, but CUDA does not survive it."""
+    return sys.platform == "linux" and not has_gpu
 
 
 def _needs_the_machine(config: Config, has_gpu: bool) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.statistics import Difference
+from fedalign.report.series import last_row_with
 from fedalign.report.text import MISSING, counted, decimal, describe, duration, percent, size
 
 PARTIAL = "†"
@@ -27,8 +28,8 @@ class _Column:
 
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
-    first_half = _tasks if comparison.window.tasks else _cost
-    builders = (_accuracy, first_half, _fusion, _pairs, _aligned, _diagnostics, _tuning)
+    course = _tasks if comparison.window.tasks else _cost
+    builders = (_accuracy, course, _fusion, _pairs, _aligned, _diagnostics, _tuning)
     tables = [build(comparison) for build in builders]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
@@ -100,6 +101,9 @@ def _pairs(comparison: Comparison) -> Table:
         _share("Midpoint accuracy", "pair_midpoint_accuracy"),
     ]
     caption = "In the last round, on the line between two clients. A barrier is never negative; the gap is signed."
+    barriers = [last_row_with(run, "barrier").get("barrier") or {} for arm in comparison.arms for run in arm.runs]
+    if any(barrier.get("batchnorm") == "re-estimated" for barrier in barriers):
+        caption += " BatchNorm statistics are re-estimated at every point."
     return _table(comparison, "Barrier between pairs of clients", columns, caption)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from fedalign.comparison.measures import Window
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Row
+from fedalign.report.window import Window
 from fedalign.runs.record import Run
 
 

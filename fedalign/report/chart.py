@@ -41,6 +41,7 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "xtick.color": GREY,
     "ytick.color": GREY,
+    "ytick.left": False,
 }
 
 Values = Sequence[float | None] | np.ndarray
@@ -131,7 +132,11 @@ class Chart:
             self.keys.append(Key(label, colour, dash))
 
     def zero_line(self) -> None:
+        """Call it after drawing the data."""
         self.axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
+        # Around nothing but zeros, Matplotlib would show values below zero that cannot occur.
+        if abs(self.axes.dataLim.intervaly).max() < 1e-9:
+            self.axes.set_ylim(-0.002, 0.05)
 
     def svg(self) -> bytes:
         """The plot without its legend, which the page sets as text so that long labels wrap."""

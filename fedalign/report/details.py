@@ -89,11 +89,11 @@ def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
             "One dot for each measurement, darker for later ones. If the error rises as the rank falls, lost rank "
             "goes with lost plasticity; that does not show which is the cause."
         )
-        chart = Chart(f"{name} against the error", caption, name, "Error", percent=True)
+        chart = Chart(f"{name} against the error", caption, name, "Error", percent=True, whole_x=True)
         for index, (pairs, label) in enumerate(zip(points, labels, strict=True)):
             if pairs:
                 ranks, errors = zip(*pairs[:: -(-len(pairs) // _MAX_POINTS)], strict=True)
-                shades = np.linspace(1, 0.2, len(ranks))[::-1]
+                shades = np.linspace(1, 0.3, len(ranks))[::-1]
                 chart.axes.scatter(ranks, errors, s=16, color=colour(index), alpha=shades, linewidths=0)
                 if len(runs) > 1:
                     chart.key(label, colour(index))

@@ -10,6 +10,7 @@ from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
 from fedalign.runs.record import Run
 
 MAX_POINTS = 1_000
+_PER_TASK = {"end": "Taken at each task's end.", "sum": "Summed over each task.", "mean": "Averaged within each task."}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ PANELS = (
           "The global model's accuracy, before any reset. Higher is better.",
           percent=True, per_task="end", compared=True),
     Panel("loss", "Accuracy", "Loss", "Loss", {"loss": "test", "train_loss": "clients' training"},
-          "A test loss that rises while the training loss falls means that clients overfit their own data.",
+          "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
           compared=True),
     Panel("online-accuracy", "Tasks", "Online accuracy", "Accuracy", {"online_accuracy": ""},
           "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
@@ -56,10 +57,10 @@ PANELS = (
           {"barrier.fusion.accuracy": ""},
           "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
           percent=True, signed=True),
-    Panel("client-accuracy", "Barriers", "The clients' own accuracy", "Accuracy",
-          {"barrier.clients.accuracy": "clients", "barrier.mean_model.accuracy": "their average",
+    Panel("client-accuracy", "Barriers", "Accuracy on the barrier's examples", "Accuracy",
+          {"barrier.clients.accuracy": "clients' own", "barrier.mean_model.accuracy": "their average",
            "barrier.global_model.accuracy": "global model"},
-          "Clients' models after local training, on the barrier's examples. Where they are poor, a negative fusion "
+          "Clients are scored after their local training. Where their own accuracy is poor, a negative fusion "
           "barrier says little about alignment.",
           percent=True, compared=True),
     Panel("client-distance", "Barriers", "The clients' distance from the global model", "Distance",
@@ -104,7 +105,7 @@ PANELS = (
     Panel("units-reset", "Diagnostics", "Units reset", "Units", {"units_reset": ""},
           "How many units the resets acted on.", signed=True, per_task="sum", compared=True),
     Panel("loss-jump", "Diagnostics", "Loss jump at a reset", "Loss after − before", {"reset.loss_jump": ""},
-          "What a reset costs at once. Zero means that it left the model's function as it was.", signed=True),
+          "What a reset costs at once. Zero means that it left the loss as it was.", signed=True),
 )  # fmt: skip
 
 
@@ -130,7 +131,7 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         return None
     caption = panel.caption
     if tasks:
-        caption += {"end": " Taken at each task's end.", "sum": " Summed over each task.", "mean": ""}[panel.per_task]
+        caption += f" {_PER_TASK[panel.per_task]}"
     if any(len(run) > MAX_POINTS for values in lines.values() for runs in values for run in runs):
         caption += f" Neighbouring points are averaged, to draw at most {MAX_POINTS:,}."
     chart = Chart(panel.title, caption, "Task" if tasks else "Round", panel.ylabel, percent=panel.percent, whole_x=True)
@@ -138,7 +139,7 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     for position, (name, values) in enumerate(lines.items()):
         for index, (entry, runs) in enumerate(zip(series, values, strict=True)):
             if alone:
-                _draw(chart, runs, name or None, colour(position), "solid")
+                _draw(chart, runs, name or None, colour(position), DASHES[position])
             else:
                 style = DASHES[position] if position else dash(index)
                 _draw(chart, runs, None, colour(index), style)

@@ -13,6 +13,7 @@ from fedalign.report.partition import add_partition
 from fedalign.report.series import by_round, bytes_sent, last_row_with, latest, lookup
 from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import MISSING, counted, decimal, duration, percent, show, size
+from fedalign.report.window import Window
 from fedalign.runs.record import PARTITION_FILE, Run
 
 _LISTED = 12
@@ -66,22 +67,32 @@ def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
             state = "is unfinished" if status == "running" else "was interrupted" if status == "interrupted" else status
             subject = "This run" if len(runs) == 1 else label
             page.warning(f"{subject} {state}, with {len(run.metrics):,} of {run.config.rounds:,} rounds done.{cause}")
-    facts = [_facts(run) for run in runs]
+    window = Window.common_to(runs)
+    facts = [_facts(run, window) for run in runs]
     names = [name for name in facts[0] if any(entry[name] != MISSING for entry in facts)]
     if len(runs) == 1:
         page.facts({name: facts[0][name] for name in names})
         return
     rows = [[label, *(entry[name] for name in names)] for label, entry in zip(labels, facts, strict=True)]
-    caption = "Single runs differ by chance too. `fedalign compare` repeats them over seeds and gives intervals."
+    caption = "Single runs differ by chance too; “fedalign compare” repeats them over seeds and gives intervals."
     page.table(["Run", *names], rows, caption)
 
 
-def _facts(run: Run) -> dict[str, str]:
+def _facts(run: Run, window: Window) -> dict[str, str]:
+    if window.tasks:
+        scores = {
+            window.name("first").capitalize(): window.first(run),
+            window.name().capitalize(): window.last(run),
+            "Dead units": latest(run, "diagnostics.dead"),
+        }
+    else:
+        scores = {
+            "Accuracy": lookup(run.metrics[-1], "accuracy") if run.metrics else None,
+            "Last 5 rounds": lookup(run.summary, "accuracy_last5"),
+            "Best round": max(by_round(run, "accuracy").values(), default=None),
+        }
     parameters = lookup(run.summary, "parameters")
-    return {
-        "Accuracy, last round": percent(lookup(run.metrics[-1], "accuracy") if run.metrics else None),
-        "Mean of last 5 rounds": percent(lookup(run.summary, "accuracy_last5")),
-        "Best round": percent(max(by_round(run, "accuracy").values(), default=None)),
+    return {name: percent(score) for name, score in scores.items()} | {
         "Parameters": MISSING if parameters is None else f"{parameters:,}",
         "Sent": size(bytes_sent(run)),
         "Time": duration(lookup(run.summary, "seconds")),

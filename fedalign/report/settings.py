@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedalign.config import Config
-from fedalign.config.identity import _unused_prefixes
+from fedalign.config.identity import unused_prefixes
 from fedalign.report.page import Page
 from fedalign.report.text import counted, describe, flat_settings, show
 from fedalign.runs.record import Run
@@ -21,7 +21,7 @@ def differing(configs: Sequence[Config]) -> list[dict[str, Any]]:
 
 
 def _used(config: Config) -> dict[str, Any]:
-    unused = tuple(_unused_prefixes(config))
+    unused = tuple(unused_prefixes(config))
     return {key: value for key, value in flat_settings(config).items() if not key.startswith(unused)}
 
 

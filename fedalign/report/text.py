@@ -50,6 +50,8 @@ def show(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, list):
         return "+".join(map(show, value)) or "[]"
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
     return "unset" if value is None else str(value)
 
 

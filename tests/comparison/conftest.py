@@ -1,0 +1,57 @@
+import sys
+
+import pytest
+import torch
+
+from fedalign.comparison import compare
+from fedalign.data import load_data
+from fedalign.errors import DivergedError
+from tests.report.folders import write_run
+
+TINY = {
+    "rounds": 5,
+    "data": {"name": "fashion-mnist-sample", "train_size": 120, "test_size": 60},
+    "partition": {"name": "iid", "clients": 2},
+    "model": {"name": "mlp", "width": 8},
+    "client": {"epochs": 1},
+    "barrier": {"every": 0},
+    "engine": {"workers": 2},
+}
+
+
+class Scripted:
+    """Runs comparisons in the real pool, with training replaced by `script(config)`: metrics, or None to diverge."""
+
+    def __init__(self, folder, monkeypatch):
+        self.out, self._log = folder / "out", folder / "trained"
+        self._log.touch()
+        self._monkeypatch = monkeypatch
+        monkeypatch.setattr("fedalign.comparison.launch.write_results", lambda comparison: None)
+
+    def __call__(self, script, config=TINY, overrides=(), **options):
+        def run(config, *, out, resume):
+            with self._log.open("a") as log:
+                log.write(f"{out.name} {config.engine.workers}\n")
+            metrics, fingerprint = script(config), load_data(config.data).fingerprint
+            if metrics is None:
+                write_run(out, config, status="diverged", error="round 2 is not finite")
+                raise DivergedError
+            write_run(out, config, metrics, data_fingerprint=fingerprint)
+
+        self._monkeypatch.setattr("fedalign.engines.launch.run", run)
+        return compare(config, overrides, out=self.out, **options)
+
+    def trained(self):
+        """Each training so far, as [cell, workers]."""
+        return [line.split() for line in self._log.read_text().splitlines()]
+
+
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    if sys.platform != "linux" or torch.cuda.is_available():
+        pytest.skip("a script reaches the workers only through fork")
+    return Scripted(tmp_path, monkeypatch)
+
+
+def flat(accuracy, **others):
+    return [{"accuracy": accuracy} | others] * 5

@@ -1,0 +1,169 @@
+"""The runner and its results, with scripted figures in place of training."""
+
+import csv
+import os
+
+import pytest
+
+from fedalign.comparison import load_comparison
+from fedalign.comparison.export import write_results
+from fedalign.comparison.folder import claim
+from fedalign.comparison.tables import make_tables
+from fedalign.comparison.terminal import print_comparison
+from fedalign.errors import InputError, RunError
+from tests.comparison.conftest import TINY, flat
+from tests.report.folders import HOSTILE, Parsed, barrier, tasks
+
+STRATEGIES = {"strategy": ["fedavg", "fedpfn", "fedpnu"]}
+
+
+def tables(comparison):
+    return {t.title: [dict(zip(t.header, row, strict=True)) for row in t.rows] for t in make_tables(comparison)}
+
+
+def by_strategy(config):
+    """Seeds differ far more than arms do, so only a paired test finds FedPFN's gain."""
+    gains = {"fedavg": (0, 0, 0), "fedpfn": (0.019, 0.02, 0.021), "fedpnu": (-0.02, 0.05, 0)}
+    return flat(0.3 + 0.2 * config.seed + gains[config.strategy.name][config.seed])
+
+
+def test_differences_are_paired_and_more_seeds_reuse_finished_cells(scripted):
+    first = scripted(by_strategy, vary=STRATEGIES, seeds=1)
+    assert [arm.verdict() for arm in first.arms] == ["baseline", "no claim: one seed", "no claim: one seed"]
+    rows = tables(scripted(by_strategy, vary=STRATEGIES, seeds=3))["Accuracy"]
+    assert [row["Verdict"] for row in rows] == ["baseline", "higher", "no clear difference"]
+    assert (rows[1]["Accuracy, last 5 rounds (%)"], rows[1]["Difference"]) == ("52.0 ± 20.1", "+2.0 [+1.8, +2.2]")
+    assert len(scripted.trained()) == len({name for name, _ in scripted.trained()}) == 9
+
+
+def test_a_diverged_seed_is_shown_and_blocks_any_claim(scripted):
+    def script(config):
+        return None if (config.strategy.name, config.seed) == ("fedpfn", 0) else by_strategy(config)
+
+    scripted(script, vary=STRATEGIES)
+    comparison = scripted(script, vary=STRATEGIES)
+    row = tables(comparison)["Accuracy"][1]
+    assert (row["Verdict"], row["Difference"]) == ("1 of 3 diverged", "–")
+    assert row["Accuracy, last 5 rounds (%)"].endswith("†")
+    assert comparison.warnings() == ["fedpfn, seed 0, diverged: round 2 is not finite"]
+    assert len(scripted.trained()) == 9
+
+
+def test_tuning_goes_by_validation_and_warns_at_the_edge(scripted):
+    def script(config):
+        rate, name = config.client.lr, config.strategy.name
+        best = {"fedavg": 0.2, "fedpfn": 0.1}.get(name)
+        # The test set always prefers the highest rate.
+        return best and flat(rate, validation_accuracy=1 - abs(rate - best))
+
+    comparison = scripted(script, vary=STRATEGIES, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1)
+    assert [[run.config.client.lr for run in arm.runs] for arm in comparison.arms] == [[0.2], [0.1], []]
+    assert comparison.arms[2].verdict() == "every candidate diverged"
+    assert comparison.warnings() == [
+        "fedpfn: the best client.lr, 0.1, is the lowest tried; widen the grid.",
+        "fedpnu: every candidate diverged, so it has no result.",
+    ]
+
+
+def test_a_stream_is_judged_at_the_ends_of_its_first_and_last_ten_tasks(scripted):
+    def script(config):
+        accuracies = [0.9] * 10 + [0.1] * 3 + [0.7] * 5 + [0.8] * 5
+        return tasks(accuracies, earlier_accuracy=0.4, diagnostics={"dead": 0.3})
+
+    row = tables(scripted(script, overrides=["stream=permuted"], seeds=1))["Tasks"][0]
+    columns = ("First 10 tasks (%)", "Last 10 tasks (%)", "Earlier tasks (%)", "Dead units (%)")
+    assert [row[column] for column in columns] == ["90.0", "75.0", "40.0", "30.0"]
+
+
+def test_best_round_target_and_bytes(scripted):
+    def script(config):
+        accuracies = [0.1, 0.2, 0.6 if config.seed == 0 else 0.3, 0.4, 0.4]
+        return [{"accuracy": accuracy, "bytes_up": 100, "bytes_down": 300} for accuracy in accuracies]
+
+    row = tables(scripted(script, seeds=2, target=0.5))["Speed and cost"][0]
+    assert row["Accuracy, best round (%)"] == "50.0 ± 14.1"
+    assert (row["Rounds to target"], row["Sent"]) == ("3 (1 of 2 seeds)", "2 kB")
+
+
+@pytest.mark.parametrize(("cap", "seeds", "workers"), [(4, 2, "22"), (2, 3, "000"), (1, 1, "0")])
+def test_spare_cores_go_to_the_cells(scripted, cap, seeds, workers):
+    scripted(by_strategy, overrides={"engine.workers": cap}, seeds=seeds)
+    given = "".join(count for _, count in scripted.trained())
+    # A last cell gets both cores if the two before it end together.
+    assert given == workers or (cap, given) == (2, "002")
+
+
+def test_one_core_means_one_long_lived_process(scripted):
+    comparison = scripted(lambda config: flat(0.5, process=os.getpid()), overrides={"engine.workers": 1})
+    assert len({run.metrics[0]["process"] for run in comparison.arms[0].runs}) == 1
+
+
+def test_failed_and_crashed_cells_are_passed_and_tried_again_next_time(scripted):
+    def script(config):
+        if config.strategy.name == "fedpfn":
+            raise RunError("too few replies")
+        return os._exit(7) if config.strategy.name == "fedpnu" else flat(0.5)
+
+    comparison = scripted(script, vary=STRATEGIES, seeds=1)
+    assert [arm.verdict() for arm in comparison.arms] == ["baseline", "failed", "failed"]
+    assert "too few replies" in comparison.warnings()[0]
+    assert "died with status 7" in comparison.warnings()[1]
+    assert len(scripted.trained()) == 4
+    assert not scripted(by_strategy, vary=STRATEGIES, seeds=1).warnings()
+
+
+def test_a_cell_that_cannot_run_stops_everything_before_training(scripted):
+    with pytest.raises(InputError, match=r"partition\.clients=500"):
+        scripted(by_strategy, vary={"partition.clients": [2, 500]})
+    assert not scripted.out.exists()
+
+
+def test_cells_trained_on_other_data_are_not_reused(scripted):
+    summary = scripted(by_strategy, seeds=1).arms[0].runs[0].path / "summary.json"
+    summary.write_text(summary.read_text().replace('"data_fingerprint": "', '"data_fingerprint": "0'))
+    with pytest.raises(InputError, match="other data"):
+        scripted(by_strategy, seeds=1)
+
+
+@pytest.mark.parametrize("name", ["table.md", "comparison.json"])
+def test_another_folder_is_never_adopted(scripted, name):
+    scripted.out.mkdir()
+    (scripted.out / name).write_text("{}")
+    with pytest.raises(InputError, match=r"not a comparison's|not written by"):
+        scripted(by_strategy)
+    assert [(file.name, file.read_text()) for file in scripted.out.iterdir()] == [(name, "{}")]
+
+
+def test_a_folder_has_one_writer(scripted, monkeypatch):
+    monkeypatch.setattr("fedalign.comparison.folder._LOCK_SECONDS", 0)
+    with claim(scripted.out), pytest.raises(InputError, match="in use"):
+        scripted(by_strategy)
+
+
+def test_every_output_keeps_labels_as_text(scripted, capsys):
+    labels = ["=1+1", f"[bold]{HOSTILE}"]
+    arms = [
+        {"label": label, "set": {"strategy": name}} for label, name in zip(labels, ("fedavg", "fedpfn"), strict=True)
+    ]
+    measured = barrier(aligned={"loss": 0.0625, "sweeps": 4})
+    scripted(lambda config: [line | {"barrier": measured} for line in by_strategy(config)], TINY | {"arm": arms})
+    plots = scripted.out / "plots"
+    plots.mkdir()
+    for name in ("accuracy-2.pdf", "mine.pdf"):
+        (plots / name).touch()
+    comparison = load_comparison(scripted.out)
+    write_results(comparison)
+    page = Parsed((scripted.out / "report.html").read_text("utf-8"))
+    assert labels[1] in page.texts
+    assert "script" not in page.tags
+    with (scripted.out / "table.csv").open(encoding="utf-8") as file:
+        first, second = csv.DictReader(file)
+    assert (first["arm"], second["aligned_sweeps"], second["pair_loss_barrier"]) == ("'=1+1", "4.0", "0.125")
+    assert float(second["accuracy_difference"]) == pytest.approx(0.02)
+    names = {plot.stem for plot in plots.iterdir()}
+    assert {"accuracy", "differences", "mine"} <= names
+    assert "accuracy-2" not in names
+    print_comparison(comparison)
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 100
+    assert any("[bold]" in line and "+2.0 [+1.8, +2.2]" in line for line in lines)

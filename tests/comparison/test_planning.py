@@ -1,0 +1,105 @@
+import pytest
+
+from fedalign.comparison.grid import read_grid
+from fedalign.comparison.planning import make_plan
+from fedalign.config import load_config
+from fedalign.errors import InputError
+
+ARMS = [
+    {"label": "Plain", "set": {"strategy": "fedavg"}},
+    {"label": "Slow", "set": {"strategy": "fedavg", "client.lr": 0.001}},
+    {"label": "Masked", "set": {"strategy": "fedpfn"}, "tune": {"strategy.mask_ratio": [0.2, 0.4]}},
+]
+
+
+def plan(vary=(), tune=(), arms=(), **options):
+    defaults = {"name": "", "seeds": 2, "tune_seeds": 1, "baseline": None, "target": None, "overridden": set()}
+    config = load_config({"arm": list(arms)})
+    return make_plan(config, vary=read_grid(vary, "--vary"), tune=read_grid(tune, "--tune"), **defaults | options)
+
+
+def rows(plan):
+    return [(row.group, row.arm, row.baseline) for row in plan.rows]
+
+
+def test_values_split_only_at_top_level_commas():
+    grid = read_grid(["reset=none,[snr,redo]", "client.LR= 1e-3, 0.1,", "data.root='a,b',bob's,c"], "--vary")
+    assert grid == {
+        "reset.name": ["none", ["snr", "redo"]],
+        "client.lr": [0.001, 0.1],
+        "data.root": ["a,b", "bob's", "c"],
+    }
+
+
+def test_strategies_are_the_arms_and_other_keys_the_groups():
+    made, _ = plan(["partition.alpha=0.5,0.1", "strategy=FedAvg,fedpfn,fedavg"])
+    assert rows(made) == [
+        ("partition.alpha=0.5", "fedavg", True),
+        ("partition.alpha=0.5", "fedpfn", False),
+        ("partition.alpha=0.1", "fedavg", True),
+        ("partition.alpha=0.1", "fedpfn", False),
+    ]
+
+
+@pytest.mark.parametrize("baseline", ["0.1", "alpha=0.1", "partition.alpha=0.1"])
+def test_a_baseline_chooses_the_key_that_gives_the_arms(baseline):
+    made, _ = plan(["strategy=fedavg", "partition.alpha=0.5,0.1"], baseline=baseline)
+    assert rows(made) == [("fedavg", "partition.alpha=0.5", False), ("fedavg", "partition.alpha=0.1", True)]
+
+
+def test_cells_that_differ_only_in_unused_settings_are_one():
+    made, cells = plan(["strategy=fedavg,fedpfn", "strategy.mask_ratio=0.1,0.2,0.3"])
+    assert (len(made.rows), len(cells)) == (6, (1 + 3) * 2)
+    made, _ = plan(["strategy=fedavg"], ["strategy.mask_ratio=0.1,0.2"])
+    assert [(candidate.values, candidate.tuning) for candidate in made.rows[0].candidates] == [({}, [])]
+
+
+def test_cell_names_are_stable_across_releases():
+    assert plan(["strategy=fedavg"])[0].rows[0].candidates[0].reported == ["36029c9802e7-seed0", "36029c9802e7-seed1"]
+
+
+def test_vary_crosses_the_arms_unless_they_set_its_key():
+    assert len(plan(["partition.alpha=0.5,0.1"], arms=ARMS)[0].rows) == 6
+    made, _ = plan(["strategy=fedavg,fedpnu"], arms=ARMS)
+    assert [row.arm for row in made.rows] == ["fedavg", "fedpnu"]
+    assert "arms are not used" in made.notes[0]
+
+
+def test_tuning_uses_other_seeds_and_a_validation_split_and_spares_an_arms_own_value():
+    made, cells = plan(tune=["client.lr=0.1,0.2"], arms=ARMS, tune_seeds=2)
+    assert [len(row.candidates) for row in made.rows] == [2, 1, 4]
+    candidate = made.rows[0].candidates[1]
+    settings = [
+        (cells[name].seed, cells[name].data.validation, cells[name].client.lr)
+        for name in candidate.tuning + candidate.reported
+    ]
+    assert settings == [(1000, 0.1, 0.2), (1001, 0.1, 0.2), (0, 0, 0.2), (1, 0, 0.2)]
+    assert made.notes == ["Slow sets client.lr itself, so it is not tuned on it."]
+
+
+MANY = ",".join(map(str, range(1, 1_000)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"vary": ["client.lr"]}, "expects KEY=A,B"),
+        ({"vary": ["client.lr="]}, "no values"),
+        ({"vary": ["client.lr=0.1,-1"]}, "client.lr = -1"),
+        ({"vary": ["client.rl=1"]}, "unknown key"),
+        ({"vary": ["seed=1,2"]}, "use --seeds"),
+        ({"vary": ["rounds=1", "rounds=2"]}, "twice"),
+        ({"vary": ["rounds=1"], "tune": ["rounds=2"]}, "both --vary and --tune"),
+        ({"vary": [f"rounds={MANY}", f"client.epochs={MANY}"]}, "the limit is 10,000"),
+        ({"tune": [f"rounds={MANY}", f"client.epochs={MANY}"]}, "the limit is 10,000"),
+        ({"arms": ARMS, "baseline": "other"}, "names no arm; choose from 'Plain'"),
+        ({"arms": ARMS, "tune": ["strategy=fedavg,fedpnu"]}, "every arm sets"),
+        ({"arms": [ARMS[0], ARMS[0]]}, "two arms have the label"),
+        ({"arms": [{"label": "Bad", "set": {"rounds": 0}}]}, "Bad: rounds = 0"),
+        ({"seeds": 0}, "--seeds must be"),
+        ({"target": 55}, "as in 0.55"),
+    ],
+)
+def test_bad_requests_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        plan(**options)

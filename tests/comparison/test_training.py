@@ -1,0 +1,104 @@
+"""Comparisons that really train."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import tomli_w
+import torch
+
+import fedalign
+from fedalign.cli import main
+from fedalign.comparison import compare, load_comparison
+from fedalign.report.chart import Chart
+from tests.comparison.conftest import TINY
+
+
+@pytest.fixture(autouse=True)
+def undrawn(monkeypatch):
+    monkeypatch.setattr(Chart, "svg", lambda chart: b"")
+    monkeypatch.setattr(Chart, "write_pdf", lambda chart, path: None)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_demo_runs_twice_and_trains_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = ["rounds=1", "data.train_size=200", "data.test_size=50", "model.width=8", "barrier.every=0"]
+    outputs = []
+    for _ in range(2):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(["demo", *(word for setting in small for word in ("--set", setting))])
+        outputs.append(capsys.readouterr())
+    assert outputs[0].out == outputs[1].out
+    assert [output.err.count("done in") for output in outputs] == [4, 0]
+    assert "FedPNU" in outputs[0].out
+    assert (tmp_path / outputs[0].out.split()[-1]).is_file()
+
+
+def test_spawned_workers_give_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedalign.comparison.schedule._can_fork", lambda has_gpu: False)
+    cell = compare(TINY, ["engine.workers=1"], seeds=1, out=tmp_path / "out").arms[0].runs[0]
+    alone = fedalign.run(TINY, ["engine.workers=0", "output.report=false"], out=tmp_path / "alone")
+    assert cell.model_path.read_bytes() == alone.model_path.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks the command")
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_comparison_leaves_no_worker_and_resumes_to_the_same_models(tmp_path, monkeypatch, stop):
+    from fedalign.runs.folder import RunFolder
+
+    config, out = tmp_path / "tiny.toml", tmp_path / "my runs"
+    config.write_text(tomli_w.dumps(TINY | {"output": {"checkpoint_seconds": 0}}))
+    arguments = ["compare", str(config), "--seeds", "2", "--out", str(out)]
+    log = RunFolder.log
+
+    def hang_in_round_three(folder, line):
+        log(folder, line)
+        if line["round"] == 3:
+            (tmp_path / f"hung-{os.getpid()}").touch()
+            time.sleep(120)
+
+    def command():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.argv, sys.stderr = ["fedalign", *arguments], (tmp_path / "stderr").open("w", buffering=1)
+        monkeypatch.setattr(RunFolder, "log", hang_in_round_three)
+        main()
+
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("hung-*"))) == 2)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        process.join(60)
+    finally:
+        process.kill()
+    wait_until(lambda: all(map(is_gone, workers)))
+    if stop != signal.SIGKILL:
+        assert process.exitcode == 130
+        assert f"fedalign compare {config} --seeds 2 --out '{out}'" in (tmp_path / "stderr").read_text()
+    assert load_comparison(out).arms[0].verdict() == "unfinished"
+
+    resumed = compare(config, seeds=2, out=out).arms[0].runs[1]
+    alone = fedalign.run(config, ["seed=1", "engine.workers=0", "output.report=false"], out=tmp_path / "alone")
+    assert resumed.model_path.read_bytes() == alone.model_path.read_bytes()
+    assert [line["accuracy"] for line in resumed.metrics] == [line["accuracy"] for line in alone.metrics]

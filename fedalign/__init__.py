@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 __all__ = ["load_config", "load_run", "run"]
 
 _FUNCTIONS = {"load_config": "config", "load_run": "runs.record", "run": "engines.launch"}
-_PACKAGES = ("clients", "data", "diagnostics", "fusion", "models", "neurons", "resets", "strategies")
+_PACKAGES = ("clients", "comparison", "data", "diagnostics", "fusion", "models", "neurons", "resets", "strategies")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
 """The command line. Commands import PyTorch only when they run, so that help is instant."""
 
 import importlib.util
+import signal
 import sys
+import warnings
 from types import FrameType
 
 import typer
@@ -33,8 +35,7 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    import signal
-
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     # A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, _interrupt)
     try:

@@ -74,7 +74,8 @@ class Workbench:
 
     def _try_channels_last(self) -> bool:
         """Convolutions are about half as fast again this way, but a model that calls `view` cannot take it."""
-        if not any(isinstance(module, nn.Conv2d) for module in self.model.modules()):
+        convs = [module for module in self.model.modules() if isinstance(module, nn.Conv2d)]
+        if not convs or (self.device.type == "cpu" and any(map(_crashes_channels_last, convs))):
             return False
         self._lay_out(torch.channels_last)
         inputs = self.experiment.example_inputs(self.device).contiguous(memory_format=torch.channels_last)
@@ -90,6 +91,11 @@ class Workbench:
         for weight in self.model.parameters():
             if weight.dim() == 4:
                 weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
+
+
+def _crashes_channels_last(conv: nn.Conv2d) -> bool:
+    """PyTorch 2.14's CPU kernel for a strided 1×1 convolution corrupts memory with under a vector of channels."""
+    return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.in_channels // conv.groups < 16
 
 
 def workbench_for(message: Message, context: Context) -> Workbench:

@@ -19,7 +19,7 @@ def effective_settings(config: Config) -> dict[str, Any]:
     settings, defaults = all_settings(config), all_settings(Config())
     if config.strategy.name in ("fedprox", "scaffold", "feddyn"):
         settings |= {"strategy.name": "fedavg", "strategy.correction": config.strategy.chosen_correction}
-    unused = tuple(_unused_prefixes(config))
+    unused = tuple(unused_prefixes(config))
     return {
         key: value
         for key, value in sorted(settings.items())
@@ -35,7 +35,7 @@ def digest(settings: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
-def _unused_prefixes(config: Config) -> list[str]:
+def unused_prefixes(config: Config) -> list[str]:
     strategy, partition = config.strategy, config.partition.name
     used = {
         "data.root": config.data.name in ("folder", "npz"),

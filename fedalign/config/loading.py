@@ -39,10 +39,16 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
             raise InputError(f"{path}: {error}") from None
     if not isinstance(overrides, Mapping):
         overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
+    settings |= _settings(overrides, Path.cwd())
     try:
-        return Config.model_validate(nest(settings | _settings(overrides, Path.cwd())))
+        config = Config.model_validate(nest(settings))
     except ValidationError as error:
         raise InputError(_describe(error)) from None
+    if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
+        from fedalign.data.split_file import read_split_file
+
+        return load_config(config, {"partition.clients": len(read_split_file(Path(config.partition.file)))})
+    return config
 
 
 def dump_config(config: Config) -> str:

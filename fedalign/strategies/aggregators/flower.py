@@ -54,9 +54,10 @@ class FlowerAggregator(StoringAggregator):
     def combine(self, current: Round, store: ReplyStore) -> State:
         replies = []
         for index, (client, examples, metrics) in enumerate(store.replies):
-            arrays = ArrayRecord(
-                {name: _StoredArray(store, index, name, current.start[name]) for name in current.parameters}
-            )
+            # Entry by entry, since the record's constructor would read and copy each array.
+            arrays = ArrayRecord()
+            for name in current.parameters:
+                arrays[name] = _StoredArray(store, index, name, current.start[name])
             record = MetricRecord({**metrics, messages.EXAMPLES: examples})
             task = Message(RecordDict(), client + 1, "train")
             replies.append(Message(RecordDict({messages.ARRAYS: arrays, messages.METRICS: record}), reply_to=task))
@@ -97,6 +98,15 @@ class _StoredArray(Array):
     def __init__(self, store: ReplyStore, reply: int, name: str, like: torch.Tensor) -> None:
         super().__init__(like.numpy().dtype.name, tuple(like.shape), "numpy.ndarray", b"")
         self._address = store, reply, name
+
+    @property
+    def data(self) -> bytes:
+        return Array(self.numpy()).data
+
+    @data.setter
+    def data(self, value: bytes) -> None:
+        if value:
+            raise AttributeError("a stored reply cannot be changed in place; assign a new Array")
 
     def numpy(self) -> np.ndarray:
         store, reply, name = self._address

@@ -1,0 +1,74 @@
+"""docs/config.md, made from the schema: `python -m fedalign.config.reference > docs/config.md`."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import tomli_w
+from pydantic.fields import FieldInfo
+
+from fedalign.config.base import OneOf, Section
+from fedalign.config.keys import subsection
+from fedalign.config.schema import Arm, Config
+
+_INTRODUCTION = """\
+# Config reference
+
+<!-- Made from the schema by `make docs`; a test fails if it is stale. -->
+
+`CONFIG` is a TOML file, a run folder, or the name of a ready experiment (`fedalign list`). Every key has a default.
+The settings of a method that is not chosen stay valid and unused, so a swap is one key.
+
+- `--set KEY=VALUE` takes a TOML value, a bare word, or a list of bare words such as `[snr,head]`.
+- A table's name stands for its `name` key: `--set strategy=fedpnu`.
+- Keys and names may be in any case, with `-` or `_`: `mask-ratio`, `CIFAR-10`, `FedPFN`. Numbers may be quoted.
+- Paths may use `~` and `$VARIABLE`. A relative one starts at the config's folder, or with `--set` at the working
+  directory.
+- A config holds at most 1 MiB. A run whose copies of the model would not fit in memory is refused.
+- **A `package.module:name` path imports and runs that code.** Read a stranger's config before you run it.
+  A module in the working directory is found.
+"""
+_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def render() -> str:
+    tables = [*_tables(Config, ""), *_tables(Arm, "[arm]")]
+    return "\n".join([_INTRODUCTION, *tables])
+
+
+def _tables(section: type[Section], table: str) -> Iterator[str]:
+    inner = {name: found for name in section.model_fields if (found := subsection(section, name))}
+    rows = [_row(name, field) for name, field in section.model_fields.items() if name not in (*inner, "arm")]
+    heading = f"`[{table}]`" if table else "Top level"
+    yield "\n".join([f"## {heading}", "", "| Key | Default | Values | Meaning |", "|---|---|---|---|", *rows, ""])
+    for name, found in inner.items():
+        yield from _tables(found, f"{table}.{name}".lstrip("."))
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    values = [text for rule in _rules(field) for text in _describe(rule)]
+    meaning = " ".join((field.description or "").split())
+    return f"| `{name}` | {_default(field)} | {', '.join(values)} | {meaning} |"
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required() or field.default is None:
+        return "required" if field.is_required() else "unset"
+    text = "{}" if field.default == {} else tomli_w.dumps({"x": field.default}).removeprefix("x = ")
+    return f"`{' '.join(text.split()).replace('[ ', '[').replace(', ]', ']')}`"
+
+
+def _rules(part: Any) -> Iterator[Any]:
+    """Every annotation on a field, however deeply its type nests them."""
+    yield part
+    for child in [*part.metadata, part.annotation] if isinstance(part, FieldInfo) else get_args(part):
+        yield from _rules(child)
+
+
+def _describe(rule: Any) -> list[str]:
+    if isinstance(rule, OneOf):
+        return [f"`{name}`" for name in rule.names] + ["an import path"] * rule.importable
+    return [f"{sign} {getattr(rule, key):.10g}" for key, sign in _BOUNDS.items() if hasattr(rule, key)]
+
+
+if __name__ == "__main__":
+    print(render(), end="")

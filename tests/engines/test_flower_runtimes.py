@@ -1,0 +1,113 @@
+"""Flower's real runtimes, on loopback. Each must give the embedded engine's bytes."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from fedalign.engines.flower import quiet_environment
+from fedalign.runs.record import load_run
+from tests import toys
+from tests.processes import FEDALIGN, config_file, family, free_port, listening, rounds_logged, wait_until
+
+pytestmark = pytest.mark.runtime
+
+SMALL = toys.DEMANDING | {"rounds": 2, "eval.every": 0}
+RAY_CLUSTER = """
+import sys, ray.cluster_utils
+cluster = ray.cluster_utils.Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+cluster.add_node(num_cpus=1)
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def flower(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    # Ray's socket paths must be short, and pytest's folders are not.
+    with tempfile.TemporaryDirectory(prefix="ft", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        environment = quiet_environment(Path(scratch)) | {
+            "FLWR_HOME": f"{scratch}/flwr",
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
+        }
+        with family(environment) as members:
+            yield members
+
+
+def assert_same_as_embedded(folder, *changes):
+    embedded, other = toys.run(folder.with_name("embedded"), *changes), load_run(folder)
+    assert other.summary["status"] == "completed"
+    assert other.model_path.read_bytes() == embedded.model_path.read_bytes()
+    assert toys.without_times(other.metrics) == toys.without_times(embedded.metrics)
+
+
+def test_flwr_run_chooses_experiment_and_strategy(tmp_path, flower):
+    settings = SMALL | {"barrier.every": 2, "barrier.pairs": 1, "barrier.to_global": 1}
+    file = config_file(tmp_path, settings, {"strategy.name": "fedavg"})
+    choice = f"experiment='{file}' strategy='fedpnu' set='seed=3 output.report=true' out='{tmp_path / 'run'}'"
+    _, output = flower.finish(["flwr", "run", ".", "--stream", "--run-config", choice], cwd=toys.ROOT)
+    assert (tmp_path / "run/report.html").exists(), output
+    assert_same_as_embedded(tmp_path / "run", settings, {"seed": 3})
+
+
+def test_the_flower_engine_survives_a_kill_and_leaves_nothing_behind(tmp_path, flower):
+    settings = SMALL | {"rounds": 12, "output.checkpoint_seconds": 0, "engine.workers": 1}
+    command = [*FEDALIGN, "run", config_file(tmp_path, settings), "--set", "engine.name=flower", "--out", "run"]
+    process = flower.start(command, cwd=tmp_path)
+    wait_until(lambda: rounds_logged(tmp_path / "run") >= 2 or process.poll() is not None)
+    assert process.poll() is None, process.stdout.read()
+    process.kill()
+    wait_until(lambda: not flower.alive(), 60)
+    assert load_run(tmp_path / "run").summary["status"] == "running"
+    status, output = flower.finish([*command, "--resume"], cwd=tmp_path)
+    assert status == 0, output
+    wait_until(lambda: not flower.alive(), 5)
+    assert_same_as_embedded(tmp_path / "run", settings)
+
+
+def test_the_flower_engine_outlasts_a_dead_worker_and_passes_on_a_failure(tmp_path, flower):
+    (tmp_path / "fault").write_text("die")
+    flower.environment["TOY_FAULT"] = str(tmp_path / "fault")
+    settings = {"model.name": "tests.toys:Faulty", "engine.name": "flower", "client.lr": 1e38}
+    status, output = flower.finish([*FEDALIGN, "run", config_file(tmp_path, settings), "--out", tmp_path / "run"])
+    assert (tmp_path / "fault.taken").exists()
+    assert status == 1
+    assert "diverged in round 1" in output
+    wait_until(lambda: not flower.alive(), 5)
+
+
+def test_a_ray_cluster_whose_second_node_does_the_work(tmp_path, flower):
+    cluster = flower.start([sys.executable, "-c", RAY_CLUSTER], stdin=-1)
+    address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
+    assert address.startswith("127.0.0.1:")
+    flower.environment["RAY_ADDRESS"] = address
+    file = config_file(tmp_path, SMALL, {"engine.name": "flower"})
+    status, output = flower.finish([*FEDALIGN, "run", file, "--out", tmp_path / "run"])
+    assert status == 0, output
+    assert cluster.poll() is None
+    assert_same_as_embedded(tmp_path / "run", SMALL)
+
+
+def test_a_superlink_with_two_supernodes(tmp_path, flower):
+    settings = SMALL | {"partition.clients": 2, "strategy.fraction": 1.0}
+    port, home = free_port(), Path(flower.environment["FLWR_HOME"])
+    home.mkdir()
+    (home / "config.toml").write_text(f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
+    app = tmp_path / "app"
+    shutil.copytree(toys.ROOT / "fedalign", app / "fedalign", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(toys.ROOT / "pyproject.toml", app)
+    with (tmp_path / "log").open("w") as log:
+        flower.start(["flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port], stdout=log)
+        wait_until(lambda: listening(port), 120)
+        for partition in range(2):
+            where = ["--superlink", f"127.0.0.1:{port}", "--host", "127.0.0.1", "--port", free_port()]
+            who = ["--node-config", f"partition-id={partition} num-partitions=2"]
+            flower.start(["flower-supernode", "--insecure", *where, *who], stdout=log)
+    choice = f"experiment='{config_file(tmp_path, settings)}' out='{tmp_path / 'run'}'"
+    _, output = flower.finish(["flwr", "run", app, "test", "--stream", "--run-config", choice])
+    assert (tmp_path / "run/model.safetensors").exists(), output + (tmp_path / "log").read_text()
+    assert_same_as_embedded(tmp_path / "run", settings)

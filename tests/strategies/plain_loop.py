@@ -1,0 +1,105 @@
+"""Federated learning as one would first write it, from the methods' definitions. It shares only data and masks."""
+
+import copy
+import math
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from fedalign.experiment import Experiment
+from fedalign.masks import Mask
+from fedalign.seeding import derive_seed, numpy_rng
+
+
+def plain_federation(config):
+    experiment = Experiment(config)
+    server = experiment.seeded_model()
+    first = {name: weight.detach().clone() for name, weight in server.named_parameters()}
+    sizes = experiment.federation.client_sizes(0).tolist()
+    shares = [size / sum(sizes) for size in sizes]
+    kept = [{name: torch.zeros_like(weight) for name, weight in first.items()} for _ in sizes]
+    correction, alpha = config.strategy.chosen_correction, config.strategy.feddyn_alpha
+
+    for number in range(1, config.rounds + 1):
+        rng = numpy_rng(config.seed, "cohort", number)
+        cohort = rng.choice(len(sizes), round(len(sizes) * config.strategy.fraction), replace=False).tolist()
+        frozen = Mask(derive_seed(config.seed, "mask", number - 1), config.strategy.mask_ratio).frozen(first)
+        everyones = weighted_mean(kept, shares)
+        models = []
+        for client in cohort:
+            models.append(copy.deepcopy(server))
+            train(models[-1], experiment, number, client, frozen, first, kept[client], everyones)
+        mean = weighted_mean([model.state_dict() for model in models], [sizes[client] for client in cohort])
+        if correction == "feddyn":
+            for name, state in weighted_mean(kept, shares).items():
+                held = frozen[name] & (config.strategy.name == "fedpfn")
+                mean[name] = torch.where(held, mean[name], mean[name] - state / alpha)
+        server.load_state_dict(mean)
+    return server.state_dict()
+
+
+def weighted_mean(states, weights):
+    pairs = list(zip(states, weights, strict=True))
+    means = {name: sum(state[name].double() * weight for state, weight in pairs) / sum(weights) for name in states[0]}
+    return {name: mean.float() if states[0][name].is_floating_point() else mean.round() for name, mean in means.items()}
+
+
+def train(model, experiment, number, client, frozen, first, own, everyones):
+    config, federation = experiment.config, experiment.federation
+    local, strategy = config.client, config.strategy
+    steps = local.steps or local.epochs * math.ceil(federation.client_sizes(0)[client] / local.batch_size)
+    rng = numpy_rng(config.seed, "batches", number, client)
+    batches = federation.client_batches(
+        client, 0, batch_size=local.batch_size, steps=steps, rng=rng, device=torch.device("cpu"), channels_last=False
+    )
+    weights = dict(model.named_parameters())
+    start = {name: weight.detach().clone() for name, weight in weights.items()}
+    sums, counts = ({name: torch.zeros_like(weight) for name, weight in weights.items()} for _ in range(2))
+    held = {name: mask & (strategy.name in ("fedpfn", "fedpnu")) for name, mask in frozen.items()}
+    optimizer = fresh_optimizer(model, local, number)
+
+    for step, (inputs, labels) in enumerate(batches):
+        if strategy.name == "fedpnu" and step == math.ceil(steps / 2):
+            held = {name: ~mask for name, mask in held.items()}
+            optimizer = fresh_optimizer(model, local, number)
+        optimizer.zero_grad()
+        cross_entropy(model(inputs), labels).backward()
+        for name, weight in weights.items():
+            sums[name] += weight.grad * ~held[name]
+            counts[name] += ~held[name]
+            penalty(config, weight, start[name], first[name], own[name], everyones[name]).backward()
+        before = {name: weight.detach().clone() for name, weight in weights.items()}
+        optimizer.step()
+        for name, weight in weights.items():
+            weight.data[held[name]] = before[name][held[name]]
+
+    for name, weight in weights.items():
+        if strategy.chosen_correction == "scaffold":
+            own[name] = torch.where(counts[name] > 0, sums[name] / counts[name], own[name])
+        if strategy.chosen_correction == "feddyn":
+            own[name] = own[name] - strategy.feddyn_alpha * (weight.detach() - start[name])
+
+
+def fresh_optimizer(model, local, number):
+    common = {"lr": local.lr * local.lr_decay ** (number - 1), "weight_decay": local.weight_decay}
+    if local.optimizer == "adam":
+        return torch.optim.Adam(model.parameters(), **common)
+    return torch.optim.SGD(model.parameters(), momentum=local.momentum, **common)
+
+
+def penalty(config, weight, start, first, own, everyones):
+    strategy, drift = config.strategy, (weight - start).square().sum()
+    correction = {
+        "none": 0 * drift,
+        "prox": strategy.prox_mu / 2 * drift,
+        "scaffold": ((everyones - own) * weight).sum(),
+        "feddyn": strategy.feddyn_alpha / 2 * drift - (own * weight).sum(),
+    }
+    regularizer = {
+        "none": 0,
+        "l2": weight.square().sum(),
+        "l2-init": (weight - first).square().sum(),
+        "wasserstein": (weight.flatten().sort().values - first.flatten().sort().values).square().sum(),
+    }
+    strength = config.client.regularizer_strength
+    return correction[strategy.chosen_correction] + strength * regularizer[config.client.regularizer]

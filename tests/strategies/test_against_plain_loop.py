@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from tests import toys
+from tests.strategies.plain_loop import plain_federation
+
+STRONG = {"strategy.prox_mu": 0.5, "strategy.feddyn_alpha": 0.3, "client.regularizer_strength": 0.05}
+
+
+def check(folder, settings):
+    result = toys.run(folder, STRONG, settings)
+    torch.testing.assert_close(toys.weights(result), dict(plain_federation(result.config)), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedpfn", "fedpnu"])
+@pytest.mark.parametrize("correction", ["none", "prox", "scaffold", "feddyn"])
+def test_each_mask_with_each_correction(tmp_path, strategy, correction):
+    check(
+        tmp_path, {"strategy.name": strategy, "strategy.correction": correction, "strategy.fraction": 0.5, "rounds": 5}
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"client.optimizer": "adam", "client.lr": 0.003, "strategy.name": "fedpnu"},
+        {"client.momentum": 0.0, "client.lr_decay": 0.5, "client.epochs": 2},
+        {"client.steps": 1, "strategy.name": "fedpnu", "strategy.correction": "scaffold"},
+        {"model.norm": "batch", "client.batch_size": 64, "strategy.name": "fedpfn"},
+        {"model.name": "resnet20", "model.width": 4, "model.depth": 1, "model.norm": "none", "strategy.name": "fedpnu"},
+        {"client.regularizer": "l2"},
+        {"client.regularizer": "l2-init", "strategy.name": "fedpfn"},
+        {"client.regularizer": "wasserstein", "strategy.correction": "scaffold"},
+    ],
+    ids=str,
+)
+def test_local_training_options(tmp_path, settings):
+    check(tmp_path, settings)

@@ -1,0 +1,71 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import importlib
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+from flwr.app import Context, RecordDict
+
+from fedalign.cli import main
+from fedalign.runs.record import load_run
+from tests.strategies.test_own_apps import ShufflingGrid
+from tests.toys import ROOT
+
+SHORT = ["rounds=2", "data.train_size=200", "data.test_size=50", "model.width=8", "engine.workers=0"]
+SHORT += ["barrier.points=3", "barrier.pairs=1", "barrier.to_global=0", "output.report=false"]
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    """Saves a page's named files in the working directory, and returns its commands."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+
+    def read(name):
+        text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+        for content, file in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", text, re.DOTALL):
+            (tmp_path / file).write_text(content, encoding="utf-8")
+        return [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("fedalign ")]
+
+    return read
+
+
+def succeed(arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([*arguments, *(word for setting in SHORT for word in ("--set", setting))])
+    assert stop.value.code == 0
+
+
+def test_each_extension_runs_and_changes_the_model(page, tmp_path):
+    commands = [["run", "quickstart"], *page("extending.md")]
+    for index, command in enumerate(commands):
+        succeed([*command, "--out", str(index)])
+    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 5
+
+
+def test_the_tutorial_ends_in_a_table(page, tmp_path):
+    for command in page("tutorial.md"):
+        succeed(command)
+    assert "fedpfn" in (tmp_path / "runs/study/table.tex").read_text(encoding="utf-8").lower()
+    assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
+
+
+def test_the_flower_app_learns(page):
+    page("flower.md")
+    example, grid = importlib.import_module("my_app"), ShufflingGrid()
+    grid.app = example.client
+    torch.manual_seed(0)
+    example.server(grid, Context(1, 1, {}, RecordDict(), {}))
+    torch.testing.assert_close(torch.load("final.pt")["weight"], torch.eye(2, 8), rtol=0, atol=0.15)
+
+
+def test_links_lead_to_files_and_the_readme_lists_every_page():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    for file in [ROOT / "README.md", *pages]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", file.read_text(encoding="utf-8")):
+            assert (file.parent / target).exists(), f"{file.name} links to {target}"
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [file.name for file in pages if f"(docs/{file.name})" not in readme] == []

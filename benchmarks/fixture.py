@@ -20,7 +20,7 @@ class Fixture:
     def __init__(self, folder: Path, examples: int, *, tuned_peers: bool) -> None:
         self.folder, self.tuned_peers = folder, tuned_peers
         # This also fills fedalign's cache, so no tool decodes data while it is timed.
-        data = load_data(DataSettings(name="cifar10", train_size=examples), 0)
+        data = load_data(DataSettings(name="cifar10", train_size=examples))
         self.root = data.root
         self.data_file = folder / "train.pt"
         images, labels = next(data.batches("train", examples))

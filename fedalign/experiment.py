@@ -22,7 +22,7 @@ class Experiment:
     _resident: ClassVar["Experiment | None"] = None
 
     def __init__(self, config: Config, token: str | None = None) -> None:
-        self.data = load_data(config.data, config.seed)
+        self.data = load_data(config.data)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         self.federation = Federation(self.data, config.partition, config.stream, config.seed)
         self.token = token or uuid.uuid4().hex

@@ -1,6 +1,6 @@
 """The command line. Commands import PyTorch only when they run, so that help is instant."""
 
-import importlib.util
+import importlib
 import signal
 import sys
 import warnings
@@ -23,10 +23,8 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"fedalign.cli.{name}"):
-            app.command(name)(importlib.import_module(f"fedalign.cli.{name}").command)
+        app.command(name)(importlib.import_module(f"fedalign.cli.{name}").command)
     return app
 
 

@@ -27,7 +27,7 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     from fedalign.report.page import Page
     from fedalign.report.partition import add_partition, partition_facts
 
-    data = load_data(experiment.data, experiment.seed)
+    data = load_data(experiment.data)
     federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
     counts, classes = federation.class_counts(0), federation.class_names(0)
     header, rows = _holdings(counts, classes)

@@ -17,10 +17,10 @@ from fedalign.seeding import numpy_rng
 SPLITS = ("train", "validation", "test")
 
 
-def load_data(settings: DataSettings, seed: int = 0) -> "Data":
+def load_data(settings: DataSettings) -> "Data":
     """Find the data, decode it unless it is cached, and select from it.
 
-    Every seed gives the same splits, so that no run is scored on examples that another trained on.
+    No seed affects the splits, so that no run is scored on examples that another trained on.
     """
     source = find_source(settings)
     return Data(open_cached(source, settings.resize), settings, source.root)

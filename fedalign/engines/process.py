@@ -28,6 +28,7 @@ class WorkerProcess:
         self._environment = environment
         self._guard, self._stopped = threading.Lock(), False
         self._pid: int | None = None
+        self._ready: bool = False
         self._start(fork=fork)
 
     def ask(self, message: Message, timeout: float | None) -> Message:

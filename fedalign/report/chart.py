@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -115,8 +115,8 @@ class Chart:
         if not known.any():
             return
         marker = "o" if known.sum() <= _MARKED_POINTS else ""
-        options = {"marker": marker, "markersize": 3, "linewidth": 1.6, "linestyle": dash} | options
-        self.axes.plot(xs[known], ys[known], color=colour, **options)
+        style: dict[str, Any] = {"marker": marker, "markersize": 3, "linewidth": 1.6, "linestyle": dash, **options}
+        self.axes.plot(xs[known], ys[known], color=colour, **style)
         if band is not None:
             low, high = (np.asarray(edge, dtype=float)[known] for edge in band)
             if known.sum() == 1:
@@ -147,7 +147,7 @@ class Chart:
     def write_pdf(self, path: Path) -> None:
         """The plot and its legend, for a paper."""
         with _styled():
-            handles = [Line2D([], [], color=key.colour, linestyle=key.dash) for key in self.keys]
+            handles = [Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash)) for key in self.keys]
             # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
             legend = self.figure.legend(
                 handles,

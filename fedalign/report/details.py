@@ -93,7 +93,7 @@ def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
         for index, (pairs, label) in enumerate(zip(points, labels, strict=True)):
             if pairs:
                 ranks, errors = zip(*pairs[:: -(-len(pairs) // _MAX_POINTS)], strict=True)
-                shades = np.linspace(1, 0.3, len(ranks))[::-1]
+                shades: Any = np.linspace(0.3, 1, len(ranks))
                 chart.axes.scatter(ranks, errors, s=16, color=colour(index), alpha=shades, linewidths=0)
                 if len(runs) > 1:
                     chart.key(label, colour(index))

@@ -1,7 +1,8 @@
 """The page for one run, or for several overlaid."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +110,7 @@ def _add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
     )
     if len(runs) == 1 and (reading := _fusion_in_words(runs[0])):
         page.text(reading)
-    columns = {
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
         "Fusion loss barrier": ("fusion.loss", decimal),
         "Fusion accuracy barrier": ("fusion.accuracy", percent),
         "Clients' accuracy": ("clients.accuracy", percent),

@@ -33,9 +33,9 @@ def test_samples_of_a_class_sorted_source_are_representative():
     assert counts(data, "test", limit=1_000) == [10] * 4
 
 
-def test_validation_comes_out_of_training_and_no_split_follows_the_seed(tmp_path):
+def test_validation_comes_out_of_training_and_every_load_gives_the_same_splits(tmp_path):
     settings = DataSettings(name="npz", root=str(npz(tmp_path / "a.npz", *SORTED)), validation=30, test_size=9)
-    first, second = load_data(settings, 0), load_data(settings, 1)
+    first, second = load_data(settings), load_data(settings)
     assert first.size("validation") == 30
     assert sorted([*first.examples("train").rows, *first.examples("validation").rows]) == list(range(200))
     for split in ("train", "validation", "test"):

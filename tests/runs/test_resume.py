@@ -63,7 +63,7 @@ def test_every_reset_resumes_inside_a_task(tmp_path, monkeypatch, reset, strateg
     settings = EVERY_ROUND | {"rounds": 8, "stream.name": "permuted", "stream.rounds_per_task": 2, "client.lr": 0.3}
     settings |= {"reset.name": reset, "reset.cbp.fraction": 0.1, "reset.cbp.maturity": 2, "reset.snr.grace_examples": 1}
     settings |= {"strategy.name": strategy, "strategy.fraction": 0.5, "client.regularizer": "l2-init"}
-    settings |= {"model.depth": 5}
+    settings |= {"client.steps": 2, "client.batch_size": 2, "reset.snr.eta": 0.5}
     whole = toys.run(tmp_path / "whole", settings)
     assert any(line.get("reset", {}).get("loss_jump") for line in whole.metrics[3:])
     play = Server.play_round

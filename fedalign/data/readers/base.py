@@ -69,7 +69,8 @@ class Source:
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:
     """Stack runs of like (image, label, origin) triples; a chunk is named after its first."""
     images: list[NDArray[Any]] = []
-    labels, first = [], ""
+    labels: list[Any] = []
+    first = ""
     for image, label, origin in examples:
         alike = bool(images) and (image.shape, image.dtype) == (images[0].shape, images[0].dtype)
         if not alike or len(images) * image.nbytes >= CHUNK_BYTES:

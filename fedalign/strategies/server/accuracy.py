@@ -35,7 +35,7 @@ def score_round(exchange: Exchange, experiment: Experiment, arrays: ArrayRecord,
     earlier = range(max(0, task - stream.earlier_tasks), task) if federation.ends_task(round_number) else range(0)
     splits = [(split, task) for split in prefixes] + [("test", old) for old in earlier]
     scores = score_splits(exchange, experiment, arrays, splits)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for prefix, (loss, accuracy) in zip(prefixes.values(), scores, strict=False):
         metrics |= {f"{prefix}accuracy": accuracy, f"{prefix}loss": loss}
     if earlier:

@@ -17,7 +17,7 @@ from fedalign.strategies.nodes import find_nodes
 _WAVE = 64
 _NODE_WAIT_SECONDS = 600
 # Flower's simulation keeps handing work to a Ray actor that died, so leaving its clients out would skew the run.
-_LOST_ACTOR = ("ActorDiedError", "ActorUnavailableError", "RayActorError", "OutOfMemoryError'>:<'Task was killed")
+_LOST_ACTOR = ("ActorDiedError", "ActorUnavailableError", "RayActorError", "ray.exceptions.OutOfMemoryError")
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ class Exchange:
         unsent = iter(tasks)
         while wave := list(islice(unsent, _WAVE)):
             for reply in self.grid.send_and_receive(wave, timeout=timeout):
-                if reply.has_error() and any(sign in reply.error.reason for sign in _LOST_ACTOR):
-                    raise WorkerLostError(f"a Ray worker died: {reply.error.reason.splitlines()[0]}")
+                reason = str(reply.error.reason) if reply.has_error() else ""
+                if any(sign in reason for sign in _LOST_ACTOR):
+                    raise WorkerLostError(f"a Ray worker died: {reason.splitlines()[0]}")
                 yield reply
 
     def measure(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:

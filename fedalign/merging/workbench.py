@@ -40,7 +40,7 @@ class Workbench:
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device)
-        self._data = load_data(config.data, config.seed)
+        self._data = load_data(config.data)
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
         self._task = self._pool.task_of(config.rounds)

@@ -25,13 +25,13 @@ Batch = tuple[Tensor, Tensor]
 
 
 @cache
-def _data(name: str, resize: int | None) -> Data:
-    return load_data(DataSettings(name=name, resize=resize))
+def _data(name: str) -> Data:
+    return load_data(DataSettings(name=name))
 
 
 @cache
-def _tensors(name: str, resize: int | None, split: str) -> Batch:
-    data = _data(name, resize)
+def _tensors(name: str, split: str) -> Batch:
+    data = _data(name)
     return next(data.batches(split, data.size(split)))
 
 
@@ -57,19 +57,18 @@ class Recipe:
     epochs: int
     lr: float
     batch_size: int = 128
-    resize: int | None = None
 
     def build(self, seed: int = 0) -> nn.Module:
-        data = _data(self.data, self.resize)
+        data = _data(self.data)
         with seeded_globals(seed, "initialisation"):
             return build_model(self.model, data.input_shape, len(data.classes))
 
     def batches(self, split: str, limit: int | None = None) -> list[Batch]:
-        inputs, labels = _tensors(self.data, self.resize, split)
+        inputs, labels = _tensors(self.data, split)
         return list(zip(inputs[:limit].split(250), labels[:limit].split(250), strict=True))
 
     def shuffled(self, seed: int) -> Shuffled:
-        return Shuffled(_tensors(self.data, self.resize, "train"), self.batch_size, seed)
+        return Shuffled(_tensors(self.data, "train"), self.batch_size, seed)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(model.parameters(), self.lr, momentum=0.9, weight_decay=1e-4, fused=True)
@@ -88,7 +87,7 @@ class Recipe:
 
     def _train(self, model: nn.Module, seed: int) -> State:
         optimizer, batches = self.optimizer(model), self.shuffled(seed)
-        steps = self.epochs * -(-_data(self.data, self.resize).size("train") // self.batch_size)
+        steps = self.epochs * -(-_data(self.data).size("train") // self.batch_size)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         layout = torch.contiguous_format if self.model.name == "mlp" else torch.channels_last
         for _ in range(self.epochs):
@@ -100,10 +99,10 @@ class Recipe:
         return snapshot(model)
 
 
-WIDE_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=3, width=512), epochs=3, lr=0.1)
+WIDE_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=3, width=512), epochs=10, lr=0.1)
 DEEP_MLP = Recipe("mnist", ModelSettings(name="mlp", depth=7, width=128), epochs=3, lr=0.1)
-NARROW_VGG = Recipe("cifar10", ModelSettings(name="vgg11", width=8), epochs=1, lr=0.05, resize=16)
-RESNET20 = Recipe("cifar10", ModelSettings(name="resnet20"), epochs=1, lr=0.1, resize=8)
+NARROW_VGG = Recipe("cifar10", ModelSettings(name="vgg11", width=8), epochs=2, lr=0.05)
+RESNET20 = Recipe("cifar10", ModelSettings(name="resnet20"), epochs=1, lr=0.1)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

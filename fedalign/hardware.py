@@ -14,19 +14,24 @@ from fedalign.config import Config
 from fedalign.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A container may show all of its host's cores while its quota allows a few.
     with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
         cores = min(cores, max(1, round(int(quota) / int(period))))
     return cores
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # A container also shows its host's memory, and is killed at its own limit.
+    with suppress(OSError, ValueError):
+        size = min(size, int((_CGROUP / "memory.max").read_text()))
+    return size
 
 
 def resolve_device(name: str) -> torch.device:

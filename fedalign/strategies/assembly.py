@@ -35,6 +35,11 @@ def build_strategy(config: Config, parameters: list[str], client_sizes: list[int
         options = settings.model_dump(include={"mask_ratio", "mask_every", "mask_layers", "prune"}) | options
     strategy: FedAvg = _construct(kind, options, "strategy.name")
     strategy.correction = _correction(config, parameters, client_sizes)
+    is_proximal = isinstance(strategy.aggregator, FlowerAggregator) and strategy.aggregator.is_proximal
+    if is_proximal and settings.chosen_correction != "none":
+        raise InputError(
+            f"Flower's FedProx has its own correction, which conflicts with {settings.chosen_correction!r}"
+        )
     return strategy
 
 

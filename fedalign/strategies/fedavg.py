@@ -56,7 +56,7 @@ class FedAvg(Strategy):
         self.seed, self.fraction, self.fraction_evaluate = seed, fraction, fraction_evaluate
         self.dropout, self.min_replies = dropout, min_replies
         self.aggregator = (
-            FlowerAggregator(aggregator) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
+            FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
         # fedalign's ServerApp sets the next four. Without sizes, each node is one client.
@@ -98,11 +98,14 @@ class FedAvg(Strategy):
         order |= self.aggregator.begin(self.round)
         shared = {messages.ARRAYS: arrays, **self.correction.shared_records()}
         self.round.bytes_down = len(cohort) * sum(map(record_bytes, shared.values()))
-        # Made one at a time, since each may carry its client's own state.
-        return (
+        tasks = (
             self._message(MessageType.TRAIN, client, shared | self.correction.client_records(client), order)
             for client in cohort
         )
+        # Each may carry its client's own state, so fedalign's ServerApp takes them one at a time.
+        # Anyone else may go through them twice, as Flower's deployment Grid does.
+        read_once = self.client_sizes is not None and type(self).configure_train is FedAvg.configure_train
+        return tasks if read_once else list(tasks)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -32,7 +32,7 @@ def make_model(norm=nn.Identity):
 
 
 class ShufflingGrid:
-    """Like Flower's: random node ids, and replies in any order."""
+    """Like Flower's: random node ids, messages gone through twice, and replies in any order."""
 
     def __init__(self, seed=0, norm=nn.Identity, masked=True, tamper=lambda partition, reply, task: reply):
         claim_identity()
@@ -65,6 +65,7 @@ class ShufflingGrid:
         return list(self.partitions)
 
     def send_and_receive(self, messages, *, timeout=None):
+        assert all(task.metadata.dst_node_id in self.partitions for task in messages)
         replies = []
         for task in messages:
             node = task.metadata.dst_node_id
@@ -95,6 +96,18 @@ def test_aggregation_equals_flowers_own(ours, theirs):
     torch.testing.assert_close(
         final(strategies.FedAvg(aggregator=ours)), final(theirs), check_dtype=False, rtol=1e-4, atol=1e-5
     )
+
+
+def test_a_wrapped_strategy_draws_from_our_seed():
+    class Noisy(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, replies)
+            arrays["0.bias"] = Array(torch.randn(8))
+            return arrays, metrics
+
+    first, again, other = (final(strategies.FedAvg(seed=seed, aggregator=Noisy()))["0.bias"] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
 
 
 def test_fedadam_on_paper():

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from fedalign import hardware
 from fedalign.errors import DivergedError, InputError, RunError
 from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import load_run
+from fedalign.strategies import FedAvg
 from fedalign.strategies.server import accuracy
 from tests import toys
 from tests.strategies.plain_loop import weighted_mean
@@ -130,12 +132,34 @@ def test_a_diverged_run_names_the_round_and_suggests_a_lower_rate(tmp_path):
         ({"strategy.name": "tests.toys:blobs"}, "not a Flower strategy"),
         ({"client.regularizer": "l2", "client.regularizer_layers": "conv"}, "matches no parameter"),
         ({"model.init": "missing.pt"}, "missing.pt"),
+        ({"strategy.name": "feddyn", "strategy.aggregator": "flwr.serverapp.strategy:FedProx"}, "conflicts"),
     ],
 )
 def test_bad_input_is_refused_before_any_folder_is_made(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         toys.run(tmp_path / "run", settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    host = hardware.memory_bytes()
+    for limit, expected in (("max", host), ("1000", 1000)):
+        (tmp_path / "memory.max").write_text(f"{limit}\n")
+        assert hardware.memory_bytes() == expected
+
+
+class HalfRate(FedAvg):
+    def configure_train(self, *arguments):
+        tasks = super().configure_train(*arguments)
+        for task in tasks:
+            task.content["config"]["lr"] /= 2
+        return tasks
+
+
+def test_an_override_may_edit_the_messages(tmp_path):
+    edited = toys.run(tmp_path / "a", {"strategy.name": f"{__name__}:HalfRate", "client.lr": 0.1})
+    assert edited.model_path.read_bytes() == toys.run(tmp_path / "b", {"client.lr": 0.05}).model_path.read_bytes()
 
 
 def test_a_run_can_start_from_another(tmp_path):

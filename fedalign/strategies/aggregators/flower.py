@@ -31,6 +31,11 @@ class FlowerAggregator(StoringAggregator):
         self.strategy, self._seed = strategy, seed
         self._config = {} if lr is None else {"lr": lr}
 
+    @property
+    def is_proximal(self) -> bool:
+        """Whether the strategy orders FedProx's term, which takes the place of a correction."""
+        return any(hasattr(layer, "proximal_mu") for layer in self._layers())
+
     def begin(self, current: Round) -> dict[str, Any]:
         super().begin(current)
         arrays = encode({name: current.start[name] for name in current.parameters})

@@ -54,10 +54,13 @@ def test_a_mask_on_chosen_layers_leaves_the_others_free(tmp_path):
         toys.run(tmp_path / "other", PFN, {"strategy.mask_layers": "fc9"})
 
 
-def test_independent_initialisations_differ(tmp_path):
+@pytest.mark.parametrize("strategy", ["fedavg", "fedpfn"])
+def test_independent_initialisations_differ_and_fuse_to_their_mean(tmp_path, strategy):
     settings = {"client.independent_init": True, "rounds": 1, "partition.name": "shared", "client.lr": 1e-6}
-    clients = toys.client_weights(toys.run(tmp_path, PFN, settings, {"strategy.name": "fedavg"}))
-    assert (clients[0]["fc1.weight"] - clients[1]["fc1.weight"]).abs().mean() > 0.05
+    result = toys.run(tmp_path, PFN, settings, {"strategy.name": strategy})
+    own = torch.stack([state["fc1.weight"] for state in toys.client_weights(result).values()])
+    assert (own[0] - own[1]).abs().mean() > 0.05
+    torch.testing.assert_close(toys.weights(result)["fc1.weight"], own.mean(0))
 
 
 @pytest.mark.parametrize("reset", ["snr", "redo", "cbp", "interpolate", "shrink-perturb", "head"])

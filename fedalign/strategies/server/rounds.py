@@ -114,6 +114,9 @@ class Server:
         strategy.nodes, strategy.client_sizes = exchange.nodes, federation.client_sizes(task).tolist()
         tasks = strategy.configure_train(number, self._arrays, order, exchange.grid)
         current = strategy.round
+        if config.client.independent_init and number == 1 and not config.strategy.prune:
+            # The clients hold their own initial values, not the server's, so there is nothing to restore.
+            current.frozen = {}
         evaluator = FusionEvaluator(config, current, task) if scored else None
         activations: State = {}
 

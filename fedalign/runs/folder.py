@@ -51,7 +51,8 @@ class RunFolder:
             | {package: version(package) for package in ("torch", "flwr", "numpy")},
             "hardware": hardware.describe(hardware.resolve_device(self._config.engine.device)),
         }
-        self._already_complete = False
+        self.already_complete = False
+        """The folder holds the finished run, and is left as it is."""
 
     def __enter__(self) -> Self:
         self._check()
@@ -121,15 +122,21 @@ class RunFolder:
         check_folder(self.path, self._config, resume=self._resume, fingerprint=self._experiment.data.fingerprint)
 
     def _open(self) -> None:
-        path = self.path
-        if (path / record.CHECKPOINT_FILE).exists():
+        path, federation = self.path, self._experiment.federation
+        summary = record.read_json(path / record.SUMMARY_FILE) if (path / record.SUMMARY_FILE).exists() else {}
+        # A finished run needs no checkpoint, which people delete to save space.
+        self.already_complete = (summary.get("status"), summary.get("rounds")) == ("completed", self._config.rounds)
+        done = self._config.rounds if self.already_complete else 0
+        if not self.already_complete and (path / record.CHECKPOINT_FILE).exists():
             self._checkpoint = read_checkpoint(path / record.CHECKPOINT_FILE)
-        done = self._checkpoint.round if self._checkpoint else 0
+            done = self._checkpoint.round
         kept = record.read_metrics(path / record.METRICS_FILE)[:done]
         if [line.get("round") for line in kept] != list(range(1, done + 1)):
-            raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to the checkpoint's {done}")
-        if done == self._config.rounds and record.read_json(path / record.SUMMARY_FILE).get("status") == "completed":
-            self._already_complete = True
+            raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to {done}")
+        partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
+        if done:
+            self._check_unchanged(summary, partition["counts"])
+        if self.already_complete:
             return
         for line in kept:
             self._totals.add(line)
@@ -137,21 +144,28 @@ class RunFolder:
             file.unlink()
         write_text(path / record.CONFIG_FILE, dump_config(self._config.model_copy(update={"arm": []})))
         self._write_summary("running")
-        federation = self._experiment.federation
-        partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
         write_text(path / record.PARTITION_FILE, to_json(partition))
         write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
         if self._config.output.tensorboard:
             self._board = TensorBoardLog(path / "tensorboard", first_round=done + 1)
 
+    def _check_unchanged(self, summary: dict[str, Any], counts: Any) -> None:
+        """A config only names a model's code and a split file, so either can change under the same settings."""
+        before, now = summary.get("parameters"), self._facts["parameters"]
+        if before not in (None, now):
+            raise InputError(f"cannot resume {self.path}: the model had {before:,} parameters and now has {now:,}")
+        file = self.path / record.PARTITION_FILE
+        if file.exists() and record.read_json(file).get("counts") != counts:
+            raise InputError(f"cannot resume {self.path}: the partition has changed since the run began")
+
     def _write_summary(self, status: str, error: str | None = None) -> None:
-        if not self._already_complete:
+        if not self.already_complete:
             summary = {"format": record.FORMAT, "status": status, "error": error} | self._totals.figures() | self._facts
             write_text(self.path / record.SUMMARY_FILE, to_json(summary, indent=2))
 
     def _close(self, status: str, error: str | None = None) -> None:
         report = self.path / record.REPORT_FILE
-        if not self._already_complete:
+        if not self.already_complete:
             # An extended run must not keep its shorter self's report if it is killed before the new one is written.
             report.unlink(missing_ok=True)
         self._write_summary(status, error)

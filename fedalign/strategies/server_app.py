@@ -58,7 +58,7 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
     config = server.config
     if checkpoint := folder.resume_point():
         server.restore(checkpoint)
-    if server.finished_rounds == config.rounds:
+    if folder.already_complete or server.finished_rounds == config.rounds:
         return
     prepare_process(resolve_device(config.engine.device))
     exchange = Exchange(grid, server.experiment)

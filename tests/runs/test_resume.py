@@ -154,6 +154,30 @@ def test_changed_data_and_a_damaged_checkpoint_are_refused(tmp_path):
         toys.run(tmp_path, {"rounds": 4}, resume=True)
 
 
+def test_a_finished_run_without_its_checkpoint_is_left_alone(tmp_path):
+    toys.run(tmp_path)
+    (tmp_path / "checkpoint.safetensors").unlink()
+    before = snapshot(tmp_path)
+    toys.run(tmp_path, resume=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_changed_split_file_or_model_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    split, out = tmp_path / "split.json", tmp_path / "run"
+    settings = {"partition.name": "file", "partition.file": split, "partition.clients": 2}
+    settings |= {"model.name": "tests.toys:normalised_convnet"}
+    split.write_text("[[0, 1, 2], [3, 4, 5]]")
+    toys.run(out, settings)
+    before = snapshot(out)
+    split.write_text("[[0, 1], [2, 3, 4, 5]]")
+    with pytest.raises(InputError, match="partition has changed"):
+        toys.run(out, settings, {"rounds": 4}, resume=True)
+    monkeypatch.setattr(toys, "normalised_convnet", toys.Faulty)
+    with pytest.raises(InputError, match="had 607 parameters and now has 111"):
+        toys.run(out, settings, {"rounds": 4}, resume=True)
+    assert snapshot(out) == before
+
+
 def test_two_writers_cannot_share_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_module, "_LOCK_SECONDS", 0.01)
     with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="another process"):

@@ -1,6 +1,7 @@
 """The command line. Commands import PyTorch only when they run, so that help is instant."""
 
 import importlib
+import io
 import signal
 import sys
 import warnings
@@ -34,6 +35,9 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    # A terminal that lacks "×" or "±" must not turn a finished run into a traceback.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
     # A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, _interrupt)
     try:

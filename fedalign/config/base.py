@@ -6,7 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from pydantic_core import CoreSchema, core_schema
 
 IMPORT_PATH = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -51,6 +58,18 @@ class OneOf:
         hint = f"did you mean {guess!r}? " if guess else ""
         choices = ", ".join(self.names) + (', or "package.module:name"' if self.importable else "")
         raise ValueError(f"{hint}the choices are {choices}")
+
+
+def or_word(word: str, number: str) -> WrapValidator:
+    """For a setting that is a `number`, as its error describes it, or else `word` in any case."""
+
+    def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(word if isinstance(value, str) and squash(value) == word else value)
+        except ValueError:
+            raise ValueError(f'should be {number}, or "{word}"') from None
+
+    return WrapValidator(check)
 
 
 def _not_boolean(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -44,6 +45,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
         raise InputError(_describe(error)) from None
+    _check_arguments(settings)
     if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
         from fedalign.data.split_file import read_split_file
 
@@ -108,16 +110,20 @@ def _read_toml(path: Path) -> dict[str, Any]:
             raise InputError(f"a config may hold at most {MAX_CONFIG_BYTES >> 20} MiB")
         raw = path.read_bytes()
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # Quoting the line shows what an editor does not, as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        quoted = " in " + repr(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
         raise InputError(
-            f"not valid TOML: {error}. Words need straight quotes, and a path with backslashes needs 'single' ones"
+            f"not valid TOML: {error}{quoted}. "
+            "Words need straight quotes, and a path with backslashes needs 'single' ones"
         ) from None
 
 
@@ -146,11 +152,23 @@ def _absolute(value: Any, folder: Path) -> Any:
     return value
 
 
+def _check_arguments(settings: Mapping[str, Any]) -> None:
+    """From Python a keyword argument can be any object, but the config is saved and sent as TOML."""
+    for key, value in settings.items():
+        if "args." in key:
+            try:
+                tomli_w.dumps({"value": value})
+            except TypeError:
+                raise InputError(f"{key} = {value!r}: TOML cannot hold this; pass it inside a factory") from None
+
+
 def _describe(error: ValidationError) -> str:
     known = set(all_keys()) - {"arm"}
     problems: dict[str, str] = {}
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"]]
+        if parts[0] == "arm" and len(parts) > 1:
+            parts = [f"[[arm]] number {int(parts[1]) + 1}" + "".join(f", {part}" for part in parts[2:])]
         prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
         key = next((prefix for prefix in prefixes if prefix in known), ".".join(parts))
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

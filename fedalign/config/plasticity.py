@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from fedalign.config.base import Float, Int, OneOf, Section, as_list, squash
+from fedalign.config.base import Float, Int, OneOf, Section, as_list, or_word
 
 RESETS = ("none", "snr", "redo", "cbp", "interpolate", "shrink-perturb", "head")
 RANKINGS = ("top", "bottom", "random")
@@ -12,15 +12,9 @@ SCORES = ("activation", "utility")
 ACTIONS = ("recycle", "restore", "noise", "interpolate")
 RANKS = ("feature", "curvature", "fisher")
 
-
-def _rounds_or_task(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate("task" if isinstance(value, str) and squash(value) == "task" else value)
-    except ValueError:
-        raise ValueError('should be a number of rounds, at least 1, or "task"') from None
-
-
-Every = Annotated[Annotated[Int, Field(ge=1)] | Literal["task"] | None, WrapValidator(_rounds_or_task)]
+Every = Annotated[
+    Annotated[Int, Field(ge=1)] | Literal["task"] | None, or_word("task", "a number of rounds, at least 1")
+]
 
 
 class ScheduleSettings(Section):
@@ -55,7 +49,7 @@ class SnrSettings(UnitResetSettings):
     window: Int = Field(10, ge=1, le=10_000)
     """The rounds before a silence over which p is measured."""
     min_rounds: Int | None = Field(None, ge=1)
-    """The shortest silence, in whole rounds. Unset: ⌈1 / strategy.fraction⌉."""
+    """The shortest silence, in whole rounds. Unset: ⌈1 / (strategy.fraction × (1 − strategy.dropout))⌉."""
     grace_examples: Int = Field(1_000, ge=1)
     """A unit that has never fired has no rate, and is chosen after this many examples."""
 

@@ -4,17 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedalign.config.base import Float, Int, OneOf, Section
+from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
 from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal")
 
+Workers = Annotated[Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"], or_word("auto", "a count from 0 to 1024")]
+
 
 class EvalSettings(Section):
     every: Int = Field(1, ge=0)
-    """Score the global model every this many rounds. The last round, and a task's last, are always scored."""
+    """Score the global model every this many rounds. The last round, and a task's last, are scored even with 0."""
 
 
 class BarrierSettings(Section):
@@ -39,7 +41,7 @@ class BarrierSettings(Section):
 class EngineSettings(Section):
     name: Annotated[str, OneOf(("local", "flower"))] = "local"
     """`local` is the embedded engine; `flower` is Flower's simulation runtime on Ray."""
-    workers: Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"] = "auto"
+    workers: Workers = "auto"
     """Worker processes. `auto` is one per core, or per GPU; 0 trains in the server's process."""
     device: Annotated[str, OneOf(("auto", "cpu", "cuda", "mps"))] = "auto"
     """Where clients compute. `auto` is `cuda` if present, else `cpu`."""

@@ -55,7 +55,8 @@ class StrategySettings(Section):
     min_replies: Int = Field(1, ge=1)
     """The run fails when a round has fewer good replies."""
     timeout: Float = Field(43_200.0, gt=0, le=43_200)
-    """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out."""
+    """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out. It has no
+    effect on the embedded engine with `engine.workers = 0`."""
     correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
     """The clients' drift correction."""
     prox_mu: Float = Field(0.01, ge=0)

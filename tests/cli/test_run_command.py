@@ -1,3 +1,4 @@
+import io
 import sys
 
 import pytest
@@ -40,6 +41,12 @@ def test_list_shows_experiments_and_choices(capsys):
     assert exit_status("list") == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("quickstart", "tiny-imagenet", "fedpnu", "shrink-perturb"))
+
+
+def test_output_survives_a_terminal_that_is_not_utf8(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert exit_status("run", config_file(tmp_path), "--out", tmp_path / "café") == 0
+    assert sys.stdout.buffer.getvalue().endswith(b"caf?\n")
 
 
 def test_help_needs_no_heavy_library():

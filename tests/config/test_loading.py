@@ -49,6 +49,9 @@ def test_ordinary_forms_give_the_clean_files_settings(tmp_path, content):
         (b"rounds = 2.5", "rounds = 2.5"),
         (b"[partition]\nclients = 10_000_000", "less than or equal to 1000000"),
         (b"[data]\nname = cifar10", "line 2"),
+        ("seed = 1\nrounds =\xa02".encode(), r"line 2.* in 'rounds =\\xa02'"),
+        (b"[engine]\nworkers = 'all'", 'from 0 to 1024, or "auto"'),
+        (b"[[arm]]\nlabel = 'A'\n[[arm]]\nset.seed = 1", r"\[\[arm\]\] number 2, label"),
         (b"seed = 1\n# caf\xe9", "line 2 is not UTF-8"),
         pytest.param(b"#" * (2**20 + 1), "at most 1 MiB", id="huge"),
     ],
@@ -75,6 +78,16 @@ def test_overrides_take_toml_values_and_bare_words():
     assert (config.model.args, config.data.normalize) == ({"Depth": 3}, False)
     with pytest.raises(InputError, match="KEY=VALUE"):
         load_config({}, ["rounds"])
+
+
+def test_a_word_in_place_of_a_number_takes_any_case():
+    config = load_config({}, ["engine.workers=AUTO", "reset.every=Task"])
+    assert (config.engine.workers, config.reset.every) == ("auto", "task")
+
+
+def test_an_argument_that_toml_cannot_hold_is_refused():
+    with pytest.raises(InputError, match=r"model\.args\.weights = None"):
+        load_config({"model.args": {"weights": None}})
 
 
 def test_a_split_file_gives_the_number_of_clients(tmp_path):

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fedalign.errors import InputError
 from fedalign.fusion.batchnorm import load_calibrated
-from fedalign.fusion.scoring import Batches, reusable, score
+from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable, score
 from fedalign.fusion.states import State, borrowed, combine, interpolate
+from fedalign.neurons.watching import in_mode
 
 _MARGIN = 0.15
 _FLAT = 1e-4
@@ -32,7 +35,7 @@ def layer_barriers(
 ) -> dict[str, float]:
     """For each layer, the rise in loss when it alone is set to the two models' mean, averaged over both models.
 
-    A layer is a module with parameters, together with any normalisation that is registered next. Nothing is traced.
+    A layer is a module with parameters, together with any normalisation that runs next. Nothing is traced.
     """
     batches = reusable(batches)
     calibration = None if calibration is None else reusable(calibration)
@@ -43,24 +46,40 @@ def layer_barriers(
             states = [state | {name: middle[name] for name in names} for state in ends]
             return sum(score(load_calibrated(model, state, calibration), batches).loss for state in states) / 2
 
-        own = mean_loss([])
-        return {layer: mean_loss(names) - own for layer, names in layer_tensors(model).items()}
+        own, layers = mean_loss([]), layer_tensors(model, example_inputs(batches))
+        return {layer: mean_loss(names) - own for layer, names in layers.items()}
 
 
-def layer_tensors(model: nn.Module) -> dict[str, list[str]]:
+def layer_tensors(model: nn.Module, inputs: Tensor) -> dict[str, list[str]]:
     """Each layer's tensors, under every name that they have."""
     aliases: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases.setdefault(id(tensor), []).append(name)
     layers: dict[str, list[str]] = {}
     names: list[str] = []
-    for prefix, module in model.named_modules():
+    for prefix, module in _in_order_of_use(model, inputs):
         if parameters := [tensor for tensor in module.parameters(recurse=False) if id(tensor) in aliases]:
             if not layers or any(tensor.dim() > 1 for tensor in parameters):
                 names = layers[prefix or type(model).__name__] = []
             for tensor in (*parameters, *module.buffers(recurse=False)):
                 names += aliases.pop(id(tensor), [])
     return layers
+
+
+def _in_order_of_use(model: nn.Module, inputs: Tensor) -> list[tuple[str, nn.Module]]:
+    """The named modules as a forward pass reaches them. One that is never called follows the one declared before it."""
+    calls: dict[int, int] = {}
+
+    def note(module: nn.Module, _: object) -> None:
+        calls.setdefault(id(module), len(calls))
+
+    # A hook for all modules, because TorchScript ones refuse their own.
+    with register_module_forward_pre_hook(note), in_mode(model, training=False), torch.no_grad():
+        model(inputs.to(device_of(model)))
+    places, place = {}, 0
+    for name, module in model.named_modules():
+        place = places[name] = calls.get(id(module), place)
+    return sorted(model.named_modules(), key=lambda entry: places[entry[0]])
 
 
 def loss_plane(

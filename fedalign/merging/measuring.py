@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_plane, merge, path_curve, path_ensemble
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.landscape import layer_tensors
+from fedalign.fusion.scoring import example_inputs
 from fedalign.merging.results import ALIGNED, AS_GIVEN, REPAIRED, Details, Pair, Study
 from fedalign.merging.terminal import Terminal
 from fedalign.merging.workbench import Member, Workbench
@@ -71,7 +72,7 @@ def measure_details(bench: Workbench, terminal: Terminal, study: Study) -> Detai
         corners, labels = study.aligned, ["1", f"2{mark}", f"3{mark}"]
     else:
         corners, labels = [start, given, aligned], ["1", "2", "2 aligned"]
-    passes = len(ends) * 2 * (len(layer_tensors(model)) + 1) + PLANE_POINTS**2
+    passes = len(ends) * 2 * (len(layer_tensors(model, example_inputs(calibration))) + 1) + PLANE_POINTS**2
     with terminal.counting("Report", list(bench.batches(study.split, count)), passes) as batches:
         layers = {
             stage: layer_barriers(model, start, end, batches, calibration=calibration) for stage, end in ends.items()

@@ -167,6 +167,24 @@ def test_layer_barriers_blame_the_layer_that_differs():
     assert barriers == {"0": 0, "3": pytest.approx(whole), "6": 0}
 
 
+def test_a_normalisation_belongs_to_the_layer_that_it_follows_in_the_forward_pass():
+    class DeclaredByKind(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.head, self.norm = nn.Linear(8, 6), nn.Linear(6, 4), nn.LayerNorm(6)
+
+        def forward(self, inputs):
+            return self.head(self.norm(self.hidden(inputs)).relu())
+
+    with seeded_globals(0):
+        model = DeclaredByKind()
+    start = snapshot(model)
+    end = start | {"norm.weight": -5 * start["norm.weight"]}
+    whole = path_curve(model, start, end, TEST, points=3).midpoint_loss_gap
+    assert whole != 0
+    assert layer_barriers(model, start, end, TEST) == {"hidden": pytest.approx(whole), "head": 0}
+
+
 @given(st.floats(-3, 3), st.floats(0.5, 3))
 def test_the_plane_has_true_distances(across, height):
     model, batches = nn.Linear(1, 2, bias=False), [(torch.ones(1, 1), torch.tensor([0]))]

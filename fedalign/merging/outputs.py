@@ -1,7 +1,7 @@
 """The files that the commands write. None of them replaces a file that exists."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -63,11 +63,18 @@ def save_model(state: State, path: Path) -> None:
 
 
 def write_report(
-    path: Path, title: str, bench: Workbench, terminal: Terminal, study: Study, tables: Sequence[Table] = ()
+    path: Path,
+    title: str,
+    bench: Workbench,
+    terminal: Terminal,
+    study: Study,
+    tables: Sequence[Table] = (),
+    headline: Mapping[str, float] | None = None,
 ) -> None:
     from fedalign.report.fusion import fusion_page  # Matplotlib takes a second to import
 
-    page = fusion_page(title, bench.config, study, measure_details(bench, terminal, study), tables, terminal.warnings)
+    details = measure_details(bench, terminal, study)
+    page = fusion_page(title, bench.config, study, details, tables, terminal.warnings, headline)
     with creating(path) as scratch:
         scratch.write_text(page.html(), encoding="utf-8", errors="replace")
     terminal.say(f"Report: {path}")

@@ -1,7 +1,7 @@
 """`fedalign star`: train a star model, and judge it on models that it never saw."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -15,10 +15,12 @@ from fedalign.merging.outputs import model_outputs, save_model, write_report
 from fedalign.merging.results import Pair, Study, Table, ensembles_table, members_table, number
 from fedalign.merging.terminal import Terminal
 from fedalign.merging.workbench import Member, Workbench
-from fedalign.report.text import counted
+from fedalign.report.text import counted, percent
 
 # Stand-ins for held-out models, when there are too few of those to measure a barrier between.
 _STAND_INS = 2
+# The share of the sources' accuracy that a star may lose without a warning.
+_LARGE_LOSS = 0.05
 
 
 def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config, out: Path, *, own_loss: float) -> None:
@@ -36,6 +38,7 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     state, matched = _train(bench, terminal, [member.state for member in seen], own_loss)
     star = bench.member(str(out), state)
     save_model(state, out)
+    terminal.warn(_poor_star(star, seen))
 
     test = bench.batches("test")
     scores = {
@@ -48,15 +51,20 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     others = [*unseen, *seen[: max(0, _STAND_INS - len(unseen))]]
     study = measure_pairs(bench, terminal, [star, *others], "weight", split="train")
     terminal.warn(study.notes)
+    kinds = _pairs_by_kind(study, len(unseen))
     tables = [
-        _barriers_table(study, len(unseen)),
+        _barriers_table(study, kinds),
         ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test examples."),
     ]
     for table in tables:
         terminal.table(table)
     terminal.say(f"Model: {out}")
     if report:
-        write_report(report, "A star model", bench, terminal, study, tables)
+        headline = {
+            f"Loss barrier, {kind.lower()}": statistics.fmean(pair.last.loss_barrier for pair in pairs)
+            for kind, pairs in kinds.items()
+        }
+        write_report(report, "A star model", bench, terminal, study, tables, headline)
 
 
 def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
@@ -64,6 +72,16 @@ def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
         for source in seen:
             if all(torch.equal(tensor, source.state[name]) for name, tensor in member.state.items()):
                 raise InputError(f"--held-out {member.name} is not held out: it is the source {source.name}")
+
+
+def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
+    """A high loss at one end lifts the chord, so a failed star can show the lowest barriers."""
+    usual = statistics.fmean(source.score.accuracy for source in sources)
+    if star.score.accuracy < (1 - _LARGE_LOSS) * usual:
+        yield (
+            f"the star scores {percent(star.score.accuracy)} and its sources {percent(usual)}, which flatters its "
+            "barriers; try more rounds, another client.lr or a larger --own-loss"
+        )
 
 
 def _train(bench: Workbench, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
@@ -96,18 +114,21 @@ def _train(bench: Workbench, terminal: Terminal, sources: list[State], own_loss:
     return snapshot(model), matched
 
 
-def _barriers_table(study: Study, unseen: int) -> Table:
+def _pairs_by_kind(study: Study, unseen: int) -> dict[str, list[Pair]]:
     """The study's members are the star, the `unseen` held-out models, and sources if those are few."""
+    to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
+    regular = [pair for pair in study.pairs if pair.first > 0]
+    kinds = {"Star to held-out models" if unseen else "Star to sources": to_star, "Between regular models": regular}
+    return {kind: pairs for kind, pairs in kinds.items() if pairs}
 
+
+def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> Table:
     def row(label: str, pairs: list[Pair]) -> list[str]:
         barriers = [pair.last.loss_barrier for pair in pairs]
         ends = [statistics.fmean(pair.last.loss[end] for pair in pairs) for end in (0, -1)]
         figures = (statistics.fmean(barriers), min(barriers), max(barriers), *ends)
         return [label, str(len(pairs)), *map(number, figures)]
 
-    to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
-    regular = [pair for pair in study.pairs if pair.first > 0]
-    rows = [row("Star to held-out models" if unseen else "Star to sources", to_star)]
-    rows += [row("Between regular models", regular)] if regular else []
+    rows = [row(kind, pairs) for kind, pairs in kinds.items()]
     header = ["Paths", "Pairs", "Loss barrier", "Lowest", "Highest", "Loss at the start", "Loss at the end"]
     return Table("Barriers after matching", header, rows, study.conditions)

@@ -22,7 +22,10 @@ from fedalign.seeding import numpy_rng, seeded_globals
 
 BATCH_SIZE = 250
 # Settings that change what weights mean without changing their shapes.
-_MEANING = ("model.name", "model.activation", "data.name", "data.normalize", "data.mean", "data.std", "data.classes")
+_MEANING = (
+    *("model.name", "model.activation", "model.norm", "stream.name"),
+    *("data.name", "data.normalize", "data.mean", "data.std", "data.resize", "data.classes"),
+)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ class Workbench:
             except InputError:
                 continue  # not a run folder
             for key in _MEANING:
-                if theirs[key] != ours[key]:
+                # An unset norm is the model's usual one, which the other config may have spelt out.
+                if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
                     yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
 
 

@@ -1,7 +1,7 @@
 """The page of `fedalign barrier`, `fuse` and `star`."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fedalign.config import Config
 from fedalign.merging.results import Details, Study, Table, ensembles_table, members_table, number, pairs_table
@@ -11,18 +11,23 @@ from fedalign.report.text import flat_settings, show
 
 
 def fusion_page(
-    title: str, config: Config, study: Study, details: Details, tables: Sequence[Table], warnings: Sequence[str]
+    title: str,
+    config: Config,
+    study: Study,
+    details: Details,
+    tables: Sequence[Table],
+    warnings: Sequence[str],
+    headline: Mapping[str, float] | None = None,
 ) -> Page:
-    """`tables` are the command's own results, which come first."""
+    """`tables` are the command's own results, which come first. `headline` replaces the means over all pairs."""
     page = Page(title, f"{config.model.name} · {config.data.name} · alignment: {study.method}")
     stages = list(study.pairs[0].curves)
     name = "Loss barrier" if len(study.pairs) == 1 else "Mean loss barrier"
-    page.facts(
-        {
-            f"{name}, {stage}": number(statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs))
-            for stage in stages
-        }
-    )
+    headline = headline or {
+        f"{name}, {stage}": statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs)
+        for stage in stages
+    }
+    page.facts({label: number(value) for label, value in headline.items()})
     for warning in warnings:
         page.warning(f"Warning: {warning}.")
     for table in (*tables, members_table(study.members, "Models on the paths below")):

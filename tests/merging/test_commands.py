@@ -1,6 +1,7 @@
 """The three commands, on a few small models and the embedded Fashion-MNIST sample."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from fedalign.cli import build_app
 from fedalign.config import load_config
 from fedalign.data import load_data
 from fedalign.errors import InputError
-from fedalign.fusion import average, path_curve, score
+from fedalign.fusion import align, average, path_curve, score
 from fedalign.models import build_model
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.seeding import seeded_globals, torch_rng
@@ -151,6 +152,26 @@ def test_a_run_folder_read_with_other_settings_is_noticed(models, fedalign):
     assert "a was run with model.activation = relu, but is read with tanh" in printed.err
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "warning"),
+    [
+        ('data.resize = 32\nmodel.norm = "group"', "group", "data.resize = 32, but is read with unset"),
+        ('stream.name = "permuted"\nmodel.norm = "group"', "group", "stream.name = permuted, but is read with none"),
+        ('model.norm = "layer"', "group", "model.norm = layer, but is read with group"),
+        ("", "batch", None),
+    ],
+)
+def test_settings_that_change_no_shape_are_noticed(models, fedalign, theirs, ours, warning):
+    settings = [f"model.norm={ours}", "model.name=resnet20", "model.width=4", "model.depth=1", "data.test_size=20"]
+    Path("run").mkdir()
+    Path("run/config.toml").write_text(f'model.name = "resnet20"\ndata.name = "fashion-mnist-sample"\n{theirs}')
+    model = build_model(load_config("small.toml", settings).model, models.data.input_shape, 10)
+    safetensors.torch.save_model(model, "run/model.safetensors")
+    result = json.loads(fedalign(f"barrier run run --json --set {' --set '.join(settings)}").out)
+    noticed = [text for text in result["warnings"] if "was run with" in text]
+    assert noticed == ([f"run was run with {warning}"] if warning else [])
+
+
 @pytest.mark.parametrize("weights", ["3,1", "3 1", "0.75 --weights 0.25", "[3,1]"])
 def test_fuse_takes_weights_in_any_usual_form(models, fedalign, weights):
     printed = fedalign(f"fuse a b.pt --weights {weights} --out new/fused.safetensors")
@@ -184,12 +205,29 @@ def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch,
 
 
 def test_star_learns_and_repeats(models, fedalign):
-    printed = fedalign("star a b.pt --held-out c.safetensors --own-loss 1 --out star.safetensors")
+    printed = fedalign("star a b.pt --held-out c.safetensors --own-loss 1 --set rounds=6 --out star.safetensors")
     assert "Star to held-out models" in printed.out and "model average" in printed.out and not printed.err
     assert models.accuracy(safetensors.torch.load_file("star.safetensors")) > 0.5
-    printed = fedalign("star a b.pt --own-loss 1 --out again.safetensors --set output.report=true")
+    printed = fedalign("star a b.pt --own-loss 1 --set rounds=6 --out again.safetensors --set output.report=true")
     assert "flatters" in printed.err and Path("again.html").exists()
     assert Path("star.safetensors").read_bytes() == Path("again.safetensors").read_bytes()
+
+
+def test_a_failed_star_is_noticed_and_its_barriers_are_not_pooled_with_regular_ones(models, fedalign):
+    options = "--set client.lr=1e-9 --set rounds=1 --set client.epochs=1 --set output.report=true"
+    printed = fedalign(f"star a --held-out b.pt --held-out c.safetensors --out star.pt {options}")
+    star, (_, first, second) = torch.load("star.pt"), models.states
+    assert f"the star scores {100 * models.accuracy(star):.1f}% and its sources" in printed.err
+
+    def barrier(start, end):
+        batches = list(models.data.batches("train", 200, limit=200))
+        end = align(models.make(), start, end, batches=batches).state
+        return path_curve(models.make(), start, end, batches, points=3).loss_barrier
+
+    page = " ".join(re.sub("<[^>]*>", " ", Path("star.html").read_text(encoding="utf-8")).split())
+    assert f"Loss barrier, star to held-out models {(barrier(star, first) + barrier(star, second)) / 2:.3f}" in page
+    assert f"Loss barrier, between regular models {barrier(first, second):.3f}" in page
+    assert "Mean loss barrier" not in page and "Warning: the star scores" in page
 
 
 @pytest.mark.parametrize(

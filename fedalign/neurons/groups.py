@@ -83,10 +83,8 @@ class UnitGroup:
     name: str
     size: int
     axes: tuple[Axis, ...]
-    pre: tuple[Site, ...] = ()
-    """The input of each non-linearity, or of each reader that has none before it."""
     post: tuple[Site, ...] = ()
-    """The same places, after the non-linearity."""
+    """The output of each non-linearity, or the input of each reader that has none before it."""
     affine: tuple[Site, ...] = ()
     """The output of each layer that writes the units, or of the normalisation that directly follows it."""
     blocks: int = 1

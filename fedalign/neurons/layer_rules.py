@@ -45,7 +45,7 @@ def _layer(call: Call, weight: Tensor, bias: Tensor | None, dim: int, *, writes:
     for offset, segment in read.placed():
         if not segment.activated:
             site = call.site("input", dim, segment.draft.size, offset=offset, block=segment.block)
-            segment.draft.sites += [("pre", site), ("post", site)]
+            segment.draft.sites.append(("post", site))
     return _affine(call, written, weight if writes == 0 else None, bias)
 
 
@@ -134,7 +134,6 @@ def activation(call: Call) -> Layout:
     if kind == "prelu" and call.arg(1, "weight").numel() > 1:
         require(layout.dim == 1)
         call.ledger.claim(call.arg(1, "weight"), 0, "scale", layout)
-    add_sites(layout, "pre", call.site("input", activation=kind))
     add_sites(layout, "post", call.site("output", activation=kind))
     return Layout(layout.dim, tuple(part._replace(activated=True, negated=False) for part in layout.segments))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedalign.neurons.groups import Axis, Layer, Neurons, Role, Site, UnitGroup
 
-Stage = Literal["pre", "post", "affine"]
+Stage = Literal["post", "affine"]
 
 
 @dataclass(eq=False)
@@ -138,12 +138,11 @@ class Ledger:
         reasons += [None if is_read else "no layer was seen to read them"]
         limits = {limit for draft in drafts for limit in draft.limits if limit[0] > 1}
         sites = dict.fromkeys(entry for draft in drafts for entry in draft.sites)
-        pre, post, affine = (tuple(site for at, site in sites if at == stage) for stage in ("pre", "post", "affine"))
+        post, affine = (tuple(site for at, site in sites if at == stage) for stage in ("post", "affine"))
         return UnitGroup(
             name,
             drafts[0].size,
             axes,
-            pre,
             post,
             affine,
             blocks=math.lcm(*(blocks for blocks, _ in limits)),

@@ -145,7 +145,7 @@ def test_in_place_operations_and_one_relu_used_twice():
     neurons = trace_and_check(model, inputs)
     assert [(group.name, len(group.post)) for group in neurons.free] == [("a", 2), ("b", 1)]
     seen = []
-    with Watch(neurons["b"].pre + neurons["b"].post, lambda site, values: seen.append(values.clone())):
+    with Watch(neurons["b"].affine + neurons["b"].post, lambda site, values: seen.append(values.clone())):
         model(inputs)
     expected = model.b(model.a(inputs).relu())
     assert torch.equal(seen[0], expected) and torch.equal(seen[1], expected.relu())

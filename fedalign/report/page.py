@@ -11,6 +11,7 @@ import jinja2
 from fedalign import __version__
 from fedalign.files import write_text
 from fedalign.report.chart import Chart
+from fedalign.report.template import PAGE, STYLE
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Page:
 
     def html(self) -> str:
         environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("fedalign.report"),
+            loader=jinja2.DictLoader({"page": PAGE, "style": STYLE}),
             autoescape=True,
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
@@ -76,7 +77,7 @@ class Page:
         )
         environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
         sections = [section for section in self._sections if section.blocks]
-        return environment.get_template("page.html").render(page=self, sections=sections, version=__version__)
+        return environment.get_template("page").render(page=self, sections=sections, version=__version__)
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

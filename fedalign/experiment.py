@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedalign.config import Config, dump_config, load_config
 from fedalign.config.loading import parse_config
 from fedalign.data import Federation, load_data
+from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
 from fedalign.models import build_model
@@ -25,6 +26,7 @@ class Experiment:
         self.data = load_data(config.data)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         self.federation = Federation(self.data, config.partition, config.stream, config.seed)
+        self.fingerprint = with_split_digest(self.data.fingerprint, config.partition)
         self.token = token or uuid.uuid4().hex
         self.workbench: Any = None
         """A client process's resident model, which lives as long as the experiment does."""
@@ -32,15 +34,15 @@ class Experiment:
     @cached_property
     def entries(self) -> dict[str, str]:
         """What a message carries so that any node can build this experiment."""
-        return {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.data.fingerprint}
+        return {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
 
     @classmethod
     def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
         if cls._resident is None or cls._resident.token != entries["token"]:
             config = load_config(parse_config(entries["experiment"]), {"data.root": data_root} if data_root else {})
             experiment = cls(config, entries["token"])
-            if experiment.data.fingerprint != entries["fingerprint"]:
-                raise InputError(f"this node's {config.data.name} differs from the server's")
+            if experiment.fingerprint != entries["fingerprint"]:
+                raise InputError(f"this node's {config.data.name} or split file differs from the server's")
             cls._resident = experiment
         return cls._resident
 

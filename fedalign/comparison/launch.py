@@ -94,11 +94,12 @@ def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) ->
 
 def _check_data(config: Config, outcomes: Outcomes, name: str, fingerprints: dict[str, str]) -> None:
     from fedalign.data import load_data
+    from fedalign.data.split_file import with_split_digest
 
     if (run := outcomes[name].run) is None:
         return
     key = config.data.model_dump_json()
     if key not in fingerprints:
         fingerprints[key] = load_data(config.data).fingerprint
-    if run.summary.get("data_fingerprint") != fingerprints[key]:
-        raise InputError(f"{run.path} was trained on other data than the config now gives; choose another --out")
+    if run.summary.get("data_fingerprint") != with_split_digest(fingerprints[key], config.partition):
+        raise InputError(f"{run.path} was trained on other data, or another split, than now; choose another --out")

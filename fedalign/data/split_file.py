@@ -1,5 +1,6 @@
 """A user's own partition: a JSON file of each client's indices into the whole training set, in its source's order."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -31,6 +32,14 @@ def read_split_file(path: str | Path) -> dict[str, list[int]]:
             raise InputError(f"partition.file: {path}: client {name!r} should be a list of indices, as in {FORMS}")
         clients[name] = [index if type(index) is int else _as_index(index, name, path) for index in content[name]]
     return clients
+
+
+def with_split_digest(fingerprint: str, settings: PartitionSettings) -> str:
+    """The data's fingerprint, extended by a split file's indices, since a config holds only its path."""
+    if settings.name != "file" or not settings.file:
+        return fingerprint
+    indices = json.dumps(list(read_split_file(settings.file).values()))
+    return f"{fingerprint}-{hashlib.sha256(indices.encode()).hexdigest()[:16]}"
 
 
 def shares_from_file(settings: PartitionSettings, rows: Indices, source_size: int) -> Shares:

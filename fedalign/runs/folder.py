@@ -46,7 +46,7 @@ class RunFolder:
         self._board: TensorBoardLog | None = None
         self._facts: dict[str, Any] = {
             "parameters": parameters,
-            "data_fingerprint": experiment.data.fingerprint,
+            "data_fingerprint": experiment.fingerprint,
             "versions": {"fedalign": __version__, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "flwr", "numpy")},
             "hardware": hardware.describe(hardware.resolve_device(self._config.engine.device)),
@@ -119,7 +119,7 @@ class RunFolder:
         write_tensors(folder / f"client-{client}.safetensors", state)
 
     def _check(self) -> None:
-        check_folder(self.path, self._config, resume=self._resume, fingerprint=self._experiment.data.fingerprint)
+        check_folder(self.path, self._config, resume=self._resume, fingerprint=self._experiment.fingerprint)
 
     def _open(self) -> None:
         path, federation = self.path, self._experiment.federation
@@ -150,7 +150,7 @@ class RunFolder:
             self._board = TensorBoardLog(path / "tensorboard", first_round=done + 1)
 
     def _check_unchanged(self, summary: dict[str, Any], counts: Any) -> None:
-        """A config only names a model's code and a split file, so either can change under the same settings."""
+        """The model's code, and NumPy's draws from one release to the next, can change under the same settings."""
         before, now = summary.get("parameters"), self._facts["parameters"]
         if before not in (None, now):
             raise InputError(f"cannot resume {self.path}: the model had {before:,} parameters and now has {now:,}")

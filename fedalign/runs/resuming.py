@@ -48,7 +48,7 @@ def check_folder(path: Path, config: Config, *, resume: bool, fingerprint: str |
         raise InputError(f"{path} is not a run folder: it has no {SUMMARY_FILE}")
     _check_same_settings(path, load_config(path / CONFIG_FILE), config)
     if fingerprint and summary.get("data_fingerprint", fingerprint) != fingerprint:
-        raise InputError(f"cannot resume {path}: the data has changed since the run began")
+        raise InputError(f"cannot resume {path}: the data or the split file has changed since the run began")
 
 
 def _check_same_settings(path: Path, old: Config, new: Config) -> None:

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fedalign.comparison import load_comparison
+from fedalign.comparison import compare, load_comparison
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import claim
 from fedalign.comparison.tables import make_tables
@@ -123,6 +123,17 @@ def test_cells_trained_on_other_data_are_not_reused(scripted):
     summary.write_text(summary.read_text().replace('"data_fingerprint": "', '"data_fingerprint": "0'))
     with pytest.raises(InputError, match="other data"):
         scripted(by_strategy, seeds=1)
+
+
+def test_cells_trained_on_another_split_are_not_reused(tmp_path):
+    split, out = tmp_path / "split.json", tmp_path / "out"
+    settings = {"rounds": 1, "data.train_size": 6000, "partition.name": "file", "partition.file": str(split)}
+    split.write_text("[[0, 1], [2, 3]]")
+    first, again = (compare(TINY, settings, seeds=1, out=out).arms[0].values for _ in range(2))
+    assert first == again
+    split.write_text("[[0, 1], [2, 4]]")
+    with pytest.raises(InputError, match="another split"):
+        compare(TINY, settings, seeds=1, out=out)
 
 
 @pytest.mark.parametrize("name", ["table.md", "comparison.json"])

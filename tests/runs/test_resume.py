@@ -150,7 +150,7 @@ def test_changed_data_and_a_damaged_checkpoint_are_refused(tmp_path):
         toys.run(tmp_path, {"rounds": 4}, resume=True)
     file = tmp_path / "summary.json"
     file.write_text(file.read_text().replace(summary["data_fingerprint"], "other"))
-    with pytest.raises(InputError, match="data has changed"):
+    with pytest.raises(InputError, match="data or the split file has changed"):
         toys.run(tmp_path, {"rounds": 4}, resume=True)
 
 
@@ -169,9 +169,10 @@ def test_a_changed_split_file_or_model_is_refused_before_anything_is_written(tmp
     split.write_text("[[0, 1, 2], [3, 4, 5]]")
     toys.run(out, settings)
     before = snapshot(out)
-    split.write_text("[[0, 1], [2, 3, 4, 5]]")
-    with pytest.raises(InputError, match="partition has changed"):
+    split.write_text("[[0, 2, 1], [3, 4, 5]]")
+    with pytest.raises(InputError, match="split file has changed"):
         toys.run(out, settings, {"rounds": 4}, resume=True)
+    split.write_text('{"0": [0, 1, 2], "1": [3, 4, 5]}')
     monkeypatch.setattr(toys, "normalised_convnet", toys.Faulty)
     with pytest.raises(InputError, match="had 607 parameters and now has 111"):
         toys.run(out, settings, {"rounds": 4}, resume=True)

@@ -42,7 +42,7 @@ def _read(train: list[Node], test: list[Node], wanted: Wanted) -> Decoded:
     try:
         import pyarrow  # noqa: F401
     except ImportError:
-        raise InputError(f"reading {train[0]} needs pyarrow: pip install 'fedalign[parquet]'") from None
+        raise InputError(f"reading {train[0]} needs pyarrow: pip install pyarrow") from None
     from fedalign.data.readers.pictures import Encoded, choose_shape, decode
 
     labels = {file: _labels(file) for file in train + test}

@@ -1,21 +1,25 @@
 """One client's local training."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedalign.clients.dense import DenseBackprop
 from fedalign.clients.freezing import Freezer
 from fedalign.clients.optimizers import LocalOptimizer
 from fedalign.clients.terms import Term
 from fedalign.config.training import ClientSettings
 from fedalign.experiment import trainable
+
+if TYPE_CHECKING:
+    from fedalign.neurons import ActivationCounter
 
 Batch = tuple[Tensor, Tensor]
 _TALLY_EVERY = 64
@@ -27,8 +31,7 @@ class Plan:
     lr: float
     terms: Sequence[Term] = ()
     freezer: Freezer | None = None
-    forward: Callable[[Tensor], Tensor] | None = None
-    """Stands in for the model's forward pass, to count activations."""
+    counter: "ActivationCounter | None" = None
 
 
 class Tally:
@@ -61,8 +64,10 @@ class Tally:
 class Trainer:
     """Trains a resident model in place, with a fresh optimiser state for every client."""
 
-    def __init__(self, model: nn.Module, settings: ClientSettings, *, bfloat16: bool = False) -> None:
-        self._model, self._bfloat16 = model, bfloat16
+    def __init__(
+        self, model: nn.Module, settings: ClientSettings, *, bfloat16: bool = False, dense: DenseBackprop | None = None
+    ) -> None:
+        self._model, self._bfloat16, self._dense = model, bfloat16, dense
         self.weights = trainable(model)
         self._optimizer = LocalOptimizer(list(self.weights.values()), settings)
 
@@ -75,7 +80,7 @@ class Trainer:
             self._optimizer.clear()
             if freezer:
                 freezer.hold(reverse=phase == 1)
-            with torch.enable_grad():
+            with torch.no_grad():
                 for inputs, labels in islice(remaining, steps):
                     tally.add(self._step(inputs, labels, plan), labels)
             for term in plan.terms:
@@ -83,20 +88,29 @@ class Trainer:
         return tally.means()
 
     def _step(self, inputs: Tensor, labels: Tensor, plan: Plan) -> Tensor:
-        precision = torch.autocast(inputs.device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
-        with precision, _lone_example(self._model) if len(labels) == 1 else nullcontext():
-            scores = (self._model if plan.forward is None else plan.forward)(inputs).float()
-        cross_entropy(scores, labels).backward()
-        with torch.no_grad():
-            for term in plan.terms:
-                for name, weight in self.weights.items():
-                    if weight.grad is not None:
-                        term.add_gradient(name, weight, weight.grad)
-            self._optimizer.step(plan.lr)
+        scores = self._backpropagate(inputs, labels, plan.counter)
+        for term in plan.terms:
+            for name, weight in self.weights.items():
+                if weight.grad is not None:
+                    term.add_gradient(name, weight, weight.grad)
+        self._optimizer.step(plan.lr)
         if plan.freezer:
             plan.freezer.restore()
         for weight in self.weights.values():
             weight.grad = None
+        return scores
+
+    def _backpropagate(self, inputs: Tensor, labels: Tensor, counter: "ActivationCounter | None") -> Tensor:
+        if self._dense:
+            scores, rectified = self._dense(inputs, labels)
+            if counter:
+                counter.count_rectified(rectified)
+            return scores
+        precision = torch.autocast(inputs.device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
+        with torch.enable_grad():
+            with precision, _lone_example(self._model) if len(labels) == 1 else nullcontext():
+                scores = (self._model if counter is None else counter)(inputs).float()
+            cross_entropy(scores, labels).backward()
         return scores
 
 

@@ -8,6 +8,7 @@ import torch
 from flwr.app import Context, Message
 from torch import nn
 
+from fedalign.clients.dense import DenseBackprop
 from fedalign.clients.freezing import Freezer
 from fedalign.clients.training import Batch, Trainer
 from fedalign.errors import InputError
@@ -37,7 +38,10 @@ class Workbench:
         prepare_process(self.device)
         self.model = experiment.seeded_model().to(self.device)
         self.channels_last = self._try_channels_last()
-        self.trainer = Trainer(self.model, self.config.client, bfloat16=self.config.engine.precision == "bfloat16")
+        bfloat16 = self.config.engine.precision == "bfloat16"
+        plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
+        dense = DenseBackprop(self.model) if plain and DenseBackprop.fits(self.model) else None
+        self.trainer = Trainer(self.model, self.config.client, bfloat16=bfloat16, dense=dense)
         self._freezer: Freezer | None = None
 
     def load(self, state: State) -> None:

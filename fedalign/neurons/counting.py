@@ -1,6 +1,6 @@
 """Count what each unit does while a model trains, as sums that clients can send and a server can add up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,16 +35,17 @@ class ActivationCounter:
         self._examples = 0
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        training = self._model.training
-        if training not in self._passes:
-            self._passes[True] = self._training_pass()
-        current = self._passes[training]
-        current.start(inputs.shape[0])
+        current = self._start(inputs.shape[0])
         with current.watch:
             outputs = self._model(inputs)
         current.finish()
-        self._examples += inputs.shape[0]
         return outputs
+
+    def count_rectified(self, outputs: Sequence[Tensor]) -> None:
+        """Count a pass of a ReLU MLP that was run elsewhere, from each ReLU's output in order."""
+        current = self._start(outputs[0].shape[0])
+        current.seen += [(site, outputs[site.call]) for group in current.groups for site in group.post]
+        current.finish()
 
     def take(self) -> dict[str, Tensor]:
         """The sums since the last take, on the CPU."""
@@ -58,6 +59,14 @@ class ActivationCounter:
             sums[f"fired/{name}"], sums[f"magnitude/{name}"] = total[0].clone(), total[1].clone()
         self._examples = 0
         return sums
+
+    def _start(self, examples: int) -> "_Pass":
+        training = self._model.training
+        if training not in self._passes:
+            self._passes[True] = self._training_pass()
+        self._passes[training].start(examples)
+        self._examples += examples
+        return self._passes[training]
 
     def _training_pass(self) -> "_Pass":
         groups = follow(self._model, self._example_inputs, training=True).groups
@@ -76,13 +85,13 @@ class _Pass:
         self.groups = tuple(group for group in groups if group.post)
         self.sums: dict[str, Tensor] = {}
         self._waiting: dict[Site, list[Tensor]] = {site: [] for group in self.groups for site in group.post}
-        self._seen: list[tuple[Site, Tensor]] = []
+        self.seen: list[tuple[Site, Tensor]] = []
         self._batches = self._batch_size = 0
         self.watch = Watch(self._waiting, self._see)
 
     def start(self, batch_size: int) -> None:
         self._batch_size = batch_size
-        self._seen.clear()
+        self.seen.clear()
 
     def _see(self, site: Site, values: Tensor) -> None:
         """Keep an (examples, units) matrix of mean absolute activations; zero means silent."""
@@ -98,15 +107,15 @@ class _Pass:
             values = values.mean(tuple(range(2, values.ndim)))
         elif site.activation in RECTIFIERS and not is_stable:
             values = values.clone()
-        self._seen.append((site, values))
+        self.seen.append((site, values))
 
     def finish(self) -> None:
-        if len(self._seen) != len(self._waiting):
+        if len(self.seen) != len(self._waiting):
             raise RunError("cannot count activations: the model's forward pass differs from the one that was traced")
-        for site, values in self._seen:
+        for site, values in self.seen:
             self._waiting[site].append(values)
         self._batches += 1
-        if self._batches == _BATCHES_AT_ONCE or any(values.numel() > _SMALL for _, values in self._seen):
+        if self._batches == _BATCHES_AT_ONCE or any(values.numel() > _SMALL for _, values in self.seen):
             self.reduce()
 
     def reduce(self) -> None:

@@ -28,8 +28,8 @@ _SPEED_NOTES = """\
 - Test loss is that of the common initial weights, then of the tool's final ones, scored by the harness.
 - {peers}"""
 _STOCK_PEERS = """\
-The peers run the models as usually written. fedalign's lead includes its channels-last layout, pooling before ReLU and
-  fused SGD; `--tuned-peers` gives those to the peers too."""
+The peers run the models as usually written. fedalign's lead includes its channels-last layout, pooling before ReLU,
+  fused SGD and written-out MLP gradients; `--tuned-peers` gives the first three to the peers too."""
 _TUNED_PEERS = "The peers are not stock: they have channels-last layout, pooling before ReLU and fused SGD."
 _ONE_START = """
 - {tool} is the exception: it started once a workload, and its runs are consecutive rounds of that start. Its start-up

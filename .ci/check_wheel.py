@@ -40,14 +40,12 @@ def build(folder: Path) -> Path:
 
 def install(requirement: object, environment: Path, *, fresh: bool) -> None:
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    python = environment / "bin/python"
-    run(
-        sys.executable, "-m", "pip", "--python", python, "install", "-q", *([] if fresh else ["--no-deps"]), requirement
-    )
     if not fresh:
         # A plain path: the .pth files there, and so the editable install, are not read.
         [packages] = environment.glob("lib/*/site-packages")
         (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    options = [] if fresh else ["--no-deps", "--no-build-isolation", "--ignore-installed"]
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "-q", *options, requirement)
 
 
 def main() -> None:

@@ -126,7 +126,7 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         # The global model is the clients' average, unless another aggregator made it.
         repeated = path.startswith("barrier.global_model") and values == lines.get("their average")
         if any(map(any, values)) and not repeated and not (first_line_only and lines):
-            lines[name] = values
+            lines[_scored_on(series) if name == "test" else name] = values
     if not lines:
         return None
     caption = panel.caption
@@ -153,6 +153,12 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     if panel.signed:
         chart.zero_line()
     return chart
+
+
+def _scored_on(series: Sequence[Series]) -> str:
+    """Random labels cannot be predicted, so that stream is scored on its training set."""
+    random = {run.config.stream.name == "random-label" for entry in series for run in entry.runs}
+    return " or ".join("training set" if is_random else "test" for is_random in sorted(random))
 
 
 def _draw(chart: Chart, runs: Sequence[dict[int, float]], label: str | None, colour: str, dash: str) -> None:

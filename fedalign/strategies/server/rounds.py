@@ -71,8 +71,10 @@ class Server:
             line |= {"task": task, "task_end": ends_task}
         if number == config.rounds or ends_task or _due(number, config.eval.every):
             line |= accuracy.score_round(exchange, self.experiment, self._arrays, number)
-            if not math.isfinite(line["loss"]):
-                raise DivergedError(f"the test loss is not finite in round {number}; try a lower client.lr")
+            # With a validation split the test set decides nothing, so that it cannot steer tuning.
+            split = "validation" if "validation_loss" in line else "test"
+            if not math.isfinite(line.get("validation_loss", line["loss"])):
+                raise DivergedError(f"the {split} loss is not finite in round {number}; try a lower client.lr")
         if evaluator:
             line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
         if _due(number, config.diagnostics.every):

@@ -18,8 +18,8 @@ def write_results(comparison: Comparison) -> None:
     from fedalign.report.panels import PANELS
 
     folder, tables = comparison.path, make_tables(comparison)
-    write_text(folder / "table.md", markdown(tables))
-    write_text(folder / "table.tex", latex(tables))
+    write_text(folder / "table.md", markdown(tables, comparison.warnings()))
+    write_text(folder / "table.tex", latex(tables, comparison.warnings()))
     write_text(folder / "table.csv", comma_separated(list(_arm_records(comparison))))
     write_text(folder / "seeds.csv", comma_separated(list(_seed_records(comparison))))
     page, charts = build_page(comparison)
@@ -41,6 +41,8 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
             "setting": arm.row.group,
             "arm": arm.row.arm,
             "tuned": describe(arm.tuning.chosen.values) if arm.tuning.chosen else "",
+            "at_grid_edge": " ".join(key for key, _ in arm.tuning.edges()),
+            "rejected_replies": arm.rejected_replies,
             "seeds": len(comparison.plan.seeds),
             "completed": len(arm.runs),
             "verdict": arm.verdict(),
@@ -69,5 +71,6 @@ def _seed_records(comparison: Comparison) -> Iterator[dict[str, object]]:
                 "arm": arm.row.arm,
                 "seed": seed,
                 "status": outcome.status if outcome else arm.problem,
+                "rejected_replies": outcome and outcome.rejected_replies,
                 "folder": outcome and outcome.path.relative_to(comparison.path).as_posix(),
             } | {name: values[index] for name, values in arm.values.items()}

@@ -11,7 +11,8 @@ from fedalign.report.text import printable
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
-    | {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεηθμπρστω"}
+    | {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"}
+    | {letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"}
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -24,22 +25,30 @@ _LATEX = str.maketrans(
         "]": "{]}",
         "*": "{*}",
         "λ": r"$\lambda$",
+        "Λ": r"$\Lambda$",
         "±": r"$\pm$",
         "×": r"$\times$",
         "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
+        "§": r"\S{}",
+        "≤": r"$\leq$",
+        "≥": r"$\geq$",
+        "≈": r"$\approx$",
         "−": "$-$",
-        "–": "--",
+        "–": r"\textendash{}",
     }
 )
 
 
-def markdown(tables: Sequence[Table]) -> str:
-    def row(cells: Sequence[str]) -> str:
+def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
+    def escape(text: str) -> str:
         # Brackets are harmless unless a link's address follows them.
-        escaped = (re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", printable(cell)) for cell in cells)
-        return f"| {' | '.join(escaped)} |"
+        return re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", printable(text))
 
-    blocks = []
+    def row(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(escape, cells))} |"
+
+    blocks = [f"**Warning.** {escape(warning)}" for warning in warnings]
     for table in tables:
         rule = "|" + "---|" * table.text_columns + "---:|" * (len(table.header) - table.text_columns)
         lines = [row(table.header), rule, *map(row, table.rows)]
@@ -47,15 +56,16 @@ def markdown(tables: Sequence[Table]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def latex(tables: Sequence[Table]) -> str:
+def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     def escape(text: str) -> str:
-        escaped = printable(text).translate(_LATEX)
-        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", re.sub(r"--(?=\w)", "-{}-", escaped))
+        escaped = re.sub(r"(?<![\w-])-(?=\d)", "−", printable(text)).translate(_LATEX)
+        # TeX would join the hyphens of an option's name into a dash.
+        return re.sub(r"-(?=-)", "-{}", escaped)
 
     def row(cells: Sequence[str]) -> str:
         return " & ".join(map(escape, cells)) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs}.", *(f"% Warning. {escape(warning)}" for warning in warnings)]
     for table in tables:
         alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
         lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{table.title}. {escape(table.caption)}}}"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
-from fedalign.comparison.outcomes import Outcomes
+from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import make_plan
 from fedalign.comparison.progress import Progress
@@ -56,7 +56,7 @@ def compare(
     )
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
-    _check_cells(plan, cells, Outcomes(folder, {}))
+    _check_cells(plan, cells, Outcomes(folder, plan))
     with claim(folder):
         write_plan(folder, plan)
         cores = usable_cores(base)
@@ -64,7 +64,7 @@ def compare(
             display.say(f"Comparing {counted(len(plan.rows), 'arm')} over {counted(seeds, 'seed')} in {folder}")
             for note in plan.notes:
                 display.say(note)
-            run_cells(plan, cells, Outcomes(folder, plan.failures), cores, display)
+            run_cells(plan, cells, Outcomes(folder, plan), cores, display)
         write_plan(folder, plan)
         comparison = load_comparison(folder)
         write_results(comparison)
@@ -72,7 +72,7 @@ def compare(
 
 
 def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) -> None:
-    """Refuse, before any training, a config that cannot run and a finished cell whose data has since changed."""
+    """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
     launch = importlib.import_module("fedalign.engines.launch")
     checked: set[str] = set()
@@ -86,20 +86,22 @@ def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) ->
                         checked.add(pending[0])
                         launch.check(cells[pending[0]])
                     for name in names:
-                        _check_data(cells[name], outcomes, name, fingerprints)
+                        _check_reusable(cells[name], outcomes[name], fingerprints)
                 except InputError as error:
                     label = ", ".join(filter(None, (row.label, describe(candidate.values))))
                     raise InputError(f"{label}: {error}") from None
 
 
-def _check_data(config: Config, outcomes: Outcomes, name: str, fingerprints: dict[str, str]) -> None:
+def _check_reusable(config: Config, outcome: Outcome, fingerprints: dict[str, str]) -> None:
     from fedalign.data import load_data
     from fedalign.data.split_file import with_split_digest
 
-    if (run := outcomes[name].run) is None:
+    if outcome.status == "unfinished":
         return
+    if outcome.status == "failed":
+        raise InputError(f"{outcome.error}; move {outcome.path} elsewhere to train it again")
     key = config.data.model_dump_json()
     if key not in fingerprints:
         fingerprints[key] = load_data(config.data).fingerprint
-    if run.summary.get("data_fingerprint") != with_split_digest(fingerprints[key], config.partition):
-        raise InputError(f"{run.path} was trained on other data, or another split, than now; choose another --out")
+    if outcome.data_fingerprint != with_split_digest(fingerprints[key], config.partition):
+        raise InputError(f"{outcome.path} was trained on other data, or another split, than now; choose another --out")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from fedalign.config import Config
-from fedalign.config.identity import digest, effective_settings
+from fedalign.config.identity import FAULT_KEYS, all_settings, digest, effective_settings
 from fedalign.runs.record import FORMAT
 
 CellName = Annotated[str, Field(pattern=r"^[0-9a-f]+-seed\d+$")]
@@ -41,9 +41,18 @@ class Plan(BaseModel):
     rows: list[Row]
     notes: list[str]
     failures: dict[CellName, str] = {}
+    signatures: dict[CellName, str] = {}
 
 
 def cell_name(config: Config) -> str:
     """Equal for configs that give the same results. An arm's seeds share the first part."""
     settings = {key: value for key, value in effective_settings(config).items() if key != "seed"}
+    # A resumed run may change these, but they decide whether a cell with a bad reply completes.
+    own, defaults = all_settings(config), all_settings(Config())
+    settings |= {key: own[key] for key in FAULT_KEYS if own[key] != defaults[key]}
     return f"{digest(settings)[:12]}-seed{config.seed}"
+
+
+def signature(config: Config) -> str:
+    """What a cell's saved config must still give. A run saves `data.root` resolved, so that key is left out."""
+    return cell_name(config.model_copy(update={"data": config.data.model_copy(update={"root": None})}))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
-from fedalign.comparison.plan import Candidate, Plan, Row, cell_name
+from fedalign.comparison.plan import Candidate, Plan, Row, cell_name, signature
 from fedalign.config import Config, load_config
 from fedalign.config.base import squash
 from fedalign.config.keys import flatten
@@ -50,6 +50,7 @@ def make_plan(
     arms = _add_tuning(arms, tune, notes)
     for arm in arms:
         notes += [f"{arm.label} keeps its own {key}, whatever --set says." for key in arm.settings if key in overridden]
+        notes += [f"{arm.label} is tuned on {key}, whatever --set says." for key in arm.tune if key in overridden]
     count = grid_size(groups) * sum(grid_size(arm.tune) * (seeds + (tune_seeds if arm.tune else 0)) for arm in arms)
     _check_size(count)
     baseline_arm = _find_baseline(arms, baseline)
@@ -75,6 +76,7 @@ def make_plan(
                 group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates
             )
     plan.rows = list(rows.values())
+    plan.signatures = {name: signature(cell) for name, cell in cells.items()}
     return plan, cells
 
 
@@ -124,29 +126,40 @@ def _grid_arms(base: Config, vary: Grid, baseline: str | None) -> tuple[list[_Ar
             describe(_as_resolved({key: value}, load_config(base, first | {key: value}))): value for value in vary[key]
         }
         choices.append(([_Arm(label, {key: value}, {}) for label, value in labels.items()], others))
-    return next((choice for choice in choices if baseline and _matching(choice[0], baseline)), choices[0])
+    if baseline is None:
+        return choices[0]
+    named = _find_baseline([arm for arms, _ in choices for arm in arms], baseline)
+    return next(choice for choice in choices if named in choice[0])
 
 
 def _add_tuning(arms: list[_Arm], tune: Grid, notes: list[str]) -> list[_Arm]:
-    """An arm that sets a key keeps its value: tuning it would make the label untrue."""
+    """`tune` replaces an arm's own grid for a key. An arm that sets the key keeps it, so its label stays true."""
     for key in tune:
         fixed = [arm.label for arm in arms if key in arm.settings]
         if len(fixed) == len(arms):
             raise InputError(f"--tune {key} would change nothing, because every arm sets {key} itself")
         notes += [f"{label} sets {key} itself, so it is not tuned on it." for label in fixed]
     return [
-        _Arm(arm.label, arm.settings, {key: tune[key] for key in tune if key not in arm.settings} | arm.tune)
+        _Arm(arm.label, arm.settings, arm.tune | {key: tune[key] for key in tune if key not in arm.settings})
         for arm in arms
     ]
 
 
 def _matching(arms: list[_Arm], word: str) -> list[_Arm]:
-    """By label, else by label in any spelling, else by the one value that an arm sets."""
-    value = squash(word.rpartition("=")[2])
+    """By label, else by label in any spelling, else by the one value that an arm sets, and its key if given."""
+    named, _, value = word.rpartition("=")
+
+    def sets_it(arm: _Arm) -> bool:
+        matches = [
+            squash(show(setting)) == squash(value) and squash(named) in squash(key)
+            for key, setting in arm.settings.items()
+        ]
+        return matches == [True]
+
     return (
         [arm for arm in arms if arm.label == word]
         or [arm for arm in arms if squash(arm.label) == squash(word)]
-        or [arm for arm in arms if [squash(show(setting)) for setting in arm.settings.values()] == [value]]
+        or [arm for arm in arms if sets_it(arm)]
     )
 
 

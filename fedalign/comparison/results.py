@@ -34,6 +34,10 @@ class ArmResult:
         return [outcome.run for outcome in self.outcomes if outcome.run]
 
     @property
+    def rejected_replies(self) -> int:
+        return sum(outcome.rejected_replies for outcome in self.outcomes)
+
+    @property
     def problem(self) -> str:
         """Why some seeds have no result, or "" if all have."""
         if self.tuning.chosen is None:
@@ -97,12 +101,12 @@ class Comparison:
             for seed, outcome in zip(self.plan.seeds, arm.outcomes, strict=False):
                 if outcome.error:
                     warnings.append(f"{label}, seed {seed}, {outcome.status}: {outcome.error}")
-            if rejected := sum(len(line.get("rejected") or []) for run in arm.runs for line in run.metrics):
+            if rejected := arm.rejected_replies:
                 warnings.append(f"{label}: the averages leave out replies that were rejected, {rejected:,} in all.")
-            failed = [
-                name for trial in arm.tuning.trials for name in trial.candidate.tuning if name in self.plan.failures
-            ]
-            warnings += [f"{label}, tuning, failed: {self.plan.failures[name]}" for name in failed]
+            tried = arm.tuning.outcomes
+            if rejected := sum(outcome.rejected_replies for outcome in tried):
+                warnings.append(f"{label}, tuning: the runs leave out replies that were rejected, {rejected:,} in all.")
+            warnings += [f"{label}, tuning, failed: {outcome.error}" for outcome in tried if outcome.status == "failed"]
         return list(dict.fromkeys(warnings))
 
 
@@ -110,7 +114,7 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
     """Read a comparison's folder, finished or not."""
     folder = Path(path).expanduser()
     plan = read_plan(folder)
-    outcomes = Outcomes(folder, plan.failures)
+    outcomes = Outcomes(folder, plan)
     arms = []
     for row in plan.rows:
         tuning = choose(row, outcomes)

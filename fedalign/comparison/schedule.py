@@ -28,7 +28,7 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
                 if alone and pool.running():
                     break
                 share = cores if alone else max(1, free // (len(waiting) + undecided))
-                workers = config.engine.workers if alone else (share if share > 1 else 0)
+                workers = config.engine.workers if alone else (share if share > 1 or _has_timeout(config) else 0)
                 settings = {"engine.workers": workers, "output.report": False}
                 pool.start(Job(name, load_config(config, settings), outcomes[name].path, share))
                 waiting.pop(0)
@@ -73,6 +73,11 @@ def _waiting(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
 def _can_fork(has_gpu: bool) -> bool:
     """Forking spares each worker its imports, but CUDA does not survive it."""
     return sys.platform == "linux" and not has_gpu
+
+
+def _has_timeout(config: Config) -> bool:
+    """A timeout needs a worker process to end, even for a cell with one core."""
+    return config.strategy.timeout != Config().strategy.timeout
 
 
 def _needs_the_machine(config: Config, has_gpu: bool) -> bool:

@@ -9,6 +9,8 @@ from fedalign.report.series import last_row_with
 from fedalign.report.text import MISSING, counted, decimal, describe, duration, percent, size
 
 PARTIAL = "†"
+AT_EDGE = "‡"
+REJECTED = "§"
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,10 @@ def make_tables(comparison: Comparison) -> list[Table]:
 def _accuracy(comparison: Comparison) -> Table:
     seeds = len(comparison.plan.seeds)
     columns = [
-        _Column("Tuned", lambda arm: describe(arm.tuning.chosen.values if arm.tuning.chosen else {}) or MISSING),
+        _Column("Tuned", _tuned),
         _share(f"Accuracy, {comparison.window.name()}", "accuracy"),
         _difference("Difference", "accuracy", scale=100, digits=1),
-        _Column("Verdict", ArmResult.verdict),
+        _Column("Verdict", lambda arm: arm.verdict() + REJECTED * bool(arm.rejected_replies)),
     ]
     subject = "Accuracy at the ends of tasks" if comparison.window.tasks else "Accuracy of the global model"
     caption = (
@@ -49,7 +51,18 @@ def _accuracy(comparison: Comparison) -> Table:
         if seeds > 1
         else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
     )
+    if any(run.config.stream.name == "random-label" for arm in comparison.arms for run in arm.runs):
+        caption += " Under random labels, accuracy is that of the training set."
+    if any(arm.tuning.edges() for arm in comparison.arms):
+        caption += f" {AT_EDGE} A tuned value lies at its grid's edge."
+    if any(arm.rejected_replies for arm in comparison.arms):
+        caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
     return _table(comparison, "Accuracy", columns, caption)
+
+
+def _tuned(arm: ArmResult) -> str:
+    values = describe(arm.tuning.chosen.values if arm.tuning.chosen else {})
+    return (values or MISSING) + AT_EDGE * bool(arm.tuning.edges())
 
 
 def _cost(comparison: Comparison) -> Table:
@@ -183,14 +196,15 @@ def _share(title: str, name: str) -> _Column:
 
 
 def _difference(title: str, name: str, *, scale: int, digits: int) -> _Column:
+    def bound(value: float) -> str:
+        # A bound that rounds to zero keeps its sign, which says whether the interval holds zero.
+        return ("-" if value < 0 else "+") + decimal(abs(value), digits)
+
     def text(difference: Difference | None) -> str:
         if difference is None:
             return MISSING
-        mean, *interval = (
-            decimal(scale * value, digits, signed=True)
-            for value in (difference.mean, difference.low, difference.high)
-            if value is not None
-        )
+        mean = decimal(scale * difference.mean, digits, signed=True)
+        interval = [bound(scale * value) for value in (difference.low, difference.high) if value is not None]
         return f"{mean} [{', '.join(interval)}]" if interval else mean
 
     return _Column(title, lambda arm: text(arm.difference(name)))

@@ -1,7 +1,7 @@
 """Choose an arm's candidate from its tuning runs. The test set is never read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from fedalign.comparison.outcomes import Outcome, Outcomes
@@ -22,6 +22,7 @@ class Tuning:
     trials: list[Trial]
     chosen: Candidate | None
     judged_by: str = ""
+    outcomes: list[Outcome] = field(default_factory=list, repr=False)
 
     def edges(self) -> list[tuple[str, str]]:
         """Each numeric key whose chosen value is the "lowest" or the "highest" tried."""
@@ -41,15 +42,16 @@ def choose(row: Row, outcomes: Outcomes) -> Tuning:
     if len(row.candidates) == 1:
         return Tuning([], row.candidates[0])
     results = [[outcomes[name] for name in candidate.tuning] for candidate in row.candidates]
-    runs = [outcome.run for seeds in results for outcome in seeds if outcome.run]
+    cells = [outcome for seeds in results for outcome in seeds]
+    runs = [outcome.run for outcome in cells if outcome.run]
     window = Window.common_to(runs)
     trials = [_trial(candidate, seeds, window) for candidate, seeds in zip(row.candidates, results, strict=True)]
     scored = [trial for trial in trials if trial.score is not None]
     if not scored or any(trial.status in ("failed", "unfinished") for trial in trials):
-        return Tuning(trials, None)
+        return Tuning(trials, None, outcomes=cells)
     best = max(scored, key=lambda trial: trial.score or 0)
     split = "training" if _judged_on(runs[0]) == "accuracy" else "validation"
-    return Tuning(trials, best.candidate, f"{split} accuracy, {window.name()}")
+    return Tuning(trials, best.candidate, f"{split} accuracy, {window.name()}", cells)
 
 
 def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Trial:

@@ -10,6 +10,8 @@ from fedalign.config.plasticity import ResetSettings
 from fedalign.config.schema import Config
 from fedalign.config.training import MODELS, STRATEGIES
 
+FAULT_KEYS = ("strategy.timeout", "strategy.min_replies")
+
 
 def effective_settings(config: Config) -> dict[str, Any]:
     """The dotted keys that affect results and differ from their defaults.
@@ -62,5 +64,5 @@ def unused_prefixes(config: Config) -> list[str]:
     tables = [name for name in ResetSettings.model_fields if subsection(ResetSettings, name)]
     used |= {"reset.every": bool(config.reset.chosen), "reset.args": any(":" in name for name in chosen)}
     used |= {f"reset.{name}.": squash(name) in chosen for name in tables}
-    always = ["engine.name", "engine.workers", "output.", "strategy.timeout", "strategy.min_replies"]
+    always = ["engine.name", "engine.workers", "output.", *FAULT_KEYS]
     return always + [prefix for prefix, is_used in used.items() if not is_used]

@@ -34,7 +34,7 @@ class Scripted:
                 log.write(f"{out.name} {config.engine.workers}\n")
             metrics, fingerprint = script(config), load_data(config.data).fingerprint
             if metrics is None:
-                write_run(out, config, status="diverged", error="round 2 is not finite")
+                write_run(out, config, status="diverged", error="round 2 is not finite", data_fingerprint=fingerprint)
                 raise DivergedError
             write_run(out, config, metrics, data_fingerprint=fingerprint)
 

@@ -8,6 +8,7 @@ import pytest
 from fedalign.comparison import compare, load_comparison
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import claim
+from fedalign.comparison.page import build_page
 from fedalign.comparison.tables import make_tables
 from fedalign.comparison.terminal import print_comparison
 from fedalign.errors import InputError, RunError
@@ -65,6 +66,42 @@ def test_tuning_goes_by_validation_and_warns_at_the_edge(scripted):
     ]
 
 
+def test_every_table_file_carries_the_grids_edge_and_rejected_replies(scripted):
+    def script(config):
+        masked = config.strategy.name == "fedpfn"
+        faults = {"rejected": [{"client": 0, "reason": "not finite"}]} if masked else {}
+        return flat(0.5, validation_accuracy=1 - abs(config.client.lr - (0.3 if masked else 0.2)), **faults)
+
+    comparison = scripted(script, vary={"strategy": ["fedavg", "fedpfn"]}, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1)
+    marked = [(row["Tuned"], row["Verdict"]) for row in tables(comparison)["Accuracy"]]
+    assert marked == [("client.lr=0.2", "baseline"), ("client.lr=0.3‡", "no claim: one seed§")]
+    write_results(comparison)
+    for name in ("table.md", "table.tex"):
+        text = (scripted.out / name).read_text("utf-8")
+        assert "0.3, is the highest tried" in text
+        assert "fedpfn: the averages leave out replies that were rejected, 5 in all" in text
+        assert "fedpfn, tuning: the runs leave out replies that were rejected, 15 in all" in text
+    with (scripted.out / "table.csv").open(encoding="utf-8") as file:
+        records = [(row["at_grid_edge"], row["rejected_replies"]) for row in csv.DictReader(file)]
+    assert records == [("", "0"), ("client.lr", "5")]
+
+
+def test_a_bound_that_rounds_to_zero_keeps_its_sign(scripted):
+    # The interval is 0.96 ± 4.303 × 0.4 / √3 points, or −0.03 to 1.95.
+    def script(config):
+        return flat(0.5 + (config.strategy.name == "fedpfn") * (0.0056, 0.0096, 0.0136)[config.seed])
+
+    row = tables(scripted(script, vary={"strategy": ["fedavg", "fedpfn"]}))["Accuracy"][1]
+    assert (row["Difference"], row["Verdict"]) == ("+1.0 [-0.0, +2.0]", "no clear difference")
+
+
+@pytest.mark.parametrize(("stream", "split"), [("permuted", "test"), ("random-label", "training set")])
+def test_random_label_accuracy_is_not_called_test_accuracy(scripted, stream, split):
+    comparison = scripted(lambda config: tasks([0.5] * 4), overrides={"stream": stream}, seeds=1)
+    assert build_page(comparison)[1]["accuracy"].title == f"Accuracy: {split}"
+    assert ("training set" in make_tables(comparison)[0].caption) == (stream == "random-label")
+
+
 def test_a_stream_is_judged_at_the_ends_of_its_first_and_last_ten_tasks(scripted):
     def script(config):
         accuracies = [0.9] * 10 + [0.1] * 3 + [0.7] * 5 + [0.8] * 5
@@ -118,8 +155,9 @@ def test_a_cell_that_cannot_run_stops_everything_before_training(scripted):
     assert not scripted.out.exists()
 
 
-def test_cells_trained_on_other_data_are_not_reused(scripted):
-    summary = scripted(by_strategy, seeds=1).arms[0].runs[0].path / "summary.json"
+@pytest.mark.parametrize("script", [by_strategy, lambda config: None], ids=["completed", "diverged"])
+def test_cells_trained_on_other_data_are_not_reused(scripted, script):
+    summary = scripted(script, seeds=1).arms[0].outcomes[0].path / "summary.json"
     summary.write_text(summary.read_text().replace('"data_fingerprint": "', '"data_fingerprint": "0'))
     with pytest.raises(InputError, match="other data"):
         scripted(by_strategy, seeds=1)

@@ -35,5 +35,10 @@ def test_latex_sets_signs_as_mathematics():
     assert r"0.6$\times$ $\rho$ \textbackslash{}input\{x\} & $-$1.5 $\pm$ 0.2$^\dagger$ \\" in text
 
 
+def test_latex_keeps_a_range_an_option_and_a_comparison_apart_from_a_minus():
+    text = latex(table("0.1–0.5 --seeds Δ ≥ λ", "1‡"))
+    assert r"0.1\textendash{}0.5 -{}-seeds $\Delta$ $\geq$ $\lambda$ & 1$^\ddagger$ \\" in text
+
+
 def test_markdown_labels_make_no_column_link_or_tag():
     assert r"| a\|b \<i\> [x]\(y) \*z | 1 |" in markdown(table("a|b <i>\n[x](y) *z"))

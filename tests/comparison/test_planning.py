@@ -47,6 +47,30 @@ def test_a_baseline_chooses_the_key_that_gives_the_arms(baseline):
     assert rows(made) == [("fedavg", "partition.alpha=0.5", False), ("fedavg", "partition.alpha=0.1", True)]
 
 
+@pytest.mark.parametrize(
+    ("vary", "baseline", "arm"),
+    [
+        (["partition.alpha=0.5,0.1", "client.lr=0.03,0.1"], "client.lr=0.1", "client.lr=0.1"),
+        (["partition.alpha=0.5,0.1", "client.lr=0.03,0.1"], "lr=0.1", "client.lr=0.1"),
+        (["reset=none,snr", "client.regularizer=l2,none"], "regularizer=none", "client.regularizer=none"),
+    ],
+)
+def test_a_baselines_key_decides_between_keys_that_share_its_value(vary, baseline, arm):
+    assert {row.arm for row in plan(vary, baseline=baseline)[0].rows if row.baseline} == {arm}
+
+
+@pytest.mark.parametrize("vary", ["strategy.min_replies=1,2", "strategy.timeout=5,60"])
+def test_cells_that_treat_faults_differently_are_distinct(vary):
+    assert len(plan([vary], seeds=1)[1]) == 2
+
+
+def test_tune_replaces_an_arms_own_grid_and_set_is_told_that_it_does_not():
+    made, _ = plan(tune=["strategy.mask_ratio=0.4,0.6,0.8"], arms=ARMS)
+    assert [candidate.values["strategy.mask_ratio"] for candidate in made.rows[2].candidates] == [0.4, 0.6, 0.8]
+    made, _ = plan(arms=ARMS, overridden={"strategy.mask_ratio"})
+    assert made.notes == ["Masked is tuned on strategy.mask_ratio, whatever --set says."]
+
+
 def test_cells_that_differ_only_in_unused_settings_are_one():
     made, cells = plan(["strategy=fedavg,fedpfn", "strategy.mask_ratio=0.1,0.2,0.3"])
     assert (len(made.rows), len(cells)) == (6, (1 + 3) * 2)
@@ -93,6 +117,8 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"vary": [f"rounds={MANY}", f"client.epochs={MANY}"]}, "the limit is 10,000"),
         ({"tune": [f"rounds={MANY}", f"client.epochs={MANY}"]}, "the limit is 10,000"),
         ({"arms": ARMS, "baseline": "other"}, "names no arm; choose from 'Plain'"),
+        ({"vary": ["partition.alpha=0.5,0.1", "client.lr=0.03,0.1"], "baseline": "0.1"}, "names several arms"),
+        ({"vary": ["partition.alpha=0.5,0.1"], "baseline": "client.lr=0.1"}, "names no arm"),
         ({"arms": ARMS, "tune": ["strategy=fedavg,fedpnu"]}, "every arm sets"),
         ({"arms": [ARMS[0], ARMS[0]]}, "two arms have the label"),
         ({"arms": [{"label": "Bad", "set": {"rounds": 0}}]}, "Bad: rounds = 0"),

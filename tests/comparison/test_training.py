@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import tomli_w
@@ -14,6 +15,7 @@ import torch
 import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
+from fedalign.errors import InputError
 from fedalign.report.chart import Chart
 from tests.comparison.conftest import TINY
 
@@ -50,6 +52,40 @@ def test_the_demo_runs_twice_and_trains_once(tmp_path, monkeypatch, capsys):
     assert [output.err.count("done in") for output in outputs] == [4, 0]
     assert "FedPNU" in outputs[0].out
     assert (tmp_path / outputs[0].out.split()[-1]).is_file()
+
+
+def test_a_cell_that_was_extended_by_hand_is_not_compared(tmp_path):
+    cell = compare(TINY, ["rounds=1"], seeds=1, out=tmp_path).arms[0].runs[0].path
+    fedalign.run(cell, ["rounds=2", "engine.workers=0"], out=cell, resume=True)
+    opened = load_comparison(tmp_path)
+    assert (opened.arms[0].verdict(), opened.arms[0].estimate()) == ("failed", None)
+    assert "other settings than planned" in opened.warnings()[0]
+    with pytest.raises(InputError, match=f"other settings than planned.*move .*{cell.name} elsewhere"):
+        compare(TINY, ["rounds=1"], seeds=1, out=tmp_path)
+    assert len(fedalign.load_run(cell).metrics) == 2
+
+
+def test_a_timeout_holds_on_one_core(tmp_path):
+    comparison = compare(TINY, ["engine.workers=1", "strategy.timeout=1e-9"], seeds=1, out=tmp_path)
+    assert comparison.arms[0].verdict() == "failed"
+
+
+def test_test_images_cannot_steer_tuning_and_linked_data_is_reused(tmp_path):
+    random = np.random.default_rng(0)
+    labels = np.arange(200) % 2
+    images = (random.normal(size=(200, 4, 4)) + labels[:, None, None]).astype(np.float32)
+    overflowing = np.float32(3e38) * random.choice(np.float32([-1, 1]), size=(200, 4, 4))
+    scores = []
+    for name, test_images in (("sound", images), ("overflowing", overflowing)):
+        np.savez(tmp_path / f"{name}.npz", x_train=images, y_train=labels, x_test=test_images, y_test=labels)
+        link = tmp_path / f"{name}-link.npz"
+        link.symlink_to(f"{name}.npz")
+        config = TINY | {"rounds": 2, "data": {"name": "npz", "root": str(link)}}
+        arm = compare(config, tune={"client.lr": [1e-4, 0.3]}, seeds=1, out=tmp_path / name).arms[0]
+        scores.append([trial.score for trial in arm.tuning.trials])
+    assert scores[0] == scores[1]
+    assert scores[0][0] < scores[0][1]
+    assert arm.verdict() == "diverged"
 
 
 def test_spawned_workers_give_the_same_model(tmp_path, monkeypatch):

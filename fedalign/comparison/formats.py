@@ -38,6 +38,7 @@ _LATEX = str.maketrans(
         "–": r"\textendash{}",
     }
 )
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
@@ -65,12 +66,12 @@ def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     def row(cells: Sequence[str]) -> str:
         return " & ".join(map(escape, cells)) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% Warning. {escape(warning)}" for warning in warnings)]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Warning. {escape(warning)}" for warning in warnings)]
     for table in tables:
         alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
         lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{table.title}. {escape(table.caption)}}}"]
-        lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.header), r"\midrule"]
-        lines += [*map(row, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        lines += [_SHRINK_TO_FIT, rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.header), r"\midrule"]
+        lines += [*map(row, table.rows), r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,10 @@
 import csv
 import io
 import re
+import shutil
+import subprocess
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,3 +45,15 @@ def test_latex_keeps_a_range_an_option_and_a_comparison_apart_from_a_minus():
 
 def test_markdown_labels_make_no_column_link_or_tag():
     assert r"| a\|b \<i\> [x]\(y) \*z | 1 |" in markdown(table("a|b <i>\n[x](y) *z"))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_and_a_wide_table_fits_the_page(tmp_path):
+    label = "αβγδεζηθικλμνξπρστυφχψω ΓΔΘΛΞΠΣΦΨΩ ≤≥≈±×†‡§ &%$#_{}~^<>|[]*\\" * 3
+    tables = latex(table(label), [f"{label}\n\\undefined"])
+    preamble = "\\documentclass{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"
+    (tmp_path / "paper.tex").write_text(preamble + tables + "\\end{document}\n", encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "paper.tex"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert result.returncode == 0, result.stdout
+    assert b"Overfull" not in result.stdout

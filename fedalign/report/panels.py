@@ -136,13 +136,20 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         caption += f" Neighbouring points are averaged, to draw at most {MAX_POINTS:,}."
     chart = Chart(panel.title, caption, "Task" if tasks else "Round", panel.ylabel, percent=panel.percent, whole_x=True)
     alone = len(series) == 1 and not first_line_only
+    steps = {step for values in lines.values() for runs in values for run in runs for step in run}
+    shifts = np.zeros(len(series))
+    if len(steps) == 1 and len(series) > 1:
+        # On a single step the series would hide one another, so they stand side by side around its tick.
+        (step,) = steps
+        shifts = np.linspace(-0.5, 0.5, len(series) + 2)[1:-1]
+        chart.axes.set(xlim=(step - 0.5, step + 0.5), xticks=[step])
     for position, (name, values) in enumerate(lines.items()):
         for index, (entry, runs) in enumerate(zip(series, values, strict=True)):
             if alone:
                 _draw(chart, runs, name or None, colour(position), DASHES[position])
             else:
                 style = DASHES[position] if position else dash(index)
-                _draw(chart, runs, None, colour(index), style)
+                _draw(chart, runs, None, colour(index), style, shifts[index])
                 if any(runs):
                     chart.key(entry.label, colour(index), dash(index))
     for position, name in enumerate(lines):
@@ -161,14 +168,16 @@ def _scored_on(series: Sequence[Series]) -> str:
     return " or ".join("training set" if is_random else "test" for is_random in sorted(random))
 
 
-def _draw(chart: Chart, runs: Sequence[dict[int, float]], label: str | None, colour: str, dash: str) -> None:
+def _draw(
+    chart: Chart, runs: Sequence[dict[int, float]], label: str | None, colour: str, dash: str, shift: float = 0.0
+) -> None:
     # Only steps that every seed measured, so that the mean never changes its members.
     steps = sorted(set.intersection(*map(set, runs))) if runs else []
     if not steps:
         return
     values = np.array([[run[step] for step in steps] for run in runs], dtype=float)
     x, mean, low, high = map(_thinned, (np.array(steps), values.mean(0), values.min(0), values.max(0)))
-    chart.line(x, mean, label, colour=colour, dash=dash, band=(low, high) if len(runs) > 1 else None)
+    chart.line(x + shift, mean, label, colour=colour, dash=dash, band=(low, high) if len(runs) > 1 else None)
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:

@@ -26,6 +26,15 @@ def test_the_fusion_barrier_is_read_in_words_beside_the_clients(tmp_path, undraw
     assert "were re-estimated on training data" in text
 
 
+def test_arms_measured_in_one_round_stand_side_by_side(tmp_path):
+    metrics = [{"accuracy": 0.25}, {"accuracy": 0.5, "barrier": barrier(-0.25)}]
+    series = [Series(name, [write_run(tmp_path / name, metrics=metrics)]) for name in "abc"]
+    chart = draw_panel(PANEL["fusion-loss-barrier"], series)
+    assert drawn(chart) == [([1.75], [-0.25]), ([2], [-0.25]), ([2.25], [-0.25])]
+    assert list(chart.axes.get_xticks()) == [2]
+    assert drawn(draw_panel(PANEL["accuracy"], series)) == [([1, 2], [0.25, 0.5])] * 3
+
+
 @pytest.mark.parametrize(("accuracy", "lines"), [(0.6, 2), (0.7, 3)])
 def test_the_global_model_is_drawn_when_it_is_not_the_average(tmp_path, accuracy, lines):
     run = write_run(tmp_path, metrics=[{"barrier": barrier(global_model={"accuracy": accuracy})}])

@@ -16,3 +16,12 @@ def private_cache(tmp_path_factory):
     """Keep the tests out of the user's data and cache folders."""
     os.environ["FEDALIGN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FEDALIGN_DATA"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Skip drawing, which takes most of a small comparison's time."""
+    from fedalign.report.chart import Chart
+
+    monkeypatch.setattr(Chart, "svg", lambda chart: b"")
+    monkeypatch.setattr(Chart, "write_pdf", lambda chart, path: None)

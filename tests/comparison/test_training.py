@@ -16,14 +16,9 @@ import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
 from fedalign.errors import InputError
-from fedalign.report.chart import Chart
 from tests.comparison.conftest import TINY
 
-
-@pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
-    monkeypatch.setattr(Chart, "svg", lambda chart: b"")
-    monkeypatch.setattr(Chart, "write_pdf", lambda chart, path: None)
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def wait_until(condition):

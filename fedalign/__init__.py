@@ -2,12 +2,19 @@
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
+
+from fedalign.compat import MovedModules
+
+sys.meta_path.append(MovedModules())
 
 # Flower reads these when it is imported, so they are set before anything else.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+# CUDA reads this when it starts. With its default of 8, further lanes would wait for one another.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 if TYPE_CHECKING:
     from fedalign.config import load_config
@@ -18,7 +25,8 @@ __version__ = "0.1.0"
 __all__ = ["load_config", "load_run", "run"]
 
 _FUNCTIONS = {"load_config": "config", "load_run": "runs.record", "run": "engines.launch"}
-_PACKAGES = ("clients", "comparison", "data", "diagnostics", "fusion", "models", "neurons", "resets", "strategies")
+_PACKAGES: tuple[str, ...] = ("clients", "comparison", "data", "diagnostics", "fusion", "methods", "models", "neurons")
+_PACKAGES += ("resets", "strategies", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -64,6 +64,26 @@ def single_threaded() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Switch off TF32, which by default rounds a convolution's inputs to 10 bits on NVIDIA cards since Ampere."""
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    before = {kernels: kernels.fp32_precision for kernels in (cudnn.conv, cudnn.rnn, matmul)}
+
+    def choose(precisions: dict[Any, str]) -> None:
+        # PyTorch has an older and a newer switch, and refuses to read them while they disagree.
+        cudnn.allow_tf32, matmul.allow_tf32 = precisions[cudnn.conv] == "tf32", precisions[matmul] == "tf32"
+        for kernels, precision in precisions.items():
+            kernels.fp32_precision = precision
+
+    try:
+        choose(dict.fromkeys(before, "ieee"))
+        yield
+    finally:
+        choose(before)
+
+
 def prepare_process(device: torch.device) -> None:
     # glibc hands each step's activations back to the kernel, and the next step faults them in again.
     if platform.libc_ver()[0] == "glibc":

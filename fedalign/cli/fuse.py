@@ -47,7 +47,7 @@ def command(
         numbers = _numbers(weights, strays)
     check_several(models)
     loaded = configured(config, settings, align)
-    from fedalign.merging.fuse import fuse_models
+    from fedalign.commands.fuse import fuse_models
 
     fuse_models(models, loaded, out, repair=repair, weights=numbers, soup=soup)
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedalign.clients.dense import DenseBackprop
-from fedalign.clients.freezing import Freezer
-from fedalign.clients.optimizers import LocalOptimizer
 from fedalign.clients.terms import Term
 from fedalign.config.training import ClientSettings
 from fedalign.experiment import trainable
+from fedalign.training.dense import DenseBackprop
+from fedalign.training.freezing import Freezer
+from fedalign.training.optimizers import LocalOptimizer
 
 if TYPE_CHECKING:
     from fedalign.neurons import ActivationCounter

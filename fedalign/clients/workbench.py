@@ -8,14 +8,14 @@ import torch
 from flwr.app import Context, Message
 from torch import nn
 
-from fedalign.clients.dense import DenseBackprop
-from fedalign.clients.freezing import Freezer
 from fedalign.clients.training import Batch, Trainer
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
 from fedalign.hardware import prepare_process, resolve_device
 from fedalign.masks import Mask
 from fedalign.messages import CONFIG, State
+from fedalign.training.dense import DenseBackprop
+from fedalign.training.freezing import Freezer
 
 if TYPE_CHECKING:
     from fedalign.neurons import ActivationCounter

@@ -6,8 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from fedalign.comparison.tables import Table
-from fedalign.report.text import printable
+from fedalign.report.text import Table, printable
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.tables import Table, make_tables
+from fedalign.comparison.tables import make_tables
 from fedalign.report.chart import GREY, Chart, colour
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.settings import add_settings, experiment_line
-from fedalign.report.text import counted, printable
+from fedalign.report.text import Table, counted, printable
 
 MAX_GROUPS_DRAWN = 12
 MAX_ARMS_DRAWN = 40

@@ -1,37 +1,20 @@
 """Tell the user, on standard error, how far a comparison has come."""
 
 from collections.abc import Sequence
-from typing import Self
-
-import rich.console
-import rich.progress
 
 from fedalign.comparison.outcomes import Outcome
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.pool import Job
+from fedalign.progress import Bar
 from fedalign.report.text import describe, duration, printable
 from fedalign.runs.record import METRICS_FILE
 
 
-class Progress:
+class Progress(Bar):
     """A line for each finished run and, in a terminal, a bar that moves with the rounds."""
 
     def __init__(self, plan: Plan, *, shown: bool) -> None:
-        self._console = rich.console.Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False)
-        # No refreshing thread: this process forks.
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(),
-            rich.progress.TaskProgressColumn(),
-            rich.progress.TimeRemainingColumn(),
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            speed_estimate_period=600,
-            disable=not (shown and self._console.is_terminal),
-        )
-        self._task = self._bar.add_task("", total=None)
+        super().__init__("", None, shown=shown)
         self._done = self._total = 0
         self._labels: dict[str, str] = {}
         for row in plan.rows:
@@ -42,16 +25,8 @@ class Progress:
                 for seed, name in zip(plan.tune_seeds, candidate.tuning, strict=False):
                     self._labels.setdefault(name, f"tuning {label}, seed {seed}")
 
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
     def say(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+        super().say(printable(text))
 
     def expect(self, remaining: int) -> None:
         self._total = self._done + remaining
@@ -62,9 +37,8 @@ class Progress:
         self.say(f"[{self._done}/{self._total}] {self._labels[name]}: {ending}")
 
     def refresh(self, running: Sequence[Job]) -> None:
-        if not self._bar.disable:
-            completed = self._done + sum(map(_share_done, running))
-            self._bar.update(self._task, completed=completed, total=self._total, refresh=True)
+        if self.is_live:
+            self.update(self._done + sum(map(_share_done, running)), total=self._total)
 
 
 def _share_done(job: Job) -> float:

@@ -6,20 +6,11 @@ from dataclasses import dataclass
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.statistics import Difference
 from fedalign.report.series import last_row_with
-from fedalign.report.text import MISSING, counted, decimal, describe, duration, percent, size
+from fedalign.report.text import MISSING, Table, counted, decimal, describe, duration, percent, size
 
 PARTIAL = "†"
 AT_EDGE = "‡"
 REJECTED = "§"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    caption: str
-    text_columns: int
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import rich.console
 import rich.table
 
 from fedalign.comparison.results import Comparison
-from fedalign.comparison.tables import Table, make_tables
-from fedalign.report.text import printable
+from fedalign.comparison.tables import make_tables
+from fedalign.report.text import Table, printable
 
 _WIDTH = 100
 _PADDING = 2

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from fedalign.config.base import nearest, squash
 from fedalign.config.keys import all_keys, canonical_key, flatten, nest
 from fedalign.config.schema import Config
+from fedalign.config.split_file import read_split_file
 from fedalign.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -47,8 +48,6 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         raise InputError(_describe(error)) from None
     _check_arguments(settings)
     if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
-        from fedalign.data.split_file import read_split_file
-
         return load_config(config, {"partition.clients": len(read_split_file(Path(config.partition.file)))})
     return config
 

@@ -1,6 +1,6 @@
 """Turn stored images into batches: gather, augment and normalise several batches at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,6 +18,16 @@ CROP_PADDING = 4
 # Values prepared at once: on a CPU few enough to stay in its cache, elsewhere enough to hide kernel launches.
 CPU_PIECE = 2**17
 ACCELERATOR_PIECE = 2**24
+
+
+class Passes:
+    """Batches that `one_pass` makes anew for every pass, so that none is held in memory."""
+
+    def __init__(self, one_pass: Callable[[], Iterator[Batch]]) -> None:
+        self._one_pass = one_pass
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._one_pass()
 
 
 class Images:

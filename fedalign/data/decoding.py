@@ -48,19 +48,15 @@ def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: P
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk]]]:
-    """A bar on a terminal, for sources of image files, which can take minutes. No thread: the caller may fork."""
-    from rich.console import Console
-    from rich.progress import Progress
+    """A bar for sources of image files, which can take minutes."""
+    from fedalign.progress import Bar
 
-    console = Console(stderr=True)
-    hidden = not (total and console.is_terminal)
-    with Progress(console=console, transient=True, auto_refresh=False, disable=hidden) as progress:
-        bar = progress.add_task("Decoding images, once", total=total)
+    with Bar("Decoding images, once", total, shown=bool(total)) as bar:
 
         def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             for chunk in chunks:
                 yield chunk
-                progress.update(bar, advance=len(chunk.images), refresh=True)
+                bar.advance(len(chunk.images))
 
         yield counted
 

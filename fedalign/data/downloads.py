@@ -7,11 +7,10 @@ import urllib.request
 from pathlib import Path
 
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from fedalign.data.catalog import Download
 from fedalign.errors import InputError
+from fedalign.progress import Bar
 
 TIMEOUT_SECONDS = 30
 MAX_DOWNLOAD_BYTES = 2**30
@@ -49,19 +48,18 @@ def _move_in(scratch: Path, target: Path) -> None:
 def _fetch_file(url: str, md5: str, path: Path, context: str) -> None:
     advice = "set data.root to a folder or archive that holds it"
     digest, received = hashlib.md5(usedforsecurity=False), 0
-    columns = TextColumn("Downloading {task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
     try:
         with (
             urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
             path.open("wb") as file,
-            Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True)) as progress,
+            Bar(path.name, response.length) as bar,
         ):
-            bar = progress.add_task(path.name, total=response.length)
+            bar.say(f"Downloading {url}")
             while received <= MAX_DOWNLOAD_BYTES and (block := response.read(2**16)):
                 file.write(block)
                 digest.update(block)
                 received += len(block)
-                progress.update(bar, completed=received)
+                bar.update(received, label=f"{path.name}, {received / 1e6:,.0f} MB")
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"{context}, and downloading {url} failed ({error}); {advice}") from error
     if digest.hexdigest() != md5:

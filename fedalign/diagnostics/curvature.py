@@ -1,4 +1,4 @@
-"""The exact Hessian of the mean cross-entropy over a model's last layers."""
+"""The exact Hessian of the mean loss over a model's last layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from torch.nn import functional
 from fedalign.diagnostics.gradients import differentiating, gradient
 from fedalign.neurons import Layer, Site, Watch
 from fedalign.seeding import torch_rng
+from fedalign.training import objective_of
 
 _BATCH = 1_024
 
@@ -24,12 +25,12 @@ def hessian(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels: T
         matrix = _by_units(model, layers, batch, answers)
         # The other layers stay out of the graph, so a backward pass costs only the layers in question.
         with differentiating(model, parameters):
-            loss = functional.cross_entropy(model(batch), answers, reduction="sum")
-            slopes = gradient(loss, parameters, create_graph=True)
+            loss = objective_of(model)(model, batch, answers, "sum")
+            gradients = gradient(loss, parameters, create_graph=True)
             # One product shows whether the short way holds; shared weights or coupled examples would break it.
-            product = gradient(slopes @ probe, parameters, retain_graph=True)
+            product = gradient(gradients @ probe, parameters, retain_graph=True)
             if matrix is None or len(matrix) != size or (matrix @ probe - product).norm() > 1e-4 * product.norm():
-                matrix = torch.stack([gradient(slope, parameters, retain_graph=True) for slope in slopes])
+                matrix = torch.stack([gradient(entry, parameters, retain_graph=True) for entry in gradients])
         total += matrix / len(inputs)
     return total
 
@@ -63,16 +64,17 @@ def _by_units(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels:
 
     def per_example(column: Tensor) -> Tensor:
         """The gradient of each example's value over the parameters, through the layers' outputs: a row each."""
-        slopes = torch.autograd.grad(column.sum(), nudges, retain_graph=True, materialize_grads=True)
+        gradients = torch.autograd.grad(column.sum(), nudges, retain_graph=True, materialize_grads=True)
         parts = []
-        for slope, read, biased in zip(slopes, reads, has_bias, strict=True):
-            parts += [(slope[:, :, None] * read.detach()[:, None]).flatten(1), slope[:, : None if biased else 0]]
+        for error, read, biased in zip(gradients, reads, has_bias, strict=True):
+            parts += [(error[:, :, None] * read.detach()[:, None]).flatten(1), error[:, : None if biased else 0]]
         return torch.cat(parts, dim=1)
 
+    objective = objective_of(model)
     with differentiating(model, []):
         with Watch(sites, see):
-            logits = model(inputs)
-        loss = functional.cross_entropy(logits, labels, reduction="sum")
+            output = model(inputs)
+        loss = objective.loss(objective.logits(output), labels, "sum")
         errors = torch.autograd.grad(loss, nudges, create_graph=True, materialize_grads=True)
         if any(len(error) != len(inputs) or not error.requires_grad for error in errors):
             return None

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedalign.seeding import torch_rng
+from fedalign.training import objective_of
 
 FISHER_EXAMPLES = 256
 # 256 gradients of this length take 134 MB. Longer ones are sketched down to it.
@@ -28,7 +28,7 @@ def gradient_gram(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor
         signs = (2 * torch.randint(2, (size,), generator=torch_rng(0, "fisher"), dtype=torch.int8) - 1).to(rows)
     with differentiating(model, parameters):
         for row, example, answer in zip(rows, inputs.split(1), labels.split(1), strict=True):
-            flat = gradient(functional.cross_entropy(model(example), answer), parameters)
+            flat = gradient(objective_of(model)(model, example, answer), parameters)
             for piece in (flat if signs is None else flat * signs).split(SKETCH_LENGTH):
                 row[: len(piece)] += piece
     return rows @ rows.T

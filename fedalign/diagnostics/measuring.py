@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedalign.config.plasticity import DiagnosticsSettings
 from fedalign.diagnostics.curvature import hessian, parameters_of
@@ -17,6 +16,7 @@ from fedalign.neurons import ActivationCounter, Activity, Neurons, Watch
 from fedalign.neurons.tracing import follow
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals
+from fedalign.training import objective_of
 
 MAX_CURVATURE_PARAMETERS = 2_000
 _BATCH = 128
@@ -60,7 +60,7 @@ def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tenso
     total = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
     with differentiating(model, parameters):
         for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
-            total += gradient(functional.cross_entropy(model(batch), answers, reduction="sum"), parameters)
+            total += gradient(objective_of(model)(model, batch, answers, "sum"), parameters)
     return float(total.norm()) / len(inputs)
 
 

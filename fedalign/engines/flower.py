@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from fedalign import errors
-from fedalign.runs.folder import mark_stopped
+from fedalign.server.folder import mark_stopped
 
 _RESTARTS = 3
 _LOG_TAIL = 2_000

@@ -38,7 +38,7 @@ def _simulate(job: dict[str, Any], scratch: Path) -> None:
     from flwr.simulation import run_simulation
 
     from fedalign.clients.client_app import app as client_app
-    from fedalign.strategies.server_app import app as server_app
+    from fedalign.server.app import app as server_app
 
     # run_simulation takes no run config, so this hands it over.
     launcher = ServerApp()
@@ -64,7 +64,7 @@ def _keep_runtime_output_in(log: Path) -> None:
     """Flower and Ray write to the standard streams at length; only fedalign's own lines reach the user."""
     import logging
 
-    from fedalign.strategies.server import progress
+    from fedalign.server import progress
 
     progress.STREAM = os.fdopen(os.dup(2), "w", buffering=1)
     logging.getLogger("fedalign").addHandler(logging.StreamHandler(progress.STREAM))

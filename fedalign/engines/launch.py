@@ -11,7 +11,7 @@ from fedalign.experiment import Experiment
 from fedalign.hardware import resolve_device, single_threaded, worker_count
 from fedalign.runs.record import Run, load_run
 from fedalign.runs.resuming import check_folder, default_folder
-from fedalign.strategies.server.rounds import Server
+from fedalign.server.rounds import Server
 
 
 def run(

@@ -18,7 +18,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedalign.engines.process import WorkerProcess
 from fedalign.engines.worker import answer
 from fedalign.messages import record_bytes
-from fedalign.strategies.server_app import app
+from fedalign.server.app import app
 
 _RUN_ID = _SERVER_NODE = 1
 _FIRST_NODE = 2

@@ -12,7 +12,9 @@ from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State, borrowed
+from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
+from fedalign.training import objective_of
 
 CALIBRATION_BINS = 15
 
@@ -60,16 +62,16 @@ def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleSco
         raise InputError("there are no examples to score the ensemble on")
     log_sum, count = torch.tensor(-math.inf, dtype=torch.float64), 0
     for member in members:
-        with in_mode(member, training=False), torch.no_grad():
-            logits = torch.cat([member(inputs.to(device_of(member))) for inputs, _ in batches])
+        objective = objective_of(member)
+        with in_mode(member, training=False), torch.no_grad(), true_float32():
+            logits = torch.cat([objective.logits(member(inputs.to(device_of(member)))) for inputs, _ in batches])
         log_sum, count = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=1)), count + 1
     if not count:
         raise InputError("an ensemble needs at least one model")
     log_mean = log_sum - math.log(count)
     labels = torch.cat([labels for _, labels in batches]).cpu()
-    confidence, answers = log_mean.exp().max(dim=1)
-    right = (answers == labels) & confidence.isfinite()
-    loss = float(nn.functional.nll_loss(log_mean, labels))
+    confidence, right = log_mean.exp().amax(dim=1), objective.correct(log_mean, labels)
+    loss = float(objective.loss(log_mean, labels))
     return EnsembleScore(
         loss, float(right.double().mean()), _calibration_error(confidence, right), _auroc(confidence, right), count
     )

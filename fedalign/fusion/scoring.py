@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedalign.errors import InputError
+from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
+from fedalign.training import objective_of
 
 Batch = tuple[Tensor, Tensor]
 Batches = Iterable[Batch]
@@ -42,13 +43,13 @@ def example_inputs(batches: Batches) -> Tensor:
 
 def score(model: nn.Module, batches: Batches) -> Score:
     """Score the model in evaluation mode. An example with an output that is not a number counts as wrong."""
-    device = device_of(model)
+    device, objective = device_of(model), objective_of(model)
     losses, hits = [], []
-    with in_mode(model, training=False), torch.no_grad():
+    with in_mode(model, training=False), torch.no_grad(), true_float32():
         for inputs, labels in batches:
-            logits, labels = model(inputs.to(device)).float(), labels.to(device)
-            losses.append(functional.cross_entropy(logits, labels, reduction="none"))
-            hits.append((logits.argmax(dim=1) == labels) & ~logits.isnan().any(dim=1))
+            logits, labels = objective.logits(model(inputs.to(device))), labels.to(device)
+            losses.append(objective.loss(logits, labels, "none"))
+            hits.append(objective.correct(logits, labels))
     examples = sum(map(len, losses))
     if not examples:
         raise InputError("there are no examples to score the model on")

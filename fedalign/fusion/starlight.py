@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedalign.errors import DivergedError, InputError
 from fedalign.fusion.alignment import Aligner
@@ -16,6 +15,7 @@ from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
 from fedalign.fusion.states import State, borrowed
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import numpy_rng, seeded_globals
+from fedalign.training import objective_of
 
 
 def train_star(
@@ -50,7 +50,7 @@ def train_star(
                 model.zero_grad()
                 _backward_between(model, matched[rng.integers(len(matched))], rng.random(), inputs, labels)
                 if own_loss:
-                    (own_loss * functional.cross_entropy(model(inputs), labels)).backward()
+                    (own_loss * objective_of(model)(model, inputs, labels)).backward()
                 optimizer.step()
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise DivergedError(f"the star's weights stopped being finite in epoch {epoch}; try a lower learning rate")
@@ -69,7 +69,7 @@ def _backward_between(model: nn.Module, source: State, t: float, inputs: Tensor,
     try:
         for name, tensor in parameters.items():
             tensor.lerp_(source[name].to(tensor.dtype), t)
-        ((1 - t) * functional.cross_entropy(model(inputs), labels)).backward()
+        ((1 - t) * objective_of(model)(model, inputs, labels)).backward()
     finally:
         for name, tensor in parameters.items():
             tensor.copy_(star[name])

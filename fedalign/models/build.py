@@ -1,18 +1,17 @@
 """Make the configured model, and check that it fits the data."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from fedalign.config.training import ModelSettings
 from fedalign.errors import InputError
-from fedalign.imports import load_object
+from fedalign.imports import accepted_arguments, load_object
 from fedalign.models.layers import Style
 from fedalign.models.plain import Shape, cnn, lenet, mlp, vgg11
 from fedalign.models.resnet import resnet18, resnet20
+from fedalign.training import objective_of
 
 _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "mlp": (mlp, "none"),
@@ -29,11 +28,11 @@ def build_model(settings: ModelSettings, input_shape: Shape, num_classes: int) -
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)
-        sizes = _accepted(factory, width=settings.width, depth=settings.depth)
+        sizes = accepted_arguments(factory, width=settings.width, depth=settings.depth)
         return factory(input_shape, num_classes, style, **sizes)
     factory = load_object(settings.name, "model.name")
     try:
-        model = factory(**_accepted(factory, num_classes=num_classes, input_shape=input_shape) | settings.args)
+        model = factory(**accepted_arguments(factory, num_classes=num_classes, input_shape=input_shape) | settings.args)
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned a {type(model).__name__}, not a torch.nn.Module")
     except Exception as error:
@@ -43,15 +42,6 @@ def build_model(settings: ModelSettings, input_shape: Shape, num_classes: int) -
     return model
 
 
-def _accepted(factory: Callable[..., Any], **offered: Any) -> dict[str, Any]:
-    parameters = inspect.signature(factory).parameters
-    names = set(parameters)
-    # torchvision's factories take num_classes through **kwargs, and would refuse input_shape.
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        names.add("num_classes")
-    return {name: value for name, value in offered.items() if name in names and value is not None}
-
-
 def _check_fit(model: nn.Module, name: str, input_shape: Shape, num_classes: int) -> None:
     modes = [(module, module.training) for module in model.modules()]
     first = next(model.parameters(), None)
@@ -59,12 +49,13 @@ def _check_fit(model: nn.Module, name: str, input_shape: Shape, num_classes: int
         raise InputError(f"model {name!r} has no parameters to train")
     try:
         with torch.no_grad():
-            scores = model.eval()(torch.zeros(2, *input_shape, device=first.device))
+            output = model.eval()(torch.zeros(2, *input_shape, device=first.device))
+            logits = objective_of(model).logits(output)
     except Exception as error:
         size = "×".join(map(str, input_shape))
         raise InputError(f"model {name!r} does not fit {size} images: {error}") from error
     for module, training in modes:
         module.training = training
-    shape = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
+    shape = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
     if shape != (2, num_classes):
         raise InputError(f"model {name!r} gives {shape} for 2 images; {num_classes} classes need (2, {num_classes})")

@@ -1,10 +1,22 @@
 """Figures and settings as short text. A figure that was not measured is a dash."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from fedalign.config import Config
 
 MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of text. Columns after the first `text_columns` hold numbers."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+    text_columns: int = 1
 
 
 def percent(share: float | None, digits: int = 1) -> str:

@@ -1,1 +1,1 @@
-"""The run folder and its checkpoints."""
+"""Read a run's folder and checkpoint, and decide whether the run may be resumed."""

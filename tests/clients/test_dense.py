@@ -1,8 +1,8 @@
 import pytest
 
-from fedalign.clients.dense import DenseBackprop
 from fedalign.config.training import ModelSettings
 from fedalign.models import build_model
+from fedalign.training.dense import DenseBackprop
 from tests import toys
 
 

@@ -10,9 +10,9 @@ from filelock import FileLock
 
 import fedalign
 from fedalign.errors import InputError, RunError
-from fedalign.runs import folder as folder_module
 from fedalign.runs.record import load_run
-from fedalign.strategies.server.rounds import Server
+from fedalign.server import folder as folder_module
+from fedalign.server.rounds import Server
 from tests import toys
 from tests.processes import FEDALIGN, config_file, family, rounds_logged, wait_until
 

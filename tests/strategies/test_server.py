@@ -9,8 +9,8 @@ from fedalign.errors import DivergedError, InputError, RunError
 from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import load_run
+from fedalign.server import accuracy
 from fedalign.strategies import FedAvg
-from fedalign.strategies.server import accuracy
 from tests import toys
 from tests.strategies.plain_loop import weighted_mean
 

@@ -6,7 +6,6 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedalign.fusion.batchnorm import batch_statistics, without_lone_examples
 from fedalign.fusion.matching.orders import followed_by, unchanged
@@ -15,6 +14,7 @@ from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State, interpolate
 from fedalign.neurons import Neurons, Permutations, UnitGroup, permute
 from fedalign.seeding import derive_seed, numpy_rng
+from fedalign.training import objective_of
 
 STE_STEPS = 100
 _STE_STRIDE = 0.05
@@ -57,7 +57,7 @@ class Midpoint:
         self.model.load_state_dict(interpolate(self.reference, permute(self.other, self.neurons, permutations), 0.5))
 
     def _batch_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.model(inputs).float(), labels)
+        return objective_of(self.model)(self.model, inputs, labels)
 
 
 def straight_through(midpoint: Midpoint, steps: int, seed: int) -> Permutations:

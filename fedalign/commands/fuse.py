@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedalign.commands.measuring import measure_pairs
+from fedalign.commands.model_set import Member, ModelSet
+from fedalign.commands.outputs import model_outputs, save_model, write_report
+from fedalign.commands.results import members_table, number
+from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
 from fedalign.fusion import Barrier, align_many, fusion_barrier, greedy_soup, merge
 from fedalign.fusion.states import normalised
-from fedalign.merging.measuring import measure_pairs
-from fedalign.merging.outputs import model_outputs, save_model, write_report
-from fedalign.merging.results import Table, members_table, number
-from fedalign.merging.terminal import Terminal
-from fedalign.merging.workbench import Member, Workbench
-from fedalign.report.text import percent
+from fedalign.report.text import Table, percent
 
 # The paths to draw grow with the square of the models.
 REPORTED_MODELS = 5
@@ -24,7 +24,7 @@ def fuse_models(
 ) -> None:
     shares = normalised(weights, len(paths))
     out, report = model_outputs(out, report=config.output.report)
-    terminal, bench, method = Terminal(), Workbench(config, paths), config.barrier.align
+    terminal, bench, method = Terminal(), ModelSet(config, paths), config.barrier.align
     terminal.table(members_table(bench.members))
     terminal.warn(bench.warnings)
 
@@ -59,7 +59,7 @@ def fuse_models(
         write_report(report, "A fused model", bench, terminal, study, [table])
 
 
-def _fused_table(bench: Workbench, fused: Member, shares: Sequence[float], barrier: Barrier, repair: bool) -> Table:
+def _fused_table(bench: ModelSet, fused: Member, shares: Sequence[float], barrier: Barrier, repair: bool) -> Table:
     steps = [f"Alignment: {bench.config.barrier.align}", *["REPAIR"] * repair]
     steps += ["BatchNorm re-estimated, in the parts too"] * bench.has_batchnorm
     caption = f"On all {fused.score.examples:,} test examples. {'; '.join(steps)}. Below zero, it beats its parts."

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.ticker import FuncFormatter
 
+from fedalign.commands.results import ALIGNED, AS_GIVEN, REPAIRED, Study, number
 from fedalign.fusion import Plane
-from fedalign.merging.results import ALIGNED, AS_GIVEN, REPAIRED, Study, number
 from fedalign.report.chart import Chart, colour
 
 _COLOURS = {AS_GIVEN: colour(1), ALIGNED: colour(0), REPAIRED: colour(2)}

@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from fedalign.commands.charts import layers_chart, matrix_chart, path_chart, plane_chart
+from fedalign.commands.results import Details, Study, ensembles_table, members_table, number, pairs_table
 from fedalign.config import Config
-from fedalign.merging.results import Details, Study, Table, ensembles_table, members_table, number, pairs_table
-from fedalign.report.fusion_charts import layers_chart, matrix_chart, path_chart, plane_chart
 from fedalign.report.page import Page
-from fedalign.report.text import flat_settings, show
+from fedalign.report.text import Table, flat_settings, show
 
 
 def fusion_page(

@@ -6,21 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from fedalign.commands.model_set import Member
 from fedalign.fusion import Curve, EnsembleScore, Plane
 from fedalign.fusion.states import State
-from fedalign.merging.workbench import Member
-from fedalign.report.text import decimal, percent
+from fedalign.report.text import Table, decimal, percent
 
 AS_GIVEN, ALIGNED, REPAIRED = "as given", "aligned", "repaired"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    text_columns: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The model, checkpoints and data that a command works on."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from torch import nn
 from fedalign.config import Config, load_config
 from fedalign.config.data import PartitionSettings
 from fedalign.data import Federation, load_data
+from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
-from fedalign.fusion.scoring import Batch, Batches
+from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device
 from fedalign.models import build_model
@@ -37,7 +38,7 @@ class Member:
     score: Score
 
 
-class Workbench:
+class ModelSet:
     """With a task stream, the data are those of the config's last task."""
 
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
@@ -106,13 +107,3 @@ class Workbench:
                 # An unset norm is the model's usual one, which the other config may have spelt out.
                 if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
                     yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
-
-
-class Passes:
-    """Batches that are made anew for every pass."""
-
-    def __init__(self, one_pass: Callable[[], Iterator[Batch]]) -> None:
-        self._one_pass = one_pass
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._one_pass()

@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedalign.commands.measuring import measure_pairs
+from fedalign.commands.model_set import ModelSet
+from fedalign.commands.outputs import check_new, creating, write_report
+from fedalign.commands.results import as_json, members_table, pairs_table
+from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
-from fedalign.merging.measuring import measure_pairs
-from fedalign.merging.outputs import check_new, creating, write_report
-from fedalign.merging.results import as_json, members_table, pairs_table
-from fedalign.merging.terminal import Terminal
-from fedalign.merging.workbench import Workbench
 from fedalign.runs.record import REPORT_FILE
 
 RESULT_FILE = "barrier.json"
@@ -25,7 +25,7 @@ def measure_barriers(
     if folder:
         check_new(folder / RESULT_FILE)
         check_new(folder / REPORT_FILE)
-    terminal, bench = Terminal(quiet=print_json), Workbench(config, paths)
+    terminal, bench = Terminal(quiet=print_json), ModelSet(config, paths)
     terminal.table(members_table(bench.members))
     terminal.warn(bench.warnings)
     study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair)

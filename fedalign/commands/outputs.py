@@ -8,13 +8,14 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from fedalign.commands.measuring import measure_details
+from fedalign.commands.model_set import ModelSet
+from fedalign.commands.results import Study
+from fedalign.commands.terminal import Terminal
 from fedalign.errors import InputError
 from fedalign.files import replacing
 from fedalign.fusion.states import State
-from fedalign.merging.measuring import measure_details
-from fedalign.merging.results import Study, Table
-from fedalign.merging.terminal import Terminal
-from fedalign.merging.workbench import Workbench
+from fedalign.report.text import Table
 
 _TORCH_SUFFIXES = (".pt", ".pth")
 
@@ -65,13 +66,13 @@ def save_model(state: State, path: Path) -> None:
 def write_report(
     path: Path,
     title: str,
-    bench: Workbench,
+    bench: ModelSet,
     terminal: Terminal,
     study: Study,
     tables: Sequence[Table] = (),
     headline: Mapping[str, float] | None = None,
 ) -> None:
-    from fedalign.report.fusion import fusion_page  # Matplotlib takes a second to import
+    from fedalign.commands.page import fusion_page  # Matplotlib takes a second to import
 
     details = measure_details(bench, terminal, study)
     page = fusion_page(title, bench.config, study, details, tables, terminal.warnings, headline)

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Sequence
 
+from fedalign.commands.model_set import Member, ModelSet
+from fedalign.commands.results import ALIGNED, AS_GIVEN, REPAIRED, Details, Pair, Study
+from fedalign.commands.terminal import Terminal
 from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_plane, merge, path_curve, path_ensemble
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.landscape import layer_tensors
 from fedalign.fusion.scoring import example_inputs
-from fedalign.merging.results import ALIGNED, AS_GIVEN, REPAIRED, Details, Pair, Study
-from fedalign.merging.terminal import Terminal
-from fedalign.merging.workbench import Member, Workbench
 
 # The layers and the plane take well over a hundred evaluations, and are read for their shape.
 DETAIL_EXAMPLES = 250
@@ -17,7 +17,7 @@ PLANE_POINTS = 9
 
 
 def measure_pairs(
-    bench: Workbench,
+    bench: ModelSet,
     terminal: Terminal,
     members: Sequence[Member],
     method: str,
@@ -62,7 +62,7 @@ def measure_pairs(
     return study
 
 
-def measure_details(bench: Workbench, terminal: Terminal, study: Study) -> Details:
+def measure_details(bench: ModelSet, terminal: Terminal, study: Study) -> Details:
     model, calibration = bench.model, bench.calibration(DETAIL_EXAMPLES)
     count = min(study.examples, DETAIL_EXAMPLES)
     start, given, aligned = study.members[0].state, study.members[1].state, study.aligned[1]

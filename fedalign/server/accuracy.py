@@ -5,7 +5,7 @@ from typing import Any
 from flwr.app import ArrayRecord
 
 from fedalign.experiment import Experiment
-from fedalign.strategies.server.exchange import Exchange, Job
+from fedalign.server.exchange import Exchange, Job
 
 # Fixed, so that sums do not depend on the number of workers.
 _PIECE = 2_500

@@ -13,11 +13,11 @@ from fedalign.experiment import Experiment, tied_names, trainable
 from fedalign.fusion import has_batchnorm
 from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
+from fedalign.server import accuracy, checks
+from fedalign.server.barriers import FusionEvaluator
+from fedalign.server.exchange import Exchange, Job
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.masked import FedPFN
-from fedalign.strategies.server import accuracy, checks
-from fedalign.strategies.server.barriers import FusionEvaluator
-from fedalign.strategies.server.exchange import Exchange, Job
 from fedalign.strategies.updates import Update
 
 if TYPE_CHECKING:

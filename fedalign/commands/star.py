@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
+from fedalign.commands.measuring import measure_pairs
+from fedalign.commands.model_set import Member, ModelSet
+from fedalign.commands.outputs import model_outputs, save_model, write_report
+from fedalign.commands.results import Pair, Study, ensembles_table, members_table, number
+from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.fusion import ensemble, star_ensemble, train_star
 from fedalign.fusion.states import State, snapshot
-from fedalign.merging.measuring import measure_pairs
-from fedalign.merging.outputs import model_outputs, save_model, write_report
-from fedalign.merging.results import Pair, Study, Table, ensembles_table, members_table, number
-from fedalign.merging.terminal import Terminal
-from fedalign.merging.workbench import Member, Workbench
-from fedalign.report.text import counted, percent
+from fedalign.report.text import Table, counted, percent
 
 # Stand-ins for held-out models, when there are too few of those to measure a barrier between.
 _STAND_INS = 2
@@ -25,7 +25,7 @@ _LARGE_LOSS = 0.05
 
 def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config, out: Path, *, own_loss: float) -> None:
     out, report = model_outputs(out, report=config.output.report)
-    terminal, bench = Terminal(), Workbench(config, [*sources, *held_out])
+    terminal, bench = Terminal(), ModelSet(config, [*sources, *held_out])
     seen, unseen = bench.members[: len(sources)], bench.members[len(sources) :]
     _check_unseen(seen, unseen)
     terminal.table(members_table(seen, "Sources", numbered=False))
@@ -84,7 +84,7 @@ def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
         )
 
 
-def _train(bench: Workbench, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
+def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
     """Train for as long, and at the same rates, as a run of the config whose one client holds all the data."""
     client, model = bench.config.client, bench.fresh_model("star")
     optimizer: torch.optim.Optimizer

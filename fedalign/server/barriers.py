@@ -10,7 +10,7 @@ from fedalign.config import Config
 from fedalign.fusion import Curve, Score, fusion_barrier
 from fedalign.messages import decode, encode
 from fedalign.seeding import numpy_rng
-from fedalign.strategies.server.exchange import Exchange, Job
+from fedalign.server.exchange import Exchange, Job
 from fedalign.strategies.updates import Round, Update
 
 

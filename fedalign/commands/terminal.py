@@ -4,12 +4,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import Progress
-
+from fedalign.data.batching import Passes
 from fedalign.fusion.scoring import Batch, Batches
-from fedalign.merging.results import Table
-from fedalign.merging.workbench import Passes
+from fedalign.progress import Bar
+from fedalign.report.text import Table
 
 
 class Terminal:
@@ -43,10 +41,8 @@ class Terminal:
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[], None]]:
         """Yields the function to call after each step."""
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda: bar.advance(task)
+        with Bar(label, total) as bar:
+            yield bar.advance
 
     @contextmanager
     def counting(self, label: str, batches: Batches, passes: int) -> Iterator[Batches]:

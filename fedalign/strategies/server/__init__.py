@@ -1,1 +1,0 @@
-"""The round loop behind the ServerApp."""

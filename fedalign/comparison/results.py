@@ -111,7 +111,7 @@ class Comparison:
 
 
 def load_comparison(path: str | os.PathLike[str]) -> Comparison:
-    """Read a comparison's folder, finished or not."""
+    """Read the comparison folder at `path`, finished or not, and compute each arm's results from its runs."""
     folder = Path(path).expanduser()
     plan = read_plan(folder)
     outcomes = Outcomes(folder, plan)

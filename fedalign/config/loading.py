@@ -25,9 +25,17 @@ Overrides = Mapping[str, Any] | Iterable[str]
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    """Build a checked config. `overrides` are "key=value" strings, or a mapping from dotted keys.
+    """Load and validate a config. Raises InputError for a bad one.
 
     A relative path in a file is taken from the file's folder; any other, from the working directory.
+
+    Args:
+        source: A TOML file, a ready experiment's name, a folder holding `config.toml`, a mapping or a `Config`.
+        overrides: Settings that replace the source's, as "key=value" strings or a mapping from dotted keys.
+
+    >>> config = load_config({"rounds": 5, "client": {"lr": 0.1}}, ["client.lr=0.01"])
+    >>> config.rounds, config.client.lr
+    (5, 0.01)
     """
     if isinstance(source, Config):
         settings = flatten(source.model_dump(exclude_none=True))
@@ -53,7 +61,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """TOML that loads back to `config`. TOML has no null, so unset keys are left out."""
+    """Return TOML text that loads back to `config`. TOML has no null, so unset keys are left out."""
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=None if config.arm else {"arm"}))
 
 
@@ -63,6 +71,7 @@ def parse_config(text: str) -> Config:
 
 
 def ready_configs() -> dict[str, Path]:
+    """The config file of each ready experiment that ships with fedalign, by name."""
     package = Path(__file__).resolve().parents[1]
     # A wheel holds them inside the package; a checkout, beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

@@ -18,7 +18,7 @@ SPLITS = ("train", "validation", "test")
 
 
 def load_data(settings: DataSettings) -> "Data":
-    """Find the data, decode it unless it is cached, and select from it.
+    """Load the data set that `settings`, the config's `data` section, describes, decoding it unless it is cached.
 
     No seed affects the splits, so that no run is scored on examples that another trained on.
     """
@@ -27,7 +27,15 @@ def load_data(settings: DataSettings) -> "Data":
 
 
 class Data:
-    """Training, validation and test examples, each in a fixed order whose every prefix is representative."""
+    """A data set's "train", "validation" and "test" splits, as `load_data` returns them.
+
+    Each split has a fixed, stratified order, so any prefix of it is a representative sample.
+
+    Args:
+        stored: The decoded data set.
+        settings: The config's `data` section, which chooses classes, sizes, normalisation and augmentation.
+        root: Where the data was found, if anywhere.
+    """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
         _, height, width, channels = stored.train.images.shape
@@ -59,19 +67,31 @@ class Data:
         self.batcher = Batcher(self.input_shape, offset, scale, settings.augment, settings.pad_mode)
 
     def examples(self, split: str) -> Examples:
+        """The examples of `split`: "train", "validation" or "test"."""
         return self._splits[split]
 
     def size(self, split: str) -> int:
+        """The number of examples in `split`."""
         return len(self._splits[split])
 
     def batches(
         self, split: str, batch_size: int, *, limit: int | None = None, device: Device = None
     ) -> Iterator[Batch]:
-        """The split, or its fixed sample of `limit`, not augmented."""
+        """Iterate once over a split in its fixed order, as (inputs, labels) batches without augmentation.
+
+        Args:
+            split: "train", "validation" or "test".
+            batch_size: Examples in a batch; the last may have fewer.
+            limit: Use only the first this many examples. All by default.
+            device: Where to put the batches. The CPU by default.
+        """
         return self.batcher.in_order(self._splits[split][:limit], batch_size, device)
 
     def training_batches(self, batch_size: int, rng: np.random.Generator, *, device: Device = None) -> Iterator[Batch]:
-        """One shuffled, augmented epoch of all training examples."""
+        """Iterate over one shuffled, augmented epoch of all training examples.
+
+        `rng` draws the order and the augmentations. `batch_size` and `device` are as in `batches`.
+        """
         train = self._splits["train"]
         return self.batcher.shuffled(train, batch_size, -(-len(train) // batch_size), rng, device)
 

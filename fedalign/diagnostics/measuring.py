@@ -23,9 +23,20 @@ _BATCH = 128
 
 
 def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: DiagnosticsSettings) -> dict[str, Any]:
-    """Measure `model` in evaluation mode, and leave it as it was.
+    """Measure a model's weight and gradient norms, its shares of dead and dormant units, and its effective ranks.
 
     A figure that cannot be measured on this model is left out, with a warning that says why.
+
+    Args:
+        model: It is run in evaluation mode, and is not changed.
+        inputs: The examples, of which the first `settings.examples` are used.
+        labels: Their labels.
+        settings: The config's `diagnostics` section.
+
+    >>> model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+    >>> model[0].bias.data = torch.tensor([-9.0, 9.0, 9.0, 9.0])  # the first unit never fires
+    >>> diagnose(model, torch.eye(2), torch.arange(2), DiagnosticsSettings())["dead"]
+    0.25
     """
     everything = list(model.parameters())
     # A model kept only for scoring may have gradients switched off throughout.

@@ -21,6 +21,8 @@ METHODS = ("none", "weight", "activation", "ste", "anneal")
 
 @dataclass(frozen=True)
 class Alignment:
+    """The result of `align`: a permuted state, and the permutations that gave it."""
+
     state: State
     """The reordered model."""
     permutations: Permutations
@@ -75,10 +77,23 @@ def align(
     seed: int = 0,
     steps: int | None = None,
 ) -> Alignment:
-    """Reorder the units of `other` to fit `reference`. Neither state nor the model is changed.
+    """Permute the hidden units of `other` to match `reference`, without changing its function.
 
-    `batches` should be training data. `weight` takes only a few examples of it, to trace the model and check the
-    result, and `none` does not even trace. `steps` is the length of an `ste` or `anneal` search.
+    Args:
+        model: The architecture. Neither it nor the states are changed.
+        reference: The state to match.
+        other: The state to permute.
+        method: "weight" or "activation" matching; a search for a low loss at the midpoint, by "ste" (straight-through
+            estimator) or "anneal" (simulated annealing); or "none", which does not even trace the model.
+        batches: Training data. "weight" takes only a few examples, to trace the model and check the result.
+        seed: Seeds the search.
+        steps: The length of an "ste" or "anneal" search; by default 100 and 1,000.
+
+    >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
+    >>> state, inputs, labels = model.state_dict(), torch.randn(8, 4), torch.zeros(8, dtype=torch.long)
+    >>> shuffled = permute(state, trace(model, inputs), {"0": torch.tensor([2, 0, 1])})
+    >>> align(model, state, shuffled, batches=[(inputs, labels)]).permutations
+    {'0': tensor([1, 2, 0])}
     """
     _check_method(method)
     if steps is not None and steps < 1:
@@ -93,10 +108,11 @@ def align(
 def align_many(
     model: nn.Module, states: Sequence[State], *, method: str = "weight", batches: Batches, seed: int = 0
 ) -> list[Alignment]:
-    """Bring all the states into the first one's order of units, ready to be averaged.
+    """Permute all of `states` into the first one's order of units, ready to be averaged.
 
-    Each is matched to the first. With `weight` and three or more, each is then matched to the mean of the others
+    Each is matched to the first. With "weight" and three or more, each is then matched to the mean of the others
     until nothing improves (MergeMany in Git Re-Basin), and `sweeps` counts those passes over the models.
+    `model`, `method`, `batches` and `seed` are as in `align`.
     """
     _check_method(method)
     with borrowed(model, states) as states:

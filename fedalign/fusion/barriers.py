@@ -15,13 +15,18 @@ from fedalign.fusion.states import State, borrowed, normalised
 
 @dataclass(frozen=True)
 class Barrier:
+    """The `loss` and `accuracy` barriers that `fusion_barrier` returns. Positive means worse than the parts."""
+
     loss: float
     accuracy: float
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Loss and accuracy along w(α) = (1 − α)·w₁ + α·w₂. A metric's chord is that mixture of its end values."""
+    """The `loss` and `accuracy` at each of `alphas` on the path w(α) = (1 − α)·w₁ + α·w₂.
+
+    A metric's chord is the straight line between its values at the two ends.
+    """
 
     alphas: list[float]
     loss: list[float]
@@ -29,12 +34,12 @@ class Curve:
 
     @property
     def loss_barrier(self) -> float:
-        """max over α of L(w(α)) − chord. NaN if a loss is NaN or an end's is infinite."""
+        """The loss's largest rise, max over α of L(w(α)) − chord. NaN if a loss is NaN or an end's is infinite."""
         return float(np.max(self._loss_gaps()))
 
     @property
     def accuracy_barrier(self) -> float:
-        """max over α of 1 − A(w(α)) / chord. Where the chord is zero there is no accuracy to lose."""
+        """The accuracy's largest relative drop, max over α of 1 − A(w(α)) / chord. A zero chord counts as no drop."""
         pairs = zip(self.accuracy, self._chord(self.accuracy), strict=True)
         return max([0.0, *(1 - accuracy / chord for accuracy, chord in pairs if chord > 0)])
 
@@ -45,6 +50,7 @@ class Curve:
 
     @property
     def midpoint_accuracy(self) -> float:
+        """The accuracy at α = ½."""
         return self.accuracy[self.alphas.index(0.5)]
 
     @property
@@ -85,10 +91,23 @@ def path_curve(
     calibration: Batches | None = None,
     repair: bool = False,
 ) -> Curve:
-    """Score the straight path from `start` to `end`. `model` gives the architecture, and is left as it was.
+    """Measure loss and accuracy along the straight line between two states.
 
-    BatchNorm statistics are re-estimated on `calibration` at every point, the ends included. Without it they are
-    interpolated, which overstates the barrier. `repair` applies REPAIR at every point between the ends.
+    Args:
+        model: The architecture. It is not changed.
+        start: The state at α = 0.
+        end: The state at α = 1.
+        batches: The (inputs, labels) pairs to score on.
+        points: The number of evenly spaced points, ends included. An even count gets the midpoint too.
+        calibration: Training batches on which BatchNorm statistics are re-estimated at every point, ends included.
+            Without them the statistics are interpolated, which overstates the barrier.
+        repair: Apply REPAIR at every point between the ends. Needs `calibration`.
+
+    >>> import torch
+    >>> start, end = {"weight": torch.eye(2)}, {"weight": -torch.eye(2)}
+    >>> curve = path_curve(nn.Linear(2, 2, bias=False), start, end, [(torch.eye(2), torch.arange(2))], points=3)
+    >>> curve.alphas, [round(loss, 2) for loss in curve.loss]
+    ([0.0, 0.5, 1.0], [0.31, 0.69, 1.31])
     """
     batches = reusable(batches)
     with borrowed(model, [start, end]) as ends:
@@ -97,10 +116,19 @@ def path_curve(
 
 
 def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float]) -> Barrier:
-    """L(Σλw) − Σλ·L(w) and 1 − A(Σλw) / Σλ·A(w), with λ the weights scaled to sum to one.
+    """How much worse a fused model scores than its parts: L(Σλw) − Σλ·L(w), and 1 − A(Σλw) / Σλ·A(w).
 
-    Both are negative where the fused model beats its parts. If the parts get nothing right, the accuracy barrier is
-    0 when the fused model does not either, and otherwise undefined: NaN.
+    Both are negative where the fused model beats its parts. If the parts' accuracy is zero, the accuracy barrier is
+    0 when the fused model's is too, and otherwise NaN.
+
+    Args:
+        fused: The fused model's score.
+        parts: The score of each model that went into it.
+        weights: A weight for each part. Scaled to sum to one, they are λ.
+
+    >>> parts = [Score(loss=1.0, accuracy=0.75, examples=100), Score(loss=2.0, accuracy=0.25, examples=100)]
+    >>> fusion_barrier(Score(loss=2.0, accuracy=0.25, examples=100), parts, weights=[1, 1])
+    Barrier(loss=0.5, accuracy=0.5)
     """
     shares = [(share, part) for share, part in zip(normalised(weights, len(parts)), parts, strict=True) if share]
     loss = sum(share * part.loss for share, part in shares)

@@ -17,14 +17,14 @@ _LONE_EXAMPLES_TO_A_BATCH = 128
 
 
 def has_batchnorm(model: nn.Module) -> bool:
-    """Whether the model keeps BatchNorm running statistics."""
+    """Whether `model` keeps BatchNorm running statistics."""
     return bool(_tracking_layers(model))
 
 
 def reestimate_batchnorm(model: nn.Module, batches: Batches) -> None:
-    """Replace the running statistics with the mean of the batches' own, weighted by their sizes.
+    """Recompute the BatchNorm running statistics of `model` in place, from `batches` of shuffled training data.
 
-    Dropout stays off, as it will be when the statistics are used. Give shuffled training data.
+    They become the mean of the batch statistics, weighted by batch size. Dropout stays off, as in evaluation.
     """
     layers = _tracking_layers(model)
     if not layers:

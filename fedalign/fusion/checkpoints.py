@@ -21,9 +21,11 @@ _WRAPPER_NAMES = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)(?:_orig
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
-    """The weights in a safetensors file, a `torch.save` file or a folder holding `model.safetensors`.
+    """Read a state from disk, on the CPU and with the model's own tensor names and dtypes.
 
-    They come back on the CPU under the model's own names and types. The model is not changed.
+    Args:
+        path: A safetensors file, a `torch.save` file or a folder holding `model.safetensors`.
+        model: The architecture that the state must fit, or InputError is raised. It is not changed.
     """
     file = Path(path).expanduser()
     if file.is_dir():

@@ -33,7 +33,13 @@ class EnsembleScore:
 
 
 def ensemble(model: nn.Module, states: Sequence[State], batches: Batches) -> EnsembleScore:
-    """Score the plain ensemble of `states`, each as it is."""
+    """Score the mean of the softmax outputs of several models.
+
+    Args:
+        model: The architecture. It is not changed.
+        states: The members, each used as it is, with its own BatchNorm statistics.
+        batches: The (inputs, labels) pairs to score on.
+    """
     with borrowed(model, states) as states:
         mixers = (Mixer(model, [state], None, False) for state in states)
         return score_members((mixer.load([1.0]) for mixer in mixers), batches)
@@ -49,7 +55,10 @@ def path_ensemble(
     calibration: Batches | None = None,
     repair: bool = False,
 ) -> EnsembleScore:
-    """Score the ensemble of two models and the points between them, which are those of `path_curve`."""
+    """Score the ensemble of `start`, `end` and the models on the straight line between them.
+
+    `model`, `batches`, `points`, `calibration` and `repair` are as in `path_curve`, which visits the same points.
+    """
     with borrowed(model, [start, end]) as ends:
         mixer = Mixer(model, ends, calibration, repair)
         return score_members((mixer.load([1 - alpha, alpha]) for alpha in path_alphas(points)), batches)

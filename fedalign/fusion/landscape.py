@@ -21,7 +21,7 @@ _FLAT = 1e-4
 
 @dataclass(frozen=True)
 class Plane:
-    """`loss[row][column]` is at (x[column], y[row]). Coordinates are L2 distances between parameters."""
+    """A loss grid: `loss[row][column]` is at (x[column], y[row]). Coordinates are L2 distances between parameters."""
 
     x: list[float]
     y: list[float]
@@ -35,7 +35,8 @@ def layer_barriers(
 ) -> dict[str, float]:
     """For each layer, the rise in loss when it alone is set to the two models' mean, averaged over both models.
 
-    A layer is a module with parameters, together with any normalisation that runs next. Nothing is traced.
+    A layer is a module with parameters, together with any normalisation that runs next. The model is not traced.
+    `model`, `start`, `end`, `batches` and `calibration` are as in `path_curve`.
     """
     batches = reusable(batches)
     calibration = None if calibration is None else reusable(calibration)
@@ -85,7 +86,15 @@ def _in_order_of_use(model: nn.Module, inputs: Tensor) -> list[tuple[str, nn.Mod
 def loss_plane(
     model: nn.Module, states: Sequence[State], batches: Batches, *, points: int = 11, calibration: Batches | None = None
 ) -> Plane | None:
-    """The loss on a square grid of `points` a side around three models. None if they lie on one line."""
+    """Measure the loss on a grid in the plane through three models. Returns None if they lie on one line.
+
+    Args:
+        model: The architecture. It is not changed.
+        states: The three models' states.
+        batches: The (inputs, labels) pairs to score on.
+        points: The number of points along each side of the grid, which surrounds the three models.
+        calibration: Training batches on which BatchNorm statistics are re-estimated at every point.
+    """
     if len(states) != 3 or points < 2:
         raise InputError(f"a plane needs 3 models and at least 2 points a side, not {len(states)} and {points}")
     batches = reusable(batches)

@@ -41,9 +41,22 @@ def merge(
     calibration: Batches | None = None,
     repair: bool = False,
 ) -> State:
-    """The weighted mean of `states`, which should be aligned first. The model is left as it was.
+    """Average states into one that is ready to use: `average`, then optionally REPAIR and new BatchNorm statistics.
 
-    On `calibration`, which should be training data, BatchNorm is re-estimated and, with `repair`, REPAIR is applied.
+    Args:
+        model: The architecture. It is not changed.
+        states: The states to average, which should be aligned first.
+        weights: A weight for each state, scaled to sum to one. Equal by default.
+        calibration: Training batches on which BatchNorm statistics are re-estimated. Without them they are averaged.
+        repair: Apply REPAIR, which rescales each unit to the weighted mean of its means and standard deviations in
+            `states`. Needs `calibration`.
+
+    >>> import torch
+    >>> model, batch = nn.BatchNorm1d(1), (torch.tensor([[1.0], [3.0]]), torch.tensor([0, 0]))
+    >>> other = model.state_dict() | {"weight": torch.tensor([5.0])}
+    >>> merged = merge(model, [model.state_dict(), other], calibration=[batch])
+    >>> merged["weight"], merged["running_mean"]
+    (tensor([3.]), tensor([2.]))
     """
     shares = normalised(weights, len(states))
     with borrowed(model, states) as states:

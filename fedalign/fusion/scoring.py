@@ -18,7 +18,7 @@ _EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Score:
-    """Mean cross-entropy, and accuracy from 0 to 1, over `examples` examples."""
+    """Mean `loss` (cross-entropy by default), and `accuracy` from 0 to 1, over `examples` examples."""
 
     loss: float
     accuracy: float
@@ -42,7 +42,15 @@ def example_inputs(batches: Batches) -> Tensor:
 
 
 def score(model: nn.Module, batches: Batches) -> Score:
-    """Score the model in evaluation mode. An example with an output that is not a number counts as wrong."""
+    """Measure the loss and accuracy of `model`, in evaluation mode, on `batches` of (inputs, labels).
+
+    An example with a NaN logit counts as wrong.
+
+    >>> logits, labels = torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])
+    >>> result = score(nn.Identity(), [(logits, labels)])
+    >>> round(result.loss, 2), result.accuracy, result.examples
+    (1.13, 0.5, 2)
+    """
     device, objective = device_of(model), objective_of(model)
     losses, hits = [], []
     with in_mode(model, training=False), torch.no_grad(), true_float32():

@@ -13,6 +13,8 @@ from fedalign.fusion.states import State, borrowed, snapshot
 
 @dataclass(frozen=True)
 class Soup:
+    """The result of `greedy_soup`: the averaged `state`, and which models went into it."""
+
     state: State
     kept: list[int]
     """Which of the given states are in it, best first."""
@@ -26,9 +28,14 @@ def greedy_soup(
     calibration: Batches | None = None,
     repair: bool = False,
 ) -> Soup:
-    """Take the models from best to worst, and keep each that does not lower the mean's accuracy on `validation`.
+    """Add models to an average from best to worst, keeping each that does not lower its validation accuracy.
 
-    Never choose on the data that you report. `calibration` and `repair` act on every trial, as in `merge`.
+    Args:
+        model: The architecture. It is not changed.
+        states: The candidates.
+        validation: The batches to choose on. Never use the data that you report.
+        calibration: As in `merge`, for every average that is tried.
+        repair: As in `merge`, for every average that is tried.
     """
     if not states:
         raise InputError("at least one model is needed")

@@ -83,11 +83,17 @@ def combine(states: Sequence[State], coefficients: Sequence[float]) -> State:
 
 
 def interpolate(start: State, end: State, alpha: float) -> State:
-    """(1 − α)·start + α·end."""
+    """The state (1 − `alpha`)·`start` + `alpha`·`end`."""
     return combine([start, end], [1 - alpha, alpha])
 
 
 def average(states: Sequence[State], weights: Sequence[float] | None = None) -> State:
-    """The weighted soup Σ λᵢ·stateᵢ, with the weights scaled to sum to one (Wortsman et al., arXiv 2203.05482)."""
+    """The weighted mean Σ λᵢ·stateᵢ of `states`, a model soup (Wortsman et al., arXiv 2203.05482).
+
+    λ is `weights` scaled to sum to one, equal by default. Integer and boolean tensors come from the heaviest state.
+
+    >>> average([{"w": torch.tensor([0.0])}, {"w": torch.tensor([4.0])}], weights=[3, 1])
+    {'w': tensor([1.])}
+    """
     check_alike(states)
     return combine(states, normalised(weights, len(states)))

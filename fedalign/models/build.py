@@ -24,7 +24,17 @@ _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
 
 
 def build_model(settings: ModelSettings, input_shape: Shape, num_classes: int) -> nn.Module:
-    """A freshly initialised model, drawn from the global generator: call it inside `seeded_globals`."""
+    """Build a freshly initialised model. It draws from the global generator: call it inside `seeded_globals`.
+
+    Args:
+        settings: The config's `model` section. The checkpoint that `init` names is not loaded here.
+        input_shape: One image's (channels, height, width).
+        num_classes: The number of logits.
+
+    >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
+    >>> model(torch.zeros(5, 1, 28, 28)).shape
+    torch.Size([5, 10])
+    """
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)

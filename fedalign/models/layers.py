@@ -12,9 +12,10 @@ GROUP_NORM_GROUPS = 2
 
 
 class CReLU(nn.Module):
-    """relu(z) beside relu(−z), which doubles the channels."""
+    """Concatenated ReLU, an activation that doubles the channels."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Concatenate relu(`inputs`) and relu(−`inputs`) along dimension 1."""
         return torch.cat([torch.relu(inputs), torch.relu(-inputs)], dim=1)
 
 

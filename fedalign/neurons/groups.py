@@ -15,10 +15,10 @@ RECTIFIERS = ("relu", "relu6")
 
 @dataclass(frozen=True)
 class Axis:
-    """The stretch of one `state_dict` tensor that belongs to a group's units.
+    """The slice of one `state_dict` tensor, named `tensor`, that belongs to a group's `size` units.
 
-    Unit u owns `block` entries of dimension `dim`, from `offset + u * block`. An offset comes from a
-    concatenation and a block from a flatten.
+    Unit u owns `block` entries of dimension `dim`, from `offset + u * block`. An offset comes from a concatenation
+    and a block from a flatten. `role` says what the entries are to the unit, such as its "incoming" weights.
     """
 
     tensor: str
@@ -32,15 +32,15 @@ class Axis:
 
     @property
     def is_statistic(self) -> bool:
-        """Running statistics are permuted but never scored."""
+        """Whether this is a running mean or variance, which is permuted but never scored."""
         return self.role in ("mean", "variance")
 
     def read(self, tensor: Tensor) -> Tensor:
-        """A matrix with a row for each unit. It may share memory with `tensor`."""
+        """This axis's entries of `tensor`, as a matrix with a row for each unit. It may share memory with `tensor`."""
         return self._view(tensor).reshape(self.size, -1)
 
     def write(self, tensor: Tensor, rows: Tensor) -> None:
-        """The reverse of `read`, in place."""
+        """Copy `rows`, a matrix like the one that `read` returns, into `tensor` in place."""
         view = self._view(tensor)
         view.copy_(rows.reshape(view.shape))
 
@@ -52,7 +52,11 @@ class Axis:
 
 @dataclass(frozen=True)
 class Site:
-    """A place in the forward pass that holds a group's values: one side of the n-th call of a torch function."""
+    """A place in the forward pass where a group's values can be read.
+
+    It is one `side` of call number `call`, counted from 0, of the torch function named `function`.
+    `dim`, `size`, `offset` and `block` locate the units in that tensor, as in `Axis`.
+    """
 
     function: str
     call: int
@@ -68,7 +72,7 @@ class Site:
     """At an affine site, the tensors whose first dimension scales and shifts the values."""
 
     def units(self, tensor: Tensor) -> Tensor:
-        """A view of shape (examples, units, positions...)."""
+        """A view of the group's values in `tensor`, of shape (examples, units, positions...)."""
         if tensor.shape[self.dim] != self.size:
             tensor = tensor.narrow(self.dim, self.offset, self.size * self.block)
         if self.dim != 1:
@@ -78,7 +82,10 @@ class Site:
 
 @dataclass(frozen=True)
 class UnitGroup:
-    """Hidden units that must be permuted together, named after the first layer that writes them."""
+    """`size` hidden units, and the tensor `axes` that must be permuted together to reorder them.
+
+    `name` is that of the first layer that writes the units.
+    """
 
     name: str
     size: int
@@ -95,17 +102,18 @@ class UnitGroup:
     """Why the units must stay where they are, or None if they may move."""
 
     def with_role(self, *roles: Role) -> tuple[Axis, ...]:
+        """The axes that have one of `roles`."""
         return tuple(axis for axis in self.axes if axis.role in roles)
 
     @property
     def can_die(self) -> bool:
-        """Whether a unit can fall silent, which takes a ReLU at every site."""
+        """Whether a unit can stop firing, which needs a ReLU or ReLU6 at every `post` site."""
         return bool(self.post) and all(site.activation in RECTIFIERS for site in self.post)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One call of a linear or convolution layer."""
+    """One call of a linear or convolution layer: its `name`, its `parameters` by name, and the site of its `inputs`."""
 
     name: str
     parameters: tuple[str, ...]
@@ -114,7 +122,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Neurons:
-    """A model's hidden unit groups and its layers, both in the order of the forward pass."""
+    """The result of `trace`: a model's hidden unit `groups` and its `layers`, both in the order of the forward pass.
+
+    `neurons[name]` is the group with that name.
+    """
 
     groups: tuple[UnitGroup, ...]
     layers: tuple[Layer, ...]
@@ -123,6 +134,7 @@ class Neurons:
 
     @property
     def free(self) -> tuple[UnitGroup, ...]:
+        """The groups that may be permuted: those that are not held."""
         return tuple(group for group in self.groups if group.held is None)
 
     @property

@@ -11,9 +11,18 @@ from fedalign.neurons.watching import in_mode
 
 
 def permute(state: Mapping[str, Tensor], neurons: Neurons, permutations: Mapping[str, Tensor]) -> State:
-    """A state in which unit i of each named group is its old unit `order[i]`.
+    """Return a state with its hidden units reordered, which computes the same function.
 
-    `state` is left alone, and shares the tensors that did not move. It may lack some, as a dict of gradients does.
+    Args:
+        state: It is not changed, and the result shares the tensors that did not move. It may lack some tensors, as
+            a dict of gradients does.
+        neurons: The model's groups, from `trace`.
+        permutations: An order for each group to move, by name: new unit i is old unit `order[i]`.
+
+    >>> from fedalign.neurons import trace
+    >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
+    >>> permute({"0.bias": torch.tensor([10.0, 11.0, 12.0])}, neurons, {"0": torch.tensor([2, 0, 1])})
+    {'0.bias': tensor([12., 10., 11.])}
     """
     result = dict(state)
     for name, order in permutations.items():
@@ -32,7 +41,7 @@ def permute(state: Mapping[str, Tensor], neurons: Neurons, permutations: Mapping
 
 
 def random_permutations(neurons: Neurons, generator: torch.Generator) -> Permutations:
-    """A uniform draw from the orders that each free group allows."""
+    """Draw a permutation for each free group of `neurons` from `generator`, uniformly among those that it allows."""
     permutations = {}
     for group in neurons.free:
         width = group.size // group.blocks
@@ -44,7 +53,10 @@ def random_permutations(neurons: Neurons, generator: torch.Generator) -> Permuta
 def check_unchanged(
     model: nn.Module, state: Mapping[str, Tensor], permuted: Mapping[str, Tensor], inputs: Tensor
 ) -> None:
-    """Raise RunError unless both states give the same outputs on `inputs`, to rounding. `model` is not changed."""
+    """Raise RunError unless `state` and `permuted` give the same outputs on `inputs`, up to rounding.
+
+    `model` gives the architecture, and is not changed.
+    """
     if not same_outputs(outputs_of(model, state, inputs), outputs_of(model, permuted, inputs)):
         raise RunError(f"permuting the units of {type(model).__name__} changed its outputs, so the result is unsafe")
 

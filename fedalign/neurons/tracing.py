@@ -27,10 +27,20 @@ _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__array__", "
 
 
 def trace(model: nn.Module, example_inputs: Tensor) -> Neurons:
-    """The unit groups of `model` in evaluation mode. The model and the global generators are left as they were.
+    """Find which hidden units of a model can be permuted, by following a forward pass in evaluation mode.
 
-    Groups that touch an operation with no rule are held, and so is any group that fails a trial permutation.
-    Raises InputError, naming the model, if it cannot be traced.
+    A group is held fixed if it touches an operation with no tracing rule, or if a trial permutation changes the
+    outputs. Raises InputError, naming the model, if it cannot be traced.
+
+    Args:
+        model: The module to trace. It and the global random generators are not changed.
+        example_inputs: A batch of inputs, of which the first two are used.
+
+    >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
+    >>> [(group.name, group.size) for group in neurons.free]
+    [('0', 3)]
+    >>> [(axis.tensor, axis.role) for axis in neurons["0"].axes]
+    [('0.weight', 'incoming'), ('0.bias', 'bias'), ('2.weight', 'outgoing')]
     """
     inputs = example_inputs[:2]
     neurons = follow(model, inputs, training=False)

@@ -11,13 +11,14 @@ from fedalign.neurons.groups import Site
 
 
 class Watch(TorchFunctionMode):
-    """Call `see(site, values)` as one forward pass reaches each site. Enter it anew for every pass.
+    """A context manager that calls `see(site, values)` as a forward pass reaches each of `sites`.
 
         with Watch(group.post, see):
             model(inputs)
 
-    `values` is a view of shape (examples, units, positions...). Editing it in place changes the rest of the pass;
-    to keep it, copy it, since the model may overwrite it. Run the model in the mode that it was traced in.
+    Enter it anew for every pass, and run the model in the mode that it was traced in. `values` is a view of shape
+    (examples, units, positions...). Editing it in place changes the rest of the pass; to keep it, copy it, since the
+    model may overwrite it.
     """
 
     def __init__(self, sites: Iterable[Site], see: Callable[[Site, Tensor], object]) -> None:

@@ -21,6 +21,8 @@ _USUALLY_BY_TASK = ("interpolate", "shrink-perturb", "head")
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of `Resets.apply`: the new `state`, and what was reset in it."""
+
     state: State
     cleared: dict[str, Tensor]
     """For each parameter that was reset, a mask of the entries whose server moments and variates must be cleared."""
@@ -42,10 +44,18 @@ class _Scheduled:
 
 
 class Resets:
-    """The resets of one run. `make_model` draws a fresh model from the global generator.
+    """Applies a run's configured resets to the global model, each on its own schedule.
 
-    `fraction` is the share of clients in a round, and `has_tasks` whether there is a task stream. A reset that cannot
-    act on this model raises InputError; one that will miss some layers warns.
+    A reset that cannot act on this model raises InputError; one that will miss some layers warns.
+
+    Args:
+        settings: The config's `reset` section.
+        make_model: Returns a freshly initialised model, drawn from the global random generator.
+        example_inputs: A batch of inputs to trace the model with.
+        initial_state: The run's first weights.
+        seed: The run's seed.
+        fraction: The share of clients that train in a round, which sets SNR's default `min_rounds`.
+        has_tasks: Whether there is a task stream.
     """
 
     def __init__(
@@ -82,7 +92,7 @@ class Resets:
             self._scheduled.append(_Scheduled(name, method, None if every == "task" else int(every)))
 
     def needs_activations(self, round: int, ends_task: bool) -> bool:
-        """Whether clients must count activations in this round."""
+        """Whether clients must count activations in `round`; `ends_task` says whether it is a task's last."""
         return any(
             one.method.observes_every_round or (one.method.uses_activations and one.is_due(round, ends_task))
             for one in self._scheduled
@@ -97,9 +107,14 @@ class Resets:
         ends_task: bool = False,
         protected: Mapping[str, Tensor] | None = None,
     ) -> Outcome | None:
-        """Call this every round, with the clients' summed counts. None if no reset was due; `state` is not changed.
+        """Run the resets that are due, and return None if none is. Call it every round, after aggregation.
 
-        Entries that are true in `protected` keep their values bit for bit.
+        Args:
+            round: The round's number.
+            state: The global model's state. It is not changed.
+            activations: The clients' `ActivationCounter.take()` counts, summed, or None if there are none.
+            ends_task: Whether this round is a task's last.
+            protected: Boolean masks by tensor name. Entries that are true keep their values bit for bit.
         """
         sums = activations if activations and float(activations["examples"]) > 0 else {}
         for one in self._scheduled:
@@ -139,9 +154,11 @@ class Resets:
         return Outcome(result, cleared, whole_units + sum(map(len, marked.values())), details)
 
     def state_dict(self) -> dict[str, Tensor]:
+        """A copy of what the resets keep between rounds, for a checkpoint."""
         return {f"{one.name}/{key}": tensor.clone() for one in self._scheduled for key, tensor in one.memory.items()}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        """Restore what the resets keep between rounds from `saved`, a result of `state_dict`."""
         for one in self._scheduled:
             prefix = f"{one.name}/"
             one.memory = {key.removeprefix(prefix): saved[key].clone() for key in saved if key.startswith(prefix)}

@@ -17,7 +17,10 @@ Units = Mapping[str, Tensor]
 
 @dataclass
 class ResetStep:
-    """One reset's turn in one round. Entries under a fixed mask are put back afterwards, whatever it does."""
+    """What a reset is called with in one `round`: the state to edit, and what is known about the units.
+
+    Entries under a fixed mask are restored afterwards, whatever the reset does.
+    """
 
     round: int
     state: State
@@ -38,19 +41,23 @@ class ResetStep:
 
     @property
     def neurons(self) -> Neurons:
+        """The model's unit groups, from `trace`."""
         return self._trace()
 
     @cached_property
     def fresh(self) -> State:
-        """A new initialisation, from calling the model's factory again."""
+        """A newly initialised state, from calling the model's factory again. It is drawn once for each step."""
         return {name: tensor.to(self.state[name]) for name, tensor in self._draw().items()}
 
     def activity(self, group: str) -> Activity:
-        """What the group's units did in this round's training, over all clients."""
+        """The activation statistics of the group named `group` in this round's training, over all clients."""
         return Activity.of(self._activations, group)
 
     def mark(self, units: Units) -> None:
-        """Count the units as reset, and have the server's optimiser forget all of their entries."""
+        """Count `units` (indices by group name) as reset, and have the server's optimiser forget all their entries.
+
+        It changes no weight. Raises ValueError for a group that is held fixed.
+        """
         for name, chosen in units.items():
             if held := self.neurons[name].held:
                 raise ValueError(f"the units of {name} are held fixed: {held}")
@@ -58,7 +65,10 @@ class ResetStep:
                 self.marked.setdefault(name, set()).update(torch.arange(self.neurons[name].size)[chosen].tolist())
 
     def recycle(self, units: Units) -> None:
-        """Redraw the units' incoming weights and normalisation, and zero their biases and outgoing weights."""
+        """Reinitialise and `mark` `units` (indices by group name).
+
+        Their incoming weights and normalisation are redrawn, and their biases and outgoing weights are zeroed.
+        """
         self.mark(units)
         for axis, chosen in axes_of(self.neurons, units, "incoming", "scale", "shift", "mean", "variance"):
             set_rows(axis, self.state[axis.tensor], chosen, axis.read(self.fresh[axis.tensor])[chosen])

@@ -21,6 +21,15 @@ REPORT_FILE = "report.html"
 
 @dataclass(frozen=True)
 class Run:
+    """The contents of a run folder, as `load_run` returns them.
+
+    Attributes:
+        path: The folder.
+        config: The run's config, from `config.toml`.
+        metrics: A dict for each line of `metrics.jsonl`.
+        summary: The contents of `summary.json`.
+    """
+
     path: Path
     config: Config
     metrics: list[dict[str, Any]]
@@ -28,14 +37,16 @@ class Run:
 
     @property
     def model_path(self) -> Path:
+        """The path of the run's `model.safetensors`, whether or not it has been written."""
         return self.path / MODEL_FILE
 
     def partition(self) -> dict[str, Any]:
-        """`classes` (their names) and `counts` (a row per client, a column per class), for the first task."""
+        """Read the first task's partition: `classes` (names) and `counts` (a row per client, a column per class)."""
         return read_json(self.path / PARTITION_FILE)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read the run folder at `path`. Raises InputError if it is not one, or has another format version."""
     folder = Path(path).expanduser()
     if not (folder / SUMMARY_FILE).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")

@@ -30,7 +30,12 @@ class _ServerOptimizer(Aggregator):
 
 
 class FedAvgM(_ServerOptimizer):
-    """m ← β·m + Δ; w ← w + lr·m (Hsu et al., arXiv 1909.06335)."""
+    """Server momentum on the clients' mean delta Δ: m ← β·m + Δ; w ← w + lr·m (Hsu et al., arXiv 1909.06335).
+
+    Args:
+        lr: The server's learning rate.
+        momentum: β, the decay of m.
+    """
 
     moments = ("momentum",)
 
@@ -43,7 +48,16 @@ class FedAvgM(_ServerOptimizer):
 
 
 class FedAdam(_ServerOptimizer):
-    """m ← β₁·m + (1−β₁)·Δ; v ← β₂·v + (1−β₂)·Δ²; w ← w + lr·m / (√v + τ) (Reddi et al., arXiv 2003.00295)."""
+    """Adam on the clients' mean delta Δ, without bias correction (Reddi et al., arXiv 2003.00295).
+
+    m ← β₁·m + (1−β₁)·Δ; v ← β₂·v + (1−β₂)·Δ²; w ← w + lr·m / (√v + τ).
+
+    Args:
+        lr: The server's learning rate.
+        beta1: β₁, the decay of the first moment m.
+        beta2: β₂, the decay of the second moment v.
+        tau: τ, added to the denominator.
+    """
 
     moments = ("first", "second")
 
@@ -60,7 +74,10 @@ class FedAdam(_ServerOptimizer):
 
 
 class FedYogi(FedAdam):
-    """FedAdam with v ← v − (1−β₂)·Δ²·sign(v − Δ²)."""
+    """`FedAdam` with Yogi's second moment: v ← v − (1−β₂)·Δ²·sign(v − Δ²).
+
+    `lr`, `beta1`, `beta2` and `tau` are as in `FedAdam`.
+    """
 
     def second_moment(self, second: Tensor, square: Tensor) -> Tensor:
         return second - (1 - self.beta2) * square * torch.sign(second - square)

@@ -15,7 +15,11 @@ _BLOCK_VALUES = 1 << 23
 
 
 class TrimmedMean(StoringAggregator):
-    """For each entry, the mean without the `trim` share of clients at either end."""
+    """The coordinate-wise mean of the clients' states, without each coordinate's lowest and highest values.
+
+    Args:
+        trim: The share of clients cut from each end, rounded down to a count; 0 ≤ trim < 0.5.
+    """
 
     def __init__(self, trim: float = 0.2) -> None:
         if not 0 <= trim < 0.5:
@@ -40,7 +44,7 @@ class TrimmedMean(StoringAggregator):
 
 
 class Median(TrimmedMean):
-    """For each entry, the middle client's value, or the mean of the middle two."""
+    """The coordinate-wise median of the clients' states: the middle value, or the mean of the middle two."""
 
     def __init__(self) -> None:
         super().__init__(0.0)

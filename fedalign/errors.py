@@ -1,4 +1,6 @@
-"""The failures that a user is told about in one message, with no traceback."""
+"""The failures that a user is told about in one message."""
+
+import traceback
 
 
 class InputError(ValueError):
@@ -14,4 +16,12 @@ class DivergedError(RunError):
 
 
 class WorkerLostError(RunError):
-    """A worker of Flower's runtime died. Resuming on a new runtime gives the same result."""
+    """A worker process died. Resuming gives the same result."""
+
+
+def explain(error: BaseException) -> str:
+    """`error` as text. One that fedalign did not foresee has a line of summary, and then its traceback."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    summary = ", ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *getattr(error, "__notes__", [])])
+    return "".join([f"{summary}\n", *traceback.format_exception(error)]).rstrip()

@@ -1,5 +1,6 @@
 """A config with its data and model at hand. The server and every client build the same one."""
 
+import json
 import uuid
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
 from fedalign.models import build_model
+from fedalign.plugins import changed_plugins, plugin_digests
 from fedalign.seeding import seeded_globals
 
 
@@ -23,6 +25,7 @@ class Experiment:
     _resident: ClassVar["Experiment | None"] = None
 
     def __init__(self, config: Config, token: str | None = None) -> None:
+        self.plugins = plugin_digests(config)
         self.data = load_data(config.data)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         self.federation = Federation(self.data, config.partition, config.stream, config.seed)
@@ -34,7 +37,8 @@ class Experiment:
     @cached_property
     def entries(self) -> dict[str, str]:
         """What a message carries so that any node can build this experiment."""
-        return {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
+        entries = {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
+        return entries | {"plugins": json.dumps(self.plugins)}
 
     @classmethod
     def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
@@ -43,6 +47,8 @@ class Experiment:
             experiment = cls(config, entries["token"])
             if experiment.fingerprint != entries["fingerprint"]:
                 raise InputError(f"this node's {config.data.name} or split file differs from the server's")
+            if changed := changed_plugins(json.loads(entries["plugins"]), experiment.plugins):
+                raise InputError(f"the code of {changed} was edited during the run, or differs on this node")
             cls._resident = experiment
         return cls._resident
 

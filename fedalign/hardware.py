@@ -14,6 +14,8 @@ from fedalign.config import Config
 from fedalign.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+NO_GPU_HINT = 'Under flwr run, clients get none without --federation-config "client-resources-num-gpus=1"'
+_SCORED_VALUES = 1 << 22
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -35,18 +37,23 @@ def memory_bytes() -> int:
 
 
 def resolve_device(name: str) -> torch.device:
+    """The device that `engine.device = name` means in this process."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name != "cpu" and not torch.get_device_module(name).is_available():
-        raise InputError(f'engine.device = "{name}", but PyTorch finds no such device here; use "cpu" or "auto"')
+        hint = f". {NO_GPU_HINT}" if "RAY_JOB_ID" in os.environ else ""
+        raise InputError(f'engine.device = "{name}", but PyTorch finds no such device here; use "cpu" or "auto"{hint}')
     return torch.device(name)
 
 
 def worker_count(config: Config, device: torch.device) -> int:
+    """The processes that train under `config` on `device`; 0 stands for the server's own."""
     if config.engine.workers != "auto":
         return config.engine.workers
     if device.type != "cpu":
-        return torch.get_device_module(device).device_count()
+        count = torch.get_device_module(device).device_count()
+        # One card trains in the server's process, where no weights have to leave it.
+        return 0 if device.type == "cuda" and count == 1 and not config.strategy.has_timeout else count
     # More workers than a round has clients would only help with scoring.
     return min(core_count(), max(4, round(config.partition.clients * config.strategy.fraction)))
 
@@ -84,17 +91,31 @@ def true_float32() -> Iterator[None]:
         choose(before)
 
 
-def prepare_process(device: torch.device) -> None:
+def prepare_process(device: torch.device, *, deterministic: bool = True) -> None:
+    """Set this process up to train on `device`, with `deterministic` kernels or with the fastest."""
     # glibc hands each step's activations back to the kernel, and the next step faults them in again.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     if device.type == "cuda":
-        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
+
+
+def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> int:
+    """Examples of `example_size` values to score at once: on an accelerator, enough to hide the launches."""
+    return on_cpu if device.type == "cpu" else max(32, min(1_250, _SCORED_VALUES // example_size))
+
+
+def convolution_precision(device: torch.device, precision: str) -> str:
+    """What training's convolutions really compute in on `device`, when `engine.precision` is `precision`."""
+    cudnn: Any = torch.backends.cudnn
+    has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported() and cudnn.conv.fp32_precision == "tf32"
+    return "tf32" if has_tf32 and precision == "float32" else precision
 
 
 def describe(device: torch.device) -> dict[str, Any]:
+    """This machine, for a run's summary, with its cards if `device` is one."""
     cpu = platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -3,12 +3,13 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from fedalign.errors import InputError
+from fedalign.seeding import seeded_globals
 
 
 def load_object(path: str, key: str) -> Any:
@@ -16,9 +17,12 @@ def load_object(path: str, key: str) -> Any:
     module_name, _, attribute = path.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    importlib.invalidate_caches()
+    if module_name not in sys.modules:
+        importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
+        # Code that draws as it is imported must not depend on which process loads it, or when.
+        with seeded_globals(0, "data import"):
+            module = importlib.import_module(module_name)
     except Exception as error:
         raise InputError(f"{key}: cannot import {module_name!r}: {type(error).__name__}: {error}") from error
     try:
@@ -27,13 +31,14 @@ def load_object(path: str, key: str) -> Any:
         raise InputError(f"{key}: module {module_name!r} has no {attribute!r}") from None
 
 
-def accepted_arguments(factory: Callable[..., Any], **offered: Any) -> dict[str, Any]:
-    """Those of the `offered` keyword arguments that are set, and that `factory` takes."""
+def accepted_arguments(
+    factory: Callable[..., Any], offered: Mapping[str, Any], *, through_kwargs: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The `offered` arguments that are set and that `factory` names. Its `**kwargs` take those in `through_kwargs`."""
     parameters = inspect.signature(factory).parameters
     names = set(parameters)
-    # torchvision's factories take num_classes through **kwargs, and would refuse input_shape.
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        names.add("num_classes")
+        names.update(through_kwargs)
     return {name: value for name, value in offered.items() if name in names and value is not None}
 
 
@@ -42,4 +47,5 @@ def construct(factory: Callable[..., Any], options: Mapping[str, Any], key: str)
     try:
         return factory(**options)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{key}: cannot make {getattr(factory, '__name__', factory)}: {error}") from error
+        name = getattr(getattr(factory, "func", factory), "__name__", factory)
+        raise InputError(f"{key}: cannot make {name}: {error}") from error

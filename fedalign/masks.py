@@ -9,13 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedalign.errors import InputError
+from fedalign.errors import InputError, RunError
 from fedalign.seeding import numpy_rng
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Freezes each scalar with probability `ratio`. It is a function of its seed and a parameter's name alone."""
+    """Freezes each scalar with probability `ratio`. It is a function of `seed` and a parameter's name alone.
+
+    `layers` are the layers or parameters to mask, by name or `*` pattern; empty is all. For another rule, override
+    `frozen`: the server calls it once a round, on the global weights, and sends the clients its answer.
+
+    >>> Mask(seed=0, ratio=1.0, layers=("fc",)).frozen({"fc.bias": torch.zeros(2), "head.bias": torch.zeros(2)})
+    {'fc.bias': tensor([True, True])}
+    """
 
     seed: int
     ratio: float
@@ -24,7 +31,7 @@ class Mask:
     """FedPNU: the second half of local training freezes the other entries."""
 
     def frozen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For each masked tensor, a boolean CPU tensor that is true where it is frozen."""
+        """For each masked one of `tensors`, a boolean CPU tensor that is true where it is frozen."""
         return {name: self._draw(name, tensors[name].shape) for name in select_layers(tensors, self.layers)}
 
     def _draw(self, name: str, shape: torch.Size) -> Tensor:
@@ -34,8 +41,50 @@ class Mask:
         return torch.from_numpy(bits < round(self.ratio * 2**32)).view(shape)
 
 
+@dataclass(frozen=True)
+class ListedMask(Mask):
+    """Any mask as it travels: `layers` are exact names, and `bits` hold a bit for each of their entries."""
+
+    bits: tuple[bytes, ...] = ()
+
+    @classmethod
+    def of(cls, frozen: Mapping[str, Tensor], *, reverses: bool) -> "ListedMask":
+        """The mask that freezes what `frozen` marks."""
+        bits = tuple(np.packbits(entries.cpu().numpy().reshape(-1)).tobytes() for entries in frozen.values())
+        return cls(0, 0.0, tuple(frozen), reverses, bits)
+
+    def frozen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        def unpacked(bits: bytes, shape: torch.Size) -> Tensor:
+            return (
+                torch.from_numpy(np.unpackbits(np.frombuffer(bits, np.uint8), count=shape.numel())).bool().view(shape)
+            )
+
+        listed = zip(self.layers, self.bits, strict=True)
+        return {name: unpacked(bits, tensors[name].shape) for name, bits in listed if name in tensors}
+
+
+def drawn(mask: Mask, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`mask.frozen(parameters)`, checked, and with each tensor in its parameter's shape and on its device."""
+    frozen, who = {}, f"{type(mask).__name__}.frozen"
+    for name, entries in mask.frozen(parameters).items():
+        if name not in parameters:
+            raise RunError(f"{who} masks {name!r}, which is not a trainable parameter")
+        shape = parameters[name].shape
+        # PyTorch would spread a value for each neuron along the wrong axis of a square weight.
+        fits = entries.dim() == len(shape) and all(
+            side in (1, full) for side, full in zip(entries.shape, shape, strict=True)
+        )
+        if entries.dtype != torch.bool or not fits:
+            raise RunError(
+                f"{who} gives {name} a {entries.dtype} tensor of shape {tuple(entries.shape)}; "
+                f"it needs a boolean one of shape {tuple(shape)}, where any side may be 1"
+            )
+        frozen[name] = entries.to(parameters[name].device).expand(shape)
+    return frozen
+
+
 def select_layers(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The parameter names that match a pattern, or lie inside a layer that does. No patterns select all."""
+    """The `names` that match one of `patterns`, or lie inside a layer that does. No patterns select all."""
     return [
         name
         for name in names
@@ -44,6 +93,7 @@ def select_layers(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 def check_layers(names: Sequence[str], patterns: Sequence[str], key: str) -> None:
+    """Refuse any of `patterns`, from the setting `key`, that matches none of `names`."""
     for pattern in patterns:
         if not select_layers(names, [pattern]):
             layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord
+from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from fedalign.masks import Mask
+from fedalign.masks import ListedMask, Mask
 
 State = dict[str, Tensor]
 
@@ -23,6 +23,8 @@ PATH_END = "path-end"
 INITIAL = "initial"
 SERVER_STATE = "server-state"
 CLIENT_STATE = "client-state"
+SENT = "sent"
+HARDWARE = "hardware"
 ACTIVATIONS = "activations"
 RESULT = "result"
 
@@ -32,46 +34,123 @@ ROLL_CALL = "roll_call"
 _NUMPY_FORMAT = "numpy.ndarray"
 
 
+class TensorArray(Array):
+    """An array that stays a tensor, on its device, until someone asks for its bytes. Flower's runtimes refuse it."""
+
+    stype = _NUMPY_FORMAT
+    tensor: Tensor
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.__dict__["tensor"] = tensor
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return str(self.tensor.dtype).removeprefix("torch.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(self.tensor.shape)
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        return _encoded(self.tensor).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # NumPy writes its memory straight into a worker's pipe.
+        return _from_numpy, (self.tensor.cpu().contiguous().numpy(),)
+
+
 def encode(state: Mapping[str, Tensor]) -> ArrayRecord:
     """The record that `ArrayRecord(state)` makes, with one copy instead of several."""
-    record = ArrayRecord()
-    for name, tensor in state.items():
-        values = tensor.detach().cpu().contiguous().numpy()
-        data = b"".join((_npy_header(values.dtype.str, values.shape), values.reshape(-1).data))
-        record[name] = Array(values.dtype.name, values.shape, _NUMPY_FORMAT, data)
-    return record
+    return _record({name: _encoded(tensor) for name, tensor in state.items()})
+
+
+def wrap(state: Mapping[str, Tensor]) -> ArrayRecord:
+    """A record of `state`'s own tensors, for the embedded engine. They must not change while it is in use."""
+    return _record({name: TensorArray(tensor) for name, tensor in state.items()})
+
+
+def encoded(record: ArrayRecord) -> ArrayRecord:
+    """`record` with Flower's own arrays."""
+    return encode(decode(record)) if any(isinstance(array, TensorArray) for array in record.values()) else record
 
 
 def decode(record: ArrayRecord) -> State:
-    """Tensors that share the record's bytes: copy one before changing it."""
+    """Tensors that share the memory of `record`: copy one before changing it."""
+    arrays = dict(record.items())
+    wrapped = {name: array.tensor for name, array in arrays.items() if isinstance(array, TensorArray)}
+    if len(wrapped) == len(arrays):
+        return wrapped
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return {name: torch.from_numpy(_view(array)) for name, array in record.items()}
+        return {name: torch.from_numpy(_view(array)) for name, array in arrays.items()}
 
 
 def record_bytes(record: ArrayRecord) -> int:
-    return sum(len(array.data) for array in record.values())
+    """The size of the arrays in `record`, encoded."""
+    return sum(
+        array.tensor.nbytes + len(_npy_header(array.dtype, array.shape))
+        if isinstance(array, TensorArray)
+        else len(array.data)
+        for array in record.values()
+    )
+
+
+def slot_record(slot: str, record: str) -> str:
+    """The name of a `record` of the local method in `slot`."""
+    return record if slot == "correction" else f"{slot}/{record}"
+
+
+def in_model_order(state: State, model: Mapping[str, Tensor]) -> State:
+    """`state` in the order of `model`, then by name. A checkpoint keeps no order, and a sum depends on one."""
+    return {name: state[name] for name in [*filter(state.__contains__, model), *sorted(state.keys() - model.keys())]}
 
 
 def mask_entries(mask: Mask) -> dict[str, Any]:
+    """What a message's ConfigRecord holds for `mask`, which must be a plain `Mask` or a `ListedMask`."""
+    if type(mask) not in (Mask, ListedMask):
+        raise TypeError(f"a {type(mask).__name__} travels as ListedMask.of(mask.frozen(weights), reverses=...)")
     return {
         "mask-seed": mask.seed,
         "mask-ratio": float(mask.ratio),
         "mask-layers": "\n".join(mask.layers),
         "mask-reverses": mask.reverses,
-    }
+    } | ({"mask-bits": list(mask.bits)} if isinstance(mask, ListedMask) else {})
 
 
-def read_mask(config: ConfigRecord) -> Mask | None:
-    entries: dict[str, Any] = dict(config)
-    if "mask-seed" not in entries:
+def read_mask(config: Mapping[str, Any]) -> Mask | None:
+    """The mask in a message's `config` record, if it has one."""
+    if "mask-seed" not in config:
         return None
-    layers = tuple(entries["mask-layers"].splitlines())
-    return Mask(entries["mask-seed"], entries["mask-ratio"], layers, entries["mask-reverses"])
+    fields = (
+        config["mask-seed"],
+        config["mask-ratio"],
+        tuple(config["mask-layers"].splitlines()),
+        config["mask-reverses"],
+    )
+    return ListedMask(*fields, tuple(config["mask-bits"])) if "mask-bits" in config else Mask(*fields)
+
+
+def _record(arrays: Mapping[str, Array]) -> ArrayRecord:
+    # Entry by entry, since the record's constructor would read and copy each array.
+    record = ArrayRecord()
+    for name, array in arrays.items():
+        record[name] = array
+    return record
+
+
+def _encoded(tensor: Tensor) -> Array:
+    values = tensor.detach().cpu().contiguous().numpy()
+    data = b"".join((_npy_header(values.dtype.name, values.shape), values.reshape(-1).data))
+    return Array(values.dtype.name, values.shape, _NUMPY_FORMAT, data)
+
+
+def _from_numpy(values: np.ndarray) -> TensorArray:
+    return TensorArray(torch.from_numpy(values))
 
 
 def _view(array: Array) -> np.ndarray:
-    header = _npy_header(np.dtype(array.dtype).str, tuple(array.shape))
+    header = _npy_header(array.dtype, tuple(array.shape))
     if not array.data.startswith(header):
         return array.numpy()
     return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
@@ -80,5 +159,5 @@ def _view(array: Array) -> np.ndarray:
 @lru_cache(maxsize=4096)
 def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
+    np.lib.format.write_array_header_1_0(header, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     return header.getvalue()

@@ -15,6 +15,9 @@ def command(
     settings: SetOption = None,
     out: OutOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on from the folder's last checkpoint.")] = False,
+    allow_changed_code: Annotated[
+        bool, typer.Option("--allow-changed-code", help="Resume even though code that the config names was edited.")
+    ] = False,
 ) -> None:
     """Run one experiment, and write its metrics, model and report."""
     from fedalign.config import load_config
@@ -28,7 +31,7 @@ def command(
     try:
         from fedalign.engines.launch import run
 
-        result = run(loaded, out=folder, resume=resume, progress=True)
+        result = run(loaded, out=folder, resume=resume, progress=True, allow_changed_code=allow_changed_code)
     except KeyboardInterrupt:
         print(f"\nStopped. To carry on:\n  {resume_command}", file=sys.stderr)
         raise

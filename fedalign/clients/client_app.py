@@ -1,15 +1,18 @@
 """The one ClientApp. A reply depends on its message alone, so any node can play any client."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 
 from fedalign import messages
 from fedalign.clients import scoring, tasks
 from fedalign.clients.own_app import answer_roll_call
 from fedalign.clients.workbench import workbench_for
+from fedalign.errors import explain
 from fedalign.hardware import single_threaded
 from fedalign.seeding import seeded_globals
 
@@ -19,18 +22,41 @@ answer_roll_call(app)
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    with single_threaded():
-        return Message(tasks.train(workbench_for(message, context), message.content), reply_to=message)
+    return train_together([message], context)[0]
+
+
+def train_together(batch: Sequence[Message], context: Context, pack: tasks.Pack = messages.encode) -> list[Message]:
+    """`train` for a `batch` of one run's messages, on as many lanes as there are. `pack` makes array records."""
+    try:
+        with single_threaded():
+            contents = tasks.train_all(workbench_for(batch[0], context), [one.content for one in batch], pack)
+    except Exception as error:
+        return [_failure(message, error) for message in batch]
+    return [Message(content, reply_to=message) for message, content in zip(batch, contents, strict=True)]
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    job_text = str(message.content.config_records[messages.CONFIG]["job"])
+    """Do one of the server's scoring jobs, or else score the model on the client's own test examples."""
+    entries: dict[str, Any] = dict(message.content.config_records[messages.CONFIG])
     states: dict[str, Any] = {key: messages.decode(record) for key, record in message.content.array_records.items()}
-    with single_threaded():
-        bench = workbench_for(message, context)
-        with seeded_globals(bench.config.seed, "measure", job_text, device=bench.device):
-            result = scoring.measure(
-                bench, json.loads(job_text), states[messages.ARRAYS], states.get(messages.PATH_END)
-            )
-    return Message(RecordDict({messages.RESULT: ConfigRecord({"json": json.dumps(result)})}), reply_to=message)
+    try:
+        job_text = entries.get("job") or json.dumps(
+            {"kind": "client", "round": entries["server-round"], "client": entries["client"]}
+        )
+        with single_threaded():
+            bench = workbench_for(message, context)
+            with seeded_globals(bench.config.seed, "measure", job_text, device=bench.device):
+                result = scoring.measure(
+                    bench, json.loads(job_text), states[messages.ARRAYS], states.get(messages.PATH_END)
+                )
+    except Exception as error:
+        return _failure(message, error)
+    if "job" in entries:
+        return Message(RecordDict({messages.RESULT: ConfigRecord({"json": json.dumps(result)})}), reply_to=message)
+    return Message(RecordDict({messages.METRICS: MetricRecord(result)}), reply_to=message)
+
+
+def _failure(message: Message, error: Exception) -> Message:
+    """Flower's own error reply would not hold the traceback on every runtime."""
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error)), reply_to=message)

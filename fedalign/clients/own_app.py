@@ -15,7 +15,7 @@ from fedalign.training.freezing import Freezer
 def apply_mask(
     optimizer: torch.optim.Optimizer, model: nn.Module, message: Message, *, steps: int | None = None
 ) -> None:
-    """Put the round's mask on a fresh optimiser. Under a strategy with no mask this does nothing.
+    """Put the mask in `message` on a fresh `optimizer`. Under a strategy with no mask this does nothing.
 
     Call it once the message's weights are in `model` and the model is on its device. FedPNU also needs `steps`,
     the number of optimiser steps to come: after half of them it reverses the mask and clears the optimiser's state.
@@ -26,16 +26,9 @@ def apply_mask(
         return
     if mask.reverses and steps is None:
         raise InputError("FedPNU reverses its mask half-way: pass apply_mask(..., steps=epochs * len(loader))")
-    weights = dict(model.named_parameters())
-    freezer = Freezer(mask, weights)
+    freezer = Freezer(mask, dict(model.named_parameters()))
     freezer.hold()
     switch, taken = freezer.switch_step(steps or 0), 0
-
-    def hide_gradients(*_: Any) -> None:
-        # Some optimisers mix a tensor's entries, so a frozen one must not contribute.
-        for name, free in freezer.free.items():
-            if (gradient := weights[name].grad) is not None and not gradient.is_sparse:
-                gradient.mul_(free)
 
     def restore(*_: Any) -> None:
         nonlocal taken
@@ -48,12 +41,12 @@ def apply_mask(
             if isinstance(optimizer, torch.optim.Adagrad):
                 optimizer.state.update(torch.optim.Adagrad(optimizer.param_groups, **optimizer.defaults).state)
 
-    optimizer.register_step_pre_hook(hide_gradients)
+    optimizer.register_step_pre_hook(lambda *_: freezer.hide_gradients())
     optimizer.register_step_post_hook(restore)
 
 
 def answer_roll_call(app: ClientApp) -> None:
-    """Let the server ask each node for its `partition-id`, so that sampling clients is repeatable."""
+    """Let the server ask each node of `app` for its `partition-id`, so that sampling clients is repeatable."""
 
     @app.query(ROLL_CALL)
     def roll_call(message: Message, context: Context) -> Message:

@@ -5,23 +5,30 @@ from typing import Any
 import torch
 
 from fedalign import fusion
-from fedalign.clients.workbench import Batches, Workbench
+from fedalign.clients.workbench import Workbench
+from fedalign.data.batching import Passes
 from fedalign.fusion import Score
-from fedalign.messages import State
+from fedalign.hardware import true_float32
+from fedalign.messages import EXAMPLES, State
 from fedalign.seeding import derive_seed
 
 
+@true_float32()
 def barrier_score(bench: Workbench, task: int) -> Score:
-    """Score the resident model the way that every point of a path is scored."""
+    """Score the model on `bench`, in `task`, the way that every point of a path is scored."""
     if fusion.has_batchnorm(bench.model):
         fusion.reestimate_batchnorm(bench.model, _calibration(bench, task))
     return fusion.score(bench.model, _barrier_examples(bench, task))
 
 
+@true_float32()
 def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State | None) -> dict[str, Any]:
+    """Do a `job` on `bench` for the model `state`, or for the path from it to `path_end`."""
     bench.load(state)
-    task = job["task"]
+    task = job["task"] if "task" in job else bench.experiment.federation.task_of(job["round"])
     match job["kind"]:
+        case "client":
+            return _client_score(bench, job["client"], task)
         case "score":
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
             return _as_dict(fusion.score(bench.model, batches))
@@ -36,6 +43,15 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
             inputs, labels = (torch.cat(parts) for parts in zip(*sample, strict=True))
             return diagnose(bench.model, inputs, labels, bench.config.diagnostics)
     raise ValueError(f"unknown job {job!r}")
+
+
+def _client_score(bench: Workbench, client: int, task: int) -> dict[str, Any]:
+    examples = bench.experiment.federation.client_test_examples(client, task)
+    if not len(examples):
+        return {"loss": 0.0, "accuracy": 0.0, EXAMPLES: 0}
+    batches = bench.experiment.data.batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last)
+    score = fusion.score(bench.model, batches)
+    return {"loss": score.loss, "accuracy": score.accuracy, EXAMPLES: score.examples}
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
@@ -53,11 +69,11 @@ def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> di
     return {"alphas": curve.alphas, "loss": curve.loss, "accuracy": curve.accuracy, **found}
 
 
-def _barrier_examples(bench: Workbench, task: int) -> Batches:
+def _barrier_examples(bench: Workbench, task: int) -> Passes:
     return bench.batches(bench.config.barrier.split, task, limit=bench.config.barrier.examples)
 
 
-def _calibration(bench: Workbench, task: int) -> Batches:
+def _calibration(bench: Workbench, task: int) -> Passes:
     return bench.batches("train", task, limit=bench.config.barrier.calibration_examples)
 
 

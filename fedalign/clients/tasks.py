@@ -1,93 +1,110 @@
-"""A training task: from the message's records to the reply's."""
+"""Training: from the messages' records to tasks for the lanes, and from their results to the replies' records."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
-from flwr.app import MetricRecord, RecordDict
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from torch import Tensor
 
 from fedalign import messages
 from fedalign.clients import scoring
-from fedalign.clients.terms import L2, ControlVariate, Linear, Pull, Term, Wasserstein
-from fedalign.clients.training import Plan
 from fedalign.clients.workbench import Workbench
-from fedalign.masks import select_layers
-from fedalign.messages import State, decode, encode
-from fedalign.seeding import numpy_rng, seeded_globals
+from fedalign.messages import State, decode, encode, slot_record
+from fedalign.seeding import numpy_rng
+from fedalign.training.lane import MethodTask, Task, Trained
+
+Pack = Callable[[State], ArrayRecord]
 
 
 def train(bench: Workbench, content: RecordDict) -> RecordDict:
+    """Train on `bench` the client that a message's `content` names. Returns the reply's."""
+    return train_all(bench, [content])[0]
+
+
+def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = encode) -> list[RecordDict]:
+    """As `train` for each of `contents`, side by side. `pack` makes the replies' array records."""
+    placed: dict[int, State] = {}
+
+    def received(content: RecordDict, key: str) -> State:
+        """A record on the device. One that the messages share is moved once."""
+        record: Any = content.get(key)
+        if record is not None and id(record) not in placed:
+            placed[id(record)] = bench.like_weights(decode(record))
+        return placed.get(id(record), {})
+
+    tasks = [_task(bench, content, received) for content in contents]
+    return [_reply(bench, *pair, pack) for pair in zip(tasks, bench.lanes.train(tasks), strict=True)]
+
+
+def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict, str], State]) -> Task:
     config, federation = bench.config, bench.experiment.federation
-    order: dict[str, Any] = dict(content.config_records[messages.CONFIG])
-    round_number, client = order["server-round"], order["client"]
-    task = federation.task_of(round_number)
-    mask = messages.read_mask(content.config_records[messages.CONFIG])
-    freezer = bench.freezer(mask) if mask else None
-
-    if config.client.independent_init and round_number == 1:
+    entries: dict[str, Any] = dict(content.config_records[messages.CONFIG])
+    number, client = entries["server-round"], entries["client"]
+    task = federation.task_of(number)
+    mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
+    if config.client.independent_init and number == 1:
         bench.load(bench.experiment.seeded_model("client", client).state_dict())
-        if freezer and config.strategy.prune:
-            freezer.prune()
+        if mask and config.strategy.prune:
+            bench.freezer(mask).prune()
+        weights = {name: tensor.clone() for name, tensor in bench.model.state_dict().items()}
     else:
-        bench.load(decode(content.array_records[messages.ARRAYS]))
+        weights = bench.check(received(content, messages.ARRAYS))
 
-    examples = int(federation.client_sizes(task)[client])
-    steps = config.client.steps or config.client.epochs * math.ceil(examples / config.client.batch_size)
-    batches = federation.client_batches(
+    def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return federation.client_batches(
+            client,
+            task,
+            batch_size=config.client.batch_size,
+            steps=steps,
+            rng=numpy_rng(config.seed, "batches", number, client),
+            device=bench.device,
+            channels_last=bench.channels_last,
+        )
+
+    @cache
+    def class_counts() -> Tensor:
+        return torch.from_numpy(federation.client_class_counts(client, task)).float().to(bench.device)
+
+    examples = federation.client_size(client, task)
+    states = messages.CLIENT_STATE, messages.SERVER_STATE
+    return Task(
+        config.seed,
+        number,
         client,
-        task,
-        batch_size=config.client.batch_size,
-        steps=steps,
-        rng=numpy_rng(config.seed, "batches", round_number, client),
-        device=bench.device,
-        channels_last=bench.channels_last,
+        examples,
+        weights,
+        batches,
+        class_counts,
+        steps=config.client.steps or config.client.epochs * math.ceil(examples / config.client.batch_size),
+        lr=entries["lr"],
+        mask=mask,
+        frozen=frozen,
+        methods=[
+            MethodTask(method, *(received(content, slot_record(slot, key)) for key in states))
+            for slot, method in bench.methods(entries).items()
+        ],
+        initial_weights=received(content, messages.INITIAL),
+        count_activations=entries["count-activations"],
+        config=entries,
     )
-    terms = [*_correction(bench, order, content), *_regularizer(bench, content)]
-    counter = bench.counter if order["count-activations"] else None
-    reply = RecordDict()
-    try:
-        with seeded_globals(config.seed, "dropout", round_number, client, device=bench.device):
-            loss, accuracy = bench.trainer.train(batches, Plan(steps, order["lr"], terms, freezer, counter))
-    finally:
-        # Also after a failure, so that nothing reaches the next client.
-        bench.model.zero_grad()
-        if counter is not None:
-            reply[messages.ACTIVATIONS] = encode(counter.take())
 
-    reply[messages.ARRAYS] = encode(bench.model.state_dict())
-    metrics = MetricRecord({messages.EXAMPLES: examples, "train_loss": loss, "online_accuracy": accuracy})
-    if terms and isinstance(terms[0], ControlVariate):
-        reply[messages.CLIENT_STATE] = encode(terms[0].variate())
-    if order["score"]:
-        score = scoring.barrier_score(bench, task)
+
+def _reply(bench: Workbench, task: Task, trained: Trained, pack: Pack) -> RecordDict:
+    loss, accuracy = trained.tally.means()
+    metrics = MetricRecord({messages.EXAMPLES: task.examples, "train_loss": loss, "online_accuracy": accuracy})
+    reply = RecordDict({messages.ARRAYS: pack(trained.weights), messages.METRICS: metrics})
+    reply[messages.HARDWARE] = ConfigRecord(bench.describe())
+    if trained.activations:
+        reply[messages.ACTIVATIONS] = pack(trained.activations)
+    for slot, outputs in zip(bench.methods(task.config), trained.outputs, strict=True):
+        for key, tensors in ((messages.CLIENT_STATE, outputs.keep), (messages.SENT, outputs.send)):
+            if tensors is not None:
+                reply[slot_record(slot, key)] = pack(tensors)
+    if task.config["score"]:
+        bench.load(trained.weights)
+        score = scoring.barrier_score(bench, bench.experiment.federation.task_of(task.round))
         metrics["own_loss"], metrics["own_accuracy"] = score.loss, score.accuracy
-    reply[messages.METRICS] = metrics
     return reply
-
-
-def _received(bench: Workbench, content: RecordDict, key: str) -> State:
-    return bench.like_weights(decode(content.array_records[key]) if key in content else None)
-
-
-def _correction(bench: Workbench, order: dict[str, Any], content: RecordDict) -> list[Term]:
-    match order.get("correction"):
-        case "prox":
-            return [Pull(order["proximal-mu"], bench.like_weights(bench.trainer.weights))]
-        case "scaffold":
-            variates = (_received(bench, content, key) for key in (messages.SERVER_STATE, messages.CLIENT_STATE))
-            return [ControlVariate(*variates)]
-        case "feddyn":
-            slope = {name: -tensor for name, tensor in _received(bench, content, messages.CLIENT_STATE).items()}
-            return [Linear(slope), Pull(order["feddyn-alpha"], bench.like_weights(bench.trainer.weights))]
-    return []
-
-
-def _regularizer(bench: Workbench, content: RecordDict) -> list[Term]:
-    settings = bench.config.client
-    if settings.regularizer == "none":
-        return []
-    strength, names = settings.regularizer_strength, select_layers(bench.trainer.weights, settings.regularizer_layers)
-    if settings.regularizer == "l2":
-        return [L2(strength, names)]
-    initial = _received(bench, content, messages.INITIAL)
-    chosen = {name: initial[name] for name in names}
-    return [Pull(2 * strength, chosen) if settings.regularizer == "l2-init" else Wasserstein(strength, chosen)]

@@ -1,100 +1,145 @@
 """What a client process keeps between messages. It saves time and never carries a result over."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import torch
 from flwr.app import Context, Message
 from torch import nn
 
-from fedalign.clients.training import Batch, Trainer
+from fedalign import hardware
+from fedalign.data.batching import Batch, Passes
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
-from fedalign.hardware import prepare_process, resolve_device
+from fedalign.experiment import Experiment, trainable
 from fedalign.masks import Mask
-from fedalign.messages import CONFIG, State
+from fedalign.messages import CONFIG, State, in_model_order
+from fedalign.methods import LocalMethod
+from fedalign.methods.assembly import CORRECTION, REGULARIZER, configured_methods, correction_of
+from fedalign.training import streams
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
+from fedalign.training.lanes import Lanes
+from fedalign.training.step import Step
 
-if TYPE_CHECKING:
-    from fedalign.neurons import ActivationCounter
-
-
-class Batches:
-    """Batches that can be gone through many times without being held in memory."""
-
-    def __init__(self, make: Callable[[], Iterator[Batch]]) -> None:
-        self._make = make
-
-    def __iter__(self) -> Iterator[Batch]:
-        return iter(self._make())
+_CORRECTION_KEYS = (CORRECTION, "proximal-mu", "feddyn-alpha")
 
 
 class Workbench:
+    """A model to score with, and lanes to train on, for one `experiment`."""
+
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.config = experiment, experiment.config
-        self.device = resolve_device(self.config.engine.device)
-        prepare_process(self.device)
+        self.experiment, self.config, engine = experiment, experiment.config, experiment.config.engine
+        self.device = hardware.resolve_device(engine.device)
+        hardware.prepare_process(self.device, deterministic=engine.deterministic)
         self.model = experiment.seeded_model().to(self.device)
+        self.batch_size = hardware.scoring_batch(self.device, math.prod(experiment.data.input_shape), on_cpu=100)
         self.channels_last = self._try_channels_last()
-        bfloat16 = self.config.engine.precision == "bfloat16"
-        plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
-        dense = DenseBackprop(self.model) if plain and DenseBackprop.fits(self.model) else None
-        self.trainer = Trainer(self.model, self.config.client, bfloat16=bfloat16, dense=dense)
-        self._freezer: Freezer | None = None
+        inputs = experiment.example_inputs(self.device)
+        self.lanes = Lanes(self._new_step, inputs, engine.lanes, deterministic=engine.deterministic)
+        self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
+        self._configured = configured_methods(self.config)
+        self._correction = lru_cache(1)(lambda entries: correction_of(dict(entries)))
+        self.drawn = lru_cache(1)(self._draw)
+        """For a mask: one object for all equal ones, and what it freezes, on the device."""
+
+    def check(self, state: State) -> State:
+        """`state`, if it is one of this model."""
+        if state.keys() != self._names:
+            raise InputError(f"this node's model {self.config.model.name} differs from the server's")
+        return state
 
     def load(self, state: State) -> None:
+        """Put `state` into the model that scores."""
         live = self.model.state_dict()
-        if state.keys() != live.keys():
-            raise InputError(f"this node's model {self.config.model.name} differs from the server's")
-        for name, tensor in live.items():
-            tensor.copy_(state[name])
+        torch._foreach_copy_(list(live.values()), list(map(self.check(state).__getitem__, live)))
 
     def like_weights(self, state: State | None) -> State:
-        """`state`'s trainable entries, or zeros, on the weights' device and in their memory layout."""
-        return {
-            name: torch.empty_like(weight).copy_(state[name].detach()) if state else torch.zeros_like(weight)
-            for name, weight in self.trainer.weights.items()
-        }
+        """`state` on the device. An entry with a weight's name and shape is laid out as that weight is."""
+        if state is None:
+            return {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+        placed = {}
+        for name, tensor in in_model_order(state, self._weights).items():
+            weight = self._weights.get(name, tensor)
+            differs = weight.shape == tensor.shape and weight.stride() != tensor.stride()
+            placed[name] = (
+                torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor) if differs else tensor.to(self.device)
+            )
+        return placed
 
     def freezer(self, mask: Mask) -> Freezer:
-        if self._freezer is None or self._freezer.mask != mask:
-            self._freezer = Freezer(mask, self.trainer.weights)
-        return self._freezer
+        """`mask` on the model that scores."""
+        return Freezer(mask, self._weights, self.drawn(mask)[1])
 
-    @cached_property
-    def counter(self) -> "ActivationCounter":
-        from fedalign.neurons import ActivationCounter
-
-        return ActivationCounter(self.model, self.experiment.example_inputs(self.device))
+    def methods(self, entries: Mapping[str, Any]) -> dict[str, LocalMethod]:
+        """By slot, in order: those of `local.name`, the correction in a message's `entries`, the regulariser."""
+        methods = dict(self._configured)
+        regularizer = methods.pop(REGULARIZER, None)
+        correction = self._correction(tuple((key, entries[key]) for key in _CORRECTION_KEYS if key in entries))
+        return methods | {slot: one for slot, one in ((CORRECTION, correction), (REGULARIZER, regularizer)) if one}
 
     def batches(
         self, split: str, task: int, *, limit: int | None = None, start: int = 0, stop: int | None = None
-    ) -> Batches:
-        size = 100 if self.device.type == "cpu" else 500
+    ) -> Passes:
+        """Batches to score on, as `Federation.batches` chooses them."""
+        size = self.batch_size
         make = partial(self.experiment.federation.batches, split, task, size, limit=limit, start=start, stop=stop)
-        return Batches(partial(make, device=self.device, channels_last=self.channels_last))
+        return Passes(partial(make, device=self.device, channels_last=self.channels_last))
+
+    def describe(self) -> dict[str, Any]:
+        """Where and how this process has trained."""
+        lanes = self.lanes
+        return self._hardware | {"lanes": len(lanes), "captured": lanes.captured, "eager-because": lanes.eager_because}
+
+    @cached_property
+    def _hardware(self) -> dict[str, Any]:
+        gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        convolutions = hardware.convolution_precision(self.device, self.config.engine.precision)
+        return {"device": self.device.type, "gpu": gpu, "convolutions": convolutions}
+
+    def _new_step(self) -> Step:
+        # Scoring swaps a model's tensors about, which a graph must not see.
+        if len(self.lanes) or streams.can_capture(self.device):
+            model = self.experiment.seeded_model().to(self.device)
+            _lay_out(model, torch.channels_last if self.channels_last else torch.contiguous_format)
+        else:
+            model = self.model
+        bfloat16 = self.config.engine.precision == "bfloat16"
+        plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
+        dense = DenseBackprop(model) if plain and DenseBackprop.fits(model) else None
+        return Step(model, self.config.client, bfloat16=bfloat16, dense=dense)
+
+    def _draw(self, mask: Mask) -> tuple[Mask, State]:
+        return mask, {name: frozen.to(self.device) for name, frozen in mask.frozen(self._weights).items()}
 
     def _try_channels_last(self) -> bool:
         """Convolutions are about half as fast again this way, but a model that calls `view` cannot take it."""
         convs = [module for module in self.model.modules() if isinstance(module, nn.Conv2d)]
         if not convs or (self.device.type == "cpu" and any(map(_crashes_channels_last, convs))):
             return False
-        self._lay_out(torch.channels_last)
+        _lay_out(self.model, torch.channels_last)
         inputs = self.experiment.example_inputs(self.device).contiguous(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
                 self.model.eval()(inputs)
         except RuntimeError:
-            self._lay_out(torch.contiguous_format)
+            _lay_out(self.model, torch.contiguous_format)
             return False
         return True
 
-    def _lay_out(self, layout: torch.memory_format) -> None:
-        for weight in self.model.parameters():
-            if weight.dim() == 4:
-                weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
+
+class Batches(Passes):
+    """`Passes`, under its released name."""
+
+    def __init__(self, make: Callable[[], Iterator[Batch]]) -> None:
+        super().__init__(make)
+
+
+def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
+    for weight in model.parameters():
+        if weight.dim() == 4 and (fresh := torch.empty_like(weight, memory_format=layout)).stride() != weight.stride():
+            weight.data = fresh.copy_(weight.data)
 
 
 def _crashes_channels_last(conv: nn.Conv2d) -> bool:
@@ -103,7 +148,8 @@ def _crashes_channels_last(conv: nn.Conv2d) -> bool:
 
 
 def workbench_for(message: Message, context: Context) -> Workbench:
-    entries = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
+    """This process's workbench for the experiment that `message` names, with the data where `context` says."""
+    entries: Any = message.content.config_records[CONFIG]
     experiment = Experiment.from_entries(entries, str(context.node_config.get("data-root", "")))
     if experiment.workbench is None:
         experiment.workbench = Workbench(experiment)

@@ -12,11 +12,13 @@ from fedalign.commands.outputs import check_new, creating, write_report
 from fedalign.commands.results import as_json, members_table, pairs_table
 from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
+from fedalign.hardware import true_float32
 from fedalign.runs.record import REPORT_FILE
 
 RESULT_FILE = "barrier.json"
 
 
+@true_float32()
 def measure_barriers(
     paths: Sequence[Path], config: Config, *, repair: bool, out: Path | None, print_json: bool
 ) -> None:

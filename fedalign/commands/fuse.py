@@ -11,6 +11,7 @@ from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
 from fedalign.fusion import Barrier, align_many, fusion_barrier, greedy_soup, merge
 from fedalign.fusion.states import normalised
+from fedalign.hardware import true_float32
 from fedalign.report.text import Table, percent
 
 # The paths to draw grow with the square of the models.
@@ -19,6 +20,7 @@ _LARGE_BARRIER = 0.05
 _SOUP_TRAINING_EXAMPLES = 10_000
 
 
+@true_float32()
 def fuse_models(
     paths: Sequence[Path], config: Config, out: Path, *, repair: bool, weights: Sequence[float] | None, soup: bool
 ) -> None:

@@ -10,12 +10,14 @@ from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_pla
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.landscape import layer_tensors
 from fedalign.fusion.scoring import example_inputs
+from fedalign.hardware import true_float32
 
 # The layers and the plane take well over a hundred evaluations, and are read for their shape.
 DETAIL_EXAMPLES = 250
 PLANE_POINTS = 9
 
 
+@true_float32()
 def measure_pairs(
     bench: ModelSet,
     terminal: Terminal,
@@ -62,6 +64,7 @@ def measure_pairs(
     return study
 
 
+@true_float32()
 def measure_details(bench: ModelSet, terminal: Terminal, study: Study) -> Details:
     model, calibration = bench.model, bench.calibration(DETAIL_EXAMPLES)
     count = min(study.examples, DETAIL_EXAMPLES)

@@ -15,7 +15,7 @@ from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
-from fedalign.hardware import prepare_process, resolve_device
+from fedalign.hardware import prepare_process, resolve_device, scoring_batch
 from fedalign.models import build_model
 from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.record import CONFIG_FILE
@@ -39,11 +39,12 @@ class Member:
 
 
 class ModelSet:
-    """With a task stream, the data are those of the config's last task."""
+    """The models at `paths`, with the architecture and data of `config`. With a task stream,
+    the data are those of the config's last task."""
 
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
         self.config, self.device = config, resolve_device(config.engine.device)
-        prepare_process(self.device)
+        prepare_process(self.device, deterministic=config.engine.deterministic)
         self._data = load_data(config.data)
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
@@ -52,7 +53,9 @@ class ModelSet:
             raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
         self.model = self.fresh_model("workbench")
         self.has_batchnorm = has_batchnorm(self.model)
-        states = [load_checkpoint(path, self.model) for path in paths]
+        # On the device, so that mixing two models is not a copy of every tensor from the host.
+        loaded = (load_checkpoint(path, self.model) for path in paths)
+        states = [{name: tensor.to(self.device) for name, tensor in state.items()} for state in loaded]
         self.members = [self.member(str(path), state) for path, state in zip(paths, states, strict=True)]
         self.warnings = [*self._near_chance(), *self._other_settings(paths)]
 
@@ -70,7 +73,8 @@ class ModelSet:
 
     def batches(self, split: str, limit: int | None = None) -> Batches:
         """A split or its fixed sample, for any number of passes."""
-        return Passes(lambda: self._pool.batches(split, self._task, BATCH_SIZE, limit=limit, device=self.device))
+        size = scoring_batch(self.device, math.prod(self._data.input_shape), on_cpu=BATCH_SIZE)
+        return Passes(lambda: self._pool.batches(split, self._task, size, limit=limit, device=self.device))
 
     def calibration(self, most: int | None = None) -> Batches:
         """Training examples for matching, REPAIR and BatchNorm."""

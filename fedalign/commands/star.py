@@ -16,6 +16,8 @@ from fedalign.errors import InputError
 from fedalign.fusion import ensemble, star_ensemble, train_star
 from fedalign.fusion.states import State, snapshot
 from fedalign.report.text import Table, counted, percent
+from fedalign.training.optimizers import build_optimizer
+from fedalign.training.schedules import Schedule
 
 # Stand-ins for held-out models, when there are too few of those to measure a barrier between.
 _STAND_INS = 2
@@ -87,12 +89,18 @@ def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
 def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
     """Train for as long, and at the same rates, as a run of the config whose one client holds all the data."""
     client, model = bench.config.client, bench.fresh_model("star")
-    optimizer: torch.optim.Optimizer
-    if client.optimizer == "adam":
-        optimizer = torch.optim.Adam(model.parameters(), client.lr, weight_decay=client.weight_decay)
-    else:
-        optimizer = torch.optim.SGD(model.parameters(), client.lr, client.momentum, weight_decay=client.weight_decay)
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, client.epochs, client.lr_decay)
+    optimizer, rates = build_optimizer(model.parameters(), client), Schedule(client, bench.config.rounds)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda epoch: rates(min(1 + epoch // client.epochs, bench.config.rounds)) / client.lr
+    )
+    if limit := client.clip:
+
+        def clip(*_: object) -> None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+        optimizer.register_step_pre_hook(clip)
+    if bench.config.local.chosen or client.regularizer != "none":
+        terminal.warn(["the star trains on its own loss, without local.name or client.regularizer"])
     epochs = bench.config.rounds * client.epochs
     terminal.say(f"Training the star for {counted(epochs, 'epoch')} (rounds × client.epochs).\n")
     with terminal.progress("Star", epochs) as advance:

@@ -36,8 +36,18 @@ def compare(
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
-    `vary` and `tune` map keys to lists of values. Cells that `out` already holds are reused or resumed. A cell that
+    Cells that `out` already holds are reused or resumed, unless code that they name has been edited. A cell that
     diverges or fails raises nothing: it is shown so in the result.
+
+    Args:
+        config, overrides: As for `fedalign.run`.
+        vary: Keys with lists of values to run, as a mapping or as "key=a,b" strings.
+        tune: Likewise, the values among which each arm gets its best, by validation accuracy.
+        seeds, tune_seeds: How many seeds to report, and how many others to tune on.
+        baseline: The arm that the others are compared with; by default the first.
+        target: Count the rounds to this accuracy; by default to the baseline's last.
+        out: The comparison's folder; by default one under `runs/`.
+        progress: Report each finished run on standard error.
     """
     if not isinstance(overrides, Mapping):
         overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
@@ -56,8 +66,17 @@ def compare(
     )
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
-    _check_cells(plan, cells, Outcomes(folder, plan))
+    # Imported late: PyTorch takes seconds, and a bad request is refused at once.
+    from fedalign.comparison.outdated import find_outdated, set_aside
+    from fedalign.plugins import forget_edited_plugins
+
+    forget_edited_plugins()
+    outdated, notes = find_outdated(folder, cells)
+    plan.notes += notes
+    _check_cells(plan, cells, Outcomes(folder, plan), outdated)
     with claim(folder):
+        for cell in outdated:
+            set_aside(folder, cell)
         write_plan(folder, plan)
         cores = usable_cores(base)
         with Progress(plan, shown=progress) as display:
@@ -71,7 +90,7 @@ def compare(
     return comparison
 
 
-def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) -> None:
+def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str]) -> None:
     """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
     launch = importlib.import_module("fedalign.engines.launch")
@@ -80,12 +99,12 @@ def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes) ->
     for row in plan.rows:
         for candidate in row.candidates:
             for names in (candidate.reported, candidate.tuning):
-                pending = [name for name in names if outcomes[name].status == "unfinished"]
+                pending = [name for name in names if name in outdated or outcomes[name].status == "unfinished"]
                 try:
                     if pending and pending[0] not in checked:
                         checked.add(pending[0])
                         launch.check(cells[pending[0]])
-                    for name in names:
+                    for name in (name for name in names if name not in pending):
                         _check_reusable(cells[name], outcomes[name], fingerprints)
                 except InputError as error:
                     label = ", ".join(filter(None, (row.label, describe(candidate.values))))
@@ -96,8 +115,6 @@ def _check_reusable(config: Config, outcome: Outcome, fingerprints: dict[str, st
     from fedalign.data import load_data
     from fedalign.data.split_file import with_split_digest
 
-    if outcome.status == "unfinished":
-        return
     if outcome.status == "failed":
         raise InputError(f"{outcome.error}; move {outcome.path} elsewhere to train it again")
     key = config.data.model_dump_json()

@@ -44,12 +44,16 @@ class Plan(BaseModel):
     signatures: dict[CellName, str] = {}
 
 
-def cell_name(config: Config) -> str:
-    """Equal for configs that give the same results. An arm's seeds share the first part."""
+def cell_name(config: Config, *, by_root: bool = False) -> str:
+    """Equal for configs that give the same results. An arm's seeds share the first part.
+
+    A data set may move, so its root counts only `by_root`, for a comparison that reads it from several.
+    """
     settings = {key: value for key, value in effective_settings(config).items() if key != "seed"}
     # A resumed run may change these, but they decide whether a cell with a bad reply completes.
     own, defaults = all_settings(config), all_settings(Config())
     settings |= {key: own[key] for key in FAULT_KEYS if own[key] != defaults[key]}
+    settings |= {"data.root": config.data.root} if by_root and config.data.root else {}
     return f"{digest(settings)[:12]}-seed{config.seed}"
 
 

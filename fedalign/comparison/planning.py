@@ -1,6 +1,8 @@
 """Turn a config, its arms and the grids into rows and the distinct cells that they need."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
@@ -64,20 +66,23 @@ def make_plan(
     )
     cells: dict[str, Config] = {}
     rows: dict[tuple[str, str], Row] = {}
-    for point in points(groups):
-        for arm in arms:
-            try:
-                configs = [load_config(base, arm.settings | point | values) for values in points(arm.tune)]
-            except InputError as error:
-                raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
-            group = describe(_as_resolved(point, configs[0]))
-            candidates = _candidates(configs, arm.tune, plan, cells)
-            rows[group, arm.label] = Row(
-                group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates
-            )
+    variants = [(point, arm, _configs(base, arm, point)) for point in points(groups) for arm in arms]
+    sources = {(one.data.name, one.data.root) for *_, configs in variants for one in configs}
+    name_of = partial(cell_name, by_root=len(sources) > len(dict(sources)))
+    for point, arm, configs in variants:
+        group = describe(_as_resolved(point, configs[0]))
+        candidates = _candidates(configs, arm.tune, plan, cells, name_of)
+        rows[group, arm.label] = Row(group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates)
     plan.rows = list(rows.values())
     plan.signatures = {name: signature(cell) for name, cell in cells.items()}
     return plan, cells
+
+
+def _configs(base: Config, arm: _Arm, point: dict[str, Any]) -> list[Config]:
+    try:
+        return [load_config(base, arm.settings | point | values) for values in points(arm.tune)]
+    except InputError as error:
+        raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
 
 
 def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int, target: float | None) -> None:
@@ -179,17 +184,19 @@ def _as_resolved(settings: dict[str, Any], config: Config) -> dict[str, Any]:
     return {key: resolved.get(key, value) for key, value in settings.items()}
 
 
-def _candidates(configs: list[Config], tune: Grid, plan: Plan, cells: dict[str, Config]) -> list[Candidate]:
+def _candidates(
+    configs: list[Config], tune: Grid, plan: Plan, cells: dict[str, Config], name_of: Callable[[Config], str]
+) -> list[Candidate]:
     def add(config: Config, seeds: list[int]) -> list[str]:
         seeded = [config.model_copy(update={"seed": seed}) for seed in seeds]
-        names = [cell_name(cell) for cell in seeded]
+        names = [name_of(cell) for cell in seeded]
         for name, cell in zip(names, seeded, strict=True):
             cells.setdefault(name, cell)
         return names
 
     distinct: dict[str, tuple[Config, dict[str, Any]]] = {}
     for config, values in zip(configs, points(tune), strict=True):
-        distinct.setdefault(cell_name(config), (config, _as_resolved(values, config)))
+        distinct.setdefault(name_of(config), (config, _as_resolved(values, config)))
     # A key that this arm's method ignores has only one value left.
     tuned = [key for key in tune if len({show(values[key]) for _, values in distinct.values()}) > 1]
     return [

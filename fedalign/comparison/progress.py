@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from fedalign.comparison.cells import Job
 from fedalign.comparison.outcomes import Outcome
 from fedalign.comparison.plan import Plan
-from fedalign.comparison.pool import Job
 from fedalign.progress import Bar
 from fedalign.report.text import describe, duration, printable
 from fedalign.runs.record import METRICS_FILE
@@ -16,6 +16,7 @@ class Progress(Bar):
     def __init__(self, plan: Plan, *, shown: bool) -> None:
         super().__init__("", None, shown=shown)
         self._done = self._total = 0
+        self._has_shown_traceback = False
         self._labels: dict[str, str] = {}
         for row in plan.rows:
             for candidate in row.candidates:
@@ -27,6 +28,13 @@ class Progress(Bar):
 
     def say(self, text: str) -> None:
         super().say(printable(text))
+
+    def show_traceback(self, error: str) -> None:
+        """Print the first one of a comparison. A fault in the user's code usually fails many runs alike."""
+        if "\nTraceback" in error and not self._has_shown_traceback:
+            self._has_shown_traceback = True
+            for line in error.splitlines():
+                self.say(line)
 
     def expect(self, remaining: int) -> None:
         self._total = self._done + remaining

@@ -2,54 +2,64 @@
 
 import sys
 from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 
+from fedalign.comparison.cells import STOP_SECONDS, Job, train_on
+from fedalign.comparison.folder import CELLS_FOLDER
 from fedalign.comparison.outcomes import Outcomes
 from fedalign.comparison.plan import Plan
-from fedalign.comparison.pool import Job, Pool
 from fedalign.comparison.progress import Progress
 from fedalign.comparison.tuning import choose
 from fedalign.config import Config, load_config
+from fedalign.runs.record import SUMMARY_FILE
 
 
 def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores: int, progress: Progress) -> None:
     """Train every unfinished cell, and add those that fail to `plan.failures`."""
     import torch
 
+    from fedalign.engines.pool import Pool
+    from fedalign.plugins import plugin_digests
+
     has_gpu = torch.cuda.is_available()
-    pool = Pool(fork=_can_fork(has_gpu))
-    crashed: set[str] = set()
+    # A cell then trains inside its card's process, which keeps CUDA and its libraries loaded for the next.
+    by_card = has_gpu and all(map(_fits_one_card, cells.values()))
+    cores = torch.cuda.device_count() if by_card else cores
+    alone = {name for name, config in cells.items() if not by_card and _needs_the_machine(config, has_gpu)}
+    pool = Pool(min(cores, max(1, len(cells) - len(alone))), fork=_can_fork(has_gpu), gpus=by_card, fork_again=True)
+    running: dict[Future[str | None], Job] = {}
     try:
         waiting, undecided = _waiting(plan, outcomes)
-        while waiting or pool.running():
-            progress.expect(len(waiting) + undecided + len(pool.running()))
-            while waiting and (free := cores - sum(job.cores for job in pool.running())):
+        while waiting or running:
+            progress.expect(len(waiting) + undecided + len(running))
+            while waiting and (free := cores - sum(job.cores for job in running.values())):
                 name, config = waiting[0], cells[waiting[0]]
-                alone = _needs_the_machine(config, has_gpu)
-                if alone and pool.running():
+                if name in alone and running:
                     break
-                share = cores if alone else max(1, free // (len(waiting) + undecided))
-                workers = config.engine.workers if alone else (share if share > 1 or _has_timeout(config) else 0)
-                settings = {"engine.workers": workers, "output.report": False}
-                pool.start(Job(name, load_config(config, settings), outcomes[name].path, share))
+                share = cores if name in alone else 1 if by_card else max(1, free // (len(waiting) + undecided))
+                # A timeout needs a worker process to end, even for a cell with one core.
+                own_workers = share if share > 1 or config.strategy.has_timeout else 0
+                workers = config.engine.workers if name in alone else own_workers
+                config = load_config(config, {"engine.workers": workers, "output.report": False})
+                job = Job(name, config, outcomes[name].path, share, plugin_digests(config))
+                running[pool.submit(partial(train_on, job))] = job
                 waiting.pop(0)
-            endings = pool.wait(1.0)
-            for ending in endings:
-                name = ending.job.name
+            ended = wait(running, 1.0, FIRST_COMPLETED).done
+            for future in ended:
+                name = running.pop(future).name
                 outcomes.forget(name)
-                if ending.crashed and name not in crashed and outcomes[name].status == "unfinished":
-                    crashed.add(name)
-                    continue
                 if outcomes[name].status == "unfinished":
-                    plan.failures[name] = ending.error or "it stopped before its last round"
+                    plan.failures[name] = _brief(future.result() or "it stopped before its last round", name)
                     outcomes.forget(name)
+                    progress.show_traceback(future.result() or "")
                 progress.finished(name, outcomes[name])
-            if endings:
+            if ended:
                 waiting, undecided = _waiting(plan, outcomes)
-                running = {job.name for job in pool.running()}
-                waiting = [name for name in waiting if name not in running]
-            progress.refresh(pool.running())
+                waiting = [name for name in waiting if all(job.name != name for job in running.values())]
+            progress.refresh(list(running.values()))
     finally:
-        pool.close()
+        pool.close(STOP_SECONDS)
 
 
 def usable_cores(config: Config) -> int:
@@ -75,9 +85,14 @@ def _can_fork(has_gpu: bool) -> bool:
     return sys.platform == "linux" and not has_gpu
 
 
-def _has_timeout(config: Config) -> bool:
-    """A timeout needs a worker process to end, even for a cell with one core."""
-    return config.strategy.timeout != Config().strategy.timeout
+def _brief(error: str, name: str) -> str:
+    summary, has_traceback, _ = error.partition("\nTraceback")
+    return f"{summary}; the traceback is in {CELLS_FOLDER}/{name}/{SUMMARY_FILE}" if has_traceback else error
+
+
+def _fits_one_card(config: Config) -> bool:
+    engine = config.engine
+    return engine.name == "local" and engine.device in ("auto", "cuda") and engine.workers == "auto"
 
 
 def _needs_the_machine(config: Config, has_gpu: bool) -> bool:

@@ -56,7 +56,11 @@ def unused_prefixes(config: Config) -> list[str]:
         "strategy.server_": strategy.aggregator in ("fedavgm", "fedadam", "fedyogi"),
         "strategy.trim": strategy.aggregator == "trimmed-mean",
         "client.epochs": config.client.steps is None,
-        "client.momentum": config.client.optimizer == "sgd",
+        "client.momentum": config.client.optimizer not in ("adam", "adamw"),
+        "client.optimizer_args": ":" in config.client.optimizer,
+        "client.lr_decay": config.client.schedule == "exponential",
+        "client.schedule_args": ":" in config.client.schedule,
+        "local.args": bool(config.local.chosen),
         "client.regularizer_": config.client.regularizer != "none",
         "stream.": config.stream.name != "none",
     }
@@ -64,5 +68,5 @@ def unused_prefixes(config: Config) -> list[str]:
     tables = [name for name in ResetSettings.model_fields if subsection(ResetSettings, name)]
     used |= {"reset.every": bool(config.reset.chosen), "reset.args": any(":" in name for name in chosen)}
     used |= {f"reset.{name}.": squash(name) in chosen for name in tables}
-    always = ["engine.name", "engine.workers", "output.", *FAULT_KEYS]
+    always = ["engine.name", "engine.workers", "engine.lanes", "output.", *FAULT_KEYS]
     return always + [prefix for prefix, is_used in used.items() if not is_used]

@@ -7,11 +7,12 @@ from pydantic import Field
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
-from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
+from fedalign.config.training import ClientSettings, LocalSettings, ModelSettings, StrategySettings
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal")
 
 Workers = Annotated[Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"], or_word("auto", "a count from 0 to 1024")]
+Lanes = Annotated[Annotated[Int, Field(ge=1, le=256)] | Literal["auto"], or_word("auto", "a count from 1 to 256")]
 
 
 class EvalSettings(Section):
@@ -42,11 +43,18 @@ class EngineSettings(Section):
     name: Annotated[str, OneOf(("local", "flower"))] = "local"
     """`local` is the embedded engine; `flower` is Flower's simulation runtime on Ray."""
     workers: Workers = "auto"
-    """Worker processes. `auto` is one per core, or per GPU; 0 trains in the server's process."""
+    """Worker processes. 0 trains in the server's process. `auto` is one per core, 0 with one CUDA card, or else one
+    per card."""
+    lanes: Lanes = "auto"
+    """Clients in flight in one process. `auto` is 1 on a CPU, and on a CUDA card as many as fit, up to 32. The result
+    does not depend on it."""
     device: Annotated[str, OneOf(("auto", "cpu", "cuda", "mps"))] = "auto"
     """Where clients compute. `auto` is `cuda` if present, else `cpu`."""
     precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
-    """The type of training's forward pass. Weights and scoring stay float32."""
+    """The type of training's forward pass. On recent NVIDIA cards `float32` convolutions train in TF32. Weights and
+    scoring are true float32."""
+    deterministic: bool = True
+    """If false, cuDNN may choose faster kernels, whose sums can differ between runs."""
 
 
 class OutputSettings(Section):
@@ -70,6 +78,8 @@ class Arm(Section):
 
 
 class Config(Section):
+    """An experiment's settings, as docs/config.md lists them. `load_config` makes one."""
+
     seed: Int = Field(0, ge=0, lt=2**63)
     """Fixes the partition, initialisation, cohorts, batches and masks."""
     rounds: Int = Field(50, ge=1, le=10_000_000)
@@ -79,6 +89,7 @@ class Config(Section):
     model: ModelSettings = Field(default_factory=ModelSettings)
     strategy: StrategySettings = Field(default_factory=StrategySettings)
     client: ClientSettings = Field(default_factory=ClientSettings)
+    local: LocalSettings = Field(default_factory=LocalSettings)
     stream: StreamSettings = Field(default_factory=StreamSettings)
     reset: ResetSettings = Field(default_factory=ResetSettings)
     diagnostics: DiagnosticsSettings = Field(default_factory=DiagnosticsSettings)

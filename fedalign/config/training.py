@@ -13,6 +13,7 @@ STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn")
 CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
 AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean")
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
+_LONGEST_WAIT = 43_200.0
 _IMPLIED_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
 
 Patterns = Annotated[list[str], BeforeValidator(as_list)]
@@ -54,9 +55,9 @@ class StrategySettings(Section):
     """The chance that a sampled client drops out of a round."""
     min_replies: Int = Field(1, ge=1)
     """The run fails when a round has fewer good replies."""
-    timeout: Float = Field(43_200.0, gt=0, le=43_200)
+    timeout: Float = Field(_LONGEST_WAIT, gt=0, le=_LONGEST_WAIT)
     """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out. It has no
-    effect on the embedded engine with `engine.workers = 0`."""
+    effect on the embedded engine with `engine.workers = 0`. Setting it leaves each worker one lane."""
     correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
     """The clients' drift correction."""
     prox_mu: Float = Field(0.01, ge=0)
@@ -84,6 +85,11 @@ class StrategySettings(Section):
     def chosen_correction(self) -> str:
         return _IMPLIED_CORRECTIONS.get(self.name, self.correction)
 
+    @property
+    def has_timeout(self) -> bool:
+        """Whether `timeout` was shortened. It then needs a worker process to end, and one client at a time there."""
+        return self.timeout < _LONGEST_WAIT
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if self.correction not in ("none", self.chosen_correction):
@@ -100,16 +106,24 @@ class ClientSettings(Section):
     """Take exactly this many steps instead of whole epochs."""
     batch_size: Int = Field(64, ge=1)
     """Examples per step; an epoch's last batch may be smaller."""
-    optimizer: Annotated[str, OneOf(("sgd", "adam"))] = "sgd"
-    """The local optimiser, fresh each round."""
+    optimizer: Annotated[str, OneOf(("sgd", "adam", "adamw"), importable=True)] = "sgd"
+    """The local optimiser, fresh each round. One given by path, such as `torch.optim:RMSprop`, also gets whichever of
+    `momentum` and `weight_decay` it names."""
     lr: Float = Field(0.03, gt=0)
-    """The first round's learning rate."""
+    """The learning rate that the schedule starts from."""
+    schedule: Annotated[str, OneOf(("exponential", "cosine"), importable=True)] = "exponential"
+    """How the rate changes by round: by `lr_decay`, or along half a cosine towards zero. A path names a PyTorch
+    scheduler, or a function of (round, rounds) that gives a multiple of `lr`."""
     lr_decay: Float = Field(1.0, gt=0, le=1)
-    """Multiplies the rate after each round."""
+    """For `exponential`: multiplies the rate after each round."""
+    warmup_rounds: Int = Field(0, ge=0)
+    """Rounds in which the rate rises linearly towards `lr`. The schedule starts after them."""
     momentum: Float = Field(0.9, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: Float = Field(5e-4, ge=0)
-    """Adds this times the weight to its gradient."""
+    """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
+    clip: Float | None = Field(None, gt=0)
+    """The gradient's largest norm, over the entries that train, after every method's terms. Unset: no clipping."""
     regularizer: Annotated[str, OneOf(REGULARIZERS)] = "none"
     """A penalty at every step."""
     regularizer_strength: Float = Field(1e-3, ge=0)
@@ -118,3 +132,19 @@ class ClientSettings(Section):
     """Penalise only these layers or parameters, by name or `*` pattern. Empty: all."""
     independent_init: bool = False
     """In round 1, each client draws its own initial weights."""
+    optimizer_args: dict[str, Any] = {}
+    """Keyword arguments for an optimiser given by path."""
+    schedule_args: dict[str, Any] = {}
+    """Keyword arguments for a schedule given by path."""
+
+
+class LocalSettings(Section):
+    name: Annotated[list[Annotated[str, OneOf(("none",), importable=True)]], BeforeValidator(as_list)] = ["none"]
+    """A [local method](local-methods.md), or a list of them. They apply in order, before the correction and the
+    regulariser."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the methods given by path. Each gets those that it takes."""
+
+    @property
+    def chosen(self) -> list[str]:
+        return [name for name in self.name if name != "none"]

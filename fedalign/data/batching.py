@@ -15,9 +15,10 @@ Batch = tuple[Tensor, Tensor]
 Device = torch.device | str | None
 
 CROP_PADDING = 4
+_OFFSETS = 2 * CROP_PADDING + 1
 # Values prepared at once: on a CPU few enough to stay in its cache, elsewhere enough to hide kernel launches.
 CPU_PIECE = 2**17
-ACCELERATOR_PIECE = 2**24
+ACCELERATOR_PIECE = 2**22
 
 
 class Passes:
@@ -74,6 +75,7 @@ class Batcher:
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"
         self._tiled: dict[tuple[torch.device, bool], Tensor] = {}
+        self._movers: dict[torch.device, _Mover] = {}
 
     def in_order(
         self, examples: Examples, batch_size: int, device: Device, channels_last: bool = False
@@ -102,7 +104,7 @@ class Batcher:
         """For each example: the crop's top and left in the padded image, and whether to mirror it."""
         moves = np.tile(np.array([CROP_PADDING, CROP_PADDING, 0], np.int64), (count, 1))
         if self._crop:
-            moves[:, :2] = rng.integers(0, 2 * CROP_PADDING + 1, (count, 2))
+            moves[:, :2] = rng.integers(0, _OFFSETS, (count, 2))
         if self._flip:
             moves[:, 2] = rng.integers(0, 2, count)
         return moves
@@ -114,7 +116,11 @@ class Batcher:
         channels, height, width = self._shape
         images = examples.images.on(device)
         rows, labels = _send(examples.rows, device), _send(examples.labels, device)
-        mover = None if moves is None else _Mover(images, moves, "constant" if self._zero_padded else "reflect")
+        if moves is not None and device not in self._movers:
+            self._movers[device] = _Mover(self._shape, "constant" if self._zero_padded else "reflect", device)
+        windows = (
+            None if moves is None else _send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
+        )
         scramble = None
         if examples.pixel_order is not None:
             scramble = _send(_with_channels(examples.pixel_order, channels), device)
@@ -122,7 +128,10 @@ class Batcher:
         piece_size = batch_size * max(1, budget // (batch_size * channels * height * width))
         for start in range(0, len(examples), piece_size):
             piece = slice(start, start + piece_size)
-            flat = mover.gather(rows, piece) if mover else images.flatten(1).index_select(0, rows[piece])
+            if windows is None:
+                flat = images.flatten(1).index_select(0, rows[piece])
+            else:
+                flat = self._movers[device].gather(images, rows[piece], windows[0, piece], windows[1, piece])
             if scramble is not None:
                 flat = flat.gather(1, scramble.expand(len(flat), -1))
             inputs = self._normalise(flat, channels_last)
@@ -147,21 +156,18 @@ class Batcher:
 class _Mover:
     """Pad, crop and flip as two look-ups, of rows and then of columns, with no padded copy."""
 
-    def __init__(self, images: Tensor, moves: Indices, mode: Literal["constant", "reflect"]) -> None:
-        _, self._height, width, channels = images.shape
-        self._lines = images.view(-1, width * channels)
+    def __init__(self, shape: tuple[int, int, int], mode: Literal["constant", "reflect"], device: torch.device) -> None:
+        channels, self._height, width = shape
         lines, columns = _windows(self._height, mode), _windows(width, mode)
         columns = _with_channels(np.concatenate([columns, columns[:, ::-1]]), channels)
-        self._line_table, self._column_table = _send(lines, images.device), _send(columns, images.device)
-        self._tops = _send(moves[:, 0], images.device)
-        self._lefts = _send(moves[:, 1] + moves[:, 2] * len(lines), images.device)
+        self._line_table, self._column_table = (torch.from_numpy(table).to(device) for table in (lines, columns))
         self._zero_padded = mode == "constant"
 
-    def gather(self, rows: Tensor, piece: slice) -> Tensor:
-        lines = self._line_table.index_select(0, self._tops[piece])
-        columns = self._column_table.index_select(0, self._lefts[piece])[:, None]
-        sources = lines.clamp(min=0) + rows[piece, None] * self._height
-        moved = self._lines.index_select(0, sources.flatten()).view(len(lines), self._height, -1)
+    def gather(self, images: Tensor, rows: Tensor, tops: Tensor, lefts: Tensor) -> Tensor:
+        lines, columns = self._line_table.index_select(0, tops), self._column_table.index_select(0, lefts)[:, None]
+        sources = lines.clamp(min=0) + rows[:, None] * self._height
+        moved = images.view(len(images) * self._height, -1).index_select(0, sources.flatten())
+        moved = moved.view(len(lines), self._height, -1)
         moved = moved.gather(2, columns.clamp(min=0).expand(-1, self._height, -1))
         if self._zero_padded:
             moved.mul_((lines >= 0).to(moved.dtype)[:, :, None]).mul_((columns >= 0).to(moved.dtype))
@@ -171,7 +177,7 @@ class _Mover:
 def _windows(side: int, mode: Literal["constant", "reflect"]) -> Indices:
     """The source position of each pixel along an axis, for each crop offset; −1 is zero padding."""
     padded = np.pad(np.arange(1, side + 1), CROP_PADDING, mode) - 1
-    return padded[np.arange(2 * CROP_PADDING + 1)[:, None] + np.arange(side)]
+    return padded[np.arange(_OFFSETS)[:, None] + np.arange(side)]
 
 
 def _with_channels(pixels: Indices, channels: int) -> Indices:
@@ -180,4 +186,5 @@ def _with_channels(pixels: Indices, channels: int) -> Indices:
 
 
 def _send(array: Indices, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(array)).to(device)
+    """For use on the present stream alone: on CUDA the host does not wait for the copy."""
+    return torch.from_numpy(np.array(array)).to(device, non_blocking=device.type == "cuda")

@@ -54,7 +54,7 @@ def _fetch_file(url: str, md5: str, path: Path, context: str) -> None:
             path.open("wb") as file,
             Bar(path.name, response.length) as bar,
         ):
-            bar.say(f"Downloading {url}")
+            bar.say(f"Downloading {path.name}")
             while received <= MAX_DOWNLOAD_BYTES and (block := response.read(2**16)):
                 file.write(block)
                 digest.update(block)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from fedalign.config.data import PartitionSettings, StreamSettings
-from fedalign.data.batching import Batch, Device
+from fedalign.data.batching import Batch, Device, Examples
 from fedalign.data.dataset import Data
 from fedalign.data.partitions import Shares, divide
 from fedalign.data.sampling import Indices
@@ -19,7 +19,14 @@ RECENT_VIEWS = 8
 
 
 class Federation:
-    """The data as clients and the server see it. Rounds count from 1; tasks and clients from 0."""
+    """The data as clients and the server see it. Rounds count from 1; tasks and clients from 0.
+
+    Args:
+        data: What `load_data` gives.
+        partition: How its training examples are divided among the clients.
+        stream: What changes from task to task.
+        seed: Fixes both.
+    """
 
     def __init__(self, data: Data, partition: PartitionSettings, stream: StreamSettings, seed: int) -> None:
         self.data = data
@@ -28,6 +35,7 @@ class Federation:
         self.num_classes = len(self._stream.class_names(0))
         self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
         self._divided = lru_cache(2)(self._divide)
+        self._test_owners = lru_cache(1)(self._divide_test)
         self._shares(0)
 
     def check_rounds(self, rounds: int) -> None:
@@ -49,6 +57,18 @@ class Federation:
 
     def client_sizes(self, task: int) -> Indices:
         return self._shares(task).sizes.copy()
+
+    def client_size(self, client: int, task: int) -> int:
+        return int(self._shares(task).sizes[client])
+
+    def client_class_counts(self, client: int, task: int) -> Indices:
+        """One client's row of `class_counts`."""
+        labels = self._examples("train", task).labels[self._shares(task).of(client)]
+        return np.bincount(labels, minlength=self.num_classes)
+
+    def client_test_examples(self, client: int, task: int) -> Examples:
+        """The client's own test examples: of each class, the share that it holds of the training examples."""
+        return self._examples("test", task)[self._test_owners(task) == client]
 
     def class_names(self, task: int) -> list[str]:
         return self._stream.class_names(task)
@@ -96,6 +116,16 @@ class Federation:
         """Examples [start:stop] of the task's split, or of its fixed sample of `limit`, not augmented."""
         examples = self._examples(split, task)[:limit][start:stop]
         return self.data.batcher.in_order(examples, batch_size, device, channels_last)
+
+    def _divide_test(self, task: int) -> Indices:
+        """Each test example's client, or −1 for a class that none trains on."""
+        labels, held = self._examples("test", task).labels, self.class_counts(task).cumsum(axis=0)
+        owners, rng = np.full(len(labels), -1), numpy_rng(self._seed, "test shares", task)
+        for label in np.flatnonzero(held[-1]):
+            rows = rng.permutation(np.flatnonzero(labels == label))
+            places = (np.arange(len(rows)) + rng.random()) * held[-1, label] / max(1, len(rows))
+            owners[rows] = np.searchsorted(held[:, label], places, side="right")
+        return owners
 
     def _shares(self, task: int) -> Shares:
         return self._divided(0 if self._stream.keeps_training_images else task)

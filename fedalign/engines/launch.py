@@ -9,6 +9,7 @@ from fedalign.config import Config, ConfigSource, Overrides, dump_config, load_c
 from fedalign.engines.local import run_local
 from fedalign.experiment import Experiment
 from fedalign.hardware import resolve_device, single_threaded, worker_count
+from fedalign.plugins import forget_edited_plugins
 from fedalign.runs.record import Run, load_run
 from fedalign.runs.resuming import check_folder, default_folder
 from fedalign.server.rounds import Server
@@ -21,6 +22,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = False,
+    allow_changed_code: bool = False,
 ) -> Run:
     """Run an experiment and return its folder's contents.
 
@@ -30,17 +32,20 @@ def run(
         out: The folder to write; by default one under `runs/`. An existing run is never overwritten.
         resume: Carry on the run in `out`, if there is one.
         progress: Show the rounds and the time left on standard error.
+        allow_changed_code: Resume even though code that the config names has been edited. The summary records it.
 
     Raises:
         InputError: A setting or file is wrong; nothing was trained.
         RunError: The run failed. `DivergedError` is one kind.
     """
     settings = load_config(config, overrides)
+    forget_edited_plugins()
     folder = (default_folder(settings, resume=resume) if out is None else Path(out).expanduser()).resolve()
     check_folder(folder, settings, resume=resume)
-    device = resolve_device(settings.engine.device)
+    device = _device(settings)
     workers = worker_count(settings, device)
     request = {"resolved": dump_config(settings), "out": str(folder), "resume": resume, "progress": progress}
+    request["allow-changed-code"] = allow_changed_code
     if settings.engine.name == "local":
         run_local(request, workers, device)
     else:
@@ -55,8 +60,15 @@ def run(
 
 
 def check(config: Config) -> Experiment:
-    """Make every check that comes before training."""
+    """Make every check of `config` that comes before training."""
+    _device(config)
     with single_threaded():
         experiment = Experiment(config)
         Server(experiment)
     return experiment
+
+
+def _device(config: Config) -> torch.device:
+    """A Ray cluster's cards are counted once it is joined; this machine needs none."""
+    on_cluster = config.engine.name == "flower" and "RAY_ADDRESS" in os.environ
+    return resolve_device("cpu" if on_cluster else config.engine.device)

@@ -1,37 +1,51 @@
 """The embedded engine: a Flower Grid over worker processes."""
 
-import os
+import gc
 import sys
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import LifoQueue
-from typing import Any
+from concurrent.futures import Future
+from itertools import islice
+from typing import Any, Literal
 
 import torch
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedalign.engines.process import WorkerProcess
-from fedalign.engines.worker import answer
+from fedalign.engines.pool import Pool
+from fedalign.engines.worker import answer_all
 from fedalign.messages import record_bytes
-from fedalign.server.app import app
+from fedalign.server.app import app, requested_config
+from fedalign.training import streams
 
 _RUN_ID = _SERVER_NODE = 1
 _FIRST_NODE = 2
 _WAITING_BYTES = 128 << 20
 _WAITING_PER_WORKER = 16
+# A wave's replies are all held until its last client ends.
+_WAVE, _WAVE_BYTES = 256, 1 << 30
 
 
 def run_local(request: dict[str, Any], workers: int, device: torch.device) -> None:
-    grid = LocalGrid(workers, device)
+    """Run the ServerApp with the run config `request`, and its clients in so many `workers` on `device`."""
+    grid = LocalGrid(workers, device, _lanes(request, workers, device))
     try:
         app(grid, Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), request))
     finally:
         grid.close()
+        if device.type == "cuda" and not workers:
+            # This process may live on, as a comparison's or a notebook's does, and the next run sizes its lanes anew.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _lanes(request: dict[str, Any], workers: int, device: torch.device) -> int | Literal["auto"]:
+    config = requested_config(request)
+    is_timed = workers > 0 and config.strategy.has_timeout
+    return 1 if is_timed or (config.engine.lanes == "auto" and not streams.can_capture(device)) else config.engine.lanes
 
 
 def claim_identity() -> None:
@@ -40,18 +54,25 @@ def claim_identity() -> None:
 
 
 class LocalGrid(Grid):
-    """Gives each message to the next free worker, and yields replies in the messages' order as they come."""
+    """Gives messages to the next free worker, and yields replies in the messages' order as they come.
+
+    Args:
+        workers: Worker processes; with 0, clients run in this one.
+        device: Where they train.
+        lanes: Unless it is 1, a worker gets many clients at a time.
+    """
 
     embedded = True
 
-    def __init__(self, workers: int, device: torch.device) -> None:
+    def __init__(self, workers: int, device: torch.device, lanes: int | Literal["auto"] = 1) -> None:
         claim_identity()
-        self._count, self._device = workers, device
+        self._count, self._on_cuda, self._lanes = workers, device.type == "cuda", lanes
+        self.device = device if not workers and device.type != "mps" else torch.device("cpu")
+        """Where the server may keep its tensors. Apple's GPUs lack the float64 that it needs."""
         self._run = Run.create_empty(_RUN_ID)
-        self._workers: list[WorkerProcess] = []
-        self._idle: LifoQueue[WorkerProcess] = LifoQueue()
-        self._threads = ThreadPoolExecutor(max(1, workers))
-        self._pushed: dict[str, Future[Message]] = {}
+        # Neither CUDA, nor autograd on a machine that has it, survives a fork.
+        self._pool = Pool(workers, fork=sys.platform == "linux" and not torch.cuda.is_available(), gpus=self._on_cuda)
+        self._pushed: dict[str, Future[list[Message]]] = {}
 
     @property
     def run(self) -> Run:
@@ -69,56 +90,50 @@ class LocalGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        pushed = {uuid.uuid4().hex: self._submit(message, None) for message in messages}
+        pushed = {uuid.uuid4().hex: self._submit([message], None) for message in messages}
         self._pushed |= pushed
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         ready = [key for key in message_ids if key in self._pushed and self._pushed[key].done()]
-        return [self._pushed.pop(key).result() for key in ready]
+        return [self._pushed.pop(key).result()[0] for key in ready]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
         """`timeout` counts for each message, from when a worker takes it."""
-        waiting: deque[Future[Message]] = deque()
-        for message in messages:
-            waiting.append(self._submit(message, timeout))
-            size = 1 + sum(map(record_bytes, message.content.array_records.values()))
+        waiting: deque[tuple[Future[list[Message]], int]] = deque()
+        unsent = iter(messages)
+
+        def next_reply() -> Message:
+            future, index = waiting.popleft()
+            # Taken out, so that a reply's memory is freed once the server has used it.
+            reply, future.result()[index] = future.result()[index], None  # type: ignore[call-overload]
+            return reply
+
+        for first in unsent:
+            size = 1 + sum(map(record_bytes, first.content.array_records.values()))
+            wave = [first, *islice(unsent, self._wave(first, size) - 1)]
+            # Dealt in turn, so that each worker gets its share of the long clients.
+            hands = min(len(wave), max(1, self._count))
+            futures = [self._submit(wave[hand::hands], timeout) for hand in range(hands)]
+            waiting.extend((futures[index % hands], index // hands) for index in range(len(wave)))
             ahead = max(self._count + 1, min(_WAITING_BYTES // size, _WAITING_PER_WORKER * self._count))
             while len(waiting) > (ahead if self._count else 0):
-                yield waiting.popleft().result()
+                yield next_reply()
         while waiting:
-            yield waiting.popleft().result()
+            yield next_reply()
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.stop()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
+        self._pool.close()
 
-    def _submit(self, message: Message, timeout: float | None) -> Future[Message]:
-        if not self._count:
-            done: Future[Message] = Future()
-            done.set_result(answer(message))
-            return done
-        # Started at the first message, so that they inherit the loaded experiment and precede our threads.
-        while len(self._workers) < self._count:
-            self._workers.append(self._new_worker(len(self._workers)))
-            self._idle.put(self._workers[-1])
-        return self._threads.submit(self._ask, message, timeout)
+    def _wave(self, message: Message, size: int) -> int:
+        """How many messages to hand out together. A lane that finishes early takes the next client of its wave."""
+        if self._lanes == 1 or message.metadata.message_type != MessageType.TRAIN:
+            return 1
+        return max(1, self._count) * max(1 if self._lanes == "auto" else self._lanes, min(_WAVE, _WAVE_BYTES // size))
 
-    def _ask(self, message: Message, timeout: float | None) -> Message:
-        worker = self._idle.get()
-        try:
-            return worker.ask(message, timeout)
-        finally:
-            self._idle.put(worker)
-
-    def _new_worker(self, index: int) -> WorkerProcess:
-        environment = {"OMP_NUM_THREADS": "1"}
-        if self._device.type == "cuda":
-            gpus = torch.cuda.device_count()
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-            environment["CUDA_VISIBLE_DEVICES"] = visible[index % gpus]
-        # Neither CUDA, nor autograd on a machine that has it, survives a fork.
-        return WorkerProcess(fork=sys.platform == "linux" and not torch.cuda.is_available(), environment=environment)
+    def _submit(self, batch: list[Message], timeout: float | None) -> Future[list[Message]]:
+        if self._count:
+            return self._pool.submit(lambda worker: worker.ask_all(batch, timeout))
+        done: Future[list[Message]] = Future()
+        done.set_result(answer_all(batch))
+        return done

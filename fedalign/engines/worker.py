@@ -1,52 +1,67 @@
-"""A worker of the embedded engine: it reads a message, runs the ClientApp and writes the reply."""
+"""A worker process: it reads a call, makes it and writes the result. The embedded engine's calls are here too."""
 
-import os
 import pickle
 import signal
 import sys
-from typing import BinaryIO
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 import torch
-from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, MessageType, Metadata, RecordDict
+from flwr.common.constant import ErrorCode
 
-from fedalign.clients.client_app import app
+from fedalign.clients.client_app import app, train_together
 from fedalign.engines.lifetime import end_with_parent
-from fedalign.errors import InputError
+from fedalign.errors import explain
+from fedalign.messages import wrap
 
-# Flower's code for an exception in the ClientApp.
-CLIENT_FAILED = 2
+CLIENT_FAILED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
+
+_kept: dict[str, ArrayRecord] = {}
 
 
 def answer(message: Message) -> Message:
-    context = Context(message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {})
+    """The ClientApp's reply to `message`."""
     try:
-        return app(message, context)
+        return app(message, _context(message))
     except Exception as error:
-        reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        return Message(Error(CLIENT_FAILED, reason), reply_to=message)
+        return Message(Error(CLIENT_FAILED, explain(error)), reply_to=message)
+
+
+def answer_all(batch: Sequence[Message]) -> list[Message]:
+    """The replies to a `batch`. Clients that train do so side by side, and their weights stay tensors."""
+    if all(message.metadata.message_type == MessageType.TRAIN for message in batch):
+        return train_together(batch, _context(batch[0]), wrap)
+    return [answer(message) for message in batch]
+
+
+def answer_parts(parts: Sequence[tuple[Metadata, dict[str, Any]]]) -> list[Message]:
+    """`answer_all` for messages in `parts`, where None stands for the last record that came under that name."""
+    batch = []
+    for metadata, records in parts:
+        content = RecordDict({key: _kept[key] if record is None else record for key, record in records.items()})
+        _kept.update(content.array_records)
+        batch.append(Message(content=content, metadata=metadata))  # type: ignore[call-overload]
+    return answer_all(batch)
 
 
 def serve(tasks: BinaryIO, replies: BinaryIO, parent: int) -> None:
-    """Answer until the parent goes. Only the parent can write to the pipe, so unpickling from it is safe."""
+    """Make the calls in `tasks` until `parent` goes. Only it can write to that pipe, so unpickling is safe."""
     # Ctrl-C reaches the whole process group; the parent decides what stops.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     end_with_parent(parent)
     torch.set_num_threads(1)
-    kept: dict[str, ArrayRecord] = {}
-    pickle.dump("ready", replies)
-    replies.flush()
-    while True:
-        try:
-            metadata, records = pickle.load(tasks)
-        except (EOFError, pickle.UnpicklingError):
-            return
-        content = RecordDict({key: kept[key] if record is None else record for key, record in records.items()})
-        kept |= content.array_records
-        pickle.dump(answer(Message(content=content, metadata=metadata)), replies, protocol=5)  # type: ignore[call-overload]
-        replies.flush()
+    result: Any = "ready"
+    with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            sys.stdout.flush()
+            pickle.dump(result, replies, protocol=5)
+            replies.flush()
+            function, argument = pickle.load(tasks)
+            result = function(argument)
 
 
-if __name__ == "__main__":
-    task_pipe, reply_pipe, parent_id = map(int, sys.argv[1:])
-    serve(os.fdopen(task_pipe, "rb"), os.fdopen(reply_pipe, "wb"), parent_id)
+def _context(message: Message) -> Context:
+    return Context(message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {})

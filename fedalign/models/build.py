@@ -38,11 +38,13 @@ def build_model(settings: ModelSettings, input_shape: Shape, num_classes: int) -
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)
-        sizes = accepted_arguments(factory, width=settings.width, depth=settings.depth)
+        sizes = accepted_arguments(factory, {"width": settings.width, "depth": settings.depth})
         return factory(input_shape, num_classes, style, **sizes)
     factory = load_object(settings.name, "model.name")
     try:
-        model = factory(**accepted_arguments(factory, num_classes=num_classes, input_shape=input_shape) | settings.args)
+        # torchvision's factories take num_classes through **kwargs, and would refuse input_shape.
+        offered = {"num_classes": num_classes, "input_shape": input_shape}
+        model = factory(**accepted_arguments(factory, offered, through_kwargs=["num_classes"]) | settings.args)
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned a {type(model).__name__}, not a torch.nn.Module")
     except Exception as error:

@@ -18,7 +18,9 @@ _BATCHES_AT_ONCE = 32
 
 
 class ActivationCounter:
-    """Runs a model's own forward pass, in whichever mode the model is in, and keeps per-unit sums.
+    """Runs `model`'s own forward pass, in whichever mode it is in, and keeps per-unit sums.
+
+    The model is traced on `example_inputs`.
 
     `take()` gives float64 tensors, which pool by addition:
 
@@ -35,38 +37,48 @@ class ActivationCounter:
         self._examples = 0
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        current = self._start(inputs.shape[0])
-        with current.watch:
-            outputs = self._model(inputs)
-        current.finish()
-        return outputs
+        """The model's output for `inputs`, whose activations are counted."""
+        output, activations = self.observe(inputs)
+        self.add(activations, len(inputs))
+        return output
 
     def count_rectified(self, outputs: Sequence[Tensor]) -> None:
-        """Count a pass of a ReLU MLP that was run elsewhere, from each ReLU's output in order."""
-        current = self._start(outputs[0].shape[0])
-        current.seen += [(site, outputs[site.call]) for group in current.groups for site in group.post]
-        current.finish()
+        """Count a pass of a ReLU MLP that was run elsewhere, from each ReLU's `outputs` in order."""
+        self.add(self.observe_rectified(outputs), len(outputs[0]))
+
+    def observe(self, inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The model's output for `inputs`, and the activations to `add`. It keeps nothing, so it can be captured."""
+        return self._current().observe(self._model, inputs)
+
+    def observe_rectified(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The activations to `add`, from each ReLU's `outputs` in order."""
+        return [outputs[site.call] for site in self._current().sites]
+
+    def add(self, activations: Sequence[Tensor], examples: int) -> None:
+        """Count the `activations` that were observed on a batch of so many `examples`."""
+        self._current().add(activations)
+        self._examples += examples
 
     def take(self) -> dict[str, Tensor]:
         """The sums since the last take, on the CPU."""
+        return {key: sums.cpu().double() for key, sums in self.take_on_device().items()}
+
+    def take_on_device(self) -> dict[str, Tensor]:
+        """As `take`, without waiting for the model's device."""
         sums = {"examples": torch.tensor([self._examples], dtype=torch.float64)}
+        for one in self._passes.values():
+            one.reduce()
         for name, size in self._sizes.items():
-            total = torch.zeros(2, size, dtype=torch.float64)
-            for one in self._passes.values():
-                one.reduce()
-                if name in one.sums:
-                    total += one.sums.pop(name).cpu()
+            found = [one.sums.pop(name) for one in self._passes.values() if name in one.sums]
+            total = sum(found[1:], found[0]) if found else torch.zeros(2, size, dtype=torch.float64)
             sums[f"fired/{name}"], sums[f"magnitude/{name}"] = total[0].clone(), total[1].clone()
         self._examples = 0
         return sums
 
-    def _start(self, examples: int) -> "_Pass":
-        training = self._model.training
-        if training not in self._passes:
+    def _current(self) -> "_Pass":
+        if self._model.training not in self._passes:
             self._passes[True] = self._training_pass()
-        self._passes[training].start(examples)
-        self._examples += examples
-        return self._passes[training]
+        return self._passes[self._model.training]
 
     def _training_pass(self) -> "_Pass":
         groups = follow(self._model, self._example_inputs, training=True).groups
@@ -85,37 +97,22 @@ class _Pass:
         self.groups = tuple(group for group in groups if group.post)
         self.sums: dict[str, Tensor] = {}
         self._waiting: dict[Site, list[Tensor]] = {site: [] for group in self.groups for site in group.post}
-        self.seen: list[tuple[Site, Tensor]] = []
-        self._batches = self._batch_size = 0
-        self.watch = Watch(self._waiting, self._see)
+        self.sites = list(self._waiting)
+        self._batches = 0
 
-    def start(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self.seen.clear()
-
-    def _see(self, site: Site, values: Tensor) -> None:
-        """Keep an (examples, units) matrix of mean absolute activations; zero means silent."""
-        # Autograd needs a ReLU's output as it is. Any other tensor may yet be overwritten, as by in-place dropout.
-        is_stable = values.requires_grad and site.function == "relu"
-        values = values.detach()
-        if values.shape[0] != self._batch_size:
-            values = values.unflatten(0, (self._batch_size, -1)).transpose(1, 2)
-        if site.activation not in RECTIFIERS:
-            values = values.abs()
-            values = torch.where(values < SILENT_BELOW, 0, values)
-        if values.ndim > 2:
-            values = values.mean(tuple(range(2, values.ndim)))
-        elif site.activation in RECTIFIERS and not is_stable:
-            values = values.clone()
-        self.seen.append((site, values))
-
-    def finish(self) -> None:
-        if len(self.seen) != len(self._waiting):
+    def observe(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        seen: dict[Site, Tensor] = {}
+        with Watch(self.sites, lambda site, values: seen.update({site: _per_unit(site, values, len(inputs))})):
+            output = model(inputs)
+        if len(seen) != len(self.sites):
             raise RunError("cannot count activations: the model's forward pass differs from the one that was traced")
-        for site, values in self.seen:
-            self._waiting[site].append(values)
+        return output, [seen[site] for site in self.sites]
+
+    def add(self, activations: Sequence[Tensor]) -> None:
+        for waiting, values in zip(self._waiting.values(), activations, strict=True):
+            waiting.append(values)
         self._batches += 1
-        if self._batches == _BATCHES_AT_ONCE or any(values.numel() > _SMALL for _, values in self.seen):
+        if self._batches == _BATCHES_AT_ONCE or any(values.numel() > _SMALL for values in activations):
             self.reduce()
 
     def reduce(self) -> None:
@@ -133,6 +130,21 @@ class _Pass:
         self._batches = 0
 
 
+def _per_unit(site: Site, values: Tensor, examples: int) -> Tensor:
+    """An (examples, units) matrix of mean absolute activations; zero means silent."""
+    # Autograd needs a ReLU's output as it is. Any other tensor may yet be overwritten, as by in-place dropout.
+    is_stable = values.requires_grad and site.function == "relu"
+    values = values.detach()
+    if values.shape[0] != examples:
+        values = values.unflatten(0, (examples, -1)).transpose(1, 2)
+    if site.activation not in RECTIFIERS:
+        values = values.abs()
+        values = torch.where(values < SILENT_BELOW, 0, values)
+    if values.ndim > 2:
+        return values.mean(tuple(range(2, values.ndim)))
+    return values.clone() if site.activation in RECTIFIERS and not is_stable else values
+
+
 @dataclass(frozen=True)
 class Activity:
     """What one group's units did, read from a counter's sums or from several clients' sums added up."""
@@ -145,6 +157,7 @@ class Activity:
 
     @classmethod
     def of(cls, sums: Mapping[str, Tensor], group: str) -> "Activity":
+        """Read the `group` so named from a counter's `sums`."""
         examples = float(sums["examples"])
         return cls(examples, sums[f"fired/{group}"].double(), sums[f"magnitude/{group}"].double() / max(examples, 1))
 

@@ -1,6 +1,7 @@
 """Reorder units without changing the function, and check that it held."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,18 +64,23 @@ def check_unchanged(
 
 def outputs_of(model: nn.Module, state: Mapping[str, Tensor], inputs: Tensor) -> Tensor:
     """All that `model` returns in evaluation mode with the weights in `state`, as one vector."""
-    # One name for each slot: a module that is registered twice would be swapped twice and restored wrongly.
-    own = {
-        name: state[name].to(tensor)
-        for prefix, module in model.named_modules()
-        for members in (module.named_parameters, module.named_buffers)
-        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
-        if name in state
-    }
-    device = next((tensor.device for tensor in own.values()), inputs.device)
+    device = next(model.parameters(), inputs).device
     with torch.no_grad(), in_mode(model, training=False), torch.random.fork_rng([]):
-        outputs = torch.func.functional_call(model, own, (inputs.to(device, copy=True),), tie_weights=False)
+        outputs = call_with(model, state, inputs.to(device, copy=True))
     return torch.cat([tensor.flatten() for tensor in tensors_in(outputs)])
+
+
+def call_with(model: nn.Module, state: Mapping[str, Tensor], inputs: Tensor) -> Any:
+    """`model(inputs)` with the tensors of `state` in place of its own. A tied weight needs only its first name."""
+    first: dict[int, str] = {}
+    own = {}
+    # One name for each slot: a module that is registered twice would be swapped twice and restored wrongly.
+    for prefix, module in model.named_modules():
+        for members in (module.named_parameters, module.named_buffers):
+            for name, tensor in members(prefix, recurse=False, remove_duplicate=False):
+                if (given := state.get(name, state.get(first.setdefault(id(tensor), name)))) is not None:
+                    own[name] = given.to(tensor)
+    return torch.func.functional_call(model, own, (inputs,), tie_weights=False)
 
 
 def same_outputs(before: Tensor, after: Tensor) -> bool:

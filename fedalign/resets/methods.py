@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fedalign.config.plasticity import CbpSettings, RedoSettings, ShrinkPerturbSettings, SnrSettings, UnitResetSettings
-from fedalign.errors import InputError, RunError
+from fedalign.errors import InputError, RunError, explain
 from fedalign.imports import load_object
 from fedalign.neurons import Neurons, UnitGroup
 from fedalign.resets import actions
@@ -131,9 +131,7 @@ class UserReset(Method):
                 raise TypeError("step.memory may hold only tensors")
             json.dumps(step.details)
         except Exception as error:
-            raise RunError(
-                f"reset {self._path} failed in round {step.round}: {type(error).__name__}: {error}"
-            ) from error
+            raise RunError(f"reset {self._path} failed in round {step.round}: {explain(error)}") from error
 
 
 def _selector(settings: UnitResetSettings, client_fraction: float) -> Selector:

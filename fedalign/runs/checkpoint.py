@@ -57,6 +57,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     separate, seen = {}, set()
     for name, tensor in tensors.items():
+        tensor = tensor.cpu()
         # safetensors refuses tensors that share memory.
         address = tensor.untyped_storage().data_ptr()
         separate[name] = (tensor.clone() if address in seen else tensor).contiguous()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -13,7 +14,7 @@ from fedalign.config import Config, load_config
 from fedalign.config.loading import parse_config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
-from fedalign.hardware import prepare_process, resolve_device, single_threaded
+from fedalign.hardware import prepare_process, single_threaded
 from fedalign.runs.resuming import default_folder
 from fedalign.server.exchange import Exchange
 from fedalign.server.folder import RunFolder
@@ -27,7 +28,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     request: dict[str, Any] = dict(context.run_config)
-    config, resume = _requested_config(request), bool(request.get("resume"))
+    config, resume = requested_config(request), bool(request.get("resume"))
     out = Path(request["out"]).expanduser() if request.get("out") else default_folder(config, resume=resume)
     if "resolved" not in request:
         logging.getLogger("flwr").info("Run folder: %s", out.resolve())
@@ -36,13 +37,14 @@ def main(grid: Grid, context: Context) -> None:
         server = Server(experiment)
         Experiment.set_resident(experiment)
         try:
-            with RunFolder(out, experiment, server.parameter_count, resume=resume) as folder:
+            options = {"resume": resume, "allow_changed_code": bool(request.get("allow-changed-code"))}
+            with RunFolder(out, experiment, server.parameter_count, **options) as folder:
                 _play(server, grid, folder, show_progress=request.get("progress", True))
         finally:
             Experiment.set_resident(None)
 
 
-def _requested_config(request: dict[str, Any]) -> Config:
+def requested_config(request: dict[str, Any]) -> Config:
     """`fedalign run` passes a whole config; `flwr run` names one and changes it."""
     if "resolved" in request:
         return parse_config(request["resolved"])
@@ -60,7 +62,7 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
         server.restore(checkpoint)
     if folder.already_complete or server.finished_rounds == config.rounds:
         return
-    prepare_process(resolve_device(config.engine.device))
+    prepare_process(torch.device("cpu"))
     exchange = Exchange(grid, server.experiment)
     saved_at = time.monotonic()
     with RoundProgress(server.finished_rounds, config.rounds, shown=show_progress) as progress:
@@ -74,6 +76,7 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
         folder.begin_training()
         while server.finished_rounds < config.rounds:
             line = server.play_round(exchange, on_update)
+            folder.note_hardware(server.client_hardware.figures())
             folder.log(line)
             if line["round"] == config.rounds or time.monotonic() - saved_at >= config.output.checkpoint_seconds:
                 folder.save(server.model, server.checkpoint())

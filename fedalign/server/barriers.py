@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord
 
 from fedalign.config import Config
 from fedalign.fusion import Curve, Score, fusion_barrier
-from fedalign.messages import decode, encode
+from fedalign.messages import State, decode
 from fedalign.seeding import numpy_rng
 from fedalign.server.exchange import Exchange, Job
 from fedalign.strategies.updates import Round, Update
@@ -23,7 +23,7 @@ class FusionEvaluator:
         numbers = rng.choice(count, min(count, self._settings.pairs), replace=False).tolist() if count else []
         self._pairs = [[clients[index] for index in _nth_pair(number)] for number in numbers]
         self._needed = {*self._to_global, *(client for pair in self._pairs for client in pair)}
-        self._models: dict[int, ArrayRecord] = {}
+        self._models: dict[int, State] = {}
         self._scores: list[Score] = []
         self._weights: list[float] = []
 
@@ -31,12 +31,12 @@ class FusionEvaluator:
         self._scores.append(Score(update.metrics["own_loss"], update.metrics["own_accuracy"], 0))
         self._weights.append(update.examples)
         if update.client in self._needed:
-            self._models[update.client] = encode(update.state)
+            self._models[update.client] = update.state
 
     def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
-        paths = self._paths(arrays)
+        paths = self._paths(exchange, arrays)
         scoring = {"kind": "barrier-score", "task": self._task}
-        jobs = [job for _, job in paths] + [Job(scoring, encode(self._round.mean_state())), Job(scoring, arrays)]
+        jobs = [job for _, job in paths] + [Job(scoring, exchange.pack(self._round.mean_state())), Job(scoring, arrays)]
         *results, mean_model, global_model = exchange.measure(jobs)
         curves = [
             {"kind": kind, "clients": job.details["clients"], **result}
@@ -65,13 +65,13 @@ class FusionEvaluator:
             barrier["aligned"] = aligned and aligned | found
         return barrier | {"curves": curves}
 
-    def _paths(self, arrays: ArrayRecord) -> list[tuple[str, Job]]:
+    def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Job]]:
         """The sampled paths whose clients all replied, slowest kind first."""
         kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
-        paths = []
+        paths, models = [], {client: exchange.pack(self._models.pop(client)) for client in list(self._models)}
         for kind, groups in [*kinds, ("to_global", [[client] for client in self._to_global])]:
-            for clients in (group for group in groups if set(group) <= self._models.keys()):
-                start, end, *_ = [*(self._models[client] for client in clients), arrays]
+            for clients in (group for group in groups if set(group) <= models.keys()):
+                start, end, *_ = [*(models[client] for client in clients), arrays]
                 details = {"kind": "path", "task": self._task, "round": self._round.number, "clients": clients}
                 paths.append((kind, Job(details | {"align": kind == "aligned"}, start, end)))
         return paths

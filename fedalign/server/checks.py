@@ -1,15 +1,22 @@
 """What is refused before any training, beyond a single setting's range."""
 
 import importlib.util
+import warnings
 
 import torch
 from torch import Tensor, nn
 
+from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.hardware import memory_bytes, resolve_device, worker_count
 from fedalign.masks import check_layers
-from fedalign.strategies.fedavg import cohort_size
+from fedalign.methods import L2
+from fedalign.methods.assembly import REGULARIZER
+from fedalign.strategies.fedavg import FedAvg, cohort_size
+from fedalign.strategies.masked import FedPFN
+from fedalign.training.optimizers import build_optimizer
+from fedalign.training.schedules import Schedule
 
 # A worker holds weights, gradients, momentum, masks and messages; the server, sums and waiting replies.
 _COPIES_PER_WORKER, _SERVER_COPIES = 8, 10
@@ -36,8 +43,7 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
     if config.barrier.every and not federation.size(config.barrier.split, 0):
         raise InputError('barrier.split = "validation" needs data.validation above 0')
-    if config.client.regularizer != "none":
-        check_layers(list(trainable(model)), config.client.regularizer_layers, "client.regularizer_layers")
+    _check_training(config, model)
     if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
         raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
     if config.output.tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -48,11 +54,39 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
         trace(model, experiment.example_inputs())
 
 
+def check_strategy(strategy: FedAvg, parameters: list[str]) -> None:
+    """Refuse a pattern of `strategy` or of its methods that matches none of the model's `parameters`."""
+    if isinstance(strategy, FedPFN):
+        check_layers(parameters, strategy.mask_layers, "strategy.mask_layers")
+    for half in strategy.local_methods:
+        if isinstance(half.method, L2):
+            key = "client.regularizer_layers" if half.slot == REGULARIZER else "local.args.layers"
+            check_layers(parameters, half.method.layers, key)
+
+
+def _check_training(config: Config, model: nn.Module) -> None:
+    client = config.client
+    if ":" in client.optimizer:
+        build_optimizer(trainable(model).values(), client)
+    # A PyTorch scheduler is first stepped for its second round.
+    Schedule(client, config.rounds)(min(config.rounds, client.warmup_rounds + 2))
+    for key, arguments, chosen in (
+        ("client.optimizer_args", client.optimizer_args, client.optimizer),
+        ("client.schedule_args", client.schedule_args, client.schedule),
+        ("local.args", config.local.args, ", ".join(config.local.name)),
+    ):
+        if arguments and ":" not in chosen:
+            warnings.warn(f"{key} is for a choice given by import path, and does nothing for {chosen!r}", stacklevel=1)
+
+
 def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     config = experiment.config
     clients = len(experiment.federation.client_sizes(0))
     cohort = cohort_size(clients, config.strategy.fraction)
-    copies = _SERVER_COPIES + _COPIES_PER_WORKER * max(1, worker_count(config, resolve_device(config.engine.device)))
+    # Under Flower's runtimes only the clients need have the config's device.
+    device = resolve_device("cpu" if config.engine.device == "cpu" else "auto")
+    lanes = min(cohort, config.engine.lanes) if config.engine.lanes != "auto" and device.type == "cpu" else 1
+    copies = _SERVER_COPIES + _COPIES_PER_WORKER * max(1, worker_count(config, device)) * lanes
     if config.strategy.chosen_correction in ("scaffold", "feddyn"):
         # Once in memory, and once more while a checkpoint is written.
         copies += 2 * min(clients, cohort * config.rounds)

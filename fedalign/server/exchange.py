@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedalign import messages
 from fedalign.errors import RunError, WorkerLostError
 from fedalign.experiment import Experiment
+from fedalign.messages import encode, wrap
 from fedalign.strategies.nodes import find_nodes
 
 _WAVE = 64
 _NODE_WAIT_SECONDS = 600
+_UNAVAILABLE = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE, ErrorCode.NODE_UNAVAILABLE)
 # Flower's simulation keeps handing work to a Ray actor that died, so leaving its clients out would skew the run.
 _LOST_ACTOR = ("ActorDiedError", "ActorUnavailableError", "RayActorError", "ray.exceptions.OutOfMemoryError")
 
@@ -37,17 +41,21 @@ class Exchange:
         self.nodes = (
             list(grid.get_node_ids()) if self._embedded else find_nodes(grid, 1, _NODE_WAIT_SECONDS, roll_call=True)
         )
+        self.pack = wrap if self._embedded else encode
+        """Makes the cheapest array record that this grid can carry."""
+        self.device: torch.device = getattr(grid, "device", torch.device("cpu"))
+        """Where tensors can stay on their way to the clients and back."""
 
     def send(self, tasks: Iterable[Message], timeout: float | None) -> Iterator[Message]:
-        if self._embedded:
-            yield from self.grid.send_and_receive(tasks, timeout=timeout)
-            return
+        """The replies to `tasks`. One that is late or lost is an error reply or missing; any other fault is raised."""
         unsent = iter(tasks)
-        while wave := list(islice(unsent, _WAVE)):
+        for wave in [unsent] if self._embedded else iter(lambda: list(islice(unsent, _WAVE)), []):
             for reply in self.grid.send_and_receive(wave, timeout=timeout):
-                reason = str(reply.error.reason) if reply.has_error() else ""
-                if any(sign in reason for sign in _LOST_ACTOR):
-                    raise WorkerLostError(f"a Ray worker died: {reason.splitlines()[0]}")
+                if reply.has_error() and reply.error.code not in _UNAVAILABLE:
+                    reason = str(reply.error.reason)
+                    if any(sign in reason for sign in _LOST_ACTOR):
+                        raise WorkerLostError(f"a Ray worker died: {reason.splitlines()[0]}")
+                    raise RunError(f"a client failed: {reason}")
                 yield reply
 
     def measure(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:

@@ -3,25 +3,29 @@
 import os
 import platform
 import time
+import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedalign import __version__, hardware
-from fedalign.config import dump_config
-from fedalign.errors import DivergedError, InputError, RunError
+from fedalign.config import dump_config, load_config
+from fedalign.errors import DivergedError, InputError, RunError, explain
 from fedalign.experiment import Experiment
 from fedalign.files import write_text
+from fedalign.plugins import changed_plugins
 from fedalign.runs import record
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
 from fedalign.runs.tensorboard import TensorBoardLog
+from fedalign.training.schedules import Schedule
 
 # A killed run's workers may hold the lock for a moment longer.
 _LOCK_SECONDS = 2
@@ -38,7 +42,10 @@ def mark_stopped(path: Path, status: str, error: str | None = None) -> None:
 class RunFolder:
     """Locked while it is open. Leaving it records how the run ended, and writes the report."""
 
-    def __init__(self, path: Path, experiment: Experiment, parameters: int, *, resume: bool) -> None:
+    def __init__(
+        self, path: Path, experiment: Experiment, parameters: int, *, resume: bool, allow_changed_code: bool = False
+    ) -> None:
+        self._allow_changed_code = allow_changed_code
         self.path, self._experiment, self._config, self._resume = path, experiment, experiment.config, resume
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
         self._totals = Totals()
@@ -49,7 +56,9 @@ class RunFolder:
             "data_fingerprint": experiment.fingerprint,
             "versions": {"fedalign": __version__, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "flwr", "numpy")},
-            "hardware": hardware.describe(hardware.resolve_device(self._config.engine.device)),
+            "plugins": experiment.plugins,
+            # The clients' replies tell the device.
+            "hardware": hardware.describe(torch.device("cpu")) | {"device": None},
         }
         self.already_complete = False
         """The folder holds the finished run, and is left as it is."""
@@ -80,7 +89,7 @@ class RunFolder:
             elif isinstance(error, Exception):
                 # The disk may be what failed, and the first error is the one to tell.
                 with suppress(OSError):
-                    self._close("diverged" if isinstance(error, DivergedError) else "failed", str(error))
+                    self._close("diverged" if isinstance(error, DivergedError) else "failed", explain(error))
             else:
                 self._write_summary("interrupted")
         finally:
@@ -94,6 +103,9 @@ class RunFolder:
 
     def begin_training(self) -> None:
         self._facts["first_round_at"] = time.time()
+
+    def note_hardware(self, figures: dict[str, Any]) -> None:
+        self._facts["hardware"] |= figures
 
     def log(self, line: dict[str, Any]) -> None:
         with (self.path / record.METRICS_FILE).open("a", encoding="utf-8") as file:
@@ -136,6 +148,8 @@ class RunFolder:
         partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
         if done:
             self._check_unchanged(summary, partition["counts"])
+            self._check_code(summary, done)
+            self._check_schedule(done)
         if self.already_complete:
             return
         for line in kept:
@@ -157,6 +171,36 @@ class RunFolder:
         file = self.path / record.PARTITION_FILE
         if file.exists() and record.read_json(file).get("counts") != counts:
             raise InputError(f"cannot resume {self.path}: the partition has changed since the run began")
+
+    def _check_code(self, summary: dict[str, Any], done: int) -> None:
+        """Rounds of two versions of a method must not pass for one run, unless the user is told and it is recorded."""
+        plugins, edits = self._experiment.plugins, summary.get("code_changes", [])
+        if plugins and "plugins" not in summary:
+            warnings.warn(
+                f"{self.path} has no record of its code, so an edit to {', '.join(plugins)} would go unnoticed",
+                stacklevel=1,
+            )
+        elif changed := changed_plugins(summary.get("plugins", {}), plugins):
+            # Mending the code is what a failed run asks for.
+            if not self._allow_changed_code and summary.get("status") != "failed":
+                raise InputError(
+                    f"cannot resume {self.path}: the code of {changed} has changed since it ran. "
+                    "Start a new run, or add --allow-changed-code if the edit changes no result"
+                )
+            warnings.warn(f"the code of {changed} has changed; rounds up to {done} are from before that", stacklevel=1)
+            edits = [*edits, {"after_round": done, "modules": changed}]
+        if edits := [edit for edit in edits if edit["after_round"] <= done]:
+            self._facts["code_changes"] = edits
+
+    def _check_schedule(self, done: int) -> None:
+        """An extended run must equal one that was that long from the start."""
+        client, was, now = self._config.client, load_config(self.path / record.CONFIG_FILE).rounds, self._config.rounds
+        before, after = Schedule(client, was), Schedule(client, now)
+        if was != now and any(before(number) != after(number) for number in range(1, done + 1)):
+            raise InputError(
+                f"cannot extend {self.path}: client.schedule = {client.schedule!r} was spread over {was} rounds, "
+                f"and over {now} it would have given the finished ones other rates"
+            )
 
     def _write_summary(self, status: str, error: str | None = None) -> None:
         if not self.already_complete:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedalign import messages
@@ -15,10 +16,14 @@ from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
 from fedalign.server import accuracy, checks
 from fedalign.server.barriers import FusionEvaluator
+from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
+from fedalign.server.sent import Sent
+from fedalign.strategies import Aggregator, FedAdam, FedAvg, FedAvgM, FedPFN, FedPNU, FedYogi
 from fedalign.strategies.assembly import build_strategy
-from fedalign.strategies.masked import FedPFN
+from fedalign.strategies.memory import Stateful
 from fedalign.strategies.updates import Update
+from fedalign.training.schedules import Schedule
 
 if TYPE_CHECKING:
     from fedalign.resets import Resets
@@ -36,7 +41,21 @@ class Server:
         self._tied, self._batchnorm = tied_names(model), has_batchnorm(model)
         sizes = experiment.federation.client_sizes(0).tolist()
         self.strategy = build_strategy(self.config, list(trainable(model)), sizes)
-        self._start_from(self._retied(self.strategy.prepare(experiment.initial_state(model))))
+        checks.check_strategy(self.strategy, list(trainable(model)))
+        self.schedule = Schedule(self.config.client, self.config.rounds)
+        self.client_hardware = ClientHardware(self.config)
+        # Anyone else's strategy or aggregator may count on Flower's own arrays, and on tensors that are on the CPU.
+        self._is_ours = type(self.strategy) in (FedAvg, FedPFN, FedPNU)
+        self._keeps_tensors = self._is_ours and type(self.strategy.aggregator) in (
+            Aggregator,
+            FedAvgM,
+            FedAdam,
+            FedYogi,
+        )
+        self._pack: Callable[[State], ArrayRecord] = encode
+        self._device = torch.device("cpu")
+        self._initial: ArrayRecord
+        self._start_from(self._retied(experiment.initial_state(model)))
         self.finished_rounds = 0
         self._arrays = self._scored = self._initial
 
@@ -47,16 +66,17 @@ class Server:
 
     def checkpoint(self) -> Checkpoint:
         parts = {"model": decode(self._arrays), "initial": decode(self._initial)}
-        parts |= {f"aggregator/{key}": tensors for key, tensors in self.strategy.aggregator.memory.items()}
-        parts |= {f"correction/{key}": tensors for key, tensors in self.strategy.correction.memory.items()}
+        for owner, part in self._stateful().items():
+            parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.items()}
         return Checkpoint(self.finished_rounds, parts | {"resets": self._resets.state_dict() if self._resets else {}})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         names = list(self._initial)
         self._start_from(checkpoint.model("initial", names))
         self._arrays = self._scored = encode(checkpoint.model("model", names))
-        self.strategy.aggregator.memory.update(checkpoint.under("aggregator"))
-        self.strategy.correction.memory.update(checkpoint.under("correction"))
+        for owner, part in self._stateful().items():
+            part.memory.update(checkpoint.under(owner))
+        self._pack, self._device = encode, torch.device("cpu")
         if self._resets:
             self._resets.load_state_dict(checkpoint.parts.get("resets", {}))
         self.finished_rounds = checkpoint.round
@@ -66,7 +86,9 @@ class Server:
         began, number = time.perf_counter(), self.finished_rounds + 1
         config, federation = self.config, self.experiment.federation
         task, ends_task = federation.task_of(number), federation.ends_task(number)
+        self._settle(exchange)
         line, activations, evaluator = self._train(exchange, number, on_update)
+        line |= self._evaluate(exchange, number)
         if config.stream.name != "none":
             line |= {"task": task, "task_end": ends_task}
         if number == config.rounds or ends_task or _due(number, config.eval.every):
@@ -84,8 +106,23 @@ class Server:
         self.finished_rounds = number
         return {"round": number, "seconds": round(time.perf_counter() - began, 4), **line}
 
+    def _stateful(self) -> dict[str, Stateful]:
+        return {"aggregator": self.strategy.aggregator, **{half.slot: half for half in self.strategy.server_halves}}
+
+    def _settle(self, exchange: Exchange) -> None:
+        """Keep the model and the server's state where the clients train, as tensors, if every part allows that."""
+        if self._keeps_tensors and (self._pack, self._device) != (exchange.pack, exchange.device):
+            self._pack, self._device = exchange.pack, exchange.device
+            self._arrays, self._initial = self._packed(decode(self._arrays)), self._packed(decode(self._initial))
+            for part in self._stateful().values():
+                part.memory.update({key: _moved(tensors, self._device) for key, tensors in part.memory.items()})
+
+    def _packed(self, state: State) -> ArrayRecord:
+        return self._pack(_moved(state, self._device))
+
     def _start_from(self, initial: State) -> None:
-        self._initial = encode(initial)
+        self._initial = self._packed(initial)
+        initial = _moved(initial, "cpu", copy=True)
         self._fixed = self.strategy.fixed_entries(initial) if isinstance(self.strategy, FedPFN) else {}
         self._resets: Resets | None = None
         if self.config.reset.chosen:
@@ -109,33 +146,39 @@ class Server:
         self, exchange: Exchange, number: int, on_update: Callable[[Update], None]
     ) -> tuple[dict[str, Any], State, FusionEvaluator | None]:
         config, strategy, federation = self.config, self.strategy, self.experiment.federation
-        task, lr = federation.task_of(number), config.client.lr * config.client.lr_decay ** (number - 1)
+        task, activations, evaluator = federation.task_of(number), State(), None
         scored = bool(config.barrier.every) and (number == config.rounds or _due(number, config.barrier.every))
         counted = bool(self._resets and self._resets.needs_activations(number, federation.ends_task(number)))
-        order = ConfigRecord({**self.experiment.entries, "lr": lr, "score": scored, "count-activations": counted})
-        strategy.nodes, strategy.client_sizes = exchange.nodes, federation.client_sizes(task).tolist()
-        tasks = strategy.configure_train(number, self._arrays, order, exchange.grid)
-        current = strategy.round
-        if config.client.independent_init and number == 1 and not config.strategy.prune:
-            # The clients hold their own initial values, not the server's, so there is nothing to restore.
-            current.frozen = {}
-        evaluator = FusionEvaluator(config, current, task) if scored else None
-        activations: State = {}
 
         def observe(update: Update) -> None:
             for key, sums in update.extras.get(messages.ACTIVATIONS, {}).items():
-                activations[key] = activations.get(key, 0) + sums
+                activations[key] = activations.get(key, 0) + sums.double()
             if evaluator:
                 evaluator.add(update)
             on_update(update)
 
-        strategy.on_update = observe
-        replies = exchange.send(self._with_initial(tasks), config.strategy.timeout)
-        arrays, metrics = strategy.aggregate_train(number, replies)
-        if arrays is None or metrics is None or current.number != number or not current.accepted:
-            raise RunError(f"{config.strategy.name} must call FedAvg's configure_train and aggregate_train")
-        self._arrays = encode(self._retied(decode(arrays))) if self._tied else arrays
-        line: dict[str, Any] = {"clients": current.accepted, "lr": lr}
+        strategy.simulate(exchange.nodes, federation.client_sizes(task).tolist(), self._tied, self._pack, observe)
+        entries = {"lr": self.schedule(number), "score": scored, "count-activations": counted}
+        tasks = strategy.configure_train(
+            number, self._arrays, ConfigRecord({**self.experiment.entries, **entries}), exchange.grid
+        )
+        current, sent = strategy.round, Sent(strategy)
+        must_call = f"{config.strategy.name} must call FedAvg's configure_train and aggregate_train"
+        if current.number != number:
+            raise RunError(must_call)
+        if number == 1:
+            # The run's first weights are those that the strategy prepared.
+            self._start_from(current.start)
+            if config.client.independent_init and not config.strategy.prune:
+                # The clients hold their own initial values, not the server's, so there is nothing to restore.
+                current.frozen.clear()
+        evaluator = FusionEvaluator(config, current, task) if scored else None
+        replies = self._send(exchange, self._with_initial(sent.watch(tasks)))
+        arrays, metrics = strategy.aggregate_train(number, self.client_hardware.watch(replies))
+        if arrays is None or metrics is None or not current.accepted:
+            raise RunError(must_call)
+        self._arrays = self._pack(self._retied(decode(arrays))) if self._tied else arrays
+        line: dict[str, Any] = {"clients": current.accepted, **sent.rates()}
         line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
         line |= {"update_norm": current.update_norm(decode(self._arrays))}
         line |= {"bytes_down": current.bytes_down, "bytes_up": current.bytes_up}
@@ -143,9 +186,24 @@ class Server:
         line |= {key: clients for key, clients in (("dropped", current.dropped), ("rejected", rejected)) if clients}
         return line, activations, evaluator
 
+    def _evaluate(self, exchange: Exchange, number: int) -> dict[str, Any]:
+        """Flower's federated evaluation, if the strategy asks any client for it."""
+        config = ConfigRecord({**self.experiment.entries})
+        tasks = list(self.strategy.configure_evaluate(number, self._arrays, config, exchange.grid))
+        metrics = self.strategy.aggregate_evaluate(number, list(self._send(exchange, tasks))) if tasks else None
+        return {"evaluate": dict(metrics)} if metrics else {}
+
+    def _send(self, exchange: Exchange, tasks: Iterable[Message]) -> Iterator[Message]:
+        for reply in exchange.send(tasks, self.config.strategy.timeout):
+            if not self._is_ours and reply.has_content():
+                for key, record in reply.content.array_records.items():
+                    reply.content[key] = messages.encoded(record)
+            yield reply
+
     def _with_initial(self, tasks: Iterable[Message]) -> Iterator[Message]:
+        needed = any(half.method.needs_initial_weights for half in self.strategy.local_methods)
         for task in tasks:
-            if self.config.client.regularizer in ("l2-init", "wasserstein"):
+            if needed:
                 task.content[messages.INITIAL] = self._initial
             yield task
 
@@ -153,15 +211,17 @@ class Server:
         if self._resets is None:
             return {}
         federation = self.experiment.federation
-        state = {name: tensor.clone() for name, tensor in decode(self._arrays).items()}
+        state, activations = _moved(decode(self._arrays), "cpu", copy=True), _moved(activations, "cpu")
         outcome = self._resets.apply(
             number, state, activations or None, ends_task=federation.ends_task(number), protected=self._fixed or None
         )
         if outcome is None:
             return {}
-        self.strategy.aggregator.forget(outcome.cleared)
-        self.strategy.correction.forget(outcome.cleared)
-        self._arrays = encode(self._retied(outcome.state))
+        cleared = _moved(outcome.cleared, self._device)
+        for part in self._stateful().values():
+            part.forget(cleared)
+        # A copy, since a reset of the user's may keep these tensors.
+        self._arrays = self._pack(self._retied(_moved(outcome.state, self._device, copy=True)))
         reset: dict[str, Any] = {"details": outcome.details}
         if loss is not None and _same(self._arrays, self._scored):
             reset["loss_jump"] = 0.0
@@ -180,4 +240,8 @@ def _due(number: int, every: int) -> bool:
 
 
 def _same(first: ArrayRecord, second: ArrayRecord) -> bool:
-    return all(array.data == second[name].data for name, array in first.items())
+    return all(map(torch.equal, decode(first).values(), decode(second).values()))
+
+
+def _moved(state: State, device: torch.device | str, *, copy: bool = False) -> State:
+    return {name: tensor.detach().to(device, copy=copy) for name, tensor in state.items()}

@@ -1,6 +1,5 @@
 """Put a config's strategy together from its parts."""
 
-from collections.abc import Callable
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
@@ -8,14 +7,17 @@ from flwr.serverapp.strategy import Strategy
 from fedalign.config import Config
 from fedalign.config.training import STRATEGIES
 from fedalign.errors import InputError
-from fedalign.imports import load_object
-from fedalign.strategies import aggregators, corrections
+from fedalign.imports import construct, load_object
+from fedalign.methods.assembly import configured_methods, correction_entries, correction_of
+from fedalign.strategies import aggregators
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
+from fedalign.strategies.server_half import ServerHalf
 
 
 def build_strategy(config: Config, parameters: list[str], client_sizes: list[int]) -> FedAvg:
+    """The strategy that `config` names, for a model with these trainable `parameters` and these `client_sizes`."""
     settings = config.strategy
     options: dict[str, Any] = settings.model_dump(include={"fraction", "dropout", "min_replies"})
     options |= {"seed": config.seed, "parameter_names": parameters, "aggregator": _aggregator(config)}
@@ -27,14 +29,17 @@ def build_strategy(config: Config, parameters: list[str], client_sizes: list[int
         if issubclass(kind, FedAvg):
             options |= settings.args
         elif settings.aggregator == "mean":
-            wrapped = _construct(kind, settings.args, "strategy.name")
-            kind, options["aggregator"] = FedAvg, FlowerAggregator(wrapped, seed=config.seed, lr=config.client.lr)
+            wrapped = construct(kind, settings.args, "strategy.name")
+            kind, options["aggregator"] = FedAvg, _wrapped(wrapped, settings.args, config)
         else:
             raise InputError(f"{settings.name} aggregates by itself, which conflicts with strategy.aggregator")
     if issubclass(kind, FedPFN):
         options = settings.model_dump(include={"mask_ratio", "mask_every", "mask_layers", "prune"}) | options
-    strategy: FedAvg = _construct(kind, options, "strategy.name")
-    strategy.correction = _correction(config, parameters, client_sizes)
+    strategy: FedAvg = construct(kind, options, "strategy.name")
+    total, entries = sum(client_sizes), correction_entries(config)
+    shares = [size / total for size in client_sizes]
+    strategy.correction = ServerHalf(correction_of(entries), shares=shares, entries=entries)
+    strategy.local_methods = [ServerHalf(method, slot, shares) for slot, method in configured_methods(config).items()]
     is_proximal = isinstance(strategy.aggregator, FlowerAggregator) and strategy.aggregator.is_proximal
     if is_proximal and settings.chosen_correction != "none":
         raise InputError(
@@ -59,29 +64,18 @@ def _aggregator(config: Config) -> Aggregator:
         case "trimmed-mean":
             return aggregators.TrimmedMean(settings.trim)
     factory = load_object(settings.aggregator, "strategy.aggregator")
-    made = _construct(factory, settings.aggregator_args, "strategy.aggregator")
+    made = construct(factory, settings.aggregator_args, "strategy.aggregator")
     if isinstance(made, Strategy):
-        return FlowerAggregator(made, seed=config.seed, lr=config.client.lr)
+        return _wrapped(made, settings.aggregator_args, config)
     if not isinstance(made, Aggregator):
         raise InputError(f"strategy.aggregator: {settings.aggregator} is neither an Aggregator nor a Flower strategy")
     return made
 
 
-def _correction(config: Config, parameters: list[str], client_sizes: list[int]) -> corrections.Correction:
-    total = sum(client_sizes)
-    shares = [size / total for size in client_sizes]
-    match config.strategy.chosen_correction:
-        case "prox":
-            return corrections.Proximal(config.strategy.prox_mu)
-        case "scaffold":
-            return corrections.Scaffold(shares)
-        case "feddyn":
-            return corrections.FedDyn(config.strategy.feddyn_alpha, shares, parameters)
-    return corrections.Correction()
-
-
-def _construct(factory: Callable[..., Any], options: dict[str, Any], key: str) -> Any:
-    try:
-        return factory(**options)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{key}: cannot make {getattr(factory, '__name__', factory)}: {error}") from error
+def _wrapped(strategy: Strategy, arguments: dict[str, Any], config: Config) -> FlowerAggregator:
+    # Left alone, Flower's own evaluation would only work out the test accuracy a second time.
+    hooks = strategy.configure_evaluate, strategy.aggregate_evaluate
+    evaluates = any("evaluate" in key for key in arguments) or not all(
+        hook.__module__.startswith("flwr.") for hook in hooks
+    )
+    return FlowerAggregator(strategy, seed=config.seed, evaluates=evaluates)

@@ -1,7 +1,7 @@
-"""FedAvg (McMahan et al., arXiv 1602.05629), and the frame that masks, aggregators and corrections fit into."""
+"""FedAvg (McMahan et al., arXiv 1602.05629), and the frame that masks, aggregators and local methods fit into."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,13 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedalign import messages
 from fedalign.errors import DivergedError, InputError, RunError
-from fedalign.masks import Mask
+from fedalign.masks import ListedMask, Mask, drawn
 from fedalign.messages import State, decode, encode, record_bytes
 from fedalign.seeding import numpy_rng
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
-from fedalign.strategies.corrections import Correction
 from fedalign.strategies.nodes import find_nodes
-from fedalign.strategies.updates import NOT_FINITE, BadReplyError, Round, Update, reply_metrics
+from fedalign.strategies.server_half import ServerHalf
+from fedalign.strategies.updates import NOT_FINITE, BadReplyError, Round, Update, all_finite, reply_metrics
 
 _logger = logging.getLogger("fedalign")
 
@@ -30,6 +30,8 @@ class FedAvg(Strategy):
     broken reply, and fails when fewer than `min_replies` are good. A message holds the records "arrays" and "config".
 
     Args:
+        seed: Fixes the cohorts, the drop-outs and the masks.
+        min_replies: A round with fewer good replies fails.
         fraction: The share of clients that train each round.
         fraction_evaluate: The share asked to evaluate each round.
         dropout: The chance that a sampled client drops out.
@@ -59,19 +61,49 @@ class FedAvg(Strategy):
             FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
-        # fedalign's ServerApp sets the next four. Without sizes, each node is one client.
-        self.correction = Correction()
+        self.correction, self.local_methods = ServerHalf(), list[ServerHalf]()
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
         self.on_update: Callable[[Update], None] = lambda update: None
         self.round = Round(0, {}, [], [], [])
+        self._pack: Callable[[State], ArrayRecord] = encode
+        self._tied: Mapping[str, str] = {}
+
+    @property
+    def server_halves(self) -> list[ServerHalf]:
+        return [*self.local_methods, self.correction]
+
+    def simulate(
+        self,
+        nodes: list[int],
+        client_sizes: Sequence[int],
+        tied: Mapping[str, str],
+        pack: Callable[[State], ArrayRecord],
+        on_update: Callable[[Update], None],
+    ) -> None:
+        """How fedalign's ServerApp sets up a round. Without this call, each node is one client.
+
+        Args:
+            nodes: The nodes, any of which can play any client.
+            client_sizes: Each client's examples.
+            tied: For a parameter with several names, each later name and its first.
+            pack: Makes the array records.
+            on_update: Called with each accepted reply.
+        """
+        self.nodes, self.client_sizes, self._tied, self._pack, self.on_update = (
+            nodes,
+            client_sizes,
+            tied,
+            pack,
+            on_update,
+        )
 
     def mask(self, server_round: int) -> Mask | None:
-        """The round's mask. Override this for a schedule of your own."""
+        """The mask of `server_round`, which counts from 1. Override this for a schedule of your own."""
         return None
 
     def prepare(self, state: State) -> State:
-        """Change the model before a round starts from it. Return `state` itself to leave it as it is."""
+        """Change the model, once before each round. Return `state` itself to leave it as it is."""
         return state
 
     def summary(self) -> None:
@@ -87,21 +119,24 @@ class FedAvg(Strategy):
             cohort.sort(key=lambda client: -sizes[client])
 
         received = decode(arrays)
-        start = self.prepare(received)
-        arrays = arrays if start is received else encode(start)
-        self.round = Round(server_round, start, self.parameters_of(start), cohort, dropped)
-        order: dict[str, Any] = {**config, "server-round": server_round, **self.correction.order()}
-        if mask := self.mask(server_round):
-            order |= messages.mask_entries(mask)
-            if not mask.reverses:
-                self.round.frozen = mask.frozen({name: start[name] for name in self.round.parameters})
-        order |= self.aggregator.begin(self.round)
-        shared = {messages.ARRAYS: arrays, **self.correction.shared_records()}
-        self.round.bytes_down = len(cohort) * sum(map(record_bytes, shared.values()))
-        tasks = (
-            self._message(MessageType.TRAIN, client, shared | self.correction.client_records(client), order)
-            for client in cohort
-        )
+        start = self._prepared(received)
+        arrays = arrays if start is received else self._pack(start)
+        current = self.round = Round(server_round, start, self.parameters_of(start), cohort, dropped, config={**config})
+        order: dict[str, Any] = {**self.correction.order(), **config, "server-round": server_round}
+        order |= self._draw_mask(current)
+        order |= self.aggregator.begin(current)
+        shared = {messages.ARRAYS: arrays}
+        for half in self.server_halves:
+            half.begin(current, self._pack)
+            shared |= half.shared_records()
+        mask_bytes = sum(map(len, order.get("mask-bits", ())))
+        current.bytes_down = len(cohort) * (sum(map(record_bytes, shared.values())) + mask_bytes)
+
+        def task(client: int) -> Message:
+            own = {key: record for half in self.server_halves for key, record in half.client_records(client).items()}
+            return self._message(MessageType.TRAIN, client, shared | own, order | current.client_config.get(client, {}))
+
+        tasks = map(task, cohort)
         # Each may carry its client's own state, so fedalign's ServerApp takes them one at a time.
         # Anyone else may go through them twice, as Flower's deployment Grid does.
         read_once = self.client_sizes is not None and type(self).configure_train is FedAvg.configure_train
@@ -119,36 +154,50 @@ class FedAvg(Strategy):
             except BadReplyError as error:
                 current.rejected[client] = str(error)
                 continue
-            current.bytes_up += sum(map(record_bytes, reply.content.array_records.values()))
+            # A real client would keep its own state, not send it.
+            records = reply.content.array_records.items()
+            current.bytes_up += sum(
+                record_bytes(one) for key, one in records if not key.endswith(messages.CLIENT_STATE)
+            )
             current.add(update)
             self.aggregator.add(update)
-            self.correction.add(update)
+            for half in self.server_halves:
+                half.add(update)
             self.on_update(update)
         self._check_replies()
 
         if self.parameter_names is None:
             self._confirm_frozen()
-        state = current.typed(self.correction.finish(self.aggregator.finish(current)))
+        state = self.aggregator.finish(current)
+        for half in self.server_halves:
+            state = half.finish(state)
+        state = current.typed(state)
         for name, frozen in current.frozen.items():
             state[name] = torch.where(frozen, current.start[name], state[name])
-        if not all(state[name].sum().isfinite() for name in current.parameters):
+        if not all_finite([state[name].sum() for name in current.parameters]):
             raise DivergedError(f"the model diverged in round {server_round}; try a lower rate")
-        return encode(state), MetricRecord(dict(current.mean_metrics()))
+        return self._pack(self._retied(state)), MetricRecord(dict(current.mean_metrics()))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        clients = (
-            self._sample(grid, self.fraction_evaluate, "evaluators", server_round) if self.fraction_evaluate else []
-        )
-        order = {**config, "server-round": server_round}
-        return [self._message(MessageType.EVALUATE, client, {messages.ARRAYS: arrays}, order) for client in clients]
+        asked: dict[int, dict[str, Any]] = {}
+        if wrapped := self._wrapped_evaluator():
+            asked = wrapped.evaluation_entries(server_round, arrays, len(self.client_sizes or self.nodes))
+        elif self.fraction_evaluate:
+            asked = {client: {} for client in self._sample(grid, self.fraction_evaluate, "evaluators", server_round)}
+        order, records = {**config, "server-round": server_round}, {messages.ARRAYS: arrays}
+        return [self._message(MessageType.EVALUATE, client, records, order | own) for client, own in asked.items()]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answered = list(replies)
         good = sorted((reply for reply in answered if reply.has_content()), key=_content_order)
         if len(good) < len(answered):
             _logger.warning("Round %d: %d clients failed to evaluate", server_round, len(answered) - len(good))
+        good = [reply for reply in good if reply_metrics(reply.content).get(messages.EXAMPLES) != 0]
+        if wrapped := self._wrapped_evaluator():
+            by_client = {int(reply.metadata.group_id.rpartition("/")[2]): reply.content for reply in good}
+            return wrapped.combine_evaluations(server_round, by_client)
         return aggregate_metricrecords([reply.content for reply in good], messages.EXAMPLES) if good else None
 
     def parameters_of(self, state: State) -> list[str]:
@@ -156,6 +205,32 @@ class FedAvg(Strategy):
             return list(self.parameter_names)
         statistics = ("running_mean", "running_var")
         return [name for name, tensor in state.items() if tensor.is_floating_point() and not name.endswith(statistics)]
+
+    def _prepared(self, received: State) -> State:
+        if type(self).prepare.__module__.startswith("fedalign."):
+            start = self.prepare(received)
+        else:
+            # Anyone else's may edit what it is given, which the last round's records still share.
+            start = self.prepare({name: tensor.clone() for name, tensor in received.items()})
+            start = {name: tensor.detach().clone() for name, tensor in start.items()}
+        return start if start is received else self._retied(start)
+
+    def _retied(self, state: State) -> State:
+        return state | {alias: state[name] for alias, name in self._tied.items()}
+
+    def _draw_mask(self, current: Round) -> dict[str, Any]:
+        """Note the round's mask in `current`, and return the entries that tell the clients of it."""
+        if (mask := self.mask(current.number)) is None:
+            return {}
+        is_plain, parameters = type(mask) is Mask, {name: current.start[name] for name in current.parameters}
+        frozen = {} if is_plain and mask.reverses else drawn(mask, parameters)
+        current.mask = mask if is_plain else ListedMask.of(frozen, reverses=mask.reverses)
+        current.frozen = {} if mask.reverses else frozen
+        return messages.mask_entries(current.mask)
+
+    def _wrapped_evaluator(self) -> FlowerAggregator | None:
+        wrapped = self.aggregator
+        return wrapped if isinstance(wrapped, FlowerAggregator) and wrapped.evaluates else None
 
     def _sample(self, grid: Grid, fraction: float, purpose: str, server_round: int) -> list[int]:
         if not self.nodes:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedalign.errors import InputError
-from fedalign.masks import Mask, check_layers
+from fedalign.masks import Mask, check_layers, drawn
 from fedalign.messages import State
 from fedalign.seeding import derive_seed
 from fedalign.strategies.fedavg import FedAvg
@@ -50,11 +50,11 @@ class FedPFN(FedAvg):
         return state | {name: state[name].masked_fill(frozen, 0) for name, frozen in self.fixed_entries(state).items()}
 
     def fixed_entries(self, state: State) -> State:
-        """True for the entries that no round ever trains, which a reset must leave alone too."""
-        mask = self.mask(1)
-        if self.mask_every or mask.reverses:
+        """True for the entries of `state` that no round ever trains, which a reset must leave alone too."""
+        mask = None if self.mask_every else self.mask(1)
+        if mask is None or mask.reverses:
             return {}
-        return mask.frozen({name: state[name] for name in self.parameters_of(state)})
+        return drawn(mask, {name: state[name] for name in self.parameters_of(state)})
 
 
 class FedPNU(FedPFN):

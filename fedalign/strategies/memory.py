@@ -13,6 +13,9 @@ class Stateful:
         return self.__dict__.setdefault("_memory", {})
 
     def forget(self, entries: State) -> None:
+        """Zero what is kept for `entries`. A tensor named "momentum/fc1.weight" counts as that weight's too."""
         for tensors in self.memory.values():
-            for name in tensors.keys() & entries.keys():
-                tensors[name] = tensors[name].masked_fill(entries[name], 0)
+            for name, tensor in tensors.items():
+                cleared = entries.get(name, entries.get(name.rpartition("/")[2]))
+                if cleared is not None and cleared.shape == tensor.shape:
+                    tensors[name] = tensor.masked_fill(cleared.to(tensor.device), 0)

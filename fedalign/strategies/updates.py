@@ -1,6 +1,7 @@
 """A round's replies: each is checked, added to the weighted mean and dropped."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from flwr.app import Message, RecordDict
 from torch import Tensor
 
 from fedalign import messages
+from fedalign.masks import Mask
 from fedalign.messages import State, decode
 
 NOT_FINITE = "its update is not finite"
@@ -27,7 +29,7 @@ class Update:
     state: State
     """The client's model. Read it only: it shares the message's memory."""
     change: State
-    """That model less the one that the round started from."""
+    """The delta: that model less the one that the round started from."""
     square_norm: float
     """Of the change in the parameters."""
     metrics: dict[str, Any]
@@ -55,6 +57,11 @@ class Round:
     _change_sum: State = field(default_factory=dict)
     _square_norm_sum: float = 0.0
     _metric_sums: dict[str, float] = field(default_factory=dict)
+    mask: Mask | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    """The entries that `configure_train` was given."""
+    client_config: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Further entries for single clients, which an aggregator may add in `begin`."""
 
     def read(self, client: int, reply: Message) -> Update:
         if reply.has_error():
@@ -69,23 +76,27 @@ class Round:
             raise BadReplyError(f"its arrays cannot be read: {error}") from None
         state = extras.pop(messages.ARRAYS if messages.ARRAYS in extras else next(iter(extras), ""), {})
         _check_shapes(state, self.start)
-        change = {name: _widen(state[name]) - _widen(start) for name, start in self.start.items()}
-        squares = {name: _square_norm(tensor) for name, tensor in change.items()}
+        state, extras = self._here(state), {key: self._here(extra) for key, extra in extras.items()}
+        starts = [_widen(start) for start in self.start.values()]
+        delta = dict(
+            zip(self.start, torch._foreach_sub([_widen(state[name]) for name in self.start], starts), strict=True)
+        )
+        squares = dict(zip(delta, _square_norms(list(delta.values())), strict=True))
         for name in (name for name, square in squares.items() if not math.isfinite(square)):
             # A constant buffer may hold −inf, as an attention mask does.
             if name in self.parameters or not torch.equal(state[name], self.start[name]):
                 raise BadReplyError(NOT_FINITE)
-            change[name].zero_()
-        if not all(tensor.isfinite().all() for extra in extras.values() for tensor in extra.values()):
+            delta[name].zero_()
+        if not all_finite([tensor for extra in extras.values() for tensor in extra.values()]):
             raise BadReplyError(NOT_FINITE)
-        return Update(client, examples, state, change, sum(squares[name] for name in self.parameters), metrics, extras)
+        return Update(client, examples, state, delta, sum(squares[name] for name in self.parameters), metrics, extras)
 
     def add(self, update: Update) -> None:
-        # Summing changes, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
+        # Summing deltas, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
         if not self._change_sum:
             self._change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
-        for name, change in update.change.items():
-            self._change_sum[name].add_(change, alpha=update.examples)
+        deltas = [update.change[name] for name in self._change_sum]
+        torch._foreach_add_(list(self._change_sum.values()), deltas, alpha=update.examples)
         self._square_norm_sum += update.examples * update.square_norm
         for key, value in update.metrics.items():
             if isinstance(value, int | float):
@@ -114,14 +125,23 @@ class Round:
         }
 
     def update_norm(self, state: State) -> float:
-        return math.sqrt(sum(_square_norm(state[name] - self.start[name]) for name in self.parameters))
+        return math.sqrt(sum(_square_norms([state[name] - self.start[name] for name in self.parameters])))
 
     def client_distance(self, state: State) -> float:
         """The clients' weighted root-mean-square distance from `state`, from sums alone."""
         mean = self.mean_change()
-        spread = self._square_norm_sum / self.examples - sum(_square_norm(mean[name]) for name in self.parameters)
-        offset = sum(_square_norm(state[name] - self.start[name] - mean[name]) for name in self.parameters)
+        spread = self._square_norm_sum / self.examples - sum(_square_norms([mean[name] for name in self.parameters]))
+        offset = sum(_square_norms([state[name] - self.start[name] - mean[name] for name in self.parameters]))
         return math.sqrt(max(spread, 0.0) + offset)
+
+    def _here(self, state: State) -> State:
+        device = next(iter(self.start.values())).device
+        return {name: tensor if tensor.device == device else tensor.to(device) for name, tensor in state.items()}
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Whether every entry of `tensors` is finite, with one wait for their device."""
+    return not tensors or bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
 
 
 def reply_metrics(content: RecordDict) -> dict[str, Any]:
@@ -140,6 +160,7 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float32 else tensor.double()
 
 
-def _square_norm(tensor: Tensor) -> float:
-    flat = tensor.reshape(-1)
-    return torch.dot(flat, flat).item()
+def _square_norms(tensors: list[Tensor]) -> list[float]:
+    if tensors and tensors[0].device.type != "cpu":
+        return [norm * norm for norm in torch.stack(torch._foreach_norm(tensors)).tolist()]
+    return [torch.dot(tensor.reshape(-1), tensor.reshape(-1)).item() for tensor in tensors]

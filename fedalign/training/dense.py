@@ -1,12 +1,13 @@
 """Backpropagation written out for a plain ReLU MLP.
 
 On a small one, building and walking autograd's graph takes half of a step. These are the kernels that autograd would
-call, in its order, so the gradients are the same bytes.
+call, in its order, so the gradients are the same bytes. `Step` uses it only where it can bypass no hook.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.nn.modules.module import _has_any_global_hook
 
 
 class DenseBackprop:
@@ -18,25 +19,25 @@ class DenseBackprop:
     def fits(model: nn.Module) -> bool:
         """For a built-in model only: a user's may have hooks, or frozen or tied weights."""
         kinds = [type(layer) for layer in model.children()]
-        return kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
+        is_plain = kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
+        return is_plain and not _has_any_global_hook()
 
     def __call__(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Set each weight's `grad` for the mean cross-entropy. Returns the scores and each ReLU's output.
+        """Set each weight's `grad` for the mean cross-entropy. Returns the logits and each ReLU's output.
 
         Call it under `torch.no_grad()`.
         """
         activations = [inputs.flatten(1)]
         for weight, bias in self._layers[:-1]:
             activations.append(linear(activations[-1], weight, bias).relu_())
-        scores = linear(activations[-1], *self._layers[-1])
+        logits = linear(activations[-1], *self._layers[-1])
 
-        log_chances = scores.log_softmax(1)
-        slope = torch.zeros_like(scores).scatter_(1, labels[:, None], -1 / labels.shape[0])
-        slope = torch.ops.aten._log_softmax_backward_data.default(slope, log_chances, 1, scores.dtype)
+        gradient = torch.zeros_like(logits).scatter_(1, labels[:, None], -1 / labels.shape[0])
+        gradient = torch.ops.aten._log_softmax_backward_data.default(gradient, logits.log_softmax(1), 1, logits.dtype)
         for index in reversed(range(len(self._layers))):
             (weight, bias), (weight_gradient, bias_gradient) = self._layers[index], self._gradients[index]
-            weight.grad = torch.mm(slope.t(), activations[index], out=weight_gradient)
-            bias.grad = torch.sum(slope, 0, out=bias_gradient)
+            weight.grad = torch.mm(gradient.t(), activations[index], out=weight_gradient)
+            bias.grad = torch.sum(gradient, 0, out=bias_gradient)
             if index:
-                slope = torch.ops.aten.threshold_backward.default(slope.mm(weight), activations[index], 0)
-        return scores, activations[1:]
+                gradient = torch.ops.aten.threshold_backward.default(gradient.mm(weight), activations[index], 0)
+        return logits, activations[1:]

@@ -15,37 +15,62 @@ def _bits(weight: Tensor) -> Tensor:
 
 
 class Freezer:
-    """Puts the frozen entries back after each step.
+    """Puts the frozen entries back after each step. Its tensors never move, so a captured step can use it.
 
     Zeroing a gradient would leave weight decay, momentum and corrections free to move the weight.
     Restoring is `held + weight × free` on the weights' bit patterns: one pass, and exact even for −0 and NaN.
+
+    Args:
+        mask: The mask to apply to `weights`.
+        frozen: `mask.frozen(weights)`, if that has been drawn already.
     """
 
-    def __init__(self, mask: Mask, weights: Mapping[str, Tensor]) -> None:
-        self.mask = mask
-        frozen = mask.frozen(weights)
-        self._bits = {name: _bits(weights[name]) for name in frozen}
-        self._frozen = {
-            name: torch.empty_like(bits).copy_(frozen[name].view(torch.uint8)) for name, bits in self._bits.items()
-        }
-        self._unfrozen = {name: 1 - ones for name, ones in self._frozen.items()}
-        self._held: dict[str, Tensor] = {}
-        self.free = self._unfrozen
+    def __init__(self, mask: Mask, weights: Mapping[str, Tensor], frozen: Mapping[str, Tensor] | None = None) -> None:
+        frozen = mask.frozen(weights) if frozen is None else frozen
+        self._weights = {name: weights[name] for name in frozen}
+        self._bits = {name: _bits(weight) for name, weight in self._weights.items()}
+        self._held = {name: torch.empty_like(bits) for name, bits in self._bits.items()}
+        self.free = {name: torch.empty_like(bits) for name, bits in self._bits.items()}
         """For each masked weight, 1 where it trains now and 0 where it does not."""
+        self.load(mask, frozen)
+
+    def load(self, mask: Mask, frozen: Mapping[str, Tensor]) -> None:
+        """Change to another mask over the same weights."""
+        self.mask, self._reversed = mask, False
+        for name, free in self.free.items():
+            free.copy_((~frozen[name]).view(torch.uint8))
 
     def switch_step(self, steps: int) -> int | None:
-        """How many steps come before the mask reverses. An odd step goes to the first half."""
+        """How many of `steps` come before the mask reverses. An odd step goes to the first half."""
         return (steps + 1) // 2 if self.mask.reverses and steps > 1 else None
 
     def hold(self, *, reverse: bool = False) -> None:
-        """Freeze the mask's entries, or all the others, at their present values."""
-        frozen, self.free = (self._unfrozen, self._frozen) if reverse else (self._frozen, self._unfrozen)
-        self._held = {name: bits * frozen[name] for name, bits in self._bits.items()}
+        """Freeze the mask's entries, or with `reverse` all the others, at their present values."""
+        for name, free in self.free.items():
+            if reverse != self._reversed:
+                free.bitwise_xor_(1)
+            bits = self._current_bits(name)
+            torch.addcmul(bits, bits, free, value=-1, out=self._held[name])
+        self._reversed = reverse
 
     def restore(self) -> None:
-        for name, bits in self._bits.items():
-            torch.addcmul(self._held[name], bits, self.free[name], out=bits)
+        for name, free in self.free.items():
+            bits = self._current_bits(name)
+            torch.addcmul(self._held[name], bits, free, out=bits)
+
+    def hide_gradients(self) -> None:
+        """Zero the frozen entries' gradients, for whatever mixes a tensor's entries: a norm, or some optimisers."""
+        for name, free in self.free.items():
+            if (gradient := self._weights[name].grad) is not None and not gradient.is_sparse:
+                gradient.mul_(free)
 
     def prune(self) -> None:
-        for name, bits in self._bits.items():
-            bits.mul_(self._unfrozen[name])
+        """Set the mask's entries to zero."""
+        for name, free in self.free.items():
+            self._current_bits(name).mul_(1 - free if self._reversed else free)
+
+    def _current_bits(self, name: str) -> Tensor:
+        # An optimiser that assigns to `weight.data` moves the weight.
+        if self._bits[name].data_ptr() != self._weights[name].data_ptr():
+            self._bits[name] = _bits(self._weights[name])
+        return self._bits[name]

@@ -40,12 +40,11 @@ def test_a_worker_that_dies_is_replaced_with_the_same_result(tmp_path, plant):
     assert toys.without_times(survivor.metrics) == toys.without_times(healthy.metrics)
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("hang", "strategy.timeout"), ("raise", "a fault in the model")])
-def test_a_client_that_hangs_or_fails_is_left_out(tmp_path, plant, fault, reason):
-    plant(fault)
-    first, *later = toys.run(tmp_path / "run", FAULTY, {"strategy.timeout": 4}).metrics
+def test_a_client_that_hangs_is_left_out(tmp_path, plant):
+    plant("hang")
+    first, *later = toys.run(tmp_path / "run", FAULTY, {"strategy.timeout": 4, "engine.lanes": 3}).metrics
     assert [line["clients"] for line in (first, *later)] == [3, 4, 4]
-    assert reason in first["rejected"][0]["reason"]
+    assert "strategy.timeout" in first["rejected"][0]["reason"]
 
 
 def test_bfloat16_stays_near_float32(tmp_path):

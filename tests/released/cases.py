@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 import fedalign
 from fedalign.comparison import compare
+from fedalign.hardware import describe
 from tests import toys
 
 CONVNET = {"model.name": "tests.toys:normalised_convnet"}
@@ -66,7 +67,7 @@ def arithmetic():
                 model(images).float().log_softmax(1).sum().backward()
             optimizer.step()
     weights = b"".join(weight.detach().numpy().tobytes() for weight in model.parameters())
-    cpu = fedalign.hardware.describe(torch.device("cpu"))["cpu"]
+    cpu = describe(torch.device("cpu"))["cpu"]
     return hashlib.sha256(weights + f"{cpu} {torch.__version__}".encode()).hexdigest()[:16]
 
 

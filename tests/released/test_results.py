@@ -41,6 +41,7 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
     assert {key: line[key] for key in same} == {key: released[key] for key in same}
 
 
+@pytest.mark.filterwarnings("ignore:.*no record of its code")
 @pytest.mark.parametrize("name", cases.FOLDERS)
 def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     old = fedalign.load_run(shutil.copytree(RELEASE / name, tmp_path / "old"))

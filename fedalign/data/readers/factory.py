@@ -20,8 +20,7 @@ from fedalign.seeding import seeded_globals
 
 def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
     # One seed for every run, so that a factory's random_split is the same split in all of them.
-    with seeded_globals(0, "data import"):
-        factory = load_object(path, "data.name")
+    factory = load_object(path, "data.name")
     resources.enter_context(seeded_globals(0, "data factory"))
     with _blaming(f"data.name: {path}"):
         takes_root = root is not None and "root" in inspect.signature(factory).parameters

@@ -11,12 +11,12 @@ class Aggregator(Stateful):
     """The weighted mean. Subclass it for another rule; the strategy restores frozen entries and types afterwards."""
 
     def begin(self, current: Round) -> dict[str, Any]:
-        """Start a round. Returns entries to add to every client's ConfigRecord."""
+        """Start the `current` round. Returns entries to add to every client's ConfigRecord."""
         return {}
 
     def add(self, update: Update) -> None:
-        """See an accepted reply. They come in a fixed order."""
+        """See the `update` in an accepted reply. They come in a fixed order."""
 
     def finish(self, current: Round) -> State:
-        """The next model."""
+        """The next model, once the `current` round's replies are in."""
         return current.mean_state()

@@ -1,6 +1,7 @@
 """Any Flower strategy as an aggregator, under fedalign's sampling, masks and checks."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -19,17 +20,23 @@ from fedalign.strategies.updates import Round
 
 # Where Flower's server optimisers keep their moments, by parameter name.
 _MOMENTS = ("m_t", "v_t")
+_EDITED_RATE = "edited-rate"
 
 
 class FlowerAggregator(StoringAggregator):
     """Lets `strategy` combine the parameters. Buffers are averaged, since Flower's optimisers would step them.
 
-    The moments of Flower's own optimisers are kept in `memory`. Any other state of the strategy is not checkpointed.
+    The entries that it puts in its messages reach the clients, "lr" among them. The moments of Flower's own optimisers
+    are kept in `memory`. Any other state of the strategy is not checkpointed.
+
+    Args:
+        seed: Seeds the global generators while the strategy runs.
+        lr: The learning rate to show the strategy, where the round's config has none.
+        evaluates: Let the strategy choose the clients that evaluate, and combine their metrics.
     """
 
-    def __init__(self, strategy: Strategy, *, seed: int = 0, lr: float | None = None) -> None:
-        self.strategy, self._seed = strategy, seed
-        self._config = {} if lr is None else {"lr": lr}
+    def __init__(self, strategy: Strategy, *, seed: int = 0, lr: float | None = None, evaluates: bool = False) -> None:
+        self.strategy, self._seed, self._lr, self.evaluates = strategy, seed, lr, evaluates
 
     @property
     def is_proximal(self) -> bool:
@@ -44,17 +51,43 @@ class FlowerAggregator(StoringAggregator):
             if hasattr(layer, "current_arrays"):
                 layer.current_arrays = None
         self._lend_memory(current)
-        # The strategy samples too, and waits for as many nodes as it wants; its choice is not used.
-        wanted = [
-            getattr(layer, key, 0) for layer in self._layers() for key in ("min_available_nodes", "min_train_nodes")
-        ]
-        nodes = range(1, max(len(current.cohort), 1, *wanted) + 1)
-        grid = cast(Grid, SimpleNamespace(get_node_ids=lambda: list(nodes)))
+        scheduled = current.config.get("lr", self._lr)
+        config = ConfigRecord({} if scheduled is None else {"lr": self._carried(scheduled)})
+        shown = dict(config)
         with seeded_globals(self._seed, "wrapped-configure", current.number):
-            tasks = list(self.strategy.configure_train(current.number, arrays, ConfigRecord(dict(self._config)), grid))
-        orders = [record for task in tasks[:1] for record in task.content.config_records.values()]
-        entries = {key: value for order in orders for key, value in order.items() if key not in self._config}
-        return entries | ({"correction": "prox"} if "proximal-mu" in entries else {})
+            grid = self._grid(sorted(current.cohort), "min_train_nodes")
+            tasks = list(self.strategy.configure_train(current.number, arrays, config, grid))
+        if scheduled and "lr" in config and config["lr"] != shown["lr"]:
+            self.memory[_EDITED_RATE] = {"": torch.tensor([scheduled, config["lr"]], dtype=torch.float64)}
+        if any(record is not arrays for task in tasks for record in task.content.array_records.values()):
+            name = type(self.strategy).__name__
+            warnings.warn(
+                f"clients do not get {name}'s own arrays; subclass fedalign's FedAvg to send any", stacklevel=1
+            )
+        entries = _entries_by_client(tasks)
+        first = next(iter(entries.values()), {})
+        if all(own == first for own in entries.values()):
+            return first
+        if left_out := set(current.cohort) - entries.keys():
+            raise RunError(
+                f"{type(self.strategy).__name__} sends each node its own config, and none to client {min(left_out)}; "
+                "let it take every node, and sample with strategy.fraction"
+            )
+        current.client_config = entries
+        return {}
+
+    def evaluation_entries(self, server_round: int, arrays: ArrayRecord, clients: int) -> dict[int, dict[str, Any]]:
+        """Those of so many `clients` that the strategy asks to evaluate `arrays`, each with its config's entries."""
+        with seeded_globals(self._seed, "wrapped-evaluate", server_round):
+            grid = self._grid(range(clients), "min_evaluate_nodes")
+            entries = _entries_by_client(self.strategy.configure_evaluate(server_round, arrays, ConfigRecord(), grid))
+        return {client: entries[client] for client in sorted(entries) if client < clients}
+
+    def combine_evaluations(self, server_round: int, contents: Mapping[int, RecordDict]) -> MetricRecord | None:
+        """The strategy's summary of each client's reply, from their `contents`."""
+        replies = [_reply(client, contents[client], "evaluate") for client in sorted(contents)]
+        with seeded_globals(self._seed, "wrapped-evaluations", server_round):
+            return self.strategy.aggregate_evaluate(server_round, replies)
 
     def combine(self, current: Round, store: ReplyStore) -> State:
         replies = []
@@ -64,14 +97,28 @@ class FlowerAggregator(StoringAggregator):
             for name in current.parameters:
                 arrays[name] = _StoredArray(store, index, name, current.start[name])
             record = MetricRecord({**metrics, messages.EXAMPLES: examples})
-            task = Message(RecordDict(), client + 1, "train")
-            replies.append(Message(RecordDict({messages.ARRAYS: arrays, messages.METRICS: record}), reply_to=task))
+            replies.append(_reply(client, RecordDict({messages.ARRAYS: arrays, messages.METRICS: record}), "train"))
         with seeded_globals(self._seed, "wrapped-aggregate", current.number):
             merged, _ = self.strategy.aggregate_train(current.number, replies)
         if merged is None:
             raise RunError(f"{type(self.strategy).__name__} made no model from round {current.number}'s replies")
         self._take_memory(current)
         return current.mean_state() | decode(merged)
+
+    def _carried(self, scheduled: float) -> float:
+        """Under Flower a strategy gets one config for the whole run, so a rate that it edits in place stays edited."""
+        if _EDITED_RATE not in self.memory:
+            return scheduled
+        was_scheduled, edited = self.memory[_EDITED_RATE][""].tolist()
+        return edited * (scheduled / was_scheduled)
+
+    def _grid(self, clients: Sequence[int], minimum: str) -> Grid:
+        """A node for each client, and as many more as the strategy would wait for."""
+        wanted = [getattr(layer, key, 0) for layer in self._layers() for key in ("min_available_nodes", minimum)]
+        nodes = [client + 1 for client in clients]
+        spare = max(nodes, default=0) + 1
+        nodes += range(spare, spare + max(1, *wanted) - len(nodes))
+        return cast(Grid, SimpleNamespace(get_node_ids=lambda: list(nodes)))
 
     def _layers(self) -> Iterator[Any]:
         """The strategy, and those that it wraps in turn."""
@@ -82,8 +129,8 @@ class FlowerAggregator(StoringAggregator):
 
     def _lend_memory(self, current: Round) -> None:
         *_, inner = self._layers()
-        for key, tensors in self.memory.items():
-            values = {name: tensors[name].numpy().copy() for name in current.parameters}
+        for key in self.memory.keys() - {_EDITED_RATE}:
+            values = {name: self.memory[key][name].numpy().copy() for name in current.parameters}
             setattr(inner, key, values if key in _MOMENTS else list(values.values()))
 
     def _take_memory(self, current: Round) -> None:
@@ -95,6 +142,19 @@ class FlowerAggregator(StoringAggregator):
                 for name, frozen in current.frozen.items():
                     new[name] = torch.where(frozen, old.get(name, 0.0), new[name])
                 self.memory[key] = new
+
+
+def _entries_by_client(tasks: Iterable[Message]) -> dict[int, dict[str, Any]]:
+    return {
+        task.metadata.dst_node_id - 1: {
+            key: value for record in task.content.config_records.values() for key, value in record.items()
+        }
+        for task in tasks
+    }
+
+
+def _reply(client: int, content: RecordDict, kind: str) -> Message:
+    return Message(content, reply_to=Message(RecordDict(), client + 1, kind))
 
 
 class _StoredArray(Array):

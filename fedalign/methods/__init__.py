@@ -1,0 +1,25 @@
+"""Local methods, one file each. The built-in ones use the hooks of `LocalMethod` and nothing else."""
+
+from fedalign.methods.feddyn import FedDyn
+from fedalign.methods.fedprox import FedProx
+from fedalign.methods.l2 import L2
+from fedalign.methods.l2_init import L2Init
+from fedalign.methods.scaffold import Scaffold
+from fedalign.methods.wasserstein import Wasserstein
+from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, Reply, ServerContext
+from fedalign.training.step import Step
+
+__all__ = [
+    "L2",
+    "ClientContext",
+    "FedDyn",
+    "FedProx",
+    "L2Init",
+    "LocalMethod",
+    "Outputs",
+    "Reply",
+    "Scaffold",
+    "ServerContext",
+    "Step",
+    "Wasserstein",
+]

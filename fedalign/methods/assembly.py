@@ -1,0 +1,50 @@
+"""The local methods that a config names. Each has a slot, which names its records and its part of a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedalign.config import Config
+from fedalign.errors import InputError
+from fedalign.imports import accepted_arguments, construct, load_object
+from fedalign.methods import L2, FedDyn, FedProx, L2Init, LocalMethod, Scaffold, Wasserstein
+
+CORRECTION, REGULARIZER = "correction", "regularizer"
+_REGULARIZERS = {"l2": L2, "l2-init": L2Init, "wasserstein": Wasserstein}
+
+
+def configured_methods(config: Config) -> dict[str, LocalMethod]:
+    """By slot: the methods of `local.name` in their order, and the regulariser."""
+    methods, arguments, taken = {}, config.local.args, set()
+    for index, path in enumerate(config.local.chosen):
+        kind = load_object(path, "local.name")
+        if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
+            raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
+        options = accepted_arguments(kind, arguments, through_kwargs=arguments)
+        methods[f"local.{index}"] = construct(kind, options, "local.name")
+        taken |= set(options)
+    if methods and (unknown := arguments.keys() - taken):
+        raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(config.local.chosen)}")
+    if (client := config.client).regularizer != "none":
+        methods[REGULARIZER] = _REGULARIZERS[client.regularizer](client.regularizer_strength, client.regularizer_layers)
+    return methods
+
+
+def correction_entries(config: Config) -> dict[str, Any]:
+    """How a message asks for the config's correction. It travels, so that a strategy may choose or vary it."""
+    name, strategy = config.strategy.chosen_correction, config.strategy
+    options = {"prox": {"proximal-mu": strategy.prox_mu}, "feddyn": {"feddyn-alpha": strategy.feddyn_alpha}}
+    return {} if name == "none" else {CORRECTION: name, **options.get(name, {})}
+
+
+def correction_of(entries: Mapping[str, Any]) -> LocalMethod | None:
+    """The correction that a message's `entries` ask for. Flower's own FedProx sends only "proximal-mu"."""
+    match entries.get(CORRECTION, "prox" if "proximal-mu" in entries else "none"):
+        case "none":
+            return None
+        case "prox":
+            return FedProx(entries["proximal-mu"])
+        case "scaffold":
+            return Scaffold()
+        case "feddyn":
+            return FedDyn(entries["feddyn-alpha"])
+    raise InputError(f"the strategy asks for the unknown correction {entries[CORRECTION]!r}")

@@ -1,0 +1,48 @@
+"""Where the clients really trained, from their replies. The server's own machine may say nothing about that."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from flwr.app import Message
+
+from fedalign import messages
+from fedalign.config import Config
+from fedalign.hardware import NO_GPU_HINT
+
+_logger = logging.getLogger("fedalign")
+
+
+class ClientHardware:
+    def __init__(self, config: Config) -> None:
+        self._wants_a_card = config.engine.device == "auto" and torch.cuda.is_available()
+        self._seen: list[dict[str, Any]] = []
+        self._said: set[str] = set()
+
+    def watch(self, replies: Iterable[Message]) -> Iterator[Message]:
+        for reply in replies:
+            record = reply.content.config_records.get(messages.HARDWARE) if reply.has_content() else None
+            if record is not None and (entries := dict(record)) not in self._seen:
+                self._seen.append(entries)
+                self._warn(entries)
+            yield reply
+
+    def figures(self) -> dict[str, Any]:
+        """For the summary's `hardware`. Clients that differ give "cpu+cuda"."""
+        if not self._seen:
+            return {}
+        values = {key: sorted({entries[key] for entries in self._seen} - {""}) for key in self._seen[0]}
+        figures: dict[str, Any] = {key: "+".join(values[key]) for key in ("device", "convolutions")}
+        figures |= {"gpus": values["gpu"], "lanes": values["lanes"][-1], "captured": values["captured"] == [True]}
+        return figures | ({"eager_because": "; ".join(values["eager-because"])} if values["eager-because"] else {})
+
+    def _warn(self, entries: dict[str, Any]) -> None:
+        warning = ""
+        if entries["eager-because"]:
+            warning = f"Steps run eagerly, which is slower than on captured lanes: {entries['eager-because']}"
+        elif self._wants_a_card and entries["device"] == "cpu":
+            warning = f"This machine has a GPU, but clients train on the CPU. {NO_GPU_HINT}"
+        if warning and warning not in self._said:
+            self._said.add(warning)
+            _logger.warning(warning)

@@ -1,0 +1,147 @@
+"""`LocalMethod`, and what its hooks are given outside a step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.training.step import Step
+
+State = dict[str, Tensor]
+
+
+@dataclass
+class ClientContext:
+    """One client in one round, as `begin`, `end_phase` and `end` see it. Tensors are on the training device."""
+
+    id: int
+    round: int
+    examples: int
+    steps: int
+    lr: float
+    config: Mapping[str, Any]
+    """The entries that the strategy sent."""
+    model: nn.Module
+    weights: State
+    """The model's live trainable parameters, by name."""
+    global_weights: State
+    """The model's state as the client received it. Read it only."""
+    initial_weights: State
+    """The run's first weights, for a method that sets `needs_initial_weights`. Read it only."""
+    state: State
+    """What this method has kept for this client; empty the first time."""
+    received: State
+    """What the method's `broadcast` gave."""
+    free: State
+    """For each masked weight, 1 where it trains in the present phase and 0 where it is frozen."""
+    generator: torch.Generator
+    """Seeded from the run's seed, the round and the client."""
+    batches: Callable[[int], Iterator[tuple[Tensor, Tensor]]]
+    """`batches(n)` gives the first n of the client's batches, as (inputs, labels), and goes on past the round's."""
+    count_classes: Callable[[], Tensor] = field(repr=False)
+    context: dict[str, Any] = field(default_factory=dict)
+    """What `begin` returned, as the steps have left it."""
+
+    @property
+    def class_counts(self) -> Tensor:
+        """The client's training examples of each class, in float32."""
+        return self.count_classes()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What `end` returns."""
+
+    keep: State | None = None
+    """Becomes `client.state` in this client's next round. None leaves that as it is."""
+    send: State | None = None
+    """Becomes `reply.sent` in the method's `collect`."""
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """One round, as the server half sees it."""
+
+    round: int
+    weights: State
+    """The trainable parameters that the round started from. Read them only."""
+    frozen: State
+    """True for the entries that no client trains in this round."""
+    state: State
+    """The method's tensors on the server, to edit or add to. They are checkpointed."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An accepted reply, as `collect` sees it."""
+
+    client: int
+    examples: float
+    share: float
+    """The client's share of all clients' examples, sampled or not."""
+    delta: State
+    """The client's trainable parameters less the round's. Read it only."""
+    sent: State
+    """What the client's `end` sent. Read it only."""
+    state: State
+    """What is kept for this client, to edit or add to. It is checkpointed."""
+
+
+class LocalMethod:
+    """A change to how clients train: a few hooks around the step, and an optional half on the server.
+
+    Override the hooks that you need. Each client gets its own shallow copy of the instance, so an attribute that a hook
+    sets lasts for that client's round alone. Whatever must last longer goes through `end`.
+
+    >>> class Shift(LocalMethod):
+    ...     def begin(self, client):
+    ...         return {"shift": (client.class_counts + 1).log()}
+    ...
+    ...     def logits(self, step, logits):
+    ...         return logits + step.context["shift"]
+    """
+
+    capturable = False
+    """Set it to run on captured lanes. The hooks of a step must then be tensor operations alone, with no `.item()` and
+    no branch on a value, and take all that differs by client or round from `step`."""
+    needs_initial_weights = False
+    """Set it to be sent `client.initial_weights`."""
+
+    def begin(self, client: ClientContext) -> Mapping[str, Any] | None:
+        """Once a client and round. Returns tensors, or dicts of them, which are copied into `step.context`."""
+        return None
+
+    def logits(self, step: Step, logits: Tensor) -> Tensor:
+        """The logits that the loss is taken on."""
+        return logits
+
+    def loss(self, step: Step, loss: Tensor) -> Tensor:
+        """The loss that is differentiated."""
+        return loss
+
+    def gradients(self, step: Step) -> None:
+        """Edit `step.gradients`, before clipping and the optimiser. It runs under `torch.no_grad()`."""
+
+    def end_phase(self, client: ClientContext, steps: int) -> None:
+        """After `steps` steps under one mask, `client.free`: twice a round under FedPNU, and otherwise once."""
+
+    def end(self, client: ClientContext) -> Outputs | State | None:
+        """After the last step. Returns tensors to keep for this client, or `Outputs` to keep and to send."""
+        return None
+
+    def broadcast(self, server: ServerContext) -> State | None:
+        """On the server, as a round starts. Returns the tensors that every client gets as `client.received`."""
+        return None
+
+    def collect(self, server: ServerContext, reply: Reply) -> None:
+        """On the server, for each accepted reply, in a fixed order."""
+
+    def finish(self, server: ServerContext, weights: State) -> State:
+        """On the server, after aggregation. Returns the next global model, given the aggregator's."""
+        return weights
+
+    def overrides(self, hook: str) -> bool:
+        """Whether this method has its own version of the hook so named."""
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(LocalMethod, hook)

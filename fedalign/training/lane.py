@@ -1,0 +1,221 @@
+"""A lane: a model, its step and a stream, which train one client at a time."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedalign.masks import Mask
+from fedalign.neurons import ActivationCounter
+from fedalign.seeding import derive_seed
+from fedalign.training.freezing import Freezer
+from fedalign.training.graphs import CaptureError, Graphs
+from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, State
+from fedalign.training.step import Step
+from fedalign.training.streams import Stream
+from fedalign.training.tally import Tally
+
+
+@dataclass(frozen=True)
+class MethodTask:
+    """A local method, with what the server sent for it."""
+
+    method: LocalMethod
+    state: State = field(default_factory=dict)
+    received: State = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One client's training in one round. Nothing in it is changed, so it can be run again."""
+
+    seed: int
+    round: int
+    client: int
+    examples: int
+    weights: State
+    batches: Callable[[int], Iterator[tuple[Tensor, Tensor]]]
+    """Gives the first n batches."""
+    class_counts: Callable[[], Tensor]
+    steps: int
+    lr: float
+    mask: Mask | None = None
+    frozen: State = field(default_factory=dict)
+    """What `mask` freezes."""
+    methods: Sequence[MethodTask] = ()
+    initial_weights: State = field(default_factory=dict)
+    count_activations: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A task's results, on the lane's device."""
+
+    weights: State
+    tally: Tally
+    activations: State
+    outputs: list[Outputs]
+    """For each of the task's methods."""
+
+
+class Lane:
+    """All that differs by client, round or step is copied into tensors that the lane owns, and that never move."""
+
+    def __init__(self, step: Step, stream: Stream, example_inputs: Tensor) -> None:
+        self.step, self.stream, self._example_inputs = step, stream, example_inputs
+        self.graphs = Graphs(stream, step.model, [step.generator])
+        self._state = step.model.state_dict()
+        # These do not travel, so what a client left in them must not reach the next.
+        self._unsaved = {name: one.clone() for name, one in step.model.named_buffers() if name not in self._state}
+        self._counter: ActivationCounter | None = None
+        self._methods: list[LocalMethod] = []
+        self._contexts: list[dict[str, Any]] = []
+
+    def train(self, task: Task) -> Generator[None, None, Trained]:
+        """Train a client, pausing after each step. Run it under `torch.no_grad()`, with the stream selected."""
+        step = self.step
+        self._load(task)
+        methods = self._begin(task)
+        batches, tally = task.batches(task.steps), Tally(step.objective)
+        for steps in step.phases(task.steps):
+            for inputs, labels in islice(batches, steps):
+                step.note(tally, self.graphs.run(task.count_activations, step.take, inputs, labels), labels)
+                yield
+            for method, client in methods:
+                self._outside_step(method, "end_phase", client, steps)
+        tally.reduce()
+        outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
+        state = step.model.state_dict()
+        if self.graphs.enabled:
+            self._check_unmoved(state, methods)
+        self._state = state
+        return Trained(_snapshot(state), tally, step.counter.take_on_device() if step.counter else {}, outputs)
+
+    def _load(self, task: Task) -> None:
+        step = self.step
+        self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
+        if not self.graphs.enabled:
+            self._state = step.model.state_dict()
+        torch._foreach_copy_(list(self._state.values()), [task.weights[name] for name in self._state])
+        for name, first in self._unsaved.items():
+            if (buffer := step.model.get_buffer(name)).shape == first.shape:
+                buffer.copy_(first)
+        if not step.model.training or task.methods:
+            step.model.train()
+        step.lr.fill_(task.lr)
+        if task.count_activations and self._counter is None:
+            self._counter = ActivationCounter(step.model, self._example_inputs)
+        step.counter = self._counter if task.count_activations else None
+        if task.frozen.keys() != step.free.keys():
+            self.graphs.clear()
+            step.freezer = Freezer(task.mask, step.weights, task.frozen) if task.mask and task.frozen else None
+        elif step.freezer and task.mask and step.freezer.mask is not task.mask:
+            step.freezer.load(task.mask, task.frozen)
+
+    def _begin(self, task: Task) -> list[tuple[LocalMethod, ClientContext]]:
+        step, methods = self.step, []
+        if task.methods:
+            step.global_weights = self._own(step.global_weights, self._state)
+            step.index.zero_()
+            step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
+            for weight in step.weights.values():
+                weight.requires_grad_()
+        if list(map(id, self._methods)) != [id(sent.method) for sent in task.methods]:
+            self._methods, self._contexts = [sent.method for sent in task.methods], [{} for _ in task.methods]
+            self.graphs.clear()
+        for index, sent in enumerate(task.methods):
+            method, client = copy.copy(sent.method), self._client(task, sent)
+            context = self._outside_step(method, "begin", client)
+            if not isinstance(context, Mapping | None):
+                raise TypeError(f"{type(method).__name__}.begin must return a dict of tensors, or nothing")
+            self._contexts[index] = self._own(self._contexts[index], context or {})
+            client.context = _map(lambda tensor: tensor, self._contexts[index])
+            methods.append((method, client))
+        step.attach([(method, client.context) for method, client in methods])
+        return methods
+
+    def _client(self, task: Task, sent: MethodTask) -> ClientContext:
+        step = self.step
+        return ClientContext(
+            id=task.client,
+            round=task.round,
+            examples=task.examples,
+            steps=task.steps,
+            lr=task.lr,
+            config=task.config,
+            model=step.model,
+            weights=step.weights,
+            global_weights=step.global_weights,
+            initial_weights=task.initial_weights,
+            state=_map(torch.clone, sent.state),
+            received=_map(torch.clone, sent.received),
+            free=step.free,
+            generator=step.generator,
+            batches=task.batches,
+            count_classes=task.class_counts,
+        )
+
+    def _outside_step(self, method: LocalMethod, hook: str, *arguments: Any) -> Any:
+        if not method.overrides(hook):
+            return None
+        self.stream.take_generators()
+        with torch.enable_grad():
+            result = getattr(method, hook)(*arguments)
+        for weight in self.step.weights.values():
+            weight.grad = None
+        return result
+
+    def _own(self, owned: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`'s values in tensors of the lane's: those of `owned`, if they fit."""
+        given = _map(lambda value: torch.as_tensor(value).detach(), given)
+        old, new = _leaves(owned), _leaves(given)
+        if _forms(old) != _forms(new):
+            self.graphs.clear()
+            return _map(lambda tensor: tensor.to(self.step.device, copy=True), given)
+        if old:
+            torch._foreach_copy_(list(old.values()), list(new.values()))
+        return owned
+
+    def _check_unmoved(self, state: State, methods: list[tuple[LocalMethod, ClientContext]]) -> None:
+        """A graph replays addresses, so whatever was rebound instead of edited would stay at its first value."""
+        rebound = [name for name, tensor in state.items() if tensor.data_ptr() != self._state[name].data_ptr()]
+        for (method, client), original, owned in zip(methods, self._methods, self._contexts, strict=True):
+            now, before, name = _leaves(client.context), vars(original), type(method).__name__
+            rebound += [f"{name}'s context {key}" for key, one in _leaves(owned).items() if now.get(key) is not one]
+            rebound += [f"{name}.{key}" for key, value in vars(method).items() if before.get(key) is not value]
+        if rebound:
+            raise CaptureError(f"{rebound[0]} is assigned during training, where a graph needs an edit in place")
+
+
+def _as_outputs(method: LocalMethod, result: Any) -> Outputs:
+    outputs = result if isinstance(result, Outputs) else Outputs(keep=result)
+    for tensors in (outputs.keep or {}, outputs.send or {}) if isinstance(outputs.keep, Mapping | None) else [result]:
+        if not isinstance(tensors, Mapping) or not all(isinstance(one, Tensor) for one in tensors.values()):
+            raise TypeError(f"{type(method).__name__}.end must return a flat dict of tensors, or Outputs of two such")
+    if outputs.send and not method.overrides("collect"):
+        raise TypeError(f"{type(method).__name__}.end sends tensors, but it has no `collect` to receive them")
+    return Outputs(*(tensors if tensors is None else _snapshot(tensors) for tensors in (outputs.keep, outputs.send)))
+
+
+def _snapshot(state: State) -> State:
+    return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+
+
+def _map(function: Callable[[Any], Tensor], tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _map(function, one) if isinstance(one, Mapping) else function(one) for key, one in tree.items()}
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> State:
+    leaves: State = {}
+    for key, one in tree.items():
+        leaves |= _leaves(one, f"{prefix}[{key!r}]") if isinstance(one, Mapping) else {f"{prefix}[{key!r}]": one}
+    return leaves
+
+
+def _forms(tensors: State) -> list[Any]:
+    return [(key, tensor.shape, tensor.dtype, tensor.stride()) for key, tensor in tensors.items()]

@@ -1,0 +1,149 @@
+"""Train many clients side by side in one process."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedalign.seeding import seeded_globals
+from fedalign.training import streams
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, disagreement
+from fedalign.training.lane import Lane, Task, Trained
+from fedalign.training.step import Step
+
+# PyTorch has 32 streams for a card, and the card as many queues.
+MOST_LANES = 32
+# The rest is for replies, scoring, and the graphs of short batches.
+_MEMORY_SHARE = 0.5
+_BATCHES_BYTES = 64 << 20
+# Enough for two shapes of batch, as in an epoch of a whole one and a short one, to be captured.
+_TRIAL_STEPS = 2 * (EAGER_RUNS + 1)
+
+
+class Lanes:
+    """Lanes, made as they are needed. A client's result depends on neither their number nor the other clients.
+
+    Args:
+        new_step: Makes a step with a model of its own.
+        example_inputs: A few inputs, on the device that trains.
+        count: The most lanes. "auto" is as many as fit the device's free memory where steps are captured, else one.
+        deterministic: Whether a captured step must give an eager one's bits, and not only values near them.
+    """
+
+    def __init__(
+        self,
+        new_step: Callable[[], Step],
+        example_inputs: Tensor,
+        count: int | Literal["auto"] = "auto",
+        *,
+        deterministic: bool = True,
+    ) -> None:
+        self._new_step, self._example_inputs, self._deterministic = new_step, example_inputs, deterministic
+        self._count, self._fitting = count, MOST_LANES
+        self._lanes: list[Lane] = []
+        self._checked: set[object] = set()
+        self._stream = streams.new_stream(example_inputs.device)
+        self.eager_because = ""
+        """Why steps are not captured, on a device that could."""
+
+    def __len__(self) -> int:
+        return len(self._lanes)
+
+    @property
+    def captured(self) -> bool:
+        return self._stream.can_capture and not self.eager_because
+
+    def train(self, tasks: Sequence[Task]) -> list[Trained]:
+        """The tasks' results, in their order, once all of the device's work on them is done."""
+        try:
+            if self.captured:
+                self._check(tasks)
+            most = self._count if self._count != "auto" else self._fitting if self.captured else 1
+            return _interleave(self._first_lanes(min(most, len(tasks))), tasks)
+        except CaptureError as error:
+            self._lanes, self.eager_because = [], str(error)
+        except BaseException:
+            # Nothing of a half-trained client may reach the next.
+            self._lanes = []
+            raise
+        return self.train(tasks)
+
+    def _first_lanes(self, count: int) -> list[Lane]:
+        while len(self._lanes) < count:
+            step = self._new_step()
+            if self._lanes and _addresses(step) & _addresses(self._lanes[0].step):
+                # The model's factory hands out the same tensors each time, so clients must take turns.
+                self._count = 1
+                break
+            step.model.train().zero_grad()
+            self._lanes.append(Lane(step, streams.new_stream(step.device), self._example_inputs))
+            self._lanes[-1].graphs.enabled = self.captured
+        return self._lanes[:count]
+
+    def _check(self, tasks: Sequence[Task]) -> None:
+        """Before a kind of step is first used, capture it for one client, and hold it to eager steps for another."""
+        kinds: dict[tuple[object, ...], list[Task]] = defaultdict(list)
+        for task in tasks:
+            methods = tuple(type(sent.method) for sent in task.methods)
+            kinds[methods, bool(task.frozen), task.count_activations].append(task)
+        for kind, alike in kinds.items():
+            if kind not in self._checked:
+                held, _ = self._stream.memory()
+                self._try(alike[0], alike[:2][-1])
+                self._checked.add(kind)
+                now, free = self._stream.memory()
+                fitting = len(self._lanes) + _MEMORY_SHARE * free // (max(0, now - held) + _BATCHES_BYTES)
+                self._fitting = min(self._fitting, int(fitting))
+
+    def _try(self, first: Task, second: Task) -> None:
+        [lane] = self._first_lanes(1)
+        if not lane.step.optimizer.is_built_in:
+            raise CaptureError("an optimiser given by path is not captured")
+        if eager_only := [type(sent.method).__name__ for sent in second.methods if not sent.method.capturable]:
+            raise CaptureError(f"{eager_only[0]} does not set capturable = True")
+
+        def trial(task: Task, *, captured: bool) -> list[Tensor]:
+            lane.graphs.enabled = captured
+            [trained] = _interleave([lane], [replace(task, steps=_TRIAL_STEPS)])
+            parts = [part or {} for outputs in trained.outputs for part in (outputs.keep, outputs.send)]
+            tensors = [tensor for part in (trained.weights, trained.activations, *parts) for tensor in part.values()]
+            return [*tensors, torch.tensor(trained.tally.means())]
+
+        eager, again = trial(second, captured=False), trial(second, captured=False)
+        trial(replace(first, seed=first.seed + 1, lr=first.lr / 2), captured=True)
+        if disagreement(trial(second, captured=True), eager, again, self._deterministic):
+            raise CaptureError("a captured step's result differs from an eager one's")
+
+
+def _interleave(lanes: Sequence[Lane], tasks: Sequence[Task]) -> list[Trained]:
+    """A step on each lane in turn, longest client first, so that every stream has work early and all end together."""
+    waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].steps))
+    results: dict[int, Trained] = {}
+
+    def work(lane: Lane) -> Generator[None, None, None]:
+        while waiting:
+            task = tasks[index := waiting.popleft()]
+            try:
+                results[index] = yield from lane.train(task)
+            except Exception as error:
+                error.add_note(f"while client {task.client} trained in round {task.round}")
+                raise
+
+    with seeded_globals(0), torch.no_grad(), ExitStack() as sessions:
+        for lane in lanes:
+            sessions.enter_context(lane.stream.session())
+        running = deque((lane, work(lane)) for lane in lanes)
+        while running:
+            lane, steps = running.popleft()
+            lane.stream.select()
+            if next(steps, "done") != "done":
+                running.append((lane, steps))
+    return [results[index] for index in range(len(tasks))]
+
+
+def _addresses(step: Step) -> set[int]:
+    return {tensor.data_ptr() for tensor in (*step.weights.values(), *step.model.buffers()) if tensor.numel()}

@@ -1,0 +1,228 @@
+"""The step of local training. It is tensor operations alone, so it runs eagerly or as a captured graph."""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedalign.config.training import ClientSettings
+from fedalign.neurons.counting import ActivationCounter
+from fedalign.neurons.permuting import call_with
+from fedalign.neurons.watching import in_mode
+from fedalign.training.dense import DenseBackprop
+from fedalign.training.freezing import Freezer
+from fedalign.training.objectives import objective_of
+from fedalign.training.optimizers import LocalOptimizer
+from fedalign.training.tally import Tally
+
+STEP_HOOKS = ("logits", "loss", "gradients")
+
+
+class Step:
+    """One model's training step, and what a local method's hooks see of it.
+
+    Attributes:
+        inputs, labels: The batch.
+        logits: The model's own logits for it, before any method changes them.
+        model, weights: The module, and its live trainable parameters by name.
+        gradients: The gradient of each weight that has one, by name. Edit one in place, or assign another.
+        global_weights: The model's state as the client received it. Read it only.
+        context: What the method's `begin` returned. Edit a tensor in place to carry it to the next step.
+        free: For each masked weight, 1 where it trains now and 0 where it is frozen.
+        lr, index: Scalar tensors: the learning rate, and the steps that this client has taken in the round.
+        generator: A generator on the model's device, seeded from the run's seed, the round and the client.
+    """
+
+    inputs: Tensor
+    labels: Tensor
+    logits: Tensor
+
+    def __init__(
+        self, model: nn.Module, settings: ClientSettings, *, bfloat16: bool = False, dense: DenseBackprop | None = None
+    ) -> None:
+        self.model, self.objective = model, objective_of(model)
+        self.weights: dict[str, Tensor] = {name: one for name, one in model.named_parameters() if one.requires_grad}
+        self.gradients = _Gradients(self.weights)
+        self.device = next(iter(self.weights.values())).device
+        # The fused optimisers read a CPU's rate in double precision, and an accelerator's in single.
+        self.lr = torch.zeros((), dtype=torch.float64 if self.device.type == "cpu" else None, device=self.device)
+        self.index = torch.zeros((), dtype=torch.int64, device=self.device)
+        self.global_weights: dict[str, Tensor] = {}
+        self.context: dict[str, Any] = {}
+        self.optimizer = LocalOptimizer(list(self.weights.values()), settings)
+        self.freezer: Freezer | None = None
+        self.counter: ActivationCounter | None = None
+        self._clip, self._bfloat16, self._dense = settings.clip, bfloat16, dense
+        self.attach([])
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device)
+
+    @property
+    def free(self) -> dict[str, Tensor]:
+        return self.freezer.free if self.freezer else {}
+
+    def forward(
+        self, inputs: Tensor | None = None, *, weights: dict[str, Tensor] | None = None, training: bool = True
+    ) -> Tensor:
+        """The logits of a further forward pass, which moves no BatchNorm statistics and counts no activations.
+
+        Args:
+            inputs: By default the batch's.
+            weights: Tensors to use in place of the model's own, such as `step.global_weights`.
+            training: False gives evaluation mode, with no dropout and with running statistics.
+        """
+        inputs, state = self.inputs if inputs is None else inputs, dict(weights or {})
+        if unknown := state.keys() - self.model.state_dict().keys():
+            raise KeyError(f"the model has no tensor {min(unknown)!r}")
+        if training:
+            state |= {name: state.get(name, buffer).clone() for name, buffer in self.model.named_buffers()}
+        mode = nullcontext() if training else in_mode(self.model, training=False)
+        with mode, self._precision(), _lone_example(self.model) if len(inputs) == 1 else nullcontext():
+            return self.objective.logits(call_with(self.model, state, inputs))
+
+    def compute_gradients(self) -> dict[str, Tensor]:
+        """From a `gradients` hook: the whole loss's gradients on this batch, at the weights as they are now."""
+        weights, own = {name: weight for name, weight in self.weights.items() if weight.requires_grad}, self.logits
+        with torch.enable_grad():
+            found = torch.autograd.grad(self._loss(self.forward()), list(weights.values()), allow_unused=True)
+        self.logits = own
+        return {name: gradient for name, gradient in zip(weights, found, strict=True) if gradient is not None}
+
+    def attach(self, methods: Sequence[tuple[Any, dict[str, Any]]]) -> None:
+        """Put these local methods, each with its context, around the steps to come."""
+        self._hooks = {
+            hook: [(getattr(method, hook), context) for method, context in methods if method.overrides(hook)]
+            for hook in STEP_HOOKS
+        }
+        self._has_hooks = any(self._hooks.values())
+        # Anyone else's method may have changed the model in `begin`, or may read the logits' graph.
+        are_ours = all(type(method).__module__.startswith("fedalign.") for method, _ in methods)
+        self._written_out = self._dense if are_ours and not self._hooks["logits"] + self._hooks["loss"] else None
+
+    def phases(self, steps: int) -> Iterator[int]:
+        """Divide `steps` where the mask reverses. Each part starts with a fresh optimiser and its entries held."""
+        switch = self.freezer.switch_step(steps) if self.freezer else None
+        for phase, length in enumerate([switch, steps - switch] if switch else [steps]):
+            self.optimizer.clear()
+            if self.freezer:
+                self.freezer.hold(reverse=phase == 1)
+            yield length
+
+    def note(self, tally: Tally, outputs: Sequence[Tensor], labels: Tensor) -> None:
+        """Add the `outputs` of `take` to `tally` and to the counter. This part of a step is never captured."""
+        tally.add(outputs[0], labels)
+        if self.counter:
+            self.counter.add(outputs[1:], len(labels))
+
+    def take(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
+        """Train on one batch, under `torch.no_grad()`. Returns the logits, and what the counter saw if there is one."""
+        self.inputs, self.labels = inputs, labels
+        activations = self._backpropagate()
+        if self._has_hooks:
+            self._edit_gradients()
+            self.index.add_(1)
+        if self.freezer and (self._clip or not self.optimizer.is_built_in):
+            self.freezer.hide_gradients()
+        if self._clip:
+            nn.utils.clip_grad_norm_(self.weights.values(), self._clip)
+        self.optimizer.step(self.lr)
+        if self.freezer:
+            self.freezer.restore()
+        for weight in self.weights.values():
+            weight.grad = None
+        return [self.logits, *activations]
+
+    def _backpropagate(self) -> list[Tensor]:
+        counter = self.counter
+        if self._written_out:
+            self.logits, rectified = self._written_out(self.inputs, self.labels)
+            return counter.observe_rectified(rectified) if counter else []
+        with torch.enable_grad():
+            with self._precision(), _lone_example(self.model) if len(self.labels) == 1 else nullcontext():
+                output, activations = counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
+            self._loss(self.objective.logits(output)).backward()
+        self.logits = self.logits.detach()
+        return activations
+
+    def _loss(self, logits: Tensor) -> Tensor:
+        self.logits = logits
+        # A hook may edit its argument in place, and the reported loss is the model's own.
+        logits = self._through("logits", logits.clone()) if self._hooks["logits"] else logits
+        return self._through("loss", self.objective.loss(logits, self.labels))
+
+    def _through(self, name: str, value: Tensor) -> Tensor:
+        for hook, context in self._hooks[name]:
+            value = self._call(hook, context, value)
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{hook.__qualname__} must return the {name}, not {type(value).__name__}")
+        return value
+
+    def _edit_gradients(self) -> None:
+        for hook, context in self._hooks["gradients"]:
+            if self._call(hook, context) is not None:
+                raise TypeError(f"{hook.__qualname__} returned a value, which would be lost; edit step.gradients")
+        for weight in self.weights.values():
+            # The fused optimisers take a gradient to be laid out as its weight is.
+            if weight.grad is not None and weight.grad.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
+
+    def _call(self, hook: Callable[..., Any], context: dict[str, Any], *arguments: Tensor) -> Any:
+        outer, self.context = self.context, context
+        result = hook(self, *arguments)
+        self.context = outer
+        return result
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        if not self._bfloat16:
+            return nullcontext()
+        # A graph would replay the cached casts of the weights that it was captured with.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=self.device.type == "cpu")
+
+
+class _Gradients(MutableMapping[str, Tensor]):
+    """A live view of the weights' `grad`."""
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        self._weights = weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        if (gradient := self._weights[name].grad) is None:
+            raise KeyError(name)
+        return gradient
+
+    def __setitem__(self, name: str, gradient: Tensor) -> None:
+        # A copy, since later hooks edit it in place and it may be a tensor of the method's own.
+        if gradient is not self._weights[name].grad:
+            self._weights[name].grad = torch.empty_like(self._weights[name]).copy_(gradient)
+
+    def __delitem__(self, name: str) -> None:
+        self._weights[name].grad = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name, weight in self._weights.items() if weight.grad is not None])
+
+    def __len__(self) -> int:
+        return sum(weight.grad is not None for weight in self._weights.values())
+
+
+@contextmanager
+def _lone_example(model: nn.Module) -> Iterator[None]:
+    """A BatchNorm layer that sees one value per channel has no variance to use, so it takes its running statistics."""
+    layers = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
+
+    def choose_mode(layer: nn.Module, inputs: Any) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    hooks = [layer.register_forward_pre_hook(choose_mode) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, hook in zip(layers, hooks, strict=True):
+            hook.remove()
+            layer.training = True

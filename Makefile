@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/fedalign demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

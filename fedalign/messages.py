@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, RecordDict
 from torch import Tensor
 
 from fedalign.masks import ListedMask, Mask
@@ -84,6 +84,11 @@ def decode(record: ArrayRecord) -> State:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return {name: torch.from_numpy(_view(array)) for name, array in arrays.items()}
+
+
+def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
+    """`content.array_records`, without the checks that Flower repeats at each use. A small client would feel them."""
+    return {key: record for key, record in content.items() if isinstance(record, ArrayRecord)}
 
 
 def record_bytes(record: ArrayRecord) -> int:

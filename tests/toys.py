@@ -71,6 +71,11 @@ def without_times(metrics):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics]
 
 
+def assert_same(first, second):
+    assert first.model_path.read_bytes() == second.model_path.read_bytes()
+    assert without_times(first.metrics) == without_times(second.metrics)
+
+
 def bits(tensor):
     return tensor.detach().contiguous().view(torch.int32)
 
@@ -140,4 +145,6 @@ def _commit_fault(file):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hang":
         time.sleep(600)
+    if fault == "memory":
+        torch.empty(1 << 60)
     raise ValueError("a fault in the model")

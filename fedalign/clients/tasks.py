@@ -1,5 +1,6 @@
 """Training: from the messages' records to tasks for the lanes, and from their results to the replies' records."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -41,7 +42,7 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
 
 def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict, str], State]) -> Task:
     config, federation = bench.config, bench.experiment.federation
-    entries: dict[str, Any] = dict(content.config_records[messages.CONFIG])
+    entries: dict[str, Any] = dict(content[messages.CONFIG].items())
     number, client = entries["server-round"], entries["client"]
     task = federation.task_of(number)
     mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
@@ -96,7 +97,7 @@ def _reply(bench: Workbench, task: Task, trained: Trained, pack: Pack) -> Record
     loss, accuracy = trained.tally.means()
     metrics = MetricRecord({messages.EXAMPLES: task.examples, "train_loss": loss, "online_accuracy": accuracy})
     reply = RecordDict({messages.ARRAYS: pack(trained.weights), messages.METRICS: metrics})
-    reply[messages.HARDWARE] = ConfigRecord(bench.describe())
+    reply[messages.HARDWARE] = ConfigRecord({"json": json.dumps(bench.describe())})
     if trained.activations:
         reply[messages.ACTIVATIONS] = pack(trained.activations)
     for slot, outputs in zip(bench.methods(task.config), trained.outputs, strict=True):

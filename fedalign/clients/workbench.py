@@ -149,7 +149,7 @@ def _crashes_channels_last(conv: nn.Conv2d) -> bool:
 
 def workbench_for(message: Message, context: Context) -> Workbench:
     """This process's workbench for the experiment that `message` names, with the data where `context` says."""
-    entries: Any = message.content.config_records[CONFIG]
+    entries: Any = message.content[CONFIG]
     experiment = Experiment.from_entries(entries, str(context.node_config.get("data-root", "")))
     if experiment.workbench is None:
         experiment.workbench = Workbench(experiment)

@@ -140,7 +140,8 @@ class Batcher:
     def _normalise(self, flat: Tensor, channels_last: bool) -> Tensor:
         channels, height, width = self._shape
         if not channels_last and channels > 1:
-            flat = flat.view(-1, height * width, channels).transpose(1, 2).reshape(len(flat), -1)
+            planes = flat.view(-1, height * width, channels).transpose(1, 2)
+            flat = planes.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(1)
         if (flat.device, channels_last) not in self._tiled:
             # One constant per value: broadcasting over three channels would not vectorise.
             spread = np.tile(self._affine, height * width) if channels_last else self._affine.repeat(height * width, 1)

@@ -17,7 +17,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedalign.engines.pool import Pool
 from fedalign.engines.worker import answer_all
-from fedalign.messages import record_bytes
+from fedalign.messages import array_records, record_bytes
 from fedalign.server.app import app, requested_config
 from fedalign.training import streams
 
@@ -110,7 +110,7 @@ class LocalGrid(Grid):
             return reply
 
         for first in unsent:
-            size = 1 + sum(map(record_bytes, first.content.array_records.values()))
+            size = 1 + sum(map(record_bytes, array_records(first.content).values()))
             wave = [first, *islice(unsent, self._wave(first, size) - 1)]
             # Dealt in turn, so that each worker gets its share of the long clients.
             hands = min(len(wave), max(1, self._count))

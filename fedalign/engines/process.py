@@ -20,6 +20,7 @@ from flwr.common.constant import ErrorCode
 
 from fedalign.engines.worker import answer_parts, serve
 from fedalign.errors import RunError, WorkerLostError
+from fedalign.messages import array_records
 
 _ATTEMPTS = 3
 _PIPE_BYTES = 1 << 20
@@ -121,7 +122,7 @@ class WorkerProcess:
     def _parts(self, message: Message) -> tuple[Metadata, dict[str, Any]]:
         """A record that the worker already holds, as the round's model, is not sent again."""
         records = {key: None if self._sent.get(key) is record else record for key, record in message.content.items()}
-        self._sent |= message.content.array_records
+        self._sent |= array_records(message.content)
         return message.metadata, records
 
     def _start(self, *, fork: bool) -> None:

@@ -14,7 +14,7 @@ from flwr.common.constant import ErrorCode
 from fedalign.clients.client_app import app, train_together
 from fedalign.engines.lifetime import end_with_parent
 from fedalign.errors import explain
-from fedalign.messages import wrap
+from fedalign.messages import array_records, wrap
 
 CLIENT_FAILED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 
@@ -41,7 +41,7 @@ def answer_parts(parts: Sequence[tuple[Metadata, dict[str, Any]]]) -> list[Messa
     batch = []
     for metadata, records in parts:
         content = RecordDict({key: _kept[key] if record is None else record for key, record in records.items()})
-        _kept.update(content.array_records)
+        _kept.update(array_records(content))
         batch.append(Message(content=content, metadata=metadata))  # type: ignore[call-overload]
     return answer_all(batch)
 

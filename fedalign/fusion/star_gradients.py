@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from fedalign.fusion.scoring import Batch, device_of
 from fedalign.fusion.states import State, borrowed
 from fedalign.neurons.watching import in_mode
-from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of, streams
 from fedalign.training.graphs import EAGER_RUNS, CaptureError, Graphs, disagreement
 
@@ -29,7 +28,7 @@ class StarGradients:
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
         """The context to call it in, with the global generators seeded from `seed`."""
-        with in_mode(self._model, training=True), seeded_globals(0), self._stream.session():
+        with in_mode(self._model, training=True), self._stream.session():
             self._stream.select()
             self._stream.seed(seed)
             self._stream.take_generators()

@@ -1,9 +1,12 @@
 """The local methods that a config names. Each has a slot, which names its records and its part of a checkpoint."""
 
+import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from fedalign.config import Config
+from fedalign.config.base import nearest
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.methods import L2, FedDyn, FedProx, L2Init, LocalMethod, Scaffold, Wasserstein
@@ -19,6 +22,7 @@ def configured_methods(config: Config) -> dict[str, LocalMethod]:
         kind = load_object(path, "local.name")
         if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
             raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
+        _check_spelling(kind)
         options = accepted_arguments(kind, arguments, through_kwargs=arguments)
         methods[f"local.{index}"] = construct(kind, options, "local.name")
         taken |= set(options)
@@ -48,3 +52,15 @@ def correction_of(entries: Mapping[str, Any]) -> LocalMethod | None:
         case "feddyn":
             return FedDyn(entries["feddyn-alpha"])
     raise InputError(f"the strategy asks for the unknown correction {entries[CORRECTION]!r}")
+
+
+def _check_spelling(kind: type[LocalMethod]) -> None:
+    """A misspelt hook would never be called. It shows by its first argument, and by nothing in the class using it."""
+    hooks = [name for name in vars(LocalMethod) if not name.startswith("_")]
+    functions = dict(inspect.getmembers(kind, inspect.isfunction))
+    unused = [name for name in hooks if getattr(kind, name) is getattr(LocalMethod, name)]
+    for name, function in functions.items():
+        looks_like_one = list(inspect.signature(function).parameters)[1:2] in (["step"], ["client"], ["server"])
+        is_called = name in hooks or any(name in other.__code__.co_names for other in functions.values())
+        if looks_like_one and not is_called and not name.startswith("_") and (guess := nearest(name, unused)):
+            warnings.warn(f"{kind.__name__} has `{name}`, which is no hook; did you mean `{guess}`?", stacklevel=1)

@@ -1,5 +1,6 @@
 """Where the clients really trained, from their replies. The server's own machine may say nothing about that."""
 
+import json
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -22,8 +23,8 @@ class ClientHardware:
 
     def watch(self, replies: Iterable[Message]) -> Iterator[Message]:
         for reply in replies:
-            record = reply.content.config_records.get(messages.HARDWARE) if reply.has_content() else None
-            if record is not None and (entries := dict(record)) not in self._seen:
+            record: Any = reply.content.get(messages.HARDWARE) if reply.has_content() else None
+            if record is not None and (entries := json.loads(record["json"])) not in self._seen:
                 self._seen.append(entries)
                 self._warn(entries)
             yield reply

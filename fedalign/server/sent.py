@@ -27,7 +27,7 @@ class Sent:
 
     def watch(self, tasks: Iterable[Message]) -> Iterator[Message]:
         for task in tasks:
-            entries: dict[str, Any] = dict(task.content.config_records[messages.CONFIG])
+            entries: Any = dict(task.content[messages.CONFIG].items())
             lr = entries.get("lr")
             if (
                 "token" not in entries

@@ -155,7 +155,7 @@ class FedAvg(Strategy):
                 current.rejected[client] = str(error)
                 continue
             # A real client would keep its own state, not send it.
-            records = reply.content.array_records.items()
+            records = messages.array_records(reply.content).items()
             current.bytes_up += sum(
                 record_bytes(one) for key, one in records if not key.endswith(messages.CLIENT_STATE)
             )

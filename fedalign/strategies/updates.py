@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from flwr.app import Message, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedalign import messages
@@ -71,7 +71,7 @@ class Round:
         if not isinstance(examples, int | float) or not 0 < examples < math.inf:
             raise BadReplyError(f"its MetricRecord needs a positive {messages.EXAMPLES!r}")
         try:
-            extras = {key: decode(record) for key, record in reply.content.array_records.items()}
+            extras = {key: decode(record) for key, record in messages.array_records(reply.content).items()}
         except (TypeError, ValueError, EOFError) as error:
             raise BadReplyError(f"its arrays cannot be read: {error}") from None
         state = extras.pop(messages.ARRAYS if messages.ARRAYS in extras else next(iter(extras), ""), {})
@@ -145,7 +145,8 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 
 
 def reply_metrics(content: RecordDict) -> dict[str, Any]:
-    return {key: value for record in content.metric_records.values() for key, value in record.items()}
+    records = (record for record in content.values() if isinstance(record, MetricRecord))
+    return {key: value for record in records for key, value in record.items()}
 
 
 def _check_shapes(state: State, expected: State) -> None:

@@ -25,20 +25,23 @@ class Freezer:
         frozen: `mask.frozen(weights)`, if that has been drawn already.
     """
 
+    free: dict[str, Tensor]
+    """For each masked weight, 1 where it trains now and 0 where it does not."""
+
     def __init__(self, mask: Mask, weights: Mapping[str, Tensor], frozen: Mapping[str, Tensor] | None = None) -> None:
         frozen = mask.frozen(weights) if frozen is None else frozen
         self._weights = {name: weights[name] for name in frozen}
         self._bits = {name: _bits(weight) for name, weight in self._weights.items()}
-        self._held = {name: torch.empty_like(bits) for name, bits in self._bits.items()}
-        self.free = {name: torch.empty_like(bits) for name, bits in self._bits.items()}
-        """For each masked weight, 1 where it trains now and 0 where it does not."""
+        self._held, self._frozen, self.unfrozen = (
+            {name: torch.empty_like(bits) for name, bits in self._bits.items()} for _ in range(3)
+        )
         self.load(mask, frozen)
 
     def load(self, mask: Mask, frozen: Mapping[str, Tensor]) -> None:
         """Change to another mask over the same weights."""
-        self.mask, self._reversed = mask, False
-        for name, free in self.free.items():
-            free.copy_((~frozen[name]).view(torch.uint8))
+        self.mask, self.free = mask, self.unfrozen
+        for name, ones in self._frozen.items():
+            torch.bitwise_xor(ones.copy_(frozen[name].view(torch.uint8)), 1, out=self.unfrozen[name])
 
     def switch_step(self, steps: int) -> int | None:
         """How many of `steps` come before the mask reverses. An odd step goes to the first half."""
@@ -46,12 +49,9 @@ class Freezer:
 
     def hold(self, *, reverse: bool = False) -> None:
         """Freeze the mask's entries, or with `reverse` all the others, at their present values."""
-        for name, free in self.free.items():
-            if reverse != self._reversed:
-                free.bitwise_xor_(1)
-            bits = self._current_bits(name)
-            torch.addcmul(bits, bits, free, value=-1, out=self._held[name])
-        self._reversed = reverse
+        frozen, self.free = (self.unfrozen, self._frozen) if reverse else (self._frozen, self.unfrozen)
+        for name, ones in frozen.items():
+            torch.mul(self._current_bits(name), ones, out=self._held[name])
 
     def restore(self) -> None:
         for name, free in self.free.items():
@@ -66,8 +66,8 @@ class Freezer:
 
     def prune(self) -> None:
         """Set the mask's entries to zero."""
-        for name, free in self.free.items():
-            self._current_bits(name).mul_(1 - free if self._reversed else free)
+        for name, ones in self.unfrozen.items():
+            self._current_bits(name).mul_(ones)
 
     def _current_bits(self, name: str) -> Tensor:
         # An optimiser that assigns to `weight.data` moves the weight.

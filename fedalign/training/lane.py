@@ -66,13 +66,15 @@ class Trained:
 class Lane:
     """All that differs by client, round or step is copied into tensors that the lane owns, and that never move."""
 
-    def __init__(self, step: Step, stream: Stream, example_inputs: Tensor) -> None:
+    def __init__(self, step: Step, stream: Stream, example_inputs: Tensor, *, is_first: bool) -> None:
+        self._is_first = is_first
         self.step, self.stream, self._example_inputs = step, stream, example_inputs
         self.graphs = Graphs(stream, step.model, [step.generator])
         self._state = step.model.state_dict()
         # These do not travel, so what a client left in them must not reach the next.
         self._unsaved = {name: one.clone() for name, one in step.model.named_buffers() if name not in self._state}
         self._counter: ActivationCounter | None = None
+        self._originals: list[LocalMethod] = []
         self._methods: list[LocalMethod] = []
         self._contexts: list[dict[str, Any]] = []
 
@@ -82,11 +84,13 @@ class Lane:
         self._load(task)
         methods = self._begin(task)
         batches, tally = task.batches(task.steps), Tally(step.objective)
-        for steps in step.phases(task.steps):
+        for phase, steps in enumerate(step.phases(task.steps)):
+            variant = phase, task.count_activations
             for inputs, labels in islice(batches, steps):
-                step.note(tally, self.graphs.run(task.count_activations, step.take, inputs, labels), labels)
+                step.note(tally, self.graphs.run(variant, step.take, inputs, labels), labels)
                 yield
             for method, client in methods:
+                client.free = step.free
                 self._outside_step(method, "end_phase", client, steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
@@ -125,11 +129,13 @@ class Lane:
             step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
             for weight in step.weights.values():
                 weight.requires_grad_()
-        if list(map(id, self._methods)) != [id(sent.method) for sent in task.methods]:
-            self._methods, self._contexts = [sent.method for sent in task.methods], [{} for _ in task.methods]
+        if list(map(id, self._originals)) != [id(sent.method) for sent in task.methods]:
+            self._originals, self._contexts = [sent.method for sent in task.methods], [{} for _ in task.methods]
+            # Clients in flight together must not share a list, a tensor or a module that a method holds.
+            self._methods = self._originals if self._is_first else copy.deepcopy(self._originals)
             self.graphs.clear()
         for index, sent in enumerate(task.methods):
-            method, client = copy.copy(sent.method), self._client(task, sent)
+            method, client = copy.copy(self._methods[index]), self._client(task, sent)
             context = self._outside_step(method, "begin", client)
             if not isinstance(context, Mapping | None):
                 raise TypeError(f"{type(method).__name__}.begin must return a dict of tensors, or nothing")
@@ -154,7 +160,7 @@ class Lane:
             initial_weights=task.initial_weights,
             state=_map(torch.clone, sent.state),
             received=_map(torch.clone, sent.received),
-            free=step.free,
+            free=step.freezer.unfrozen if step.freezer else {},
             generator=step.generator,
             batches=task.batches,
             count_classes=task.class_counts,

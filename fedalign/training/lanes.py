@@ -9,7 +9,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedalign.seeding import seeded_globals
 from fedalign.training import streams
 from fedalign.training.graphs import EAGER_RUNS, CaptureError, disagreement
 from fedalign.training.lane import Lane, Task, Trained
@@ -20,8 +19,8 @@ MOST_LANES = 32
 # The rest is for replies, scoring, and the graphs of short batches.
 _MEMORY_SHARE = 0.5
 _BATCHES_BYTES = 64 << 20
-# Enough for two shapes of batch, as in an epoch of a whole one and a short one, to be captured.
-_TRIAL_STEPS = 2 * (EAGER_RUNS + 1)
+# Enough for a capture in each half of FedPNU, even where whole and short batches alternate.
+_TRIAL_STEPS = 4 * (EAGER_RUNS + 1)
 
 
 class Lanes:
@@ -80,7 +79,9 @@ class Lanes:
                 self._count = 1
                 break
             step.model.train().zero_grad()
-            self._lanes.append(Lane(step, streams.new_stream(step.device), self._example_inputs))
+            self._lanes.append(
+                Lane(step, streams.new_stream(step.device), self._example_inputs, is_first=not self._lanes)
+            )
             self._lanes[-1].graphs.enabled = self.captured
         return self._lanes[:count]
 
@@ -133,7 +134,7 @@ def _interleave(lanes: Sequence[Lane], tasks: Sequence[Task]) -> list[Trained]:
                 error.add_note(f"while client {task.client} trained in round {task.round}")
                 raise
 
-    with seeded_globals(0), torch.no_grad(), ExitStack() as sessions:
+    with torch.no_grad(), ExitStack() as sessions:
         for lane in lanes:
             sessions.enter_context(lane.stream.session())
         running = deque((lane, work(lane)) for lane in lanes)

@@ -3,17 +3,17 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct, load_object
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
 
 
 def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torch.optim.Optimizer:
@@ -48,6 +48,9 @@ class LocalOptimizer:
         self._moments = [torch.zeros_like(weight) for weight in weights if self.is_built_in]
         self._squares = [torch.zeros_like(weight) for weight in weights if is_adam]
         self._counts = [torch.zeros((), device=weight.device) for weight in weights if is_adam]
+        self._by_type: dict[torch.dtype, list[int]] = {}
+        for index, weight in enumerate(weights):
+            self._by_type.setdefault(weight.dtype, []).append(index)
         self._imported: torch.optim.Optimizer | None = None
 
     def clear(self) -> None:
@@ -64,40 +67,24 @@ class LocalOptimizer:
                 group["lr"] = float(lr)
             self._imported.step()
             return
-        gradients = {index: weight.grad for index, weight in enumerate(self._weights) if weight.grad is not None}
-
-        def stepped(tensors: Sequence[Tensor]) -> list[Tensor]:
-            return [tensors[index] for index in gradients]
-
         settings = self._settings
-        if settings.optimizer == "sgd":
-            sgd(
-                stepped(self._weights),
-                list(gradients.values()),
-                list(stepped(self._moments)) if settings.momentum else [None] * len(gradients),
-                fused=True,
-                weight_decay=settings.weight_decay,
-                momentum=settings.momentum,
-                lr=lr,
-                dampening=0.0,
-                nesterov=False,
-                maximize=False,
-            )
-        else:
-            adam(
-                stepped(self._weights),
-                list(gradients.values()),
-                stepped(self._moments),
-                stepped(self._squares),
-                [],
-                stepped(self._counts),
-                fused=True,
-                decoupled_weight_decay=settings.optimizer == "adamw",
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=lr,
-                weight_decay=settings.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+        options: dict[str, Any] = {"lr": lr, "weight_decay": settings.weight_decay, "maximize": False}
+        for indices in self._by_type.values():
+            stepped = [index for index in indices if self._weights[index].grad is not None]
+            if not stepped:
+                continue
+            weights, moments = ([tensors[index] for index in stepped] for tensors in (self._weights, self._moments))
+            gradients: list[Any] = [weight.grad for weight in weights]
+            if settings.optimizer == "sgd":
+                sgd: dict[str, Any] = {
+                    "momentum": settings.momentum,
+                    "dampening": 0.0,
+                    "nesterov": False,
+                    "is_first_step": False,
+                }
+                torch._fused_sgd_(weights, gradients, moments if settings.momentum else [], **options | sgd)
+            else:
+                squares, counts = ([tensors[index] for index in stepped] for tensors in (self._squares, self._counts))
+                torch._foreach_add_(counts, 1)
+                adam = torch._fused_adamw_ if settings.optimizer == "adamw" else torch._fused_adam_
+                adam(weights, gradients, moments, squares, [], counts, **options | _ADAM)

@@ -18,7 +18,9 @@ class Stream:
     """A lane's queue on `device`, and its own place in the global generators. This kind runs each call at once."""
 
     can_capture = False
+    # Whose the global generators are just now, and where they stood before any lane took them.
     _holder: "Stream | None" = None
+    _callers: Any = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._globals = device, GlobalGenerators(device)
@@ -26,10 +28,12 @@ class Stream:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Work queued inside follows the caller's, and is done on leaving. Enter it inside `seeded_globals`."""
+        """Work queued inside follows the caller's, and is done on leaving, when the global generators are put back."""
         try:
             yield
         finally:
+            if Stream._holder is not None:
+                self._globals.restore(Stream._callers)
             Stream._holder = None
 
     def select(self) -> None:
@@ -39,12 +43,14 @@ class Stream:
         """Start this lane's random draws afresh."""
         self._seed, self._saved = seed, None
         if Stream._holder is self:
-            Stream._holder = None
+            self._globals.seed(seed)
 
     def take_generators(self) -> None:
         """Make the global generators this lane's, for dropout and other code that takes none."""
         if (holder := Stream._holder) is not self:
-            if holder is not None:
+            if holder is None:
+                Stream._callers = self._globals.states()
+            else:
                 holder._saved = holder._globals.states()
             if self._saved is None:
                 self._globals.seed(self._seed)

@@ -10,15 +10,16 @@ import pytest
 from fedalign.engines.flower import quiet_environment
 from fedalign.runs.record import load_run
 from tests import toys
+from tests.methods.examples import paths
 from tests.processes import FEDALIGN, config_file, family, free_port, listening, rounds_logged, wait_until
 
 pytestmark = pytest.mark.runtime
 
-SMALL = toys.DEMANDING | {"rounds": 2, "eval.every": 0}
+SMALL = toys.DEMANDING | {"rounds": 2, "eval.every": 0} | paths("Shift", "Remembering")
 RAY_CLUSTER = """
 import sys, ray.cluster_utils
 cluster = ray.cluster_utils.Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-cluster.add_node(num_cpus=1)
+cluster.add_node(num_cpus=1, num_gpus=1)
 print("address", cluster.address, flush=True)
 sys.stdin.read()
 """
@@ -72,24 +73,31 @@ def test_the_flower_engine_survives_a_kill_and_leaves_nothing_behind(tmp_path, f
 def test_the_flower_engine_outlasts_a_dead_worker_and_passes_on_a_failure(tmp_path, flower):
     (tmp_path / "fault").write_text("die")
     flower.environment["TOY_FAULT"] = str(tmp_path / "fault")
-    settings = {"model.name": "tests.toys:Faulty", "engine.name": "flower", "client.lr": 1e38}
+    settings = {"model.name": "tests.toys:Faulty", "engine.name": "flower"} | paths("FailsInRoundTwo")
     status, output = flower.finish([*FEDALIGN, "run", config_file(tmp_path, settings), "--out", tmp_path / "run"])
     assert (tmp_path / "fault.taken").exists()
     assert status == 1
-    assert "diverged in round 1" in output
+    assert "in round 2" in output
+    assert 'examples.py", line' in output
+    assert load_run(tmp_path / "run").summary["rounds"] == 1
     wait_until(lambda: not flower.alive(), 5)
 
 
-def test_a_ray_cluster_whose_second_node_does_the_work(tmp_path, flower):
+def test_a_ray_cluster_whose_second_node_does_the_work_and_has_the_gpu(tmp_path, flower):
+    flower.environment |= {"TOY_CARDS": str(tmp_path / "cards"), "CUDA_VISIBLE_DEVICES": "99"}
+    settings = SMALL | paths("Shift", "NotesItsCards")
     cluster = flower.start([sys.executable, "-c", RAY_CLUSTER], stdin=-1)
     address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
     assert address.startswith("127.0.0.1:")
     flower.environment["RAY_ADDRESS"] = address
-    file = config_file(tmp_path, SMALL, {"engine.name": "flower"})
+    file = config_file(tmp_path, settings, {"engine.name": "flower", "engine.device": "auto", "engine.workers": "auto"})
     status, output = flower.finish([*FEDALIGN, "run", file, "--out", tmp_path / "run"])
     assert status == 0, output
     assert cluster.poll() is None
-    assert_same_as_embedded(tmp_path / "run", SMALL)
+    # Ray hands out the card that the node claims, though PyTorch finds none behind it.
+    assert (tmp_path / "cards").read_text() == "['99']"
+    assert load_run(tmp_path / "run").summary["hardware"]["device"] == "cpu"
+    assert_same_as_embedded(tmp_path / "run", settings)
 
 
 def test_a_superlink_with_two_supernodes(tmp_path, flower):

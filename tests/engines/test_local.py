@@ -1,8 +1,12 @@
 import psutil
 import pytest
 import torch
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
 
 import fedalign
+from fedalign.engines.worker import answer_all
+from fedalign.errors import RunError
 from tests import toys
 
 FAULTY = {"model.name": "tests.toys:Faulty", "engine.workers": 2, "strategy.name": "scaffold"}
@@ -45,6 +49,41 @@ def test_a_client_that_hangs_is_left_out(tmp_path, plant):
     first, *later = toys.run(tmp_path / "run", FAULTY, {"strategy.timeout": 4, "engine.lanes": 3}).metrics
     assert [line["clients"] for line in (first, *later)] == [3, 4, 4]
     assert "strategy.timeout" in first["rejected"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "engine", "told"),
+    [
+        ("raise", {"engine.workers": 2}, "ValueError: a fault in the model"),
+        ("raise", {"engine.workers": 0, "engine.lanes": 3}, "ValueError: a fault in the model"),
+        ("memory", {"engine.workers": 0}, "allocate"),
+    ],
+)
+def test_an_error_in_a_client_fails_the_run_with_its_traceback_and_loses_nothing(tmp_path, plant, fault, engine, told):
+    settings = FAULTY | engine
+    toys.run(tmp_path / "run", settings, {"rounds": 1})
+    plant(fault)
+    with pytest.raises(RunError, match=told) as caught:
+        toys.run(tmp_path / "run", settings, resume=True)
+    summary = fedalign.load_run(tmp_path / "run").summary
+    assert (summary["status"], summary["rounds"], summary["error"]) == ("failed", 1, str(caught.value))
+    assert "trained in round 2" in summary["error"].splitlines()[0]
+    assert "in _commit_fault" in summary["error"]
+    toys.assert_same(toys.run(tmp_path / "run", settings, resume=True), toys.run(tmp_path / "whole", settings))
+
+
+@pytest.mark.parametrize("code", [ErrorCode.NODE_UNAVAILABLE, ErrorCode.CLIENT_APP_CRASHED])
+def test_a_lost_node_is_tolerated_and_a_crashed_client_is_not(tmp_path, monkeypatch, code):
+    def lose_client_one(batch):
+        lost = batch[0].metadata.group_id == "1/1"
+        return [Message(Error(code, "gone"), reply_to=batch[0])] if lost else answer_all(batch)
+
+    monkeypatch.setattr("fedalign.engines.local.answer_all", lose_client_one)
+    if code == ErrorCode.NODE_UNAVAILABLE:
+        assert [line["clients"] for line in toys.run(tmp_path).metrics] == [3, 4, 4]
+    else:
+        with pytest.raises(RunError, match="a client failed: gone"):
+            toys.run(tmp_path)
 
 
 def test_bfloat16_stays_near_float32(tmp_path):

@@ -11,7 +11,8 @@ from fedalign.masks import Mask
 from fedalign.seeding import derive_seed, numpy_rng
 
 
-def plain_federation(config):
+def plain_federation(config, backward=None, rate=None):
+    """`backward(model, server, inputs, labels, counts)` sets the gradients; `rate(round)` is the learning rate."""
     experiment = Experiment(config)
     server = experiment.seeded_model()
     first = {name: weight.detach().clone() for name, weight in server.named_parameters()}
@@ -28,7 +29,9 @@ def plain_federation(config):
         models = []
         for client in cohort:
             models.append(copy.deepcopy(server))
-            train(models[-1], experiment, number, client, frozen, first, kept[client], everyones)
+            train(
+                models[-1], experiment, number, client, frozen, first, kept[client], everyones, server, backward, rate
+            )
         mean = weighted_mean([model.state_dict() for model in models], [sizes[client] for client in cohort])
         if correction == "feddyn":
             for name, state in weighted_mean(kept, shares).items():
@@ -44,7 +47,7 @@ def weighted_mean(states, weights):
     return {name: mean.float() if states[0][name].is_floating_point() else mean.round() for name, mean in means.items()}
 
 
-def train(model, experiment, number, client, frozen, first, own, everyones):
+def train(model, experiment, number, client, frozen, first, own, everyones, server, backward, rate):
     config, federation = experiment.config, experiment.federation
     local, strategy = config.client, config.strategy
     steps = local.steps or local.epochs * math.ceil(federation.client_sizes(0)[client] / local.batch_size)
@@ -56,18 +59,26 @@ def train(model, experiment, number, client, frozen, first, own, everyones):
     start = {name: weight.detach().clone() for name, weight in weights.items()}
     sums, counts = ({name: torch.zeros_like(weight) for name, weight in weights.items()} for _ in range(2))
     held = {name: mask & (strategy.name in ("fedpfn", "fedpnu")) for name, mask in frozen.items()}
-    optimizer = fresh_optimizer(model, local, number)
+    lr = rate(number) if rate else local.lr * local.lr_decay ** (number - 1)
+    optimizer = fresh_optimizer(model, local, lr)
 
     for step, (inputs, labels) in enumerate(batches):
         if strategy.name == "fedpnu" and step == math.ceil(steps / 2):
             held = {name: ~mask for name, mask in held.items()}
-            optimizer = fresh_optimizer(model, local, number)
+            optimizer = fresh_optimizer(model, local, lr)
         optimizer.zero_grad()
-        cross_entropy(model(inputs), labels).backward()
+        if backward:
+            backward(model, server, inputs, labels, torch.tensor(federation.class_counts(0)[client]))
+        else:
+            cross_entropy(model(inputs), labels).backward()
         for name, weight in weights.items():
             sums[name] += weight.grad * ~held[name]
             counts[name] += ~held[name]
             penalty(config, weight, start[name], first[name], own[name], everyones[name]).backward()
+        if local.clip:
+            norm = math.sqrt(sum(weight.grad[~held[name]].square().sum() for name, weight in weights.items()))
+            for weight in weights.values():
+                weight.grad *= min(1, local.clip / (norm + 1e-6))
         before = {name: weight.detach().clone() for name, weight in weights.items()}
         optimizer.step()
         for name, weight in weights.items():
@@ -80,8 +91,12 @@ def train(model, experiment, number, client, frozen, first, own, everyones):
             own[name] = own[name] - strategy.feddyn_alpha * (weight.detach() - start[name])
 
 
-def fresh_optimizer(model, local, number):
-    common = {"lr": local.lr * local.lr_decay ** (number - 1), "weight_decay": local.weight_decay}
+def fresh_optimizer(model, local, lr):
+    common = {"lr": lr, "weight_decay": local.weight_decay}
+    if local.optimizer == "torch.optim:RMSprop":
+        return torch.optim.RMSprop(model.parameters(), momentum=local.momentum, **common, **local.optimizer_args)
+    if local.optimizer == "adamw":
+        return torch.optim.AdamW(model.parameters(), **common)
     if local.optimizer == "adam":
         return torch.optim.Adam(model.parameters(), **common)
     return torch.optim.SGD(model.parameters(), momentum=local.momentum, **common)

@@ -1,8 +1,7 @@
 import torch
+from fedalign.clients.terms import Wasserstein
 from hypothesis import given
 from hypothesis import strategies as st
-
-from fedalign.clients.terms import Wasserstein
 
 
 def gradient_of(weight, initial):

@@ -1,0 +1,172 @@
+"""A CUDA card simulated on the CPU, so that fedalign's CUDA path runs where there is no card.
+
+A tensor is "on the card" when its storage is marked. As on a real one, mixing it with a host tensor raises, and so does
+a read-back where that is forbidden. Graphs are `RecordedGraph`s. It says nothing of speed, kernels or races.
+"""
+
+import importlib
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from tests.training.recorded_graph import RecordedGraph, tensors
+
+CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
+READ_BACKS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "equal", "allclose"}
+MAY_MIX = {"copy_", "_foreach_copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
+DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_")
+Generator = torch.Generator
+
+
+def on_card(tensor):
+    return getattr(tensor.untyped_storage(), "on_card", False)
+
+
+def mark(result):
+    for tensor in tensors(result):
+        tensor.untyped_storage().on_card = True
+    return result
+
+
+def is_card(value):
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+class Card(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.generators = Generator(), []
+        self.sync_mode, self.free_bytes = 0, 1 << 36
+        self.read_backs = self.values_read_back = self.captures = self.replays = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.__name__
+        if name in ("_parse_to", "device", "untyped_storage", "_set_grad_enabled"):
+            return func(*args, **kwargs)
+        if name in ("to", "cpu"):
+            return self._move(name, args[0], args[1:], dict(kwargs))
+        given = tensors((args, kwargs))
+        here = any(map(on_card, given))
+        if name == "__get__" and func.__self__.__name__ == "device":
+            return CARD if here else HOST
+        if here and name in ("numpy", "__array__"):
+            raise TypeError("can't convert a cuda tensor to numpy")
+        if here and name not in MAY_MIX and any(one.dim() and not on_card(one) for one in given):
+            raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+        if name == "__getitem__" and here and not on_card(args[0]):
+            raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
+        if here and name in READ_BACKS:
+            self._read_back(args[0])
+        if kwargs.get("device") is not None:
+            here, kwargs = is_card(kwargs["device"]), kwargs | {"device": HOST}
+        if kwargs.get("generator") is not None and here != (kwargs["generator"] in self.generators):
+            raise RuntimeError(f"{name}: the generator is on another device")
+        with self.drawing(self.generator) if here and name.startswith(DRAWS) else nullcontext():
+            result = func(*args, **kwargs)
+        return mark(result) if here and name not in ("copy_", "_foreach_copy_") else result
+
+    @contextmanager
+    def drawing(self, generator):
+        with torch._C.DisableTorchFunction():
+            host = torch.get_rng_state()
+            torch.set_rng_state(generator.get_state())
+        try:
+            yield
+        finally:
+            with torch._C.DisableTorchFunction():
+                generator.set_state(torch.get_rng_state())
+                torch.set_rng_state(host)
+
+    def _move(self, name, tensor, args, kwargs):
+        places = [one for one in (*args, kwargs.get("device")) if isinstance(one, str | torch.device | torch.Tensor)]
+        wanted = name == "to" and on_card(tensor)
+        for place in places:
+            wanted = on_card(place) if isinstance(place, torch.Tensor) else is_card(place)
+        if wanted != on_card(tensor) and not kwargs.get("non_blocking"):
+            self._read_back(tensor if on_card(tensor) else torch.empty(0))
+        args, kwargs = tree_map(lambda value: HOST if is_card(value) else value, (args, kwargs))
+        result = tensor.to(*args, **kwargs) if name == "to" else tensor
+        if wanted != on_card(tensor) and result is tensor:
+            result = tensor.clone()
+        return mark(result) if wanted else result
+
+    def _read_back(self, tensor):
+        if self.sync_mode:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        self.read_backs += 1
+        self.values_read_back += tensor.numel()
+
+
+def install(monkeypatch):
+    """Make `torch.cuda` answer for a simulated card. Enter the result to use it."""
+    card = Card()
+
+    def new_generator(device=HOST):
+        generator = Generator()
+        card.generators += [generator] * is_card(device)
+        return generator
+
+    def new_stream(device=None):
+        return SimpleNamespace(device=CARD, device_index=0, wait_stream=lambda other: None, synchronize=lambda: None)
+
+    class Graph:
+        def capture_begin(self, pool):
+            self._graph, self._generator = RecordedGraph(), card.generator
+            self._states = [(generator, generator.get_state()) for generator in card.generators]
+            self._graph.__enter__()
+
+        def capture_end(self):
+            self._graph.__exit__(None, None, None)
+            self._graph.undo()
+            for generator, state in self._states:
+                generator.set_state(state)
+            card.captures += 1
+
+        def replay(self):
+            card.replays += 1
+            with card.drawing(self._generator):
+                self._graph.replay()
+
+    default = SimpleNamespace(
+        graphsafe_get_state=lambda: card.generator, graphsafe_set_state=lambda one: setattr(card, "generator", one)
+    )
+    answers = {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "get_device_name": lambda device: "Simulated",
+        "is_tf32_supported": lambda: True,
+        "Stream": new_stream,
+        "current_stream": new_stream,
+        "set_stream": lambda stream: None,
+        "CUDAGraph": Graph,
+        "graph_pool_handle": lambda: (0, 1),
+        "default_generators": [default],
+        "get_rng_state": lambda device: card.generator.get_state(),
+        "set_rng_state": lambda state, device: card.generator.set_state(state),
+        "get_sync_debug_mode": lambda: card.sync_mode,
+        "set_sync_debug_mode": lambda mode: setattr(card, "sync_mode", mode),
+        "memory_reserved": lambda device: 0,
+        "mem_get_info": lambda device: (card.free_bytes, card.free_bytes),
+        "empty_cache": lambda: None,
+    }
+    # Loaded on first use, and their annotations name the classes that are about to be replaced.
+    for module in ("torch._dynamo", "fedalign.engines.launch", "fedalign.resets", "fedalign.diagnostics"):
+        importlib.import_module(module)
+    for name, answer in answers.items():
+        assert hasattr(torch.cuda, name)
+        monkeypatch.setattr(torch.cuda, name, answer)
+    monkeypatch.setattr(torch, "Generator", new_generator)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+    for switch in ("deterministic", "benchmark"):
+        monkeypatch.setattr(torch.backends.cudnn, switch, False)
+    clipping = torch.nn.utils.clip_grad
+    grouped = clipping._group_tensors_by_device_and_dtype
+    monkeypatch.setattr(
+        clipping,
+        "_group_tensors_by_device_and_dtype",
+        lambda lists: {(lists[0][0].device, kind): group for (_, kind), group in grouped(lists).items()},
+    )
+    return card

@@ -1,0 +1,217 @@
+"""The CUDA path. It runs on a simulated card everywhere, and on a real one too where there is one."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fedalign
+from fedalign.cli import main
+from fedalign.methods import LocalMethod, wasserstein
+from fedalign.training import lanes
+from tests import toys
+from tests.methods.examples import paths
+from tests.processes import config_file
+from tests.toys import assert_same
+from tests.training import simulated_card
+
+CUDA = {"engine.device": "cuda", "engine.workers": "auto", "rounds": 2, "client.epochs": 2}
+CONVNET = {"model.name": "tests.toys:normalised_convnet"}
+MEASURED = {"barrier.every": 2, "barrier.align": "weight", "barrier.pairs": 1, "barrier.to_global": 1}
+CASES = {
+    "demanding": toys.DEMANDING | MEASURED | {"data.augment": ["crop", "flip"], "strategy.aggregator": "fedavgm"},
+    "adamw": {"client.optimizer": "adamw", "client.lr": 0.003, "client.schedule": "cosine", "client.clip": 0.5}
+    | {"strategy.name": "fedpfn", "strategy.correction": "feddyn", "client.regularizer": "wasserstein"},
+    "stream": {"stream.name": "permuted", "stream.rounds_per_task": 1, "reset.name": "snr", "reset.every": 2}
+    | {"strategy.name": "fedprox", "client.regularizer": "l2-init", "diagnostics.every": 2, "model.dropout": 0.2},
+    "methods": CONVNET | paths("Sharpness", "CapturedShift", "Distil", "Remembering") | {"client.epochs": 1},
+    "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
+    "pruned": {"model.name": "tests.toys:Awkward", "client.regularizer": "l2", "client.independent_init": True}
+    | {"strategy.name": "fedpfn", "strategy.mask_every": 0, "strategy.prune": True, "rounds": 1},
+}
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    monkeypatch.setattr(wasserstein, "_sorts_in_numpy", lambda values: False)
+    with simulated_card.install(monkeypatch) as card:
+        yield card
+
+
+@pytest.fixture(params=["simulated", "real"])
+def card(request):
+    if request.param == "real" and not torch.cuda.is_available():
+        pytest.skip("needs cuda")
+    return request.getfixturevalue("simulated") if request.param == "simulated" else None
+
+
+def eagerly(monkeypatch, *arguments):
+    with monkeypatch.context() as patch:
+        patch.setattr(lanes.Lanes, "captured", False)
+        return toys.run(*arguments)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, monkeypatch, card, case):
+    captured = toys.run(tmp_path / "captured", CUDA, CASES[case])
+    used = captured.summary["hardware"]
+    assert (used["device"], used["captured"], used.get("eager_because")) == ("cuda", True, None)
+    assert used["lanes"] == captured.metrics[0]["clients"]
+    assert_same(captured, eagerly(monkeypatch, tmp_path / "eager", CUDA, CASES[case]))
+    if card:
+        assert card.replays > card.captures > 0
+        # Its arithmetic and its draws are the CPU's, but for a learning rate in single precision.
+        on_cpu = toys.run(tmp_path / "cpu", CUDA, CASES[case], {"engine.device": "cpu", "engine.workers": 0})
+        torch.testing.assert_close(toys.weights(captured), toys.weights(on_cpu), rtol=1e-3, atol=1e-4)
+
+
+def test_a_run_resumes_on_fewer_lanes_and_in_bfloat16(tmp_path, card):
+    settings = CUDA | toys.DEMANDING | {"engine.precision": "bfloat16" if card is None else "float32"}
+    toys.run(tmp_path / "resumed", settings, {"rounds": 1})
+    resumed = toys.run(tmp_path / "resumed", settings, {"engine.lanes": 1}, resume=True)
+    assert resumed.summary["hardware"]["lanes"] == 1
+    assert_same(resumed, toys.run(tmp_path / "whole", settings))
+
+
+def test_lanes_fit_the_free_memory_and_tf32_is_recorded(tmp_path, simulated):
+    simulated.free_bytes = 3 * lanes._BATCHES_BYTES
+    used = toys.run(tmp_path, CUDA, {"rounds": 1}).summary["hardware"]
+    assert (used["lanes"], used["gpus"], used["convolutions"]) == (2, ["Simulated"], "tf32")
+
+
+def test_no_step_waits_for_the_card_and_no_weights_leave_it(tmp_path, simulated, monkeypatch):
+    from fedalign.server.rounds import Server
+
+    play, counts = Server.play_round, []
+
+    def counted(*arguments):
+        before = simulated.read_backs, simulated.values_read_back
+        line = play(*arguments)
+        counts.append((simulated.read_backs - before[0], simulated.values_read_back - before[1]))
+        return line
+
+    monkeypatch.setattr(Server, "play_round", counted)
+    for steps in (2, 12):
+        result = toys.run(tmp_path / str(steps), CUDA, CONVNET, {"client.steps": steps, "strategy.name": "scaffold"})
+    assert counts[1] == counts[3]
+    assert counts[1][1] < result.summary["parameters"] / 2
+
+
+class Misbehaving(nn.Sequential):
+    def __init__(self, num_classes, fault):
+        super().__init__(nn.Flatten(), nn.Linear(36, num_classes))
+        self.fault, self.calls, self.offset = fault, 0, 0
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, images):
+        logits = super().forward(images)
+        if self.training and self.fault == "read-back":
+            return logits / max(1.0, logits.abs().max().item())
+        if self.training and self.fault == "host draw":
+            return logits * (1 + (random.random() < 0.01))
+        if self.training and self.fault == "counter":
+            self.calls += 1
+        if self.training and self.fault == "rebound buffer":
+            self.mean = 0.9 * self.mean + 0.1 * logits.detach().mean()
+        return logits
+
+
+class RebindsItsContext(LocalMethod):
+    capturable = True
+
+    def begin(self, client):
+        return {"weight": torch.ones(())}
+
+    def loss(self, step, loss):
+        step.context["weight"] = 0.9 * step.context["weight"]
+        return step.context["weight"] * loss
+
+
+class KeepsANumber(LocalMethod):
+    capturable = True
+
+    def begin(self, client):
+        self.weight = 1 + client.id / 10
+
+    def loss(self, step, loss):
+        return self.weight * loss
+
+
+class HidesANumber(LocalMethod):
+    capturable = True
+
+    def __init__(self):
+        self.hidden = {}
+
+    def begin(self, client):
+        self.hidden["weight"] = 1 + client.id / 10
+
+    def loss(self, step, loss):
+        return self.hidden["weight"] * loss
+
+
+def misbehaving(fault):
+    return {"model.name": f"{__name__}:Misbehaving", "model.args.fault": fault}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (misbehaving("read-back"), "synchronizing"),
+        (misbehaving("host draw"), "random numbers on the host"),
+        (misbehaving("counter"), "Python number calls"),
+        (misbehaving("rebound buffer"), "mean is assigned"),
+        ({"local.name": f"{__name__}:RebindsItsContext"}, "context ['weight'] is assigned"),
+        ({"local.name": f"{__name__}:KeepsANumber"}, "KeepsANumber.weight is assigned"),
+        ({"local.name": f"{__name__}:HidesANumber"}, "differs from an eager one's"),
+        (paths("Shift"), "Shift does not set capturable"),
+        ({"client.optimizer": "torch.optim:RMSprop", "client.lr": 1e-3}, "optimiser given by path"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_step_that_cannot_be_captured_says_why_once_and_runs_eagerly(
+    tmp_path, monkeypatch, caplog, card, settings, reason
+):
+    result = toys.run(tmp_path / "a", CUDA, settings)
+    assert reason in result.summary["hardware"]["eager_because"]
+    assert result.summary["hardware"]["captured"] is False
+    assert [reason in record.message for record in caplog.records] == [True]
+    assert_same(result, eagerly(monkeypatch, tmp_path / "b", CUDA, settings))
+
+
+def test_a_capture_that_fails_late_loses_nothing(tmp_path, monkeypatch, simulated):
+    end = torch.cuda.CUDAGraph.capture_end
+
+    def run_out_of_memory(graph):
+        end(graph)
+        if simulated.captures == 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", run_out_of_memory)
+    result = toys.run(tmp_path / "a", CUDA, CONVNET)
+    assert result.summary["hardware"]["eager_because"] == "CUDA out of memory"
+    assert_same(result, eagerly(monkeypatch, tmp_path / "b", CUDA, CONVNET))
+
+
+def test_the_file_commands_run_on_the_card(tmp_path, monkeypatch, caplog, card):
+    on_cpu = toys.run(tmp_path / "run", CONVNET, {"output.keep_clients": True, "rounds": 1})
+    models = [str(on_cpu.path / f"clients/client-{client}.safetensors") for client in range(2)]
+    config = str(config_file(tmp_path, CONVNET, {"rounds": 2, "client.batch_size": 30, "client.clip": 1.0}))
+
+    def made(device, command, *options):
+        out = tmp_path / f"{command}-{device}"
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(
+                [command, *models, *options, "--config", config, "--set", f"engine.device={device}", "--out", str(out)]
+            )
+        return None if out.is_dir() else fedalign.fusion.load_checkpoint(out, toys.normalised_convnet(3))
+
+    made("cuda", "barrier", "--align", "activation", "--repair")
+    fuse = "fuse", "--align", "weight", "--repair"
+    torch.testing.assert_close(made("cuda", *fuse), made("cpu", *fuse), rtol=1e-3, atol=1e-4)
+    star = made("cuda", "star")
+    assert not caplog.records
+    if card:
+        assert card.replays > 8
+        torch.testing.assert_close(star, made("cpu", "star"), rtol=1e-3, atol=1e-4)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from fedalign.errors import InputError
+from tests import toys
+from tests.strategies.plain_loop import plain_federation
+
+STEP_LR = {"client.schedule": "torch.optim.lr_scheduler:StepLR", "client.schedule_args": {"step_size": 2, "gamma": 0.5}}
+
+
+def inverse(number, rounds, power=1):
+    return number**-power
+
+
+def linear(number, rounds):
+    return 1 - number / rounds - 0.1
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"client.schedule": "cosine", "rounds": 3}, [0.05, 0.0375, 0.0125]),
+        ({"client.schedule": "cosine", "client.warmup_rounds": 1}, [0.025, 0.05, 0.0375, 0.0125]),
+        ({"client.lr_decay": 0.5, "client.warmup_rounds": 4, "rounds": 6}, [0.01, 0.02, 0.03, 0.04, 0.05, 0.025]),
+        (STEP_LR, [0.05, 0.05, 0.025, 0.025]),
+        ({"client.schedule": f"{__name__}:inverse", "client.schedule_args.power": 2, "rounds": 2}, [0.05, 0.0125]),
+    ],
+)
+def test_clients_train_at_the_rates_worked_out_on_paper(tmp_path, settings, rates):
+    result = toys.run(tmp_path, {"rounds": 4, "client.lr": 0.05}, settings)
+    assert [line["lr"] for line in result.metrics] == pytest.approx(rates)
+    expected = plain_federation(result.config, rate=lambda number: rates[number - 1])
+    torch.testing.assert_close(toys.weights(result), dict(expected), rtol=1e-4, atol=2e-5)
+
+
+def test_a_run_extends_unless_its_length_shaped_its_rates(tmp_path):
+    toys.run(tmp_path / "a", STEP_LR)
+    extended = toys.run(tmp_path / "a", STEP_LR, {"rounds": 5}, resume=True)
+    toys.assert_same(extended, toys.run(tmp_path / "b", STEP_LR, {"rounds": 5}))
+    toys.run(tmp_path / "c", {"client.schedule": "cosine"})
+    with pytest.raises(InputError, match="spread over 3 rounds"):
+        toys.run(tmp_path / "c", {"client.schedule": "cosine", "rounds": 5}, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"client.schedule": "torch.optim.lr_scheduler:StepLR"}, "cannot make StepLR.*step_size"),
+        ({"client.schedule": "torch.optim.lr_scheduler:ReduceLROnPlateau"}, "round 2, failed.*metrics"),
+        ({"client.schedule": f"{__name__}:linear", "rounds": 2}, "gives the learning rate -"),
+        ({"client.optimizer": "torch.optim:RMSprop", "client.optimizer_args.betas": 1}, "cannot make RMSprop.*betas"),
+        ({"client.optimizer": "torch.optim:SGD", "client.optimizer_args.lr": 1}, "set client.lr"),
+        ({"client.optimizer": "tests.toys:blobs"}, "client.optimizer: cannot make blobs"),
+    ],
+)
+def test_a_schedule_or_optimiser_that_cannot_work_is_refused_before_training(tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        toys.run(tmp_path / "run", settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"client.optimizer_args.nesterov": True}, "client.optimizer_args .* does nothing for 'sgd'"),
+        ({"client.optimizer": "torch.optim:Adagrad", "client.momentum": 0.5}, "client.momentum does nothing"),
+        ({"local.args.tau": 2}, "local.args .* does nothing"),
+    ],
+)
+def test_an_argument_that_nothing_takes_is_named(tmp_path, settings, message):
+    with pytest.warns(UserWarning, match=message):
+        toys.run(tmp_path, settings, {"rounds": 1})
+
+
+class Assigning(torch.optim.Optimizer):
+    """Plain SGD in the old style, which moves each weight to new memory."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data = weight.data - group["lr"] * weight.grad
+
+
+def test_a_mask_holds_under_an_optimiser_that_moves_the_weights(tmp_path):
+    plain = {"strategy.name": "fedpnu", "client.momentum": 0, "client.weight_decay": 0}
+    theirs = toys.run(tmp_path / "a", plain, {"client.optimizer": f"{__name__}:Assigning"})
+    torch.testing.assert_close(toys.weights(theirs), toys.weights(toys.run(tmp_path / "b", plain)))

@@ -37,7 +37,8 @@ class Command:
         config, out, log = folder / "experiment.toml", folder / "run", folder / "output.log"
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in (_BASE | settings).items()]
         config.write_text("".join(lines), encoding="utf-8")
-        return cls(start([*FEDALIGN, "run", str(config), "--out", str(out)], log, OFFLINE), out, log)
+        command = [*FEDALIGN, "run", str(config), "--out", str(out)]
+        return cls(start(command, log, OFFLINE, settings.get("engine.device", "cpu")), out, log)
 
     def finished(self) -> bool:
         if status := self.process.poll():
@@ -63,6 +64,7 @@ def measure(settings: dict[str, Any], folder: Path, *, core_share: float = 0.02)
         "wall_seconds": wall,
         "peak_bytes": peak,
         "replies": [line["clients"] for line in metrics],
+        "hardware": summary["hardware"],
         "model_file": str(command.out / "model.safetensors"),
     }
 

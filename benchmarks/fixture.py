@@ -1,5 +1,6 @@
 """The files that every tool starts from, and the check that it trained."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -17,7 +18,7 @@ TEST_EXAMPLES = 500
 
 
 class Fixture:
-    def __init__(self, folder: Path, examples: int, *, tuned_peers: bool) -> None:
+    def __init__(self, folder: Path, examples: int, models: Iterable[str], *, tuned_peers: bool) -> None:
         self.folder, self.tuned_peers = folder, tuned_peers
         # This also fills fedalign's cache, so no tool decodes data while it is timed.
         data = load_data(DataSettings(name="cifar10", train_size=examples))
@@ -28,7 +29,7 @@ class Fixture:
         torch.save((images[order].contiguous(), labels[order]), self.data_file)
         self._test = next(data.batches("test", TEST_EXAMPLES, limit=TEST_EXAMPLES))
         self._initial_loss = {}
-        for name in ("cnn", "mlp"):
+        for name in models:
             state = _initial_state(name)
             torch.save(state, self.initial_file(name))
             self._initial_loss[name] = self._score(name, state)[0]
@@ -57,8 +58,8 @@ class Fixture:
 def flops_per_example(model: str) -> int:
     """Of the convolutions and matrix products in one forward and backward pass."""
     with FlopCounterMode(display=False) as counter:
-        make_model(model)(torch.zeros(1, 3, 32, 32)).sum().backward()
-    return counter.get_total_flops()
+        make_model(model)(torch.zeros(2, 3, 32, 32)).sum().backward()
+    return counter.get_total_flops() // 2
 
 
 def _initial_state(name: str) -> dict[str, Tensor]:
@@ -68,8 +69,9 @@ def _initial_state(name: str) -> dict[str, Tensor]:
     """
     torch.manual_seed(0)
     model = make_model(name)
-    for layer in model.children():
-        nn.init.kaiming_normal_(layer.weight)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
     for parameter in model.head.parameters():
         nn.init.zeros_(parameter)
     return model.state_dict()

@@ -35,12 +35,15 @@ def free_ports(count: int) -> list[int]:
     return ports
 
 
-def start(command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
-    """Run on the CPU, with this interpreter's programs first on PATH and none of the caller's tuning."""
+def start(
+    command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None, device: str = "cpu"
+) -> subprocess.Popen[bytes]:
+    """Run on the CPU or on one card, with this interpreter's programs first on PATH and none of the caller's tuning."""
     tuning = ("OMP_", "MKL_", "FLWR_", "RAY_", "PFL_", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    environment |= {"CUDA_VISIBLE_DEVICES": "", **(variables or {})}
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if device == "cuda" else ""
+    environment |= {"CUDA_VISIBLE_DEVICES": card, **(variables or {})}
     with log.open("ab") as output:
         return subprocess.Popen(
             command, env=environment, cwd=REPOSITORY, stdin=subprocess.DEVNULL, stdout=output, stderr=output

@@ -1,7 +1,10 @@
 """Time fedalign, a stock Flower app and Apple's pfl on the same work, and print Markdown tables.
 
 The work: all of CIFAR-10 (from $FEDALIGN_DATA) in equal IID shares, FedAvg from one set of initial weights, one local
-epoch of SGD with momentum and weight decay, float32 on the CPU, with no augmentation and no evaluation.
+epoch of SGD with momentum and weight decay, float32, with no augmentation and no evaluation.
+
+Where there is a CUDA card it is used, with the ResNets added, bfloat16 beside float32, and pfl as the peer, its data
+already on the card. Flower and the overheads are measured on CPUs only.
 
 What is timed: every run is a fresh start of one tool on one workload, with nothing else running. Its first round is a
 warm-up, which the peers cut to one step a client. The rounds after it are whole, and are timed on the tool's server
@@ -30,7 +33,7 @@ from benchmarks.processes import ToolError, cores
 from benchmarks.results import new_results, progress, record_failure, save
 from benchmarks.speed_report import TOOLS, render, seconds_per_round
 from benchmarks.tools import measure
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS, Workload
 from fedalign.errors import InputError
 
 PFL_MODES = {"pfl-single", "pfl-per-core"}
@@ -41,10 +44,12 @@ def parse_options() -> argparse.Namespace:
         "python -m benchmarks.speed", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--tools", nargs="*", choices=TOOLS, default=list(TOOLS), help="name none to measure only the overheads")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but on a CPU not the ResNets")
+    add("--tools", nargs="*", choices=TOOLS, help="name none to measure only the overheads")
+    add("--pfl-processes", type=int, help="for pfl-per-core (default: one a core, or 5 on a card)")
     add("--repeats", type=int, default=3, help="runs of each tool on each workload (default: 3)")
-    add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp)")
+    add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp; 5 on a card)")
     add("--turns", type=int, default=8, help="timed rounds of each overhead variant; 0 skips them (default: 8)")
     add("--drop-slower-pfl", action="store_true", help="repeat only pfl's faster process mode on each workload")
     add("--one-start", nargs="+", choices=("fedalign", "flower"), default=[], help="run all repeats inside one start")
@@ -52,6 +57,15 @@ def parse_options() -> argparse.Namespace:
     add("--toy", action="store_true", help="shrink the workloads to 640 images, to try the harness")
     add("--json", type=Path, default=Path("runs/benchmarks/speed.json"), help="raw results (default: %(default)s)")
     options = parser.parse_args()
+    on_card = options.device == "cuda"
+    options.workloads = options.workloads or (list(WORKLOADS) if on_card else CPU_WORKLOADS)
+    if options.tools is None:
+        options.tools = [tool for tool in TOOLS if tool != ("flower" if on_card else "fedalign-bfloat16")]
+    options.pfl_processes = options.pfl_processes or (5 if on_card else cores())
+    if on_card:
+        options.rounds, options.turns = options.rounds or 5, 0
+        if not torch.cuda.is_available() or "flower" in options.tools:
+            parser.error("--device cuda needs a CUDA card, and does not run the flower tool")
     if options.repeats < 1 or (options.rounds is not None and options.rounds < 1):
         parser.error("--repeats and --rounds must be at least 1")
     if options.turns != 0 and options.turns < 2:
@@ -103,7 +117,7 @@ def run_tool(tool: str, workload: Workload, repeats: list[int], fixture: Fixture
     except ToolError as error:
         record_failure(results, what, error)
         return
-    progress(f"{what}: {seconds_per_round(run):.2f} s a round, {run['wall_seconds']:.0f} s in all")
+    progress(f"{what}: {seconds_per_round(run):.3g} s a round, {run['wall_seconds']:.0f} s in all")
     first, *timed = run["round_seconds"]
     for index, repeat in enumerate(repeats):
         own = {"repeat": repeat, "round_seconds": [first, *timed[index * count : (index + 1) * count]]}
@@ -126,8 +140,10 @@ def compare_variants(
 def main() -> int:
     options = parse_options()
     workloads = [each.toy() if options.toy else each for each in WORKLOADS.values() if each.name in options.workloads]
-    workloads = [replace(each, timed_rounds=options.rounds or each.timed_rounds) for each in workloads]
+    placed = {"device": options.device, "pfl_processes": options.pfl_processes}
+    workloads = [replace(each, timed_rounds=options.rounds or each.timed_rounds, **placed) for each in workloads]
     results = new_results("benchmarks.speed") | {
+        **placed,
         "toy": options.toy,
         "tuned_peers": options.tuned_peers,
         "one_start": options.one_start,
@@ -141,7 +157,8 @@ def main() -> int:
     }
     with tempfile.TemporaryDirectory() as folder:
         try:
-            fixture = Fixture(Path(folder), workloads[0].examples, tuned_peers=options.tuned_peers)
+            models = {each.model for each in workloads}
+            fixture = Fixture(Path(folder), workloads[0].examples, models, tuned_peers=options.tuned_peers)
         except InputError as error:
             progress(f"error: {error}")
             return 2

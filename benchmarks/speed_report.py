@@ -5,11 +5,13 @@ from statistics import fmean, median, quantiles
 from typing import Any
 
 from benchmarks.results import heading, markdown_table
+from benchmarks.workloads import GPU_AIMS
 
 TOOLS = {
     "fedalign": "fedalign",
+    "fedalign-bfloat16": "fedalign, bfloat16",
     "flower": "Stock Flower",
-    "pfl-per-core": "pfl, a process per core",
+    "pfl-per-core": "pfl, {pfl_processes} processes",
     "pfl-single": "pfl, one process",
 }
 _SPEED_HEADER = (
@@ -47,7 +49,7 @@ def seconds_per_round(run: dict[str, Any]) -> float:
 def render(results: dict[str, Any]) -> str:
     parts = [
         heading(results),
-        f"Matrix-multiply peak (float32, all cores, the best seen): {max(results['peak_flops']) / 1e9:.0f} GFLOP/s. "
+        f"Matrix-multiply peak (float32, the CPUs, the best seen): {max(results['peak_flops']) / 1e9:.0f} GFLOP/s. "
         f"`fedalign --help`: {median(results['help_seconds']):.2f} s.",
     ]
     if results["toy"]:
@@ -56,7 +58,9 @@ def render(results: dict[str, Any]) -> str:
         rounds = ", ".join(f"{name}: {workload['timed_rounds']}" for name, workload in results["workloads"].items())
         notes = _SPEED_NOTES.format(rounds=rounds, peers=_TUNED_PEERS if results["tuned_peers"] else _STOCK_PEERS)
         notes += "".join(_ONE_START.format(tool=TOOLS[tool]) for tool in results["one_start"])
-        parts += [markdown_table(_SPEED_HEADER, _speed_rows(results)), notes]
+        on_card = results["device"] == "cuda"
+        header = ["Aim on an H100" if on_card and title == "Share of peak" else title for title in _SPEED_HEADER]
+        parts += [markdown_table(header, _speed_rows(results)), notes]
     if results["overheads"]:
         parts += [markdown_table(_OVERHEAD_HEADER, _overhead_rows(results)), _OVERHEAD_NOTES]
     return "\n\n".join(parts)
@@ -73,17 +77,27 @@ def _speed_rows(results: dict[str, Any]) -> Iterator[list[str]]:
             typical = median(seconds)
             if tool == "fedalign":
                 ours = typical
+            share = workload["flops_per_round"] / typical / max(results["peak_flops"])
+            aim = str(GPU_AIMS.get(tool, {}).get(name, ""))
             yield [
                 name,
-                label,
+                label.format(**results) + _how_it_ran(runs[0]),
                 str(len(runs)),
-                f"{typical:.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
+                f"{typical:#.3g} ({min(seconds):#.3g} to {max(seconds):#.3g})",
                 f"{typical / ours:.2f}×" if ours else "",
-                f"{workload['flops_per_round'] / typical / max(results['peak_flops']):.0%}",
+                aim if results["device"] == "cuda" else f"{share:.0%}",
                 f"{median(run['startup_seconds'] for run in runs):.1f}",
                 f"{median(run['peak_bytes'] for run in runs) / 1e9:.2f}",
                 f"{runs[0]['initial_loss']:.2f} → {median(run['loss'] for run in runs):.2f}",
             ]
+
+
+def _how_it_ran(run: dict[str, Any]) -> str:
+    used = run.get("hardware", {})
+    if used.get("device") != "cuda":
+        return ""
+    how = f"{used['lanes']} captured lanes" if used["captured"] else f"**eager: {used['eager_because']}**"
+    return f" ({', '.join(used['gpus'])}; {how}; convolutions in {used['convolutions']})"
 
 
 def _overhead_rows(results: dict[str, Any]) -> Iterator[list[str]]:

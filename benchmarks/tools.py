@@ -22,8 +22,9 @@ Processes = list[subprocess.Popen[bytes]]
 
 def measure(tool: str, workload: Workload, fixture: Fixture, folder: Path) -> dict[str, Any]:
     """`round_seconds` in the result begins with the first round, which is never reported."""
-    if tool == "fedalign":
-        result = command.measure(fedalign_settings(workload, fixture), folder)
+    if tool.startswith("fedalign"):
+        precision = {"engine.precision": tool.partition("-")[2] or "float32"}
+        result = command.measure(fedalign_settings(workload, fixture) | precision, folder)
         check_every_round("replies", result["replies"][1:], workload.per_round, workload.timed_rounds)
     else:
         result = _measure_peer(_PEERS[tool], workload, fixture, folder)
@@ -42,6 +43,7 @@ def fedalign_settings(workload: Workload, fixture: Fixture) -> dict[str, Any]:
         "model.init": str(fixture.initial_file(workload.model)),
         "strategy.fraction": workload.per_round / workload.clients,
         "client.batch_size": workload.batch_size,
+        "engine.device": workload.device,
     } | {f"client.{key}": value for key, value in OPTIMIZER.items()}
 
 
@@ -61,6 +63,7 @@ def _measure_peer(
         workload.batch_size,
         workload.timed_rounds,
         **OPTIMIZER,
+        device=workload.device,
         tuned=fixture.tuned_peers,
         data_file=str(fixture.data_file),
         initial_file=str(fixture.initial_file(workload.model)),
@@ -118,15 +121,15 @@ def _launch_flower(workload: Workload, job_file: Path, log: Path) -> Processes:
 
 
 def _launch_pfl(workload: Workload, job_file: Path, log: Path, *, per_core: bool) -> Processes:
-    program = [sys.executable, "-m", "benchmarks.peers.stock.pfl_app", str(job_file)]
+    program = [sys.executable, "-m", "benchmarks.peers.stock.pfl_main", str(job_file)]
     # pfl cannot run with a process that has no client.
-    count = min(cores(), workload.per_round) if per_core else 1
-    variables = {"OMP_NUM_THREADS": str(cores() // count)}
+    count = min(workload.pfl_processes, workload.per_round) if per_core else 1
+    variables = {"OMP_NUM_THREADS": str(max(1, cores() // count))}
     if count == 1:
-        return [start(program, log, variables)]
+        return [start(program, log, variables, workload.device)]
     addresses = ",".join(f"127.0.0.1:{port}" for port in free_ports(count))
     variables |= {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": "lo"}
-    return [start(program, log, variables | {"PFL_WORKER_RANK": str(rank)}) for rank in range(count)]
+    return [start(program, log, variables | {"PFL_WORKER_RANK": str(rank)}, workload.device) for rank in range(count)]
 
 
 _PEERS = {

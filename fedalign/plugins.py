@@ -128,7 +128,7 @@ def _digest(tree: ast.AST) -> str:
 
 def _sources(found: object) -> Iterator[str]:
     """A notebook keeps the source of functions, but not of classes."""
-    classes = [kind for kind in getattr(found, "__mro__", []) if kind.__module__ == "__main__"]
+    classes = [kind for kind in getattr(found, "__mro__", []) if kind.__module__ in ("__main__", "__mp_main__")]
     for part in (found, *(member for kind in classes for member in vars(kind).values() if inspect.isfunction(member))):
         with suppress(OSError, TypeError):
             yield inspect.getsource(part)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from flwr.app import Context, RecordDict
 
+import fedalign
 from fedalign.cli import main
 from fedalign.runs.record import load_run
 from tests.strategies.test_own_apps import ShufflingGrid
@@ -43,7 +44,19 @@ def test_each_extension_runs_and_changes_the_model(page, tmp_path):
     commands = [["run", "quickstart"], *page("extending.md")]
     for index, command in enumerate(commands):
         succeed([*command, "--out", str(index)])
-    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 5
+    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 7
+
+
+def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_path):
+    models = []
+    for index, command in enumerate([["run", "quickstart"], *page("local-methods.md")]):
+        succeed([*command, "--out", str(index)])
+        alone = load_run(tmp_path / str(index))
+        fedalign.run(alone.path, {"rounds": 1, "engine.workers": 2}, out=f"{index}-resumed")
+        resumed = fedalign.run(alone.path, {"engine.lanes": 3}, out=f"{index}-resumed", resume=True)
+        assert resumed.model_path.read_bytes() == alone.model_path.read_bytes()
+        models.append(alone.model_path.read_bytes())
+    assert len(set(models)) == 3
 
 
 def test_the_tutorial_ends_in_a_table(page, tmp_path):

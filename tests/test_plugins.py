@@ -10,6 +10,7 @@ from fedalign.comparison import compare
 from fedalign.errors import InputError, RunError
 from fedalign.plugins import plugin_digests
 from tests import toys
+from tests.processes import family
 
 METHOD = """
 from fedalign.methods import LocalMethod
@@ -134,3 +135,28 @@ def test_of_a_script_only_the_named_object_counts(monkeypatch):
         monkeypatch.setattr(sys.modules["__main__"], "model", model, raising=False)
         digests.append(plugin_digests(config)["__main__:model"])
     assert digests[0] == digests[2] != digests[1]
+
+
+SCRIPT = """
+from fedalign.comparison import compare, schedule
+from fedalign.methods import LocalMethod
+from tests import toys
+
+
+class Idle(LocalMethod):
+    def loss(self, step, loss):
+        return 0 * loss
+
+
+if __name__ == "__main__":
+    schedule._can_fork = lambda has_gpu: False
+    config = toys.config({"local.name": "__main__:Idle", "client.weight_decay": 0, "engine.workers": 1, "rounds": 1})
+    print("moved", compare(config, seeds=1, out="out").arms[0].runs[0].metrics[0]["update_norm"])
+"""
+
+
+def test_a_method_in_the_script_itself_reaches_a_comparisons_fresh_worker(tmp_path):
+    (tmp_path / "study.py").write_text(SCRIPT)
+    with family() as members:
+        _, output = members.finish([sys.executable, "study.py"], cwd=tmp_path)
+    assert "moved 0.0\n" in output

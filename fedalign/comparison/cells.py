@@ -1,7 +1,9 @@
 """Train one cell in a worker process, which stays warm for the next."""
 
 import signal
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
+from multiprocessing.spawn import import_main_path
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -24,6 +26,7 @@ class Job:
     cores: int
     plugins: dict[str, str] | None = None
     """The digests of the user's code as the comparison began."""
+    script: str | None = field(default_factory=lambda: getattr(sys.modules["__main__"], "__file__", None))
 
 
 def train_on(job: Job, worker: "WorkerProcess") -> str | None:
@@ -45,6 +48,9 @@ def _train(job: Job) -> str | None:
     signal.signal(signal.SIGTERM, _interrupt_once)
     keep_loaded_plugins()
     try:
+        if job.script and any(name.startswith("__main__:") for name in job.plugins or ()):
+            # It does nothing in a forked worker, which has the script already.
+            import_main_path(job.script)
         if job.plugins and (changed := changed_plugins(job.plugins, plugin_digests(job.config))):
             return f"the code of {changed} was edited during the comparison"
         run(job.config, out=job.path, resume=True)

@@ -20,7 +20,7 @@ def train(message: Message, context: Context) -> Message:
     model = make_model(job.model, job.tuned)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     optimizer = make_optimizer(model.parameters(), job.lr, job=job)
-    images, labels = training_set(job.data_file)
+    images, labels = training_set(job.data_file, job.device)
     warm_up = message.content["config"]["server-round"] == 1
     share = shuffled_share(job, int(context.node_config["partition-id"]), warm_up=warm_up)
     # Indexing whole batches is faster than the DataLoader that most apps use.

@@ -1,8 +1,7 @@
-"""One pfl process: `python -m benchmarks.peers.stock.pfl_app JOB.json`. pfl reads its rank from the environment."""
+"""FedAvg in Apple's pfl."""
 
 import functools
 import os
-import sys
 import time
 
 import numpy as np
@@ -50,6 +49,8 @@ class Clock(TrainingProcessCallback):
     def after_central_iteration(
         self, aggregate_metrics: Metrics, model: PyTorchModel, *, central_iteration: int
     ) -> tuple[bool, Metrics]:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.marks.append(time.time())
         self.examples.append(round(aggregate_metrics[get_num_datapoints_weight_name(Population.TRAIN)].weighted_value))
         return False, Metrics()
@@ -57,7 +58,7 @@ class Clock(TrainingProcessCallback):
 
 def main(job: Job) -> None:
     np.random.seed(0)  # Every process must draw the same cohorts.
-    images, labels = training_set(job.data_file)
+    images, labels = training_set(job.data_file, job.device)
     clock = Clock()
 
     def client_data(client: int) -> Dataset:
@@ -78,7 +79,3 @@ def main(job: Job) -> None:
     )
     if os.environ.get("PFL_WORKER_RANK", "0") == "0":
         write_result(job, module.network.state_dict(), clock.marks, clock.examples)
-
-
-if __name__ == "__main__":
-    main(Job.read(sys.argv[1]))

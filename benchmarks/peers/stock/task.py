@@ -24,6 +24,7 @@ class Job:
     lr: float
     momentum: float
     weight_decay: float
+    device: str
     tuned: bool
     data_file: str
     initial_file: str
@@ -67,6 +68,13 @@ class MLP(nn.Module):
 def make_model(name: str, tuned: bool = False) -> nn.Module:
     if name == "mlp":
         return MLP()
+    if name != "cnn":
+        # fedalign's ResNets are the usual ones, with no tricks to leave out.
+        from fedalign import load_config
+        from fedalign.models import build_model
+
+        model = build_model(load_config({"model.name": name}).model, (3, 32, 32), 10)
+        return model.to(memory_format=torch.channels_last) if tuned else model
     return CNN(pool_first=True).to(memory_format=torch.channels_last) if tuned else CNN()
 
 
@@ -81,23 +89,23 @@ def make_optimizer(parameters: Iterable[Tensor], lr: float, *, job: Job) -> torc
 
 
 @functools.cache
-def training_set(path: str) -> tuple[Tensor, Tensor]:
-    """Normalised float32 images and their labels. Processes share one mapping of the file."""
+def training_set(path: str, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    """Normalised float32 images and their labels. On a CPU, processes share one mapping of the file."""
     images, labels = torch.load(path, weights_only=True, mmap=True)
     images.sum()  # Touch every page now, so that no timed round has to.
-    return images, labels
+    return images.to(device), labels.to(device)
 
 
 def shuffled_share(job: Job, client: int, *, warm_up: bool) -> Tensor:
     """The indices of a client's examples, in a new order."""
-    size = len(training_set(job.data_file)[1]) // job.clients
+    size = len(training_set(job.data_file, job.device)[1]) // job.clients
     indices = client * size + torch.randperm(size)
     return indices[: WARM_UP_STEPS * job.batch_size] if warm_up else indices
 
 
 def write_result(job: Job, state: dict[str, Tensor], marks: list[float], examples: list[int]) -> None:
     """`marks` are the Unix times of the first round's start and of every round's end; `examples` are per round."""
-    torch.save(state, job.model_file)
+    torch.save({name: tensor.cpu() for name, tensor in state.items()}, job.model_file)
     seconds = [end - start for start, end in pairwise(marks)]
     # The harness ends the run once this file exists, so it must appear whole.
     draft = Path(job.result_file).with_suffix(".draft")

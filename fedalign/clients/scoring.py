@@ -1,5 +1,6 @@
 """The measurements that the server hands out to nodes, so that they run in parallel."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from fedalign import fusion
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import Passes
 from fedalign.fusion import Score
+from fedalign.fusion.calibration import calibration_span, raw_and_calibrated_scores
 from fedalign.hardware import true_float32
 from fedalign.messages import EXAMPLES, State
 from fedalign.seeding import derive_seed
@@ -16,9 +18,14 @@ from fedalign.seeding import derive_seed
 @true_float32()
 def barrier_score(bench: Workbench, task: int) -> Score:
     """Score the model on `bench`, in `task`, the way that every point of a path is scored."""
-    if fusion.has_batchnorm(bench.model):
-        fusion.reestimate_batchnorm(bench.model, _calibration(bench, task))
-    return fusion.score(bench.model, _barrier_examples(bench, task))
+    return _barrier_scores(bench, task, calibrated=False)[0]
+
+
+@true_float32()
+def own_metrics(bench: Workbench, task: int) -> dict[str, float]:
+    """What a client reports on a barrier round: the raw and calibrated scores of the model on `bench`, in `task`."""
+    scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
+    return {f"{name}_{key}": getattr(score, key) for name, score in scores if score for key in ("loss", "accuracy")}
 
 
 @true_float32()
@@ -33,7 +40,8 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
             return _as_dict(fusion.score(bench.model, batches))
         case "barrier-score":
-            return _as_dict(barrier_score(bench, task))
+            raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
+            return _as_dict(raw) | ({"calibrated": _as_dict(calibrated)} if calibrated else {})
         case "path" if path_end is not None:
             return _path(bench, job, _on_device(bench, state), _on_device(bench, path_end))
         case "diagnose":
@@ -56,17 +64,36 @@ def _client_score(bench: Workbench, client: int, task: int) -> dict[str, Any]:
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
     settings, task = bench.config.barrier, job["task"]
-    found = {}
+    seed = derive_seed(bench.config.seed, "align", job["round"], *job["clients"])
+    found: dict[str, Any] = {}
     if job["align"]:
-        seed = derive_seed(bench.config.seed, "align", job["round"], *job["clients"])
         aligned = fusion.align(
             bench.model, start, end, method=settings.align, batches=_calibration(bench, task), seed=seed
         )
         end, found["sweeps"] = aligned.state, aligned.sweeps
     calibration = _calibration(bench, task) if fusion.has_batchnorm(bench.model) else None
     examples = _barrier_examples(bench, task)
-    curve = fusion.path_curve(bench.model, start, end, examples, points=settings.points, calibration=calibration)
+    fitted = _unscored_examples(bench, task) if job.get("calibrated") else None
+    curve = fusion.path_curve(
+        bench.model, start, end, examples, points=settings.points, calibration=calibration, calibrate_on=fitted
+    )
+    if curve.calibrated:
+        found["calibrated"] = {"loss": curve.calibrated.loss, "accuracy": curve.calibrated.accuracy}
+    if job.get("units-moved"):
+        found["units_moved"] = asdict(fusion.units_moved(bench.model, start, end, batches=examples, seed=seed))
     return {"alphas": curve.alphas, "loss": curve.loss, "accuracy": curve.accuracy, **found}
+
+
+def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[Score, Score | None]:
+    if fusion.has_batchnorm(bench.model):
+        fusion.reestimate_batchnorm(bench.model, _calibration(bench, task))
+    fitted = _unscored_examples(bench, task) if calibrated else None
+    return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted)
+
+
+def _unscored_examples(bench: Workbench, task: int) -> Passes:
+    start, stop = calibration_span(bench.config.barrier)
+    return bench.batches("train", task, start=start, stop=stop)
 
 
 def _barrier_examples(bench: Workbench, task: int) -> Passes:

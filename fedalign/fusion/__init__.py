@@ -3,10 +3,12 @@
 from fedalign.fusion.alignment import Alignment, align, align_many
 from fedalign.fusion.barriers import Barrier, Curve, fusion_barrier, path_curve
 from fedalign.fusion.batchnorm import has_batchnorm, reestimate_batchnorm
+from fedalign.fusion.calibration import Calibrator, calibrated_score, fit_calibrator
 from fedalign.fusion.checkpoints import load_checkpoint
 from fedalign.fusion.ensembles import EnsembleScore, ensemble, path_ensemble
 from fedalign.fusion.landscape import Plane, layer_barriers, loss_plane
 from fedalign.fusion.mixing import merge
+from fedalign.fusion.moved import UnitsMoved, units_moved
 from fedalign.fusion.scoring import Score, score
 from fedalign.fusion.soups import Soup, greedy_soup
 from fedalign.fusion.starlight import star_ensemble, train_star
@@ -15,15 +17,19 @@ from fedalign.fusion.states import average, interpolate
 __all__ = [
     "Alignment",
     "Barrier",
+    "Calibrator",
     "Curve",
     "EnsembleScore",
     "Plane",
     "Score",
     "Soup",
+    "UnitsMoved",
     "align",
     "align_many",
     "average",
+    "calibrated_score",
     "ensemble",
+    "fit_calibrator",
     "fusion_barrier",
     "greedy_soup",
     "has_batchnorm",
@@ -38,4 +44,5 @@ __all__ = [
     "score",
     "star_ensemble",
     "train_star",
+    "units_moved",
 ]

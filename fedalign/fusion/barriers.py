@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
 
 from fedalign.errors import InputError
+from fedalign.fusion.calibration import raw_and_calibrated_scores
 from fedalign.fusion.mixing import Mixer
-from fedalign.fusion.scoring import Batches, Score, reusable, score
+from fedalign.fusion.scoring import Batches, Score, reusable
 from fedalign.fusion.states import State, borrowed, normalised
 
 
@@ -31,6 +32,8 @@ class Curve:
     alphas: list[float]
     loss: list[float]
     accuracy: list[float]
+    calibrated: "Curve | None" = None
+    """The same path with the logits calibrated at every point, if `path_curve` was given `calibrate_on`."""
 
     @property
     def loss_barrier(self) -> float:
@@ -77,7 +80,10 @@ def path_alphas(points: int) -> list[float]:
 
 def sample_curve(score_at: Callable[[float], Score], points: int) -> Curve:
     alphas = path_alphas(points)
-    scores = [score_at(alpha) for alpha in alphas]
+    return _curve(alphas, [score_at(alpha) for alpha in alphas])
+
+
+def _curve(alphas: list[float], scores: Sequence[Score]) -> Curve:
     return Curve(alphas, [each.loss for each in scores], [each.accuracy for each in scores])
 
 
@@ -90,6 +96,7 @@ def path_curve(
     points: int = 11,
     calibration: Batches | None = None,
     repair: bool = False,
+    calibrate_on: Batches | None = None,
 ) -> Curve:
     """Measure loss and accuracy along the straight line between two states.
 
@@ -102,6 +109,9 @@ def path_curve(
         calibration: Training batches on which BatchNorm statistics are re-estimated at every point, ends included.
             Without them the statistics are interpolated, which overstates the barrier.
         repair: Apply REPAIR at every point between the ends. Needs `calibration`.
+        calibrate_on: Training batches, apart from `batches`, on which a temperature and class biases are fitted at
+            every point, ends included. The result's `calibrated` is then the curve of `calibrated_score`. It stays
+            None if there are no such examples, or the model gives no row of class logits for each.
 
     >>> import torch
     >>> start, end = {"weight": torch.eye(2)}, {"weight": -torch.eye(2)}
@@ -109,10 +119,13 @@ def path_curve(
     >>> curve.alphas, [round(loss, 2) for loss in curve.loss]
     ([0.0, 0.5, 1.0], [0.31, 0.69, 1.31])
     """
-    batches = reusable(batches)
+    alphas, batches = path_alphas(points), reusable(batches)
+    fitted = None if calibrate_on is None else reusable(calibrate_on)
     with borrowed(model, [start, end]) as ends:
         mixer = Mixer(model, ends, calibration, repair)
-        return sample_curve(lambda alpha: score(mixer.load([1 - alpha, alpha]), batches), points)
+        scores = [raw_and_calibrated_scores(mixer.load([1 - alpha, alpha]), batches, fitted) for alpha in alphas]
+    curve, calibrated = _curve(alphas, [raw for raw, _ in scores]), [each for _, each in scores if each]
+    return replace(curve, calibrated=_curve(alphas, calibrated)) if calibrated else curve
 
 
 def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float]) -> Barrier:

@@ -1,6 +1,7 @@
 """A classifier's loss and accuracy."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fedalign.errors import InputError
 from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
-from fedalign.training import objective_of
+from fedalign.training import Objective, objective_of
 
 Batch = tuple[Tensor, Tensor]
 Batches = Iterable[Batch]
@@ -51,13 +52,30 @@ def score(model: nn.Module, batches: Batches) -> Score:
     >>> round(result.loss, 2), result.accuracy, result.examples
     (1.13, 0.5, 2)
     """
-    device, objective = device_of(model), objective_of(model)
-    losses, hits = [], []
+    with evaluating(model):
+        return score_logits(objective_of(model), logits_of(model, batches))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in evaluation mode, with no gradients and no TF32."""
     with in_mode(model, training=False), torch.no_grad(), true_float32():
-        for inputs, labels in batches:
-            logits, labels = objective.logits(model(inputs.to(device))), labels.to(device)
-            losses.append(objective.loss(logits, labels, "none"))
-            hits.append(objective.correct(logits, labels))
+        yield
+
+
+def logits_of(model: nn.Module, batches: Batches) -> Iterator[Batch]:
+    """The logits and labels of each of `batches`, on the device of `model`."""
+    device, objective = device_of(model), objective_of(model)
+    for inputs, labels in batches:
+        yield objective.logits(model(inputs.to(device))), labels.to(device)
+
+
+def score_logits(objective: Objective, batches: Batches) -> Score:
+    """The score under `objective` of `batches` of (logits, labels)."""
+    losses, hits = [], []
+    for logits, labels in batches:
+        losses.append(objective.loss(logits, labels, "none"))
+        hits.append(objective.correct(logits, labels))
     examples = sum(map(len, losses))
     if not examples:
         raise InputError("there are no examples to score the model on")

@@ -1,13 +1,15 @@
 """The fusion evaluator: one round's barriers, keeping only the client models that a path needs."""
 
 import math
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 from flwr.app import ArrayRecord
 
 from fedalign.config import Config
-from fedalign.fusion import Curve, Score, fusion_barrier
+from fedalign.fusion import Curve, Score, UnitsMoved, fusion_barrier
+from fedalign.fusion.moved import mean_moved
 from fedalign.messages import State, decode
 from fedalign.seeding import numpy_rng
 from fedalign.server.exchange import Exchange, Job
@@ -25,10 +27,14 @@ class FusionEvaluator:
         self._needed = {*self._to_global, *(client for pair in self._pairs for client in pair)}
         self._models: dict[int, State] = {}
         self._scores: list[Score] = []
+        self._calibrated: list[Score] = []
         self._weights: list[float] = []
 
     def add(self, update: Update) -> None:
-        self._scores.append(Score(update.metrics["own_loss"], update.metrics["own_accuracy"], 0))
+        own = update.metrics
+        self._scores.append(Score(own["own_loss"], own["own_accuracy"], 0))
+        if "own_calibrated_loss" in own:
+            self._calibrated.append(Score(own["own_calibrated_loss"], own["own_calibrated_accuracy"], 0))
         self._weights.append(update.examples)
         if update.client in self._needed:
             self._models[update.client] = update.state
@@ -36,24 +42,26 @@ class FusionEvaluator:
     def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
         paths = self._paths(exchange, arrays)
         scoring = {"kind": "barrier-score", "task": self._task}
-        jobs = [job for _, job in paths] + [Job(scoring, exchange.pack(self._round.mean_state())), Job(scoring, arrays)]
+        mean = Job(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
+        jobs = [*(job for _, job in paths), mean, Job(scoring, arrays)]
         *results, mean_model, global_model = exchange.measure(jobs)
         curves = [
             {"kind": kind, "clients": job.details["clients"], **result}
             for (kind, job), result in zip(paths, results, strict=True)
         ]
+        moved = [curve.pop("units_moved") for curve in curves if "units_moved" in curve]
+        calibrated_mean = mean_model.pop("calibrated", None)
         fusion = fusion_barrier(Score(**mean_model), self._scores, self._weights)
         barrier: dict[str, Any] = {
             "fusion": {"loss": fusion.loss, "accuracy": fusion.accuracy},
             "pairs": _means(curves, "pair"),
             "to_global": _means(curves, "to_global"),
+            "calibrated": _means([curve | curve["calibrated"] for curve in curves if "calibrated" in curve], "pair"),
+            "calibrated_fusion": self._calibrated_fusion(calibrated_mean),
+            "units_moved": asdict(mean_moved([UnitsMoved(**pair) for pair in moved])) if moved else None,
             "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
             "global_model": {key: global_model[key] for key in ("loss", "accuracy")},
-            "clients": {
-                "loss": fmean([score.loss for score in self._scores], self._weights),
-                "accuracy": fmean([score.accuracy for score in self._scores], self._weights),
-                "distance": self._round.client_distance(decode(arrays)),
-            },
+            "clients": self._weighted(self._scores) | {"distance": self._round.client_distance(decode(arrays))},
             "split": self._settings.split,
             "examples": mean_model["examples"],
             "batchnorm": "re-estimated" if batchnorm else "none",
@@ -65,6 +73,18 @@ class FusionEvaluator:
             barrier["aligned"] = aligned and aligned | found
         return barrier | {"curves": curves}
 
+    def _weighted(self, scores: list[Score]) -> dict[str, float]:
+        return {key: fmean([getattr(score, key) for score in scores], self._weights) for key in ("loss", "accuracy")}
+
+    def _calibrated_fusion(self, mean_model: dict[str, Any] | None) -> dict[str, Any] | None:
+        """None unless the mean model and every client could be calibrated."""
+        if mean_model is None or len(self._calibrated) < len(self._scores):
+            return None
+        return asdict(fusion_barrier(Score(**mean_model), self._calibrated, self._weights)) | {
+            "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
+            "clients": self._weighted(self._calibrated),
+        }
+
     def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Job]]:
         """The sampled paths whose clients all replied, slowest kind first."""
         kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
@@ -73,7 +93,8 @@ class FusionEvaluator:
             for clients in (group for group in groups if set(group) <= models.keys()):
                 start, end, *_ = [*(models[client] for client in clients), arrays]
                 details = {"kind": "path", "task": self._task, "round": self._round.number, "clients": clients}
-                paths.append((kind, Job(details | {"align": kind == "aligned"}, start, end)))
+                asked = {"align": kind == "aligned", "calibrated": kind == "pair", "units-moved": kind == "pair"}
+                paths.append((kind, Job(details | asked, start, end)))
         return paths
 
 

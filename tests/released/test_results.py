@@ -29,6 +29,15 @@ def assert_agree(found, expected, rough=False):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
+def without_additions(found, released):
+    """`found` without the keys, at any depth, that the release did not write."""
+    if isinstance(found, dict) and isinstance(released, dict):
+        return {key: without_additions(value, released[key]) for key, value in found.items() if key in released}
+    if isinstance(found, list) and isinstance(released, list) and len(found) == len(released):
+        return list(map(without_additions, found, released))
+    return found
+
+
 @pytest.mark.filterwarnings("ignore:diagnostics leave out")
 @pytest.mark.parametrize("case", cases.CASES)
 def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
@@ -38,7 +47,7 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
     assert_agree(toys.weights(result), expected, rough=case in ("bfloat16", "demanding", "adam-dropout"))
     line, released = toys.without_times(result.metrics)[-1], METRICS["last"][case]
     same = released.keys() if rounds_alike() else ["round", "clients", "lr", "bytes_down", "bytes_up"]
-    assert {key: line[key] for key in same} == {key: released[key] for key in same}
+    assert {key: without_additions(line[key], released[key]) for key in same} == {key: released[key] for key in same}
 
 
 @pytest.mark.filterwarnings("ignore:.*no record of its code")

@@ -26,6 +26,10 @@ def inverse(permutations: Permutations) -> Permutations:
 def better_order(group: UnitGroup, similarity: Tensor) -> Tensor | None:
     """The allowed order with the largest Σᵢ similarity[i, order[i]], or None if the present one is as good."""
     scores = similarity.cpu().double().nan_to_num(0, 0, 0).numpy()
+    # If no exchange beats the mean of its two units' own scores, no order can gain. Aligned models need no solver.
+    halves = scores.diagonal() / 2
+    if (scores <= halves + halves[:, None]).all():
+        return None
     order = _assign(scores) if group.blocks == 1 else _assign_in_blocks(scores, group)
     moved = np.flatnonzero(order != np.arange(group.size))
     new, old = scores[moved, order[moved]], scores[moved, moved]

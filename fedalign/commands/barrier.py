@@ -9,7 +9,7 @@ from pathlib import Path
 from fedalign.commands.measuring import measure_pairs
 from fedalign.commands.model_set import ModelSet
 from fedalign.commands.outputs import check_new, creating, write_report
-from fedalign.commands.results import as_json, members_table, pairs_table
+from fedalign.commands.results import alignment_tables, as_json, members_table, pairs_table
 from fedalign.commands.terminal import Terminal
 from fedalign.config import Config
 from fedalign.hardware import true_float32
@@ -30,9 +30,10 @@ def measure_barriers(
     terminal, bench = Terminal(quiet=print_json), ModelSet(config, paths)
     terminal.table(members_table(bench.members))
     terminal.warn(bench.warnings)
-    study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair)
+    study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair, calibrated=True)
     terminal.warn(study.notes)
-    terminal.table(pairs_table(study))
+    for table in (pairs_table(study), *alignment_tables(study)):
+        terminal.table(table)
     text = json.dumps(as_json(study) | {"warnings": terminal.warnings}, allow_nan=False)
     if print_json:
         print(text, flush=True)

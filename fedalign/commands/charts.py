@@ -12,15 +12,17 @@ _LABELLED_MODELS = 8
 _LEVELS = 14
 
 
-def path_chart(study: Study, metric: str) -> Chart:
+def path_chart(study: Study, metric: str, *, calibrated: bool = False) -> Chart:
     shape = "A hump" if metric == "loss" else "A dip"
     several = " There is a line for each pair." if len(study.pairs) > 1 else ""
     caption = f"{shape} is a barrier; along a level line the two models can be averaged at no cost.{several}"
     name = metric.capitalize()
-    chart = Chart(f"{name} along the path", caption, "α", name, percent=metric == "accuracy")
+    title = f"Calibrated {metric} along the path" if calibrated else f"{name} along the path"
+    chart = Chart(title, caption, "α", name, percent=metric == "accuracy")
     for pair in study.pairs:
         for stage, curve in pair.curves.items():
-            chart.line(curve.alphas, getattr(curve, metric), stage, colour=_COLOURS[stage], alpha=0.7 if several else 1)
+            values = getattr(curve.calibrated if calibrated else curve, metric)
+            chart.line(curve.alphas, values, stage, colour=_COLOURS[stage], alpha=0.7 if several else 1)
     return chart
 
 

@@ -9,6 +9,7 @@ from fedalign.commands.terminal import Terminal
 from fedalign.fusion import Alignment, align, ensemble, layer_barriers, loss_plane, merge, path_curve, path_ensemble
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.landscape import layer_tensors
+from fedalign.fusion.moved import units_moved
 from fedalign.fusion.scoring import example_inputs
 from fedalign.hardware import true_float32
 
@@ -27,13 +28,18 @@ def measure_pairs(
     repair: bool = False,
     split: str | None = None,
     joint: Sequence[Alignment] | None = None,
+    calibrated: bool = False,
 ) -> Study:
-    """Each pair is matched on its own, unless `joint` already aligns all the members."""
+    """Each pair is matched on its own, unless `joint` already aligns all the members.
+
+    `calibrated` adds the calibrated curves and units moved.
+    """
     settings, split = bench.config.barrier, split or bench.config.barrier.split
     study = Study(members, method, repair, split, min(settings.examples, bench.size(split)), bench.has_batchnorm)
     study.aligned.append(members[0].state)
     calibration, examples = bench.calibration(), list(bench.batches(split, settings.examples))
-    pairs = list(itertools.combinations(range(len(members)), 2))
+    unscored = bench.unscored_examples() if calibrated else None
+    pairs, seed = list(itertools.combinations(range(len(members)), 2)), bench.config.seed
     points = len(pairs) * (1 + (method != "none") + repair) * len(path_alphas(settings.points))
     with terminal.counting("Paths", examples, points) as batches:
         for first, second in pairs:
@@ -42,7 +48,7 @@ def measure_pairs(
                 start, found = joint[first].state, joint[second]
             else:
                 start = given[0]
-                found = align(bench.model, *given, method=method, batches=calibration, seed=bench.config.seed)
+                found = align(bench.model, *given, method=method, batches=calibration, seed=seed)
             stages = {AS_GIVEN: given}
             stages |= {ALIGNED: (start, found.state)} if method != "none" else {}
             stages |= {REPAIRED: (start, found.state)} if repair else {}
@@ -54,10 +60,12 @@ def measure_pairs(
                     points=settings.points,
                     calibration=calibration,
                     repair=stage == REPAIRED,
+                    calibrate_on=unscored,
                 )
                 for stage, ends in stages.items()
             }
-            study.pairs.append(Pair(first, second, curves, found.sweeps))
+            moved = units_moved(bench.model, *given, batches=calibration, seed=seed) if calibrated else None
+            study.pairs.append(Pair(first, second, curves, found.sweeps, moved))
             study.notes = list(found.notes)
             if first == 0 and second < 3:
                 study.aligned.append(found.state)

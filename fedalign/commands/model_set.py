@@ -13,6 +13,7 @@ from fedalign.data import Federation, load_data
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
+from fedalign.fusion.calibration import calibration_span
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
@@ -80,6 +81,11 @@ class ModelSet:
         """Training examples for matching, REPAIR and BatchNorm."""
         examples = self.config.barrier.calibration_examples
         return list(self.batches("train", min(examples, most or examples)))
+
+    def unscored_examples(self) -> Batches:
+        """Training examples to calibrate logits on, none of which a barrier scores."""
+        start, stop = calibration_span(self.config.barrier)
+        return list(self._pool.batches("train", self._task, BATCH_SIZE, start=start, stop=stop, device=self.device))
 
     def training_epochs(self) -> Batches:
         """Each pass is a new shuffled, augmented epoch of all the training data."""

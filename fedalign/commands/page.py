@@ -4,10 +4,18 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from fedalign.commands.charts import layers_chart, matrix_chart, path_chart, plane_chart
-from fedalign.commands.results import Details, Study, ensembles_table, members_table, number, pairs_table
+from fedalign.commands.results import (
+    Details,
+    Study,
+    alignment_tables,
+    ensembles_table,
+    members_table,
+    number,
+    pairs_table,
+)
 from fedalign.config import Config
 from fedalign.report.page import Page
-from fedalign.report.text import Table, flat_settings, show
+from fedalign.report.text import Table, flat_settings, percent, show
 
 
 def fusion_page(
@@ -27,7 +35,10 @@ def fusion_page(
         f"{name}, {stage}": statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs)
         for stage in stages
     }
-    page.facts({label: number(value) for label, value in headline.items()})
+    facts, moved = {label: number(value) for label, value in headline.items()}, study.moved
+    if calibrated := [pair.last.calibrated.loss_barrier for pair in study.pairs if pair.last.calibrated]:
+        facts[f"Calibrated, {stages[-1]}"] = number(statistics.fmean(calibrated))
+    page.facts(facts | ({"Units moved": percent(moved.share)} if moved else {}))
     for warning in warnings:
         page.warning(f"Warning: {warning}.")
     for table in (*tables, members_table(study.members, "Models on the paths below")):
@@ -43,6 +54,17 @@ def fusion_page(
     page.chart(path_chart(study, "loss"))
     page.chart(path_chart(study, "accuracy"))
     _add_table(page, pairs_table(study))
+
+    page.section("Alignment")
+    if calibrated:
+        page.text(
+            "Models that favour different classes, or are overconfident, gain from averaging whether or not their "
+            "neurons are aligned. Calibration takes both out, and units moved reads the weights alone."
+        )
+        page.chart(path_chart(study, "loss", calibrated=True))
+        page.chart(path_chart(study, "accuracy", calibrated=True))
+    for table in alignment_tables(study):
+        _add_table(page, table)
 
     page.section("Barrier matrix")
     for stage in stages:

@@ -7,11 +7,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fedalign.commands.model_set import Member
-from fedalign.fusion import Curve, EnsembleScore, Plane
+from fedalign.fusion import Curve, EnsembleScore, Plane, UnitsMoved
+from fedalign.fusion.moved import mean_moved
 from fedalign.fusion.states import State
-from fedalign.report.text import Table, decimal, percent
+from fedalign.report.text import Table, decimal, percent, printable
 
 AS_GIVEN, ALIGNED, REPAIRED = "as given", "aligned", "repaired"
+_PATH_HEADER = ("Pair", "Path", "Loss barrier", "Midpoint gap", "Accuracy barrier", "Ends", "Midpoint")
+_MOST_PAIRS_ABREAST = 10
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Pair:
     second: int
     curves: dict[str, Curve]
     sweeps: int
+    moved: UnitsMoved | None = None
 
     @property
     def label(self) -> str:
@@ -46,6 +50,12 @@ class Study:
     notes: list[str] = field(default_factory=list)
     aligned: list[State] = field(default_factory=list)
     """The first three members at most, in the first one's order of units."""
+
+    @property
+    def moved(self) -> UnitsMoved | None:
+        """The mean over the pairs, as they were given."""
+        pairs = [pair.moved for pair in self.pairs if pair.moved]
+        return mean_moved(pairs) if pairs else None
 
     @property
     def conditions(self) -> str:
@@ -79,20 +89,45 @@ def members_table(members: Sequence[Member], title: str = "Models", *, numbered:
 
 
 def pairs_table(study: Study) -> Table:
-    header = ["Pair", "Path", "Loss barrier", "Midpoint gap", "Accuracy barrier", "Ends", "Midpoint", "Sweeps"]
     rows = [
-        [
-            pair.label,
-            stage,
-            number(curve.loss_barrier),
-            number(curve.midpoint_loss_gap, signed=True),
-            *map(percent, (curve.accuracy_barrier, curve.end_accuracy, curve.midpoint_accuracy)),
-            str(pair.sweeps) if stage == ALIGNED else "",
-        ]
+        [pair.label, stage, *_curve_cells(curve), str(pair.sweeps) if stage == ALIGNED else ""]
         for pair in study.pairs
         for stage, curve in pair.curves.items()
     ]
-    return Table("Barriers", header, rows, study.conditions, text_columns=2)
+    return Table("Barriers", [*_PATH_HEADER, "Sweeps"], rows, study.conditions, text_columns=2)
+
+
+def alignment_tables(study: Study) -> list[Table]:
+    """The calibrated barriers and the units moved, where `study` measured them."""
+    rows = [
+        [pair.label, stage, *_curve_cells(curve.calibrated)]
+        for pair in study.pairs
+        for stage, curve in pair.curves.items()
+        if curve.calibrated
+    ]
+    caption = "A temperature and class biases are fitted at every point, on training examples that are not scored."
+    tables = [Table("Calibrated barriers", list(_PATH_HEADER), rows, caption, text_columns=2)] if rows else []
+    return tables + ([_moved_table(study, moved)] if (moved := study.moved) else [])
+
+
+def _moved_table(study: Study, mean: UnitsMoved) -> Table:
+    columns = {pair.label: pair.moved for pair in study.pairs if pair.moved}
+    if len(columns) > 1:
+        columns = {"Mean": mean} | (columns if len(columns) <= _MOST_PAIRS_ABREAST else {})
+    rows = [["All", *(percent(moved.share) for moved in columns.values())]]
+    rows += [
+        [printable(layer), *(percent(moved.by_layer.get(layer)) for moved in columns.values())]
+        for layer in mean.by_layer
+    ]
+    caption = "The share of hidden units that weight matching moves between the models as given."
+    if mean.notes:
+        caption += f" Not {'measured' if mean.share is None else 'counted'}: {printable('; '.join(mean.notes))}."
+    return Table("Units moved", ["Layer", *columns], rows, caption)
+
+
+def _curve_cells(curve: Curve) -> list[str]:
+    shares = curve.accuracy_barrier, curve.end_accuracy, curve.midpoint_accuracy
+    return [number(curve.loss_barrier), number(curve.midpoint_loss_gap, signed=True), *map(percent, shares)]
 
 
 def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: str) -> Table:
@@ -118,14 +153,21 @@ def as_json(study: Study) -> dict[str, Any]:
         {
             "models": [pair.first, pair.second],
             "sweeps": pair.sweeps,
-            **{stage.replace(" ", "_"): _figures([curve]) for stage, curve in pair.curves.items()},
+            "units_moved": pair.moved and asdict(pair.moved),
+            **{stage.replace(" ", "_"): _with_calibrated([curve]) for stage, curve in pair.curves.items()},
         }
         for pair in study.pairs
     ]
     conditions = {"align": study.method, "repair": study.repair, "split": study.split, "examples": study.examples}
     batchnorm = "re-estimated" if study.batchnorm else "none"
-    summary = _figures([pair.last for pair in study.pairs])
+    moved = study.moved
+    summary = _with_calibrated([pair.last for pair in study.pairs]) | {"units_moved": moved and asdict(moved)}
     return _finite(summary | conditions | {"batchnorm": batchnorm, "models": models, "pairs": pairs})
+
+
+def _with_calibrated(curves: Sequence[Curve]) -> dict[str, Any]:
+    calibrated = [curve.calibrated for curve in curves if curve.calibrated]
+    return _figures(curves) | {"calibrated": _figures(calibrated) if calibrated else None}
 
 
 def _figures(curves: Sequence[Curve]) -> dict[str, Any]:

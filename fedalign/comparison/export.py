@@ -15,6 +15,7 @@ PLOTS_FOLDER = "plots"
 
 def write_results(comparison: Comparison) -> None:
     from fedalign.comparison.page import build_page
+    from fedalign.comparison.sweep_charts import SWEPT
     from fedalign.report.panels import PANELS
 
     folder, tables = comparison.path, make_tables(comparison)
@@ -26,7 +27,7 @@ def write_results(comparison: Comparison) -> None:
     page.write(folder / REPORT_FILE)
     (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
     # An earlier comparison's plots would pass for this one's.
-    ours = {"differences", *(panel.name for panel in PANELS)}
+    ours = {"differences", *SWEPT, *(panel.name for panel in PANELS)}
     for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
         if plot.stem not in charts and re.sub(r"-\d+$", "", plot.stem) in ours:
             plot.unlink()
@@ -48,6 +49,7 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
             "verdict": arm.verdict(),
             "window": comparison.window.name(),
             "target": arm.target,
+            "moving_average": arm.by_moving_average,
         }
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)

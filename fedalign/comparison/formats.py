@@ -30,6 +30,7 @@ _LATEX = str.maketrans(
         "†": r"$^\dagger$",
         "‡": r"$^\ddagger$",
         "§": r"\S{}",
+        "¶": r"\P{}",
         "≤": r"$\leq$",
         "≥": r"$\geq$",
         "≈": r"$\approx$",
@@ -52,7 +53,7 @@ def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     for table in tables:
         rule = "|" + "---|" * table.text_columns + "---:|" * (len(table.header) - table.text_columns)
         lines = [row(table.header), rule, *map(row, table.rows)]
-        blocks += [f"### {table.title}", "\n".join(lines), table.caption]
+        blocks += [f"### {escape(table.title)}", "\n".join(lines), escape(table.caption)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -68,7 +69,8 @@ def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Warning. {escape(warning)}" for warning in warnings)]
     for table in tables:
         alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
-        lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{table.title}. {escape(table.caption)}}}"]
+        caption = escape(f"{table.title}. {table.caption}")
+        lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
         lines += [_SHRINK_TO_FIT, rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.header), r"\midrule"]
         lines += [*map(row, table.rows), r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(lines) + "\n"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.tables import make_tables
+from fedalign.comparison.sweep_charts import sweep_charts
+from fedalign.comparison.tables import make_tables, sweep_tables
 from fedalign.report.chart import GREY, Chart, colour
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
@@ -26,13 +27,21 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
     if warnings := comparison.warnings():
         page.warning("\n".join(warnings))
     charts: dict[str, Chart] = {}
+    overview = sweep_tables(comparison)
+    if sweep := comparison.sweep:
+        page.section("Sweep")
+        charts |= sweep_charts(comparison, sweep, MAX_ARMS_DRAWN)
+        for swept in charts.values():
+            page.chart(swept)
+        for table in overview:
+            _add_table(page, table)
     page.section(
         "Results",
         "Under one seed, arms with the same data and model share their partition, initialisation, cohorts and "
         "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
         "95% interval leaves out zero.",
     )
-    accuracy, *details = make_tables(comparison)
+    accuracy, *details = make_tables(comparison)[len(overview) :]
     _add_table(page, accuracy)
     if chart := _differences(comparison):
         charts["differences"] = chart

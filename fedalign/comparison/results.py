@@ -11,7 +11,9 @@ from fedalign.comparison.measures import measure
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Plan, Row
 from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
+from fedalign.comparison.sweep import Sweep, find_sweep
 from fedalign.comparison.tuning import Tuning, choose
+from fedalign.report.series import has_moving_average, judged_path
 from fedalign.report.text import show
 from fedalign.report.window import Window
 from fedalign.runs.record import Run
@@ -34,8 +36,19 @@ class ArmResult:
         return [outcome.run for outcome in self.outcomes if outcome.run]
 
     @property
+    def by_moving_average(self) -> bool:
+        """Whether its accuracy is that of `eval.ema`."""
+        return any(map(has_moving_average, self.runs))
+
+    @property
     def rejected_replies(self) -> int:
         return sum(outcome.rejected_replies for outcome in self.outcomes)
+
+    @property
+    def diverged(self) -> bool:
+        """Whether some seed diverged, or every candidate did in tuning."""
+        statuses = {trial.status for trial in self.tuning.trials}
+        return statuses == {"diverged"} or any(outcome.status == "diverged" for outcome in self.outcomes)
 
     @property
     def problem(self) -> str:
@@ -88,9 +101,24 @@ class Comparison:
             groups.setdefault(arm.row.group, []).append(arm)
         return groups
 
+    @property
+    def sweep(self) -> Sweep | None:
+        """Set if the groups are the values of one numeric key."""
+        return find_sweep(arm.row.group for arm in self.arms)
+
+    def along(self, sweep: Sweep) -> dict[str, list[ArmResult]]:
+        """For each arm, its results in the order of the values of `sweep`."""
+        cells = {(arm.row.arm, arm.row.group): arm for arm in self.arms}
+        return {label: [cells[label, group] for group in sweep.values] for label in dict(cells.keys())}
+
     def warnings(self) -> list[str]:
         """What a reader must know before quoting the table."""
-        warnings = list(self.plan.notes)
+        warnings, sweep = list(self.plan.notes), self.sweep
+        if sweep:
+            # A sweep is meant to reach values that diverge, so each arm gets one line, and not one a seed.
+            for label, cells in self.along(sweep).items():
+                if values := [sweep.values[cell.row.group] for cell in cells if cell.diverged]:
+                    warnings.append(f"{label} diverged at {sweep.key} = {', '.join(values)}.")
         for arm in self.arms:
             label, chosen = arm.row.label, arm.tuning.chosen
             for key, side in arm.tuning.edges():
@@ -99,7 +127,7 @@ class Comparison:
             if chosen is None:
                 warnings.append(f"{label}: {arm.problem}, so it has no result.")
             for seed, outcome in zip(self.plan.seeds, arm.outcomes, strict=False):
-                if outcome.error:
+                if outcome.error and not (sweep and outcome.status == "diverged"):
                     warnings.append(f"{label}, seed {seed}, {outcome.status}: {outcome.error}")
             if rejected := arm.rejected_replies:
                 warnings.append(f"{label}: the averages leave out replies that were rejected, {rejected:,} in all.")
@@ -135,5 +163,5 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
 
 def _default_target(baseline: ArmResult, window: Window) -> float | None:
     """The highest whole percentage at which every seed of the baseline ends."""
-    scores = [score for run in baseline.runs if (score := window.last(run)) is not None]
+    scores = [score for run in baseline.runs if (score := window.last(run, judged_path(run))) is not None]
     return math.floor(100 * min(scores) + 1e-9) / 100 if scores else None

@@ -1,16 +1,20 @@
 """A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+from fedalign.comparison.measures import MOVED_IN
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.statistics import Difference
-from fedalign.report.series import last_row_with
-from fedalign.report.text import MISSING, Table, counted, decimal, describe, duration, percent, size
+from fedalign.report.series import last_row_with, moved_notes
+from fedalign.report.text import MISSING, Table, counted, decimal, describe, duration, percent, printable, size
 
 PARTIAL = "†"
 AT_EDGE = "‡"
 REJECTED = "§"
+AVERAGED = "¶"
+_MOST_LAYERS = 12
 
 
 @dataclass(frozen=True)
@@ -22,16 +26,40 @@ class _Column:
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
-    builders = (_accuracy, course, _fusion, _pairs, _aligned, _diagnostics, _tuning)
-    tables = [build(comparison) for build in builders]
+    builders = (_accuracy, course, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
+    tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
+def sweep_tables(comparison: Comparison) -> list[Table]:
+    """For a sweep, its accuracy and units moved at a glance: a row for each arm and a column for each value."""
+    if (sweep := comparison.sweep) is None:
+        return []
+    tables = []
+    spread = ", as mean ± standard deviation over the seeds" * (len(comparison.plan.seeds) > 1)
+    for title, name, when in (
+        ("Accuracy", "accuracy", f"over the {comparison.window.name()}"),
+        ("Units moved", "units_moved", "between clients in the last round"),
+    ):
+        if not any(name in arm.values for arm in comparison.arms):
+            continue
+        figure, rows, caption = _share(title, name).cell, [], f"In %, {when}{spread}."
+        for label, cells in comparison.along(sweep).items():
+            averaged = name == "accuracy" and any(cell.by_moving_average for cell in cells)
+            texts = ["diverged" if cell.diverged and not cell.runs else figure(cell) for cell in cells]
+            rows.append([label + f" {AVERAGED}" * averaged, *texts])
+        if name == "accuracy" and any(arm.by_moving_average for arm in comparison.arms):
+            caption += f" {AVERAGED} Judged by its moving average."
+        caption += _partial_note(text for row in rows for text in row[1:])
+        tables.append(Table(f"{title} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
+    return tables
+
+
 def _accuracy(comparison: Comparison) -> Table:
-    seeds = len(comparison.plan.seeds)
+    seeds, accuracy = len(comparison.plan.seeds), _share(f"Accuracy, {comparison.window.name()}", "accuracy")
     columns = [
         _Column("Tuned", _tuned),
-        _share(f"Accuracy, {comparison.window.name()}", "accuracy"),
+        _Column(accuracy.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + accuracy.cell(arm)),
         _difference("Difference", "accuracy", scale=100, digits=1),
         _Column("Verdict", lambda arm: arm.verdict() + REJECTED * bool(arm.rejected_replies)),
     ]
@@ -44,6 +72,11 @@ def _accuracy(comparison: Comparison) -> Table:
     )
     if any(run.config.stream.name == "random-label" for arm in comparison.arms for run in arm.runs):
         caption += " Under random labels, accuracy is that of the training set."
+    if any(arm.by_moving_average for arm in comparison.arms):
+        caption += (
+            f" {AVERAGED} Judged by the moving average of the global model (eval.ema): its accuracy, best round, "
+            "curves, rounds to target and tuning score are that average's."
+        )
     if any(arm.tuning.edges() for arm in comparison.arms):
         caption += f" {AT_EDGE} A tuned value lies at its grid's edge."
     if any(arm.rejected_replies for arm in comparison.arms):
@@ -85,6 +118,7 @@ def _tasks(comparison: Comparison) -> Table:
 def _fusion(comparison: Comparison) -> Table:
     columns = [
         _number("Loss barrier", "fusion_loss_barrier"),
+        _number("Calibrated", "calibrated_fusion_loss_barrier"),
         _share("Accuracy barrier", "fusion_accuracy_barrier"),
         _share("Clients' accuracy", "client_accuracy"),
         _number("Clients' distance", "client_distance", digits=2),
@@ -93,6 +127,8 @@ def _fusion(comparison: Comparison) -> Table:
         "In the last round. A negative barrier means that the averaged model beats its clients. Worse clients also "
         "make it more negative, so read it with their accuracy and their distance from the global model."
     )
+    if any("calibrated_fusion_loss_barrier" in arm.values for arm in comparison.arms):
+        caption += " Calibrated is the loss barrier without each model's class bias and overconfidence."
     return _table(comparison, "Fusion barrier", columns, caption)
 
 
@@ -109,6 +145,32 @@ def _pairs(comparison: Comparison) -> Table:
     if any(barrier.get("batchnorm") == "re-estimated" for barrier in barriers):
         caption += " BatchNorm statistics are re-estimated at every point."
     return _table(comparison, "Barrier between pairs of clients", columns, caption)
+
+
+def _alignment(comparison: Comparison) -> Table:
+    columns = [
+        _share("Units moved", "units_moved"),
+        _number("Calibrated loss barrier", "calibrated_loss_barrier"),
+        _difference("Difference", "calibrated_loss_barrier", scale=1, digits=3),
+        _number("Calibrated midpoint gap", "calibrated_midpoint_loss_gap"),
+    ]
+    caption = (
+        "The same pairs. Units moved is the share of hidden units that weight matching moves: zero means aligned. "
+        "Calibration fits a temperature and class biases at every point, which takes out what label skew adds. "
+        + moved_notes([run for arm in comparison.arms for run in arm.runs])
+    )
+    return _table(comparison, "Alignment between pairs of clients", columns, caption.strip())
+
+
+def _layers(comparison: Comparison) -> Table:
+    """Left out if no unit moved anywhere."""
+    moved = any(any(arm.values.get("units_moved", [])) for arm in comparison.arms)
+    names = list(dict.fromkeys(name for arm in comparison.arms for name in arm.values if name.startswith(MOVED_IN)))
+    columns = [_number(printable(name.removeprefix(MOVED_IN)), name, digits=1, scale=100) for name in names if moved]
+    caption = "In % of each layer's units."
+    if len(columns) > _MOST_LAYERS:
+        caption += f" These are the first {_MOST_LAYERS} layers; table.csv has all {len(columns)}."
+    return _table(comparison, "Units moved by layer", columns[:_MOST_LAYERS], caption)
 
 
 def _aligned(comparison: Comparison) -> Table:
@@ -154,22 +216,25 @@ def _tuning(comparison: Comparison) -> Table:
 
 
 def _table(comparison: Comparison, title: str, columns: Sequence[_Column], caption: str) -> Table:
-    arms = comparison.arms
+    arms, sweep = comparison.arms, comparison.sweep
+    if sweep:
+        # Cells that diverged would fill a sweep's tables with rows of dashes.
+        arms = [arm for arm in arms if any(column.cell(arm) != MISSING for column in columns)]
     cells = [(column.title, [column.cell(arm) for arm in arms]) for column in columns]
     cells = [(name, texts) for name, texts in cells if set(texts) != {MISSING}]
-    if any(text.endswith(PARTIAL) for _, texts in cells for text in texts):
-        caption += f" {PARTIAL} Some seeds have no figure; the mean of the rest may flatter."
+    caption += _partial_note(text for _, texts in cells for text in texts)
     labels = [("Arm", [arm.row.arm for arm in arms])]
     if any(arm.row.group for arm in arms):
-        labels.insert(
-            0,
-            (
-                "Setting",
-                [arm.row.group if group[0] is arm else "" for group in comparison.groups().values() for arm in group],
-            ),
-        )
+        groups = [sweep.values[arm.row.group] if sweep else arm.row.group for arm in arms]
+        firsts = ["" if group == above else group for above, group in pairwise(["", *groups])]
+        labels.insert(0, (sweep.key if sweep else "Setting", firsts))
     header, texts = zip(*labels, *cells, strict=True)
     return Table(title, list(header), [list(row) for row in zip(*texts, strict=True)], caption, len(labels))
+
+
+def _partial_note(cells: Iterable[str]) -> str:
+    partial = any(text.endswith(PARTIAL) for text in cells)
+    return f" {PARTIAL} Some seeds have no figure; the mean of the rest may flatter." * partial
 
 
 def _number(title: str, name: str, *, digits: int = 3, scale: int = 1) -> _Column:

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Row
+from fedalign.report.series import judged_path
 from fedalign.report.window import Window
 from fedalign.runs.record import Run
 
@@ -58,7 +59,8 @@ def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Tr
     for status in ("diverged", "failed", "unfinished"):
         if any(outcome.status == status for outcome in seeds):
             return Trial(candidate, status, None)
-    scores = [window.last(outcome.run, _judged_on(outcome.run)) for outcome in seeds if outcome.run]
+    runs = [outcome.run for outcome in seeds if outcome.run]
+    scores = [window.last(run, judged_path(run, _judged_on(run))) for run in runs]
     known = [score for score in scores if score is not None]
     return Trial(candidate, "completed", fmean(known)) if known == scores else Trial(candidate, "failed", None)
 

@@ -1,18 +1,20 @@
 """Charts of a run that are not curves by round: paths between models, layers, and ranks against the error."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedalign.report.chart import Chart, colour, dash
-from fedalign.report.series import last_row_with, lookup
+from fedalign.report.series import last_moved, last_row_with, lookup
+from fedalign.report.text import printable
 from fedalign.runs.record import Run
 
 _MAX_PATHS = 10
 _MAX_POINTS = 500
 _PATHS = {
     "pair": ("between clients", "From one client (0) to another (1)"),
+    "calibrated": ("between clients, calibrated", "From one client (0) to another (1)"),
     "aligned": ("between clients, after alignment", "From one client (0) to another, aligned (1)"),
     "to_global": ("from a client to the global model", "From the client (0) to the global model (1)"),
 }
@@ -28,9 +30,7 @@ def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
     rows = [last_row_with(run, "barrier") for run in runs]
     rounds = ", ".join(map(str, sorted({row["round"] for row in rows if row})))
     for kind, (subject, xlabel) in _PATHS.items():
-        curves = [
-            [curve for curve in row.get("barrier", {}).get("curves") or [] if curve["kind"] == kind] for row in rows
-        ]
+        curves = [_curves(row.get("barrier", {}).get("curves") or [], kind) for row in rows]
         if not any(curves):
             continue
         for metric, reading in _READINGS.items():
@@ -41,6 +41,12 @@ def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
             else:
                 _draw_mean_paths(chart, curves, labels, metric)
             yield chart
+
+
+def _curves(curves: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    if kind == "calibrated":
+        return [curve | curve[kind] for curve in curves if kind in curve]
+    return [curve for curve in curves if curve["kind"] == kind]
 
 
 def _draw_paths(chart: Chart, curves: Sequence[dict[str, Any]], metric: str) -> None:
@@ -60,6 +66,33 @@ def _draw_mean_paths(chart: Chart, runs: Sequence[list[dict[str, Any]]], labels:
         if curves:
             mean = np.array([curve[metric] for curve in curves], dtype=float).mean(0)
             chart.line(curves[0]["alphas"], mean, label, colour=colour(index), dash=dash(index))
+
+
+def moved_chart(runs: Sequence[Run], labels: Sequence[str]) -> Chart | None:
+    """Units moved by layer, in each run's last measurement."""
+    return moved_by_layer(
+        {label: last_moved(run).get("by_layer") or {} for run, label in zip(runs, labels, strict=True)}
+    )
+
+
+def moved_by_layer(shares: Mapping[str, Mapping[str, float]]) -> Chart | None:
+    """Bars of `shares`, which holds each label's share by layer. None if no unit moved."""
+    if not any(share for layers in shares.values() for share in layers.values()):
+        return None
+    names = list(dict.fromkeys(name for layers in shares.values() for name in layers))
+    caption = "As last measured, and averaged over the pairs. Long bars mark the layers whose units changed places."
+    height, thickness = max(3.1, 0.8 + 0.18 * len(names)), 0.8 / len(shares)
+    chart = Chart("Units moved by layer", caption, "Share of the layer's units (%)", height=height, grid=False)
+    for index, (label, layers) in enumerate(shares.items()):
+        places = np.arange(len(names)) - 0.4 + thickness * (index + 0.5)
+        chart.axes.barh(places, [100 * layers.get(name, 0) for name in names], thickness, color=colour(index))
+        if len(shares) > 1:
+            chart.key(label, colour(index))
+    ticks = [printable(name if len(name) <= 30 else f"…{name[-29:]}") for name in names]
+    chart.axes.set_yticks(range(len(names)), ticks, fontsize=8)
+    chart.axes.set_ylim(len(names) - 0.5, -0.5)
+    chart.figure.subplots_adjust(left=max(0.12, 0.04 + 0.012 * max(map(len, ticks))))
+    return chart
 
 
 def layer_charts(run: Run, by_task: bool) -> Iterator[Chart]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
-from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
+from fedalign.report.series import PerTask, by_round, by_task, finished_tasks, judged_path
 from fedalign.runs.record import Run
 
 MAX_POINTS = 1_000
@@ -38,10 +38,13 @@ class Panel:
 
 
 PANELS = (
-    Panel("accuracy", "Accuracy", "Accuracy", "Accuracy", {"accuracy": "test", "validation_accuracy": "validation"},
+    Panel("accuracy", "Accuracy", "Accuracy", "Accuracy",
+          {"accuracy": "test", "validation_accuracy": "validation", "ema_accuracy": "moving average",
+           "ema_validation_accuracy": "moving average, validation"},
           "The global model's accuracy, before any reset. Higher is better.",
           percent=True, per_task="end", compared=True),
-    Panel("loss", "Accuracy", "Loss", "Loss", {"loss": "test", "train_loss": "clients' training"},
+    Panel("loss", "Accuracy", "Loss", "Loss",
+          {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
           "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
           compared=True),
     Panel("online-accuracy", "Tasks", "Online accuracy", "Accuracy", {"online_accuracy": ""},
@@ -83,6 +86,17 @@ PANELS = (
            "barrier.to_global.midpoint_loss_gap": "client to global"},
           "Unlike a path barrier this is signed: below zero, the midpoint is better than the mean of the two ends.",
           signed=True, compared=True),
+    Panel("units-moved", "Alignment", "Units moved", "Share of units", {"barrier.units_moved.share": ""},
+          "The share of hidden units that weight matching moves between two clients. Zero means that they are aligned.",
+          percent=True, signed=True, compared=True),
+    Panel("calibrated-barrier", "Alignment", "Calibrated loss between clients", "Loss above the chord",
+          {"barrier.calibrated.loss": "barrier", "barrier.calibrated.midpoint_loss_gap": "midpoint gap"},
+          "Every point of the path is calibrated first. Above zero, mixing two clients costs something that no "
+          "temperature or class bias can mend.",
+          signed=True, compared=True),
+    Panel("calibrated-fusion", "Alignment", "Fusion barrier, calibrated and raw", "Loss barrier",
+          {"barrier.calibrated_fusion.loss": "calibrated", "barrier.fusion.loss": "raw"},
+          "The distance between the two is what class bias and confidence add to the raw barrier.", signed=True),
     Panel("dead-units", "Diagnostics", "Dead and dormant units", "Share of units",
           {"diagnostics.dead": "dead", "diagnostics.dormant": "dormant"},
           "Dead units fire on no example; dormant ones are far less active than their layer. Neither learns much.",
@@ -115,21 +129,28 @@ def drawn_by_task(series: Sequence[Series]) -> bool:
 
 
 def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
-    """None if no run measured anything that the panel shows."""
+    """None if no run measured anything that the panel shows.
+
+    `first_line_only` is for comparisons, in which a run's moving average stands in for its global model.
+    """
     tasks = drawn_by_task(series)
+
+    def read(run: Run, path: str) -> dict[int, float]:
+        path = judged_path(run, path) if first_line_only else path
+        return by_task(run, path, panel.per_task) if tasks else by_round(run, path)
+
     lines: dict[str, list[list[dict[int, float]]]] = {}
     for path, name in panel.lines.items():
-        values = [
-            [by_task(run, path, panel.per_task) if tasks else by_round(run, path) for run in entry.runs]
-            for entry in series
-        ]
+        values = [[read(run, path) for run in entry.runs] for entry in series]
         # The global model is the clients' average, unless another aggregator made it.
         repeated = path.startswith("barrier.global_model") and values == lines.get("their average")
         if any(map(any, values)) and not repeated and not (first_line_only and lines):
             lines[_scored_on(series) if name == "test" else name] = values
-    if not lines:
+    if not lines or (panel.name == "calibrated-fusion" and "calibrated" not in lines):
         return None
-    caption = panel.caption
+    caption, first = panel.caption, next(iter(panel.lines))
+    if first_line_only and any(judged_path(run, first) != first for entry in series for run in entry.runs):
+        caption += " An arm with eval.ema is drawn by its moving average."
     if tasks:
         caption += f" {_PER_TASK[panel.per_task]}"
     if any(len(run) > MAX_POINTS for values in lines.values() for runs in values for run in runs):

@@ -17,15 +17,20 @@ _LONGEST_NAME = 14
 def partition_facts(counts: np.ndarray) -> dict[str, str]:
     """`counts` has a row for each client and a column for each class."""
     sizes, classes = counts.sum(1), (counts > 0).sum(1)
-    overall = counts.sum(0) / max(1, counts.sum())
-    distances = np.abs(counts / np.maximum(sizes, 1)[:, None] - overall).sum(1) / 2
     return {
         "Clients": f"{len(counts):,}",
         "Examples held": f"{sizes.sum():,}",
         "Examples per client": _range(sizes),
         "Classes per client": _range(classes),
-        "Label skew": f"{distances @ sizes / max(1, sizes.sum()):.2f}",
+        "Label skew": f"{label_skew(counts):.2f}",
     }
+
+
+def label_skew(counts: np.ndarray) -> float:
+    """The total variation distance between a client's class mix in `counts` and the overall one, by examples."""
+    sizes, overall = counts.sum(1), counts.sum(0) / max(1, counts.sum())
+    distances = np.abs(counts / np.maximum(sizes, 1)[:, None] - overall).sum(1) / 2
+    return float(distances @ sizes / max(1, sizes.sum()))
 
 
 def _range(values: np.ndarray) -> str:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedalign.errors import InputError
-from fedalign.report.details import layer_charts, path_charts, rank_charts
+from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
+from fedalign.report.findings import findings
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.partition import add_partition
-from fedalign.report.series import by_round, bytes_sent, last_row_with, latest, lookup
+from fedalign.report.series import by_round, bytes_sent, last_row_with, latest, lookup, moved_notes
 from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import MISSING, counted, decimal, duration, percent, show, size
 from fedalign.report.window import Window
@@ -20,6 +21,8 @@ from fedalign.runs.record import PARTITION_FILE, Run
 _LISTED = 12
 _MAX_FAULTS = 50
 _MAX_PARTITIONS = 4
+# For each heading, a path within `barrier` and how to write its figure.
+_Columns = dict[str, tuple[str, Callable[[Any], str]]]
 
 
 def build_page(runs: Sequence[Run]) -> Page:
@@ -39,6 +42,10 @@ def build_page(runs: Sequence[Run]) -> Page:
     if any(last_row_with(run, "barrier") for run in runs):
         _add_barriers(page, runs, labels)
         _add_panels(page, "Barriers", series)
+        _add_alignment(page, runs, labels)
+        _add_panels(page, "Alignment", series)
+        if chart := moved_chart(runs, labels):
+            page.chart(chart)
         page.section("Paths")
         for chart in path_charts(runs, labels):
             page.chart(chart)
@@ -72,6 +79,8 @@ def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
     facts = [_facts(run, window) for run in runs]
     names = [name for name in facts[0] if any(entry[name] != MISSING for entry in facts)]
     if len(runs) == 1:
+        for paragraph in findings(runs[0]):
+            page.text(paragraph)
         page.facts({name: facts[0][name] for name in names})
         return
     rows = [[label, *(entry[name] for name in names)] for label, entry in zip(labels, facts, strict=True)]
@@ -84,6 +93,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
         scores = {
             window.name("first").capitalize(): window.first(run),
             window.name().capitalize(): window.last(run),
+            f"Moving average, {window.name()}": window.last(run, "ema_accuracy"),
             "Dead units": latest(run, "diagnostics.dead"),
         }
     else:
@@ -91,6 +101,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
             "Accuracy": lookup(run.metrics[-1], "accuracy") if run.metrics else None,
             "Last 5 rounds": lookup(run.summary, "accuracy_last5"),
             "Best round": max(by_round(run, "accuracy").values(), default=None),
+            "Moving average": lookup(run.metrics[-1], "ema_accuracy") if run.metrics else None,
         }
     parameters = lookup(run.summary, "parameters")
     return {name: percent(score) for name, score in scores.items()} | {
@@ -108,9 +119,7 @@ def _add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
         "it more negative too, so lower is not better by itself. Read it beside the clients' own accuracy and their "
         "distance from the global model.",
     )
-    if len(runs) == 1 and (reading := _fusion_in_words(runs[0])):
-        page.text(reading)
-    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+    columns: _Columns = {
         "Fusion loss barrier": ("fusion.loss", decimal),
         "Fusion accuracy barrier": ("fusion.accuracy", percent),
         "Clients' accuracy": ("clients.accuracy", percent),
@@ -121,25 +130,40 @@ def _add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
         "After alignment": ("aligned.loss", decimal),
         "Sweeps": ("aligned.sweeps", lambda value: decimal(value, 1)),
     }
-    cells = {name: [form(latest(run, f"barrier.{path}")) for run in runs] for name, (path, form) in columns.items()}
-    cells = {name: texts for name, texts in cells.items() if set(texts) != {MISSING}}
     rows = [last_row_with(run, "barrier") for run in runs]
     methods = " ".join(dict.fromkeys(_method(row["barrier"]) for row in rows if row))
-    table = zip(labels, (row.get("round") for row in rows), *cells.values(), strict=True)
-    page.table(["Run", "Round", *cells], table, methods, title="As last measured")
+    _add_last_measured(page, runs, labels, columns, methods)
 
 
-def _fusion_in_words(run: Run) -> str:
-    barrier = latest(run, "barrier.fusion.loss")
-    if barrier is None:
-        return ""
-    sign = "is zero" if barrier == 0 else "is negative" if barrier < 0 else "is positive"
-    effect = "the same loss as" if barrier == 0 else "a lower loss than" if barrier < 0 else "a higher loss than"
-    mean, clients = (percent(latest(run, f"barrier.{name}.accuracy")) for name in ("mean_model", "clients"))
-    return (
-        f"In round {last_row_with(run, 'barrier')['round']} it {sign}: the averaged model has {effect} the clients "
-        f"have on average. Its accuracy is {mean}, and theirs {clients}."
+def _add_alignment(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+    barriers = [last_row_with(run, "barrier").get("barrier") or {} for run in runs]
+    if not any(barrier.get(key) for barrier in barriers for key in ("calibrated_fusion", "calibrated", "units_moved")):
+        page.section("Alignment")
+        return
+    page.section(
+        "Alignment",
+        "A skewed client favours its own classes and is overconfident. Averaging cancels both, which hides what "
+        "misalignment costs. So calibrated figures first fit a temperature and a bias for each class to every model, "
+        "on training examples that are not scored. Units moved reads the weights alone: it is the share of hidden "
+        "units that change place when one client is matched to another.",
     )
+    columns: _Columns = {
+        "Units moved": ("units_moved.share", percent),
+        "Calibrated pair loss barrier": ("calibrated.loss", decimal),
+        "Calibrated midpoint gap": ("calibrated.midpoint_loss_gap", decimal),
+        "Calibrated fusion loss barrier": ("calibrated_fusion.loss", decimal),
+        "Clients' calibrated accuracy": ("calibrated_fusion.clients.accuracy", percent),
+        "Their average's": ("calibrated_fusion.mean_model.accuracy", percent),
+    }
+    _add_last_measured(page, runs, labels, columns, moved_notes(runs))
+
+
+def _add_last_measured(page: Page, runs: Sequence[Run], labels: Sequence[str], columns: _Columns, caption: str) -> None:
+    cells = {name: [form(latest(run, f"barrier.{path}")) for run in runs] for name, (path, form) in columns.items()}
+    cells = {name: texts for name, texts in cells.items() if set(texts) != {MISSING}}
+    rounds = [last_row_with(run, "barrier").get("round") for run in runs]
+    table = zip(labels, rounds, *cells.values(), strict=True)
+    page.table(["Run", "Round", *cells], table, caption, title="As last measured")
 
 
 def _method(barrier: dict[str, object]) -> str:

@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
+from fedalign.report.text import printable
 from fedalign.runs.record import Run
 
 PerTask = Literal["end", "mean", "sum"]
@@ -15,6 +17,15 @@ def lookup(record: Any, path: str) -> float | None:
     for name in path.split("."):
         record = record.get(name) if isinstance(record, dict) else None
     return record if isinstance(record, int | float) and math.isfinite(record) else None
+
+
+def judged_path(run: Run, path: str = "accuracy") -> str:
+    """The path by which a comparison judges `run`: its moving average's figure if it has one, and else `path`."""
+    return f"ema_{path}" if any(f"ema_{path}" in row for row in run.metrics) else path
+
+
+def has_moving_average(run: Run) -> bool:
+    return judged_path(run) != "accuracy"
 
 
 def by_round(run: Run, path: str) -> dict[int, float]:
@@ -42,6 +53,17 @@ def last_row_with(run: Run, key: str) -> dict[str, Any]:
 def latest(run: Run, path: str) -> float | None:
     """From the last round that measured it. A null there stays null: an earlier round does not stand in."""
     return lookup(last_row_with(run, path.partition(".")[0]), path)
+
+
+def last_moved(run: Run) -> dict[str, Any]:
+    """The `units_moved` of the last barrier of `run`, or nothing."""
+    return (last_row_with(run, "barrier").get("barrier") or {}).get("units_moved") or {}
+
+
+def moved_notes(runs: Sequence[Run]) -> str:
+    """A sentence on what units moved leaves out in `runs`, or "" if it counts every unit."""
+    notes = dict.fromkeys(note for run in runs for note in last_moved(run).get("notes") or [])
+    return f"Not counted in units moved: {printable('; '.join(notes))}." if notes else ""
 
 
 def bytes_sent(run: Run) -> float | None:

@@ -101,6 +101,10 @@ def test_barrier_json_equals_the_library_and_writes_nothing(models, fedalign):
     assert result["accuracy_barrier"] == curve.accuracy_barrier
     assert [model["accuracy"] for model in result["models"]] == list(map(models.accuracy, models.states[:2]))
     assert not result["warnings"] and not Path("runs").exists()
+    test, train = (list(models.data.batches(split, 300, limit=n)) for split, n in (("test", 200), ("train", 251)))
+    curve = path_curve(models.make(), *models.states[:2], test, points=3, calibrate_on=train).calibrated
+    assert result["calibrated"]["curve"]["loss"] == pytest.approx(curve.loss, abs=1e-5)
+    assert result["pairs"][0]["as_given"]["calibrated"] == result["calibrated"]
 
 
 def test_barrier_prints_accuracies_first_and_removes_a_planted_barrier(models, fedalign):
@@ -109,6 +113,10 @@ def test_barrier_prints_accuracies_first_and_removes_a_planted_barrier(models, f
     pair = json.loads(Path("runs/barrier-1/barrier.json").read_text())["pairs"][0]
     assert pair["as_given"]["loss_barrier"] > 0.1
     assert pair["aligned"]["loss_barrier"] == 0 and pair["repaired"]["loss_barrier"] < 1e-4
+    assert pair["as_given"]["calibrated"]["loss_barrier"] > 0.1 and pair["aligned"]["calibrated"]["loss_barrier"] == 0
+    planted = {name: (models.twin[f"{name}.bias"] != models.states[0][f"{name}.bias"]).sum() for name in ("fc1", "fc2")}
+    assert pair["units_moved"]["by_layer"] == {name: int(count) / 16 for name, count in planted.items()}
+    assert "Calibrated barriers" in out and re.search(rf"All +{100 * sum(planted.values()) / 32:.1f}%", out)
     assert "barrier-2" in fedalign("barrier a twin.pt").out
 
 
@@ -120,6 +128,7 @@ def test_the_report_of_three_models(models, fedalign):
     assert result["loss_barrier"] == pytest.approx(sum(pair["aligned"]["loss_barrier"] for pair in result["pairs"]) / 3)
     for title in ("Loss along the path", "Pairs, as given", "Pairs, aligned", "layer by layer", "The loss plane"):
         assert title in page
+    assert "Calibrated loss along the path" in page and "Units moved" in page
     assert "&lt;b&gt;.pt" in page and "<b>.pt" not in page
 
 

@@ -15,13 +15,11 @@ def words(*runs):
     return Parsed(build_page(runs).html()).text
 
 
-@pytest.mark.parametrize(
-    ("fusion", "reading"), [(-0.25, "negative: the averaged model has a lower"), (0.25, "positive")]
-)
+@pytest.mark.parametrize(("fusion", "reading"), [(-0.25, "gain"), (0.25, "cost")])
 def test_the_fusion_barrier_is_read_in_words_beside_the_clients(tmp_path, undrawn, fusion, reading):
     text = words(write_run(tmp_path, metrics=[{"barrier": barrier(fusion, batchnorm="re-estimated")}]))
-    assert f"In round 1 it is {reading}" in text
-    assert "Its accuracy is 60.0%, and theirs 40.0%" in text
+    assert f"in round 1 was a {reading} of 0.250 in loss" in text
+    assert "accuracy was 60.0%, and the clients' mean 40.0%" in text
     assert "1.500" in text
     assert "were re-estimated on training data" in text
 

@@ -1,0 +1,115 @@
+"""The sentences that open a run's report. Each says only what the run's last barrier measured."""
+
+from typing import Any
+
+import numpy as np
+
+from fedalign.report.partition import label_skew
+from fedalign.report.series import by_round, last_row_with, lookup
+from fedalign.report.text import counted, decimal, percent, printable
+from fedalign.runs.record import PARTITION_FILE, Run
+
+_FEW_UNITS = 0.01
+_EVEN_MIX = 0.1
+# A smaller loss is shown as 0.000.
+_NO_LOSS = 0.0005
+
+
+def findings(run: Run) -> list[str]:
+    """Paragraphs on whether the neurons of `run` stayed aligned, what fusion did, and how much of that is skew."""
+    row = last_row_with(run, "barrier")
+    if not row:
+        cause = "No barrier was measured" if run.config.barrier.every else "Barriers were off (barrier.every = 0)"
+        return [f"{cause}, so this run says nothing about alignment or fusion."]
+    if row.get("clients", run.config.partition.clients) == 1:
+        return [f"Round {row['round']} had the model of only one client, so there was nothing to align or to fuse."]
+    barrier = row["barrier"]
+    return list(filter(None, (_alignment(run, row) + _between_pairs(barrier), _fusion(row), _skew(run, barrier))))
+
+
+def _alignment(run: Run, row: dict[str, Any]) -> str:
+    barrier, when = row["barrier"], f"round {row['round']}"
+    if not barrier.get("pairs"):
+        cause = (
+            "had no sampled pair of clients" if run.config.barrier.pairs else "compared no pairs (barrier.pairs = 0)"
+        )
+        return f"{when.capitalize()} {cause}, so alignment was not measured."
+    if not (moved := barrier.get("units_moved")):
+        return "This run did not record units moved, so it does not show whether the neurons stayed aligned."
+    notes = printable("; ".join(moved.get("notes") or []))
+    if (share := lookup(moved, "share")) is None:
+        return f"Units moved could not be measured{f': {notes}' if notes else ''}."
+    state = "nearly aligned" if share < _FEW_UNITS else "partly misaligned" if share <= 0.5 else "mostly misaligned"
+    pairs = counted(sum(curve["kind"] == "pair" for curve in barrier.get("curves") or []), "sampled pair")
+    text = (
+        f"In {when} the clients' neurons were {state if share else 'aligned'}: over {pairs}, weight matching "
+        f"moved {_share(share) if share else 'none'} of the units{' that can be matched' if notes else ''}."
+    )
+    layers = moved.get("by_layer") or {}
+    if len(set(layers.values())) > 1:
+        layer = max(layers, key=layers.__getitem__)
+        text += f" No layer had a larger share than {printable(layer)}, with {_share(layers[layer])}."
+    number, most = max(by_round(run, "barrier.units_moved.share").items(), key=lambda entry: entry[1])
+    return text + (f" In round {number} the overall share was {_share(most)}." if most >= share + _FEW_UNITS else "")
+
+
+def _between_pairs(barrier: dict[str, Any]) -> str:
+    raw, calibrated = lookup(barrier, "pairs.loss"), lookup(barrier, "calibrated.loss")
+    if raw is None:
+        return ""
+    also = "" if calibrated is None else f", and {decimal(calibrated)} once calibrated"
+    return f" The loss barrier between the pairs was {decimal(raw)}{also}."
+
+
+def _fusion(row: dict[str, Any]) -> str:
+    barrier, subject = row["barrier"], f"Averaging the clients' models in round {row['round']}"
+    if (gap := lookup(barrier, "fusion.loss")) is None:
+        text = f"{subject} has no gain or cost to give, because a loss was not finite."
+    elif abs(gap) < _NO_LOSS:
+        text = f"{subject} neither gained nor cost anything in loss."
+    else:
+        text = f"{subject} was {_effect(gap)} in loss, against those models on their own."
+    mean, clients = lookup(barrier, "mean_model.accuracy"), lookup(barrier, "clients.accuracy")
+    if mean is None or clients is None:
+        return text
+    return f"{text} The averaged model's accuracy was {percent(mean)}, and the clients' mean {percent(clients)}."
+
+
+def _skew(run: Run, barrier: dict[str, Any]) -> str:
+    raw, calibrated = lookup(barrier, "fusion.loss"), lookup(barrier, "calibrated_fusion.loss")
+    if raw is None:
+        return ""
+    if calibrated is None:
+        return "There is no calibrated figure, so label skew's part in that is not known."
+    opening = "With each model's class bias and confidence calibrated, averaging was"
+    if abs(raw) < _NO_LOSS:
+        return f"{opening} {_effect(calibrated)}. {_mix(run, blamed=False)}".strip()
+    explained = 1 - calibrated / raw
+    part = "none" if explained <= 0 else "all" if explained >= 1 else _share(explained, digits=0)
+    text = f"{opening} {_effect(calibrated)}, so those two account for {part} of the {'gain' if raw < 0 else 'cost'}."
+    return f"{text} {_mix(run, blamed=explained > 0)}".strip()
+
+
+def _mix(run: Run, *, blamed: bool) -> str:
+    """Bias and overconfidence have other causes too, so label skew is named only where there is some."""
+    if not (run.path / PARTITION_FILE).is_file():
+        return ""
+    skew = label_skew(np.array(run.partition()["counts"]))
+    figure = f"{skew:.2f} on a scale of 0 to 1" + " in the first task" * (run.config.stream.name != "none")
+    if skew < _EVEN_MIX:
+        return f"Label skew can have little part in that: it is only {figure}."
+    return f"Both are marks of label skew, which is {figure}." if blamed else f"Label skew is {figure}."
+
+
+def _effect(gap: float) -> str:
+    if abs(gap) < _NO_LOSS:
+        return "neither a gain nor a cost"
+    return f"a {'gain' if gap < 0 else 'cost'} of {decimal(abs(gap))}"
+
+
+def _share(share: float, digits: int = 1) -> str:
+    """A share that is neither none nor all never reads as 0% or 100%."""
+    step = 0.01 / 10**digits
+    if share < step:
+        return f"under {percent(step, digits)}"
+    return f"over {percent(1 - step, digits)}" if 1 - step < share < 1 else percent(share, digits)

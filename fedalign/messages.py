@@ -106,6 +106,12 @@ def slot_record(slot: str, record: str) -> str:
     return record if slot == "correction" else f"{slot}/{record}"
 
 
+def reply_records(slot: str) -> tuple[str, str]:
+    """The names in a reply of what the method in `slot` keeps, and of what it sends."""
+    # SCAFFOLD's variate has always come back as "client-state".
+    return ("kept", CLIENT_STATE) if slot == "correction" else (f"{slot}/{CLIENT_STATE}", f"{slot}/{SENT}")
+
+
 def in_model_order(state: State, model: Mapping[str, Tensor]) -> State:
     """`state` in the order of `model`, then by name. A checkpoint keeps no order, and a sum depends on one."""
     return {name: state[name] for name in [*filter(state.__contains__, model), *sorted(state.keys() - model.keys())]}

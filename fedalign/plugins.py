@@ -88,6 +88,9 @@ def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = Fals
         return
     tree = _parse(file)
     found[name] = file, _digest(tree)
+    # Importing a module runs its packages' __init__ first.
+    for depth in range(1, name.count(".") + 1):
+        _follow(name.rsplit(".", depth)[0], found)
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
     for node in [] if _is_library(file) else ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -8,7 +8,7 @@ import pytest
 import fedalign
 from fedalign.comparison import compare
 from fedalign.errors import InputError, RunError
-from fedalign.plugins import plugin_digests
+from fedalign.plugins import forget_edited_plugins, plugin_digests
 from tests import toys
 from tests.processes import family
 
@@ -160,3 +160,15 @@ def test_a_method_in_the_script_itself_reaches_a_comparisons_fresh_worker(tmp_pa
     with family() as members:
         _, output = members.finish([sys.executable, "study.py"], cwd=tmp_path)
     assert "moved 0.0\n" in output
+
+
+def test_an_edit_to_a_packages_init_is_noticed(tmp_path, monkeypatch):
+    (tmp_path / "own_package").mkdir()
+    (tmp_path / "own_package/nets.py").write_text("from tests.toys import Awkward")
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = []
+    for text in ("SCALE = 1", "SCALE = 2"):
+        (tmp_path / "own_package/__init__.py").write_text(text)
+        forget_edited_plugins()
+        digests.append(plugin_digests(toys.config({"model.name": "own_package.nets:Awkward"}))["own_package"])
+    assert digests[0] != digests[1]

@@ -5,7 +5,7 @@ import textwrap
 
 def command() -> None:
     """List the ready experiments and the choices for each method."""
-    from fedalign.config import data, plasticity, ready_configs, schema, training
+    from fedalign.config import data, local, plasticity, ready_configs, schema, training
 
     print("Ready experiments")
     for name, path in ready_configs().items():
@@ -18,6 +18,7 @@ def command() -> None:
         "strategy.name": training.STRATEGIES,
         "strategy.correction": training.CORRECTIONS,
         "strategy.aggregator": training.AGGREGATORS,
+        "local.name": local.LOCAL_METHODS,
         "client.regularizer": training.REGULARIZERS,
         "stream.name": data.STREAMS,
         "reset.name": plasticity.RESETS,

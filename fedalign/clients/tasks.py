@@ -13,7 +13,9 @@ from torch import Tensor
 from fedalign import messages
 from fedalign.clients import scoring
 from fedalign.clients.workbench import Workbench
+from fedalign.experiment import trainable
 from fedalign.messages import State, decode, encode, slot_record
+from fedalign.methods import ServerContext
 from fedalign.seeding import numpy_rng
 from fedalign.training.lane import MethodTask, Task, Trained
 
@@ -51,6 +53,11 @@ def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict,
         if mask and config.strategy.prune:
             bench.freezer(mask).prune()
         weights = {name: tensor.clone() for name, tensor in bench.model.state_dict().items()}
+        # These weights have not passed through the server.
+        for method in bench.methods(entries).values():
+            trainable_weights = {name: weights[name] for name in trainable(bench.model)}
+            held = frozen if mask and not mask.reverses else {}
+            weights = method.prepare(ServerContext(number, trainable_weights, held, {}), weights)
     else:
         weights = bench.check(received(content, messages.ARRAYS))
 
@@ -101,11 +108,10 @@ def _reply(bench: Workbench, task: Task, trained: Trained, pack: Pack) -> Record
     if trained.activations:
         reply[messages.ACTIVATIONS] = pack(trained.activations)
     for slot, outputs in zip(bench.methods(task.config), trained.outputs, strict=True):
-        for key, tensors in ((messages.CLIENT_STATE, outputs.keep), (messages.SENT, outputs.send)):
+        for key, tensors in zip(messages.reply_records(slot), (outputs.keep, outputs.send), strict=True):
             if tensors is not None:
-                reply[slot_record(slot, key)] = pack(tensors)
+                reply[key] = pack(tensors)
     if task.config["score"]:
         bench.load(trained.weights)
-        score = scoring.barrier_score(bench, bench.experiment.federation.task_of(task.round))
-        metrics["own_loss"], metrics["own_accuracy"] = score.loss, score.accuracy
+        metrics.update(scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round)))
     return reply

@@ -17,6 +17,8 @@ from fedalign.masks import Mask
 from fedalign.messages import CONFIG, State, in_model_order
 from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import CORRECTION, REGULARIZER, configured_methods, correction_of
+from fedalign.neurons import ActivationCounter
+from fedalign.seeding import seeded_globals
 from fedalign.training import streams
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
@@ -40,6 +42,9 @@ class Workbench:
         self.lanes = Lanes(self._new_step, inputs, engine.lanes, deterministic=engine.deterministic)
         self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
         self._configured = configured_methods(self.config)
+        for method in self._configured.values():
+            with seeded_globals(self.config.seed, "setup"):
+                method.setup(self.model, inputs)
         self._correction = lru_cache(1)(lambda entries: correction_of(dict(entries)))
         self.drawn = lru_cache(1)(self._draw)
         """For a mask: one object for all equal ones, and what it freezes, on the device."""
@@ -91,6 +96,18 @@ class Workbench:
         """Where and how this process has trained."""
         lanes = self.lanes
         return self._hardware | {"lanes": len(lanes), "captured": lanes.captured, "eager-because": lanes.eager_because}
+
+    @cached_property
+    def counter(self) -> ActivationCounter:
+        """An activation counter on the model that scores."""
+        return ActivationCounter(self.model, self.experiment.example_inputs(self.device))
+
+    @cached_property
+    def trainer(self) -> Any:
+        """The model that scores, under the released `Trainer`."""
+        from fedalign.compat.trainer import Trainer
+
+        return Trainer(self.model, self.config.client, bfloat16=self.config.engine.precision == "bfloat16")
 
     @cached_property
     def _hardware(self) -> dict[str, Any]:

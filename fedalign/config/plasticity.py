@@ -1,8 +1,8 @@
 """Settings for resets and diagnostics."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedalign.config.base import Float, Int, OneOf, Section, as_list, or_word
 
@@ -52,6 +52,8 @@ class SnrSettings(UnitResetSettings):
     """The shortest silence, in whole rounds. Unset: ⌈1 / (strategy.fraction × (1 − strategy.dropout))⌉."""
     grace_examples: Int = Field(1_000, ge=1)
     """A unit that has never fired has no rate, and is chosen after this many examples."""
+    percentile: Float | None = Field(None, gt=0, le=100)
+    """Instead of η: a silence is too long when it exceeds this percentile of the unit's last `window` silences."""
 
 
 class RedoSettings(UnitResetSettings):
@@ -70,6 +72,14 @@ class CbpSettings(UnitResetSettings):
     """The rounds that a new unit trains before it may be chosen."""
     decay: Float = Field(0.9, ge=0, lt=1)
     """The running mean's decay per round."""
+    transfer_mean: bool = False
+    """Add a recycled unit's mean contribution to the next layer's bias."""
+
+    @model_validator(mode="after")
+    def _check_action(self) -> Self:
+        if self.transfer_mean and self.action != "recycle":
+            raise ValueError('transfer_mean needs action = "recycle", which is what removes the contribution')
+        return self
 
 
 class InterpolateSettings(UnitResetSettings):

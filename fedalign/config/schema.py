@@ -6,8 +6,9 @@ from pydantic import Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings
+from fedalign.config.local import LocalSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
-from fedalign.config.training import ClientSettings, LocalSettings, ModelSettings, StrategySettings
+from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal")
 
@@ -18,6 +19,8 @@ Lanes = Annotated[Annotated[Int, Field(ge=1, le=256)] | Literal["auto"], or_word
 class EvalSettings(Section):
     every: Int = Field(1, ge=0)
     """Score the global model every this many rounds. The last round, and a task's last, are scored even with 0."""
+    ema: Float | None = Field(None, ge=0, lt=1)
+    """Also score, and save, a moving average of the global model with this decay a round. Training is unchanged."""
 
 
 class BarrierSettings(Section):
@@ -98,3 +101,9 @@ class Config(Section):
     engine: EngineSettings = Field(default_factory=EngineSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
     arm: list[Arm] = []
+
+    @property
+    def local_methods(self) -> list[str]:
+        """The methods of `local.name`, and the one that `strategy.name` may stand for."""
+        chosen = self.local.chosen
+        return chosen + ["fedacg"] * (self.strategy.name == "fedacg" and "fedacg" not in chosen)

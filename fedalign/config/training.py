@@ -9,9 +9,9 @@ from fedalign.config.base import Float, Int, OneOf, Section, as_list
 MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11")
 NORMS = ("none", "batch", "group", "layer")
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "identity", "crelu")
-STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn")
+STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg")
 CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
-AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean")
+AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean", "matched")
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
 _LONGEST_WAIT = 43_200.0
 _IMPLIED_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
@@ -40,7 +40,8 @@ class ModelSettings(Section):
 
 class StrategySettings(Section):
     name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
-    """The strategy. `fedprox`, `scaffold` and `feddyn` are `fedavg` with that correction."""
+    """The strategy. `fedprox`, `scaffold` and `feddyn` are `fedavg` with that correction, and `fedacg` is `fedavg`
+    with that local method."""
     mask_ratio: Float = Field(0.4, ge=0, le=1)
     """The chance that a weight is frozen."""
     mask_every: Int = Field(1, ge=0)
@@ -53,8 +54,8 @@ class StrategySettings(Section):
     """The share of clients sampled each round, rounded to the nearest count and at least one."""
     dropout: Float = Field(0.0, ge=0, lt=1)
     """The chance that a sampled client drops out of a round."""
-    min_replies: Int = Field(1, ge=1)
-    """The run fails when a round has fewer good replies."""
+    min_replies: Int | None = Field(None, ge=1)
+    """The run fails when a round has fewer good replies. Unset: 1, but a round whose every client drops out passes."""
     timeout: Float = Field(_LONGEST_WAIT, gt=0, le=_LONGEST_WAIT)
     """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out. It has no
     effect on the embedded engine with `engine.workers = 0`. Setting it leaves each worker one lane."""
@@ -130,21 +131,11 @@ class ClientSettings(Section):
     """The penalty's λ."""
     regularizer_layers: Patterns = []
     """Penalise only these layers or parameters, by name or `*` pattern. Empty: all."""
+    regularizer_gains: bool = True
+    """If false, the penalty leaves out the gains of normalisation layers."""
     independent_init: bool = False
     """In round 1, each client draws its own initial weights."""
     optimizer_args: dict[str, Any] = {}
     """Keyword arguments for an optimiser given by path."""
     schedule_args: dict[str, Any] = {}
     """Keyword arguments for a schedule given by path."""
-
-
-class LocalSettings(Section):
-    name: Annotated[list[Annotated[str, OneOf(("none",), importable=True)]], BeforeValidator(as_list)] = ["none"]
-    """A [local method](local-methods.md), or a list of them. They apply in order, before the correction and the
-    regulariser."""
-    args: dict[str, Any] = {}
-    """Keyword arguments for the methods given by path. Each gets those that it takes."""
-
-    @property
-    def chosen(self) -> list[str]:
-        return [name for name in self.name if name != "none"]

@@ -1,9 +1,14 @@
 """Local methods, one file each. The built-in ones use the hooks of `LocalMethod` and nothing else."""
 
+from fedalign.methods.centre import Centre
+from fedalign.methods.fedacg import FedACG
 from fedalign.methods.feddyn import FedDyn
 from fedalign.methods.fedprox import FedProx
 from fedalign.methods.l2 import L2
 from fedalign.methods.l2_init import L2Init
+from fedalign.methods.logit_adjust import LogitAdjust
+from fedalign.methods.ntd import NotTrueDistillation
+from fedalign.methods.sam import SharpnessAware
 from fedalign.methods.scaffold import Scaffold
 from fedalign.methods.wasserstein import Wasserstein
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, Reply, ServerContext
@@ -11,15 +16,20 @@ from fedalign.training.step import Step
 
 __all__ = [
     "L2",
+    "Centre",
     "ClientContext",
+    "FedACG",
     "FedDyn",
     "FedProx",
     "L2Init",
     "LocalMethod",
+    "LogitAdjust",
+    "NotTrueDistillation",
     "Outputs",
     "Reply",
     "Scaffold",
     "ServerContext",
+    "SharpnessAware",
     "Step",
     "Wasserstein",
 ]

@@ -9,16 +9,42 @@ from fedalign.config import Config
 from fedalign.config.base import nearest
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct, load_object
-from fedalign.methods import L2, FedDyn, FedProx, L2Init, LocalMethod, Scaffold, Wasserstein
+from fedalign.methods import (
+    L2,
+    Centre,
+    FedACG,
+    FedDyn,
+    FedProx,
+    L2Init,
+    LocalMethod,
+    LogitAdjust,
+    NotTrueDistillation,
+    Scaffold,
+    SharpnessAware,
+    Wasserstein,
+)
 
 CORRECTION, REGULARIZER = "correction", "regularizer"
+_NAMED = {
+    "logit-adjust": LogitAdjust,
+    "centre": Centre,
+    "ntd": NotTrueDistillation,
+    "sam": SharpnessAware,
+    "fedacg": FedACG,
+}
 _REGULARIZERS = {"l2": L2, "l2-init": L2Init, "wasserstein": Wasserstein}
 
 
 def configured_methods(config: Config) -> dict[str, LocalMethod]:
     """By slot: the methods of `local.name` in their order, and the regulariser."""
     methods, arguments, taken = {}, config.local.args, set()
-    for index, path in enumerate(config.local.chosen):
+    for index, path in enumerate(config.local_methods):
+        if path in _NAMED:
+            options = getattr(config.local, path.replace("-", "_")).model_dump()
+            if path == "centre" and options["weights"] is None:
+                options["weights"] = not config.model.init
+            methods[f"local.{index}"] = _NAMED[path](**options)
+            continue
         kind = load_object(path, "local.name")
         if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
             raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
@@ -26,10 +52,13 @@ def configured_methods(config: Config) -> dict[str, LocalMethod]:
         options = accepted_arguments(kind, arguments, through_kwargs=arguments)
         methods[f"local.{index}"] = construct(kind, options, "local.name")
         taken |= set(options)
-    if methods and (unknown := arguments.keys() - taken):
-        raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(config.local.chosen)}")
+    paths = [path for path in config.local.chosen if path not in _NAMED]
+    if paths and (unknown := arguments.keys() - taken):
+        raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
     if (client := config.client).regularizer != "none":
-        methods[REGULARIZER] = _REGULARIZERS[client.regularizer](client.regularizer_strength, client.regularizer_layers)
+        methods[REGULARIZER] = _REGULARIZERS[client.regularizer](
+            client.regularizer_strength, client.regularizer_layers, client.regularizer_gains
+        )
     return methods
 
 

@@ -1,6 +1,5 @@
 """L2 Init (Kumar et al., arXiv 2308.11958)."""
 
-from fedalign.masks import select_layers
 from fedalign.methods.l2 import L2
 from fedalign.training.hooks import ClientContext, State
 from fedalign.training.step import Step
@@ -12,7 +11,7 @@ class L2Init(L2):
     needs_initial_weights = True
 
     def begin(self, client: ClientContext) -> State:
-        return {name: client.initial_weights[name] for name in select_layers(client.weights, self.layers)}
+        return {name: client.initial_weights[name] for name in self._penalised(client)}
 
     def gradients(self, step: Step) -> None:
         for name, gradient in step.gradients.items():

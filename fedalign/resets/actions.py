@@ -1,9 +1,11 @@
 """What can be done to chosen units. Recycling is `ResetStep.recycle`."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from fedalign.neurons import UnitGroup, permute
+from fedalign.neurons import Axis, Neurons, UnitGroup, permute
 from fedalign.resets.step import ResetStep, Units, entries_of
 
 SHORTEST_CYCLE = 3
@@ -14,6 +16,29 @@ def restore(step: ResetStep, units: Units) -> None:
     step.mark(units)
     for name, mask in entries_of(step.neurons, units, step.state).items():
         step.state[name] = torch.where(mask, step.initial[name].to(step.state[name]), step.state[name])
+
+
+def readers_biases(neurons: Neurons, group: UnitGroup, state: Mapping[str, Tensor]) -> dict[Axis, str]:
+    """For each layer that reads the group, its bias. Empty unless all have one, and the units are ReLUs."""
+    biases = {}
+    for axis in group.with_role("outgoing"):
+        names = [name for layer in neurons.layers if axis.tensor in layer.parameters for name in layer.parameters]
+        found = [name for name in names if state[name].shape == state[axis.tensor].shape[:1]]
+        if not found or axis.dim != 1 or axis.conv_groups > 1:
+            return {}
+        biases[axis] = found[0]
+    return biases if group.can_die and len(group.post) == 1 else {}
+
+
+def transfer_mean(step: ResetStep, units: Units) -> None:
+    """Add to each reader's bias what the units gave it on average in this round (Dohare et al., Nature 632)."""
+    for name, chosen in units.items():
+        for axis, bias in readers_biases(step.neurons, step.neurons[name], step.state).items():
+            weight = step.state[axis.tensor]
+            means = torch.zeros(axis.size).to(weight)
+            means[chosen] = step.activity(name).magnitude.to(weight)[chosen]
+            outgoing = weight.narrow(1, axis.offset, axis.size * axis.block).reshape(len(weight), axis.size, -1)
+            step.state[bias] = step.state[bias] + outgoing.sum(2) @ means
 
 
 def add_noise(step: ResetStep, units: Units, deviation: float) -> None:

@@ -39,7 +39,13 @@ class UnitReset(Method):
     """A selector and an action, in every group that can be reset."""
 
     def __init__(
-        self, name: str, settings: UnitResetSettings, neurons: Neurons, trainable: set[str], client_fraction: float
+        self,
+        name: str,
+        settings: UnitResetSettings,
+        neurons: Neurons,
+        trainable: set[str],
+        client_fraction: float,
+        state: Mapping[str, Tensor] | None = None,
     ) -> None:
         self._settings = settings
         self._groups = _resettable(name, neurons, trainable)
@@ -49,6 +55,10 @@ class UnitReset(Method):
         if isinstance(self._selector, Silent):
             lively = [group for group in self._groups if not group.can_die]
             _warn_inert(name, lively, "only ReLU units fall silent")
+        self._transfers = isinstance(settings, CbpSettings) and settings.transfer_mean
+        if self._transfers and state:
+            unfit = [group for group in self._groups if not actions.readers_biases(neurons, group, state)]
+            _warn_inert("cbp's transfer_mean", unfit, "it needs ReLU units that only layers with a bias read")
         if isinstance(self._selector, Ranked):
             fewest = actions.SHORTEST_CYCLE if settings.action == "interpolate" else 1
             small = [
@@ -64,6 +74,8 @@ class UnitReset(Method):
     def act(self, step: ResetStep) -> None:
         settings = self._settings
         units = {group.name: self._selector.choose(step, group) for group in self._groups}
+        if self._transfers:
+            actions.transfer_mean(step, units)
         if settings.action == "recycle":
             step.recycle(units)
         elif settings.action == "restore":

@@ -60,6 +60,7 @@ class Silent(Selector):
     """Round-level SNR: units silent for a examples, with (1−p)^a ≤ η (Farias and Jozefiak, arXiv 2410.20098).
 
     A silence is counted in whole rounds on all clients; p is the firing rate in the window before it began.
+    With `percentile`, the unit's own past silences set the threshold instead, as in the authors' code.
     """
 
     settings: SnrSettings
@@ -73,6 +74,12 @@ class Silent(Selector):
             history.copy_(history.roll(1, 0))
             history[0] = latest
         active = activity.fired > 0
+        if self.settings.percentile:
+            # Each firing ends a silence, which may have lasted no rounds at all.
+            past = _recall(step, group, "past_silences", window, group.size)
+            past[:, active] = past.roll(1, 0)[:, active]
+            past[0, active] = _recall(step, group, "silent_rounds", group.size)[active]
+            _recall(step, group, "firings", group.size).add_(active)
         _recall(step, group, "rate", group.size)[active] = (fired.sum(0) / seen.sum(0))[active]
         _recall(step, group, "silent_examples", group.size).add_(activity.examples)[active] = 0
         _recall(step, group, "silent_rounds", group.size).add_(1)[active] = 0
@@ -81,9 +88,12 @@ class Silent(Selector):
         rate, examples, rounds = (
             _recall(step, group, key, group.size) for key in ("rate", "silent_examples", "silent_rounds")
         )
-        unlikely = torch.where(
-            rate > 0, (1 - rate) ** examples <= self.settings.eta, examples >= self.settings.grace_examples
-        )
+        too_long = (1 - rate) ** examples <= self.settings.eta
+        if percentile := self.settings.percentile:
+            past = _recall(step, group, "past_silences", self.settings.window, group.size)
+            unrecorded = torch.arange(len(past))[:, None] >= _recall(step, group, "firings", group.size)
+            too_long = rounds > past.masked_fill(unrecorded, math.nan).nanquantile(percentile / 100, dim=0)
+        unlikely = torch.where(rate > 0, too_long, examples >= self.settings.grace_examples)
         return (unlikely & (rounds >= self.min_rounds)).nonzero().flatten()
 
 

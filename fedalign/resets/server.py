@@ -170,7 +170,7 @@ class Resets:
             return ShrinkPerturb(options, self._trace, self._trainable)
         if name == "head":
             return HeadReset(self._trace(), self._trainable, self._initial)
-        return UnitReset(name, options, self._trace(), self._trainable, fraction)
+        return UnitReset(name, options, self._trace(), self._trainable, fraction, self._initial)
 
     def _fresh_model(self, *address: int | str) -> nn.Module:
         with seeded_globals(self._seed, "reset", *address):

@@ -20,7 +20,8 @@ class Totals:
 
     def figures(self) -> dict[str, Any]:
         figures = {"rounds": self._last[-1]["round"] if self._last else 0, "seconds": round(self._seconds, 4)}
-        for key in ("accuracy", "validation_accuracy"):
+        averaged = [key for key in ("ema_accuracy", "ema_validation_accuracy") if any(key in one for one in self._last)]
+        for key in ("accuracy", "validation_accuracy", *averaged):
             values = [line[key] for line in self._last if key in line]
             figures[key] = self._last[-1].get(key) if self._last else None
             figures[f"{key}_last5"] = fmean(values) if len(values) == 5 else None

@@ -14,10 +14,12 @@ from fedalign.experiment import Experiment, tied_names, trainable
 from fedalign.fusion import has_batchnorm
 from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
+from fedalign.seeding import seeded_globals
 from fedalign.server import accuracy, checks
 from fedalign.server.barriers import FusionEvaluator
 from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
+from fedalign.server.moving_average import MovingAverage
 from fedalign.server.sent import Sent
 from fedalign.strategies import Aggregator, FedAdam, FedAvg, FedAvgM, FedPFN, FedPNU, FedYogi
 from fedalign.strategies.assembly import build_strategy
@@ -40,10 +42,11 @@ class Server:
         self.parameter_count = sum(weight.numel() for weight in model.parameters())
         self._tied, self._batchnorm = tied_names(model), has_batchnorm(model)
         sizes = experiment.federation.client_sizes(0).tolist()
-        self.strategy = build_strategy(self.config, list(trainable(model)), sizes)
+        self.strategy = build_strategy(self.config, list(trainable(model)), sizes, (model, experiment.example_inputs()))
         checks.check_strategy(self.strategy, list(trainable(model)))
         self.schedule = Schedule(self.config.client, self.config.rounds)
         self.client_hardware = ClientHardware(self.config)
+        self.average = None if self.config.eval.ema is None else MovingAverage(self.config.eval.ema)
         # Anyone else's strategy or aggregator may count on Flower's own arrays, and on tensors that are on the CPU.
         self._is_ours = type(self.strategy) in (FedAvg, FedPFN, FedPNU)
         self._keeps_tensors = self._is_ours and type(self.strategy.aggregator) in (
@@ -68,6 +71,7 @@ class Server:
         parts = {"model": decode(self._arrays), "initial": decode(self._initial)}
         for owner, part in self._stateful().items():
             parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.items()}
+        parts |= {"ema": self.average.state} if self.average else {}
         return Checkpoint(self.finished_rounds, parts | {"resets": self._resets.state_dict() if self._resets else {}})
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -76,6 +80,8 @@ class Server:
         self._arrays = self._scored = encode(checkpoint.model("model", names))
         for owner, part in self._stateful().items():
             part.memory.update(checkpoint.under(owner))
+        if self.average:
+            self.average.state = checkpoint.model("ema", names)
         self._pack, self._device = encode, torch.device("cpu")
         if self._resets:
             self._resets.load_state_dict(checkpoint.parts.get("resets", {}))
@@ -83,20 +89,30 @@ class Server:
 
     def play_round(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
         """Run the next round, and return its line of metrics."""
+        self._settle(exchange)
+        # A user's strategy, mask or server hook may draw from the global generators.
+        with seeded_globals(self.config.seed, "server", self.finished_rounds + 1, device=self._device):
+            return self._play(exchange, on_update)
+
+    def _play(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
         began, number = time.perf_counter(), self.finished_rounds + 1
         config, federation = self.config, self.experiment.federation
         task, ends_task = federation.task_of(number), federation.ends_task(number)
-        self._settle(exchange)
         line, activations, evaluator = self._train(exchange, number, on_update)
         line |= self._evaluate(exchange, number)
         if config.stream.name != "none":
             line |= {"task": task, "task_end": ends_task}
+        if self.average:
+            self.average.add(decode(self._arrays), number)
         if number == config.rounds or ends_task or _due(number, config.eval.every):
             line |= accuracy.score_round(exchange, self.experiment, self._arrays, number)
             # With a validation split the test set decides nothing, so that it cannot steer tuning.
             split = "validation" if "validation_loss" in line else "test"
             if not math.isfinite(line.get("validation_loss", line["loss"])):
                 raise DivergedError(f"the {split} loss is not finite in round {number}; try a lower client.lr")
+            if self.average:
+                scores = accuracy.score_round(exchange, self.experiment, self._pack(self.average.state), number)
+                line |= {f"ema_{key}": value for key, value in scores.items()}
         if evaluator:
             line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
         if _due(number, config.diagnostics.every):
@@ -172,10 +188,11 @@ class Server:
             if config.client.independent_init and not config.strategy.prune:
                 # The clients hold their own initial values, not the server's, so there is nothing to restore.
                 current.frozen.clear()
-        evaluator = FusionEvaluator(config, current, task) if scored else None
+        tasks = sent.narrow(tasks)
+        evaluator = FusionEvaluator(config, current, task) if scored and current.cohort else None
         replies = self._send(exchange, self._with_initial(sent.watch(tasks)))
         arrays, metrics = strategy.aggregate_train(number, self.client_hardware.watch(replies))
-        if arrays is None or metrics is None or not current.accepted:
+        if arrays is None or metrics is None or (current.cohort and not current.accepted):
             raise RunError(must_call)
         self._arrays = self._pack(self._retied(decode(arrays))) if self._tied else arrays
         line: dict[str, Any] = {"clients": current.accepted, **sent.rates()}

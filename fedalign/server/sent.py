@@ -25,6 +25,17 @@ class Sent:
         self._masks: set[Mask | None] = set()
         self._rates: dict[int, float] = {}
 
+    def narrow(self, tasks: Iterable[Message]) -> Iterable[Message]:
+        """Take a client that a strategy leaves without a message out of the cohort: it is neither late nor sent to."""
+        current = self._round
+        if type(self._strategy).configure_train is not FedAvg.configure_train and current.cohort:
+            tasks = list(tasks)
+            groups = {task.metadata.group_id for task in tasks}
+            asked = [client for client in current.cohort if f"{current.number}/{client}" in groups]
+            if asked:
+                current.bytes_down, current.cohort = current.bytes_down * len(asked) // len(current.cohort), asked
+        return tasks
+
     def watch(self, tasks: Iterable[Message]) -> Iterator[Message]:
         for task in tasks:
             entries: Any = dict(task.content[messages.CONFIG].items())
@@ -47,7 +58,7 @@ class Sent:
     def rates(self) -> dict[str, Any]:
         """The entries for the round's line of metrics."""
         rates = {client: lr for client, lr in sorted(self._rates.items()) if client not in self._round.rejected}
-        if len(distinct := set(rates.values())) == 1:
+        if len(distinct := set(rates.values()) or {self._round.config["lr"]}) == 1:
             return {"lr": distinct.pop()}
         return {"lr": fmean(rates.values()), "lr_by_client": [[client, lr] for client, lr in rates.items()]}
 

@@ -6,6 +6,7 @@ from fedalign.strategies.aggregators import (
     FedAvgM,
     FedYogi,
     FlowerAggregator,
+    Matched,
     Median,
     TrimmedMean,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "FedPNU",
     "FedYogi",
     "FlowerAggregator",
+    "Matched",
     "Median",
     "Round",
     "TrimmedMean",

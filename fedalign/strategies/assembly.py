@@ -3,12 +3,14 @@
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
+from torch import Tensor, nn
 
 from fedalign.config import Config
 from fedalign.config.training import STRATEGIES
 from fedalign.errors import InputError
 from fedalign.imports import construct, load_object
 from fedalign.methods.assembly import configured_methods, correction_entries, correction_of
+from fedalign.seeding import seeded_globals
 from fedalign.strategies import aggregators
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.fedavg import FedAvg
@@ -16,11 +18,16 @@ from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.server_half import ServerHalf
 
 
-def build_strategy(config: Config, parameters: list[str], client_sizes: list[int]) -> FedAvg:
-    """The strategy that `config` names, for a model with these trainable `parameters` and these `client_sizes`."""
+def build_strategy(
+    config: Config, parameters: list[str], client_sizes: list[int], example: tuple[nn.Module, Tensor] | None = None
+) -> FedAvg:
+    """The strategy that `config` names, for a model with these trainable `parameters` and these `client_sizes`.
+
+    `example` is that model and a few of its inputs, for the parts that must see it.
+    """
     settings = config.strategy
     options: dict[str, Any] = settings.model_dump(include={"fraction", "dropout", "min_replies"})
-    options |= {"seed": config.seed, "parameter_names": parameters, "aggregator": _aggregator(config)}
+    options |= {"seed": config.seed, "parameter_names": parameters, "aggregator": _aggregator(config, example)}
     kind: Any = {"fedpfn": FedPFN, "fedpnu": FedPNU}.get(settings.name, FedAvg)
     if settings.name not in STRATEGIES:
         kind = load_object(settings.name, "strategy.name")
@@ -40,6 +47,10 @@ def build_strategy(config: Config, parameters: list[str], client_sizes: list[int
     shares = [size / total for size in client_sizes]
     strategy.correction = ServerHalf(correction_of(entries), shares=shares, entries=entries)
     strategy.local_methods = [ServerHalf(method, slot, shares) for slot, method in configured_methods(config).items()]
+    if example:
+        for half in strategy.local_methods:
+            with seeded_globals(config.seed, "setup"):
+                half.method.setup(*example)
     is_proximal = isinstance(strategy.aggregator, FlowerAggregator) and strategy.aggregator.is_proximal
     if is_proximal and settings.chosen_correction != "none":
         raise InputError(
@@ -48,7 +59,7 @@ def build_strategy(config: Config, parameters: list[str], client_sizes: list[int
     return strategy
 
 
-def _aggregator(config: Config) -> Aggregator:
+def _aggregator(config: Config, example: tuple[nn.Module, Tensor] | None) -> Aggregator:
     settings = config.strategy
     rate = {} if settings.server_lr is None else {"lr": settings.server_lr}
     match settings.aggregator:
@@ -63,6 +74,8 @@ def _aggregator(config: Config) -> Aggregator:
             return aggregators.Median()
         case "trimmed-mean":
             return aggregators.TrimmedMean(settings.trim)
+        case "matched" if example:
+            return aggregators.Matched(*example, seed=config.seed)
     factory = load_object(settings.aggregator, "strategy.aggregator")
     made = construct(factory, settings.aggregator_args, "strategy.aggregator")
     if isinstance(made, Strategy):

@@ -31,7 +31,8 @@ class FedAvg(Strategy):
 
     Args:
         seed: Fixes the cohorts, the drop-outs and the masks.
-        min_replies: A round with fewer good replies fails.
+        min_replies: A round with fewer good replies fails. By default that is 1, but a round whose every client
+            drops out passes, and leaves the model as it is.
         fraction: The share of clients that train each round.
         fraction_evaluate: The share asked to evaluate each round.
         dropout: The chance that a sampled client drops out.
@@ -47,12 +48,13 @@ class FedAvg(Strategy):
         fraction: float = 1.0,
         fraction_evaluate: float = 0.0,
         dropout: float = 0.0,
-        min_replies: int = 1,
+        min_replies: int | None = None,
         aggregator: Aggregator | Strategy | None = None,
         parameter_names: Sequence[str] | None = None,
         min_nodes: int = 2,
         wait_seconds: float = 600.0,
     ) -> None:
+        self._allows_empty_rounds, min_replies = min_replies is None, 1 if min_replies is None else min_replies
         if not (0 < fraction <= 1 and 0 <= fraction_evaluate <= 1 and 0 <= dropout < 1 and min_replies >= 1):
             raise InputError("need 0 < fraction ≤ 1, 0 ≤ fraction_evaluate ≤ 1, 0 ≤ dropout < 1 and min_replies ≥ 1")
         self.seed, self.fraction, self.fraction_evaluate = seed, fraction, fraction_evaluate
@@ -120,12 +122,16 @@ class FedAvg(Strategy):
 
         received = decode(arrays)
         start = self._prepared(received)
-        arrays = arrays if start is received else self._pack(start)
         current = self.round = Round(server_round, start, self.parameters_of(start), cohort, dropped, config={**config})
         order: dict[str, Any] = {**self.correction.order(), **config, "server-round": server_round}
         order |= self._draw_mask(current)
+        if not cohort:
+            return []
+        for half in self.server_halves:
+            if (moved := half.prepare(current)) is not current.start:
+                current.start, current.previous = self._settled(moved), start if server_round > 1 else {}
         order |= self.aggregator.begin(current)
-        shared = {messages.ARRAYS: arrays}
+        shared = {messages.ARRAYS: arrays if current.start is received else self._pack(current.start)}
         for half in self.server_halves:
             half.begin(current, self._pack)
             shared |= half.shared_records()
@@ -146,6 +152,8 @@ class FedAvg(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         current = self.round
+        if not current.cohort and self._allows_empty_rounds and self.min_replies == 1:
+            return self._pack(current.start), MetricRecord()
         for client, reply in self._in_order(replies):
             try:
                 if reply is None:
@@ -156,9 +164,8 @@ class FedAvg(Strategy):
                 continue
             # A real client would keep its own state, not send it.
             records = messages.array_records(reply.content).items()
-            current.bytes_up += sum(
-                record_bytes(one) for key, one in records if not key.endswith(messages.CLIENT_STATE)
-            )
+            kept = f"/{messages.CLIENT_STATE}"
+            current.bytes_up += sum(record_bytes(one) for key, one in records if not key.endswith(kept))
             current.add(update)
             self.aggregator.add(update)
             for half in self.server_halves:
@@ -171,12 +178,10 @@ class FedAvg(Strategy):
         state = self.aggregator.finish(current)
         for half in self.server_halves:
             state = half.finish(state)
-        state = current.typed(state)
-        for name, frozen in current.frozen.items():
-            state[name] = torch.where(frozen, current.start[name], state[name])
+        state = self._settled(state)
         if not all_finite([state[name].sum() for name in current.parameters]):
             raise DivergedError(f"the model diverged in round {server_round}; try a lower rate")
-        return self._pack(self._retied(state)), MetricRecord(dict(current.mean_metrics()))
+        return self._pack(state), MetricRecord(dict(current.mean_metrics()))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -214,6 +219,14 @@ class FedAvg(Strategy):
             start = self.prepare({name: tensor.clone() for name, tensor in received.items()})
             start = {name: tensor.detach().clone() for name, tensor in start.items()}
         return start if start is received else self._retied(start)
+
+    def _settled(self, state: State) -> State:
+        """`state` in the model's own types, with the round's frozen entries put back."""
+        current = self.round
+        state = current.typed(state)
+        for name, frozen in current.frozen.items():
+            state[name] = torch.where(frozen, current.start[name], state[name])
+        return self._retied(state)
 
     def _retied(self, state: State) -> State:
         return state | {alias: state[name] for alias, name in self._tied.items()}

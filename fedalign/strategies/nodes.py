@@ -1,4 +1,4 @@
-"""Find Flower's nodes, and put them in an order that is the same in every run."""
+"""Find Flower's nodes, put them in an order that is the same in every run, and follow them as they come and go."""
 
 import logging
 import time
@@ -31,6 +31,20 @@ def find_nodes(grid: Grid, minimum: int, seconds: float, *, roll_call: bool) -> 
             "In a ClientApp of your own, call fedalign.clients.answer_roll_call(app)."
         )
     return sorted(nodes, key=lambda node: (answers.get(node, {}).get("partition-id", len(nodes)), node))
+
+
+def follow_nodes(grid: Grid, known: list[int], minimum: int, seconds: float) -> list[int]:
+    """The nodes of `grid` now, in the order of those `known` before. A new node takes the place of one that has left.
+
+    With fewer than `minimum`, wait for more for at most `seconds`.
+    """
+    present = set(grid.get_node_ids())
+    if len(present) < minimum:
+        _logger.warning("%d nodes are left; waiting up to %g s for more", len(present), seconds)
+        present = set(_wait(grid, minimum, seconds))
+    new = iter(sorted(present.difference(known)))
+    places = [node if node in present else next(new, None) for node in known]
+    return [node for node in (*places, *new) if node is not None]
 
 
 def _wait(grid: Grid, count: int, seconds: float) -> list[int]:

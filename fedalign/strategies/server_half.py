@@ -4,6 +4,7 @@ The server owns every client's state: it sends it with the task and commits it w
 so a retry, a resume or a round sat out needs nothing more.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from flwr.app import ArrayRecord
 
 from fedalign import messages
 from fedalign.errors import RunError
-from fedalign.messages import State, encode, in_model_order, slot_record
+from fedalign.messages import State, encode, in_model_order, reply_records, slot_record
 from fedalign.methods import LocalMethod, Reply, ServerContext
 from fedalign.methods.assembly import CORRECTION
 from fedalign.strategies.memory import Stateful
@@ -31,6 +32,7 @@ class ServerHalf(Stateful):
     """
 
     method, slot, _entries = LocalMethod(), CORRECTION, dict[str, Any]()
+    _attributes: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -47,6 +49,21 @@ class ServerHalf(Stateful):
         """Start a round, whose records `pack` makes."""
         weights, self._pack = {name: current.start[name] for name in current.parameters}, pack
         self._server = ServerContext(current.number, weights, current.frozen, self._state(_SERVER, weights))
+        now, before = dict(vars(self.method)), self._attributes
+        if before is not None and (changed := [key for key, value in now.items() if before.get(key) is not value]):
+            warnings.warn(
+                f"{type(self.method).__name__} assigns self.{changed[0]} on the server. Clients do not see that, "
+                "and a resume loses it; keep it in server.state",
+                stacklevel=1,
+            )
+        self._attributes = now
+
+    def prepare(self, current: Round) -> State:
+        """The model that the method has the `current` round start from."""
+        if not self.method.overrides("prepare"):
+            return current.start
+        self.begin(current, self._pack)
+        return self._whole_model("prepare", current.start)
 
     def order(self) -> dict[str, Any]:
         return dict(self._entries)
@@ -61,22 +78,23 @@ class ServerHalf(Stateful):
         return {slot_record(self.slot, messages.CLIENT_STATE): self._pack(own)} if own else {}
 
     def add(self, update: Update) -> None:
-        if (kept := update.extras.get(slot_record(self.slot, messages.CLIENT_STATE))) is not None:
+        kept, sent = map(update.extras.get, reply_records(self.slot))
+        if kept is not None:
             self.memory[str(update.client)] = {name: tensor.clone() for name, tensor in kept.items()}
         if self.method.overrides("collect"):
             delta = {name: update.change[name] for name in self._server.weights or update.change}
-            sent = update.extras.get(slot_record(self.slot, messages.SENT), {})
             state, share = self._state(str(update.client), delta), self._shares[update.client]
-            self.method.collect(self._server, Reply(update.client, update.examples, share, delta, sent, state))
+            self.method.collect(self._server, Reply(update.client, update.examples, share, delta, sent or {}, state))
 
     def finish(self, state: State) -> State:
-        if not self.method.overrides("finish"):
-            return state
-        finished = self.method.finish(self._server, dict(state))
-        if not isinstance(finished, Mapping) or finished.keys() != state.keys():
-            raise RunError(f"{type(self.method).__name__}.finish must return the whole model, as it was given it")
-        # The method may keep these tensors too, and edit them later.
-        return {name: finished[name].clone() for name in state}
+        return self._whole_model("finish", state) if self.method.overrides("finish") else state
+
+    def _whole_model(self, hook: str, state: State) -> State:
+        # Copies both ways: earlier records share the tensors given, and the method may keep those that it returns.
+        made = getattr(self.method, hook)(self._server, {name: tensor.clone() for name, tensor in state.items()})
+        if not isinstance(made, Mapping) or made.keys() != state.keys():
+            raise RunError(f"{type(self.method).__name__}.{hook} must return the whole model, as it was given it")
+        return {name: made[name].detach().clone() for name in state}
 
     def _state(self, owner: str, model: State) -> State:
         self.memory[owner] = in_model_order(self.memory.get(owner, {}), model)

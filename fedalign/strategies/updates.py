@@ -62,6 +62,8 @@ class Round:
     """The entries that `configure_train` was given."""
     client_config: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Further entries for single clients, which an aggregator may add in `begin`."""
+    previous: State = field(default_factory=dict)
+    """The global model, where a method's `prepare` has made `start` another."""
 
     def read(self, client: int, reply: Message) -> Update:
         if reply.has_error():
@@ -87,7 +89,9 @@ class Round:
             if name in self.parameters or not torch.equal(state[name], self.start[name]):
                 raise BadReplyError(NOT_FINITE)
             delta[name].zero_()
-        if not all_finite([tensor for extra in extras.values() for tensor in extra.values()]):
+        # A user's method may well keep −inf, as the logarithm of a zero count.
+        ours = [extra for key, extra in extras.items() if not key.startswith("local.")]
+        if not all_finite([tensor for extra in ours for tensor in extra.values()]):
             raise BadReplyError(NOT_FINITE)
         return Update(client, examples, state, delta, sum(squares[name] for name in self.parameters), metrics, extras)
 
@@ -125,7 +129,8 @@ class Round:
         }
 
     def update_norm(self, state: State) -> float:
-        return math.sqrt(sum(_square_norms([state[name] - self.start[name] for name in self.parameters])))
+        before = self.previous or self.start
+        return math.sqrt(sum(_square_norms([state[name] - before[name] for name in self.parameters])))
 
     def client_distance(self, state: State) -> float:
         """The clients' weighted root-mean-square distance from `state`, from sums alone."""

@@ -26,6 +26,8 @@ class Graphs:
         self._stream, self._model, self._generators = stream, model, generators
         self._graphs: dict[Hashable, dict[Hashable, tuple[list[Tensor], Captured]]] = defaultdict(dict)
         self._runs: Counter[Hashable] = Counter()
+        self._forms: dict[Hashable, object] = {}
+        self._hooks = self._hook_count()
         self.enabled = stream.can_capture
 
     def clear(self) -> None:
@@ -34,6 +36,17 @@ class Graphs:
             self._stream.release()
         self._graphs.clear()
         self._runs.clear()
+
+    def follow_model(self, variant: Hashable) -> None:
+        """Capture afresh if a method has changed a mode, a number or what trains since `variant` last ran."""
+        if not self.enabled:
+            return
+        if self._hook_count() != self._hooks:
+            raise CaptureError("a method puts a hook on the model")
+        form = self._numbers(), [weight.requires_grad for weight in self._model.parameters()]
+        if self._forms.setdefault(variant, form) != form:
+            self._forms[variant] = form
+            self.clear()
 
     def run(self, variant: Hashable, function: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
         """`function(*inputs)`. All of its Python-side choices must follow from `variant` and the inputs' shapes."""
@@ -69,6 +82,12 @@ class Graphs:
         if changed := [name for name, value in self._numbers().items() if numbers.get(name, value) != value]:
             raise CaptureError(f"the step changes the Python number {changed[0]}")
         return outputs
+
+    def _hook_count(self) -> int:
+        parts = [vars(module) for module in self._model.modules()]
+        on_modules = [hooks for part in parts for name, hooks in part.items() if name.endswith("_hooks")]
+        on_weights = [weight._backward_hooks or () for weight in self._model.parameters()]
+        return sum(map(len, on_modules + on_weights))
 
     def _numbers(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from fedalign.training.step import Step
 State = dict[str, Tensor]
 
 
-@dataclass
+@dataclass(frozen=True)
 class ClientContext:
     """One client in one round, as `begin`, `end_phase` and `end` see it. Tensors are on the training device."""
 
@@ -47,7 +47,7 @@ class ClientContext:
     @property
     def class_counts(self) -> Tensor:
         """The client's training examples of each class, in float32."""
-        return self.count_classes()
+        return self.count_classes().clone()
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,10 @@ class LocalMethod:
     needs_initial_weights = False
     """Set it to be sent `client.initial_weights`."""
 
+    def setup(self, model: nn.Module, inputs: Tensor) -> None:
+        """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,
+        and keep what it finds on `self`."""
+
     def begin(self, client: ClientContext) -> Mapping[str, Any] | None:
         """Once a client and round. Returns tensors, or dicts of them, which are copied into `step.context`."""
         return None
@@ -131,8 +135,12 @@ class LocalMethod:
         """After the last step. Returns tensors to keep for this client, or `Outputs` to keep and to send."""
         return None
 
+    def prepare(self, server: ServerContext, weights: State) -> State:
+        """On the server, as a round starts. Returns the model that the clients start from, given the global one."""
+        return weights
+
     def broadcast(self, server: ServerContext) -> State | None:
-        """On the server, as a round starts. Returns the tensors that every client gets as `client.received`."""
+        """On the server, after `prepare`. Returns the tensors that every client gets as `client.received`."""
         return None
 
     def collect(self, server: ServerContext, reply: Reply) -> None:

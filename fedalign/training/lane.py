@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -86,12 +86,13 @@ class Lane:
         batches, tally = task.batches(task.steps), Tally(step.objective)
         for phase, steps in enumerate(step.phases(task.steps)):
             variant = phase, task.count_activations
+            if step.has_own_methods:
+                self.graphs.follow_model(variant)
             for inputs, labels in islice(batches, steps):
                 step.note(tally, self.graphs.run(variant, step.take, inputs, labels), labels)
                 yield
             for method, client in methods:
-                client.free = step.free
-                self._outside_step(method, "end_phase", client, steps)
+                self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
         state = step.model.state_dict()
@@ -140,7 +141,7 @@ class Lane:
             if not isinstance(context, Mapping | None):
                 raise TypeError(f"{type(method).__name__}.begin must return a dict of tensors, or nothing")
             self._contexts[index] = self._own(self._contexts[index], context or {})
-            client.context = _map(lambda tensor: tensor, self._contexts[index])
+            client.context.update(_map(lambda tensor: tensor, self._contexts[index]))
             methods.append((method, client))
         step.attach([(method, client.context) for method, client in methods])
         return methods

@@ -14,7 +14,7 @@ from fedalign.training.graphs import EAGER_RUNS, CaptureError, disagreement
 from fedalign.training.lane import Lane, Task, Trained
 from fedalign.training.step import Step
 
-# PyTorch has 32 streams for a card, and the card as many queues.
+# PyTorch has 32 streams for a card. Lanes that shared one would share cuBLAS's workspace too.
 MOST_LANES = 32
 # The rest is for replies, scoring, and the graphs of short batches.
 _MEMORY_SHARE = 0.5
@@ -62,6 +62,7 @@ class Lanes:
             if self.captured:
                 self._check(tasks)
             most = self._count if self._count != "auto" else self._fitting if self.captured else 1
+            most = min(most, MOST_LANES) if self._stream.can_capture else most
             return _interleave(self._first_lanes(min(most, len(tasks))), tasks)
         except CaptureError as error:
             self._lanes, self.eager_because = [], str(error)

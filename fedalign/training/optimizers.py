@@ -20,13 +20,17 @@ def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torc
     """The PyTorch optimiser that `settings` name, over `weights`, at `settings.lr`."""
     factory = _CLASSES.get(settings.optimizer) or load_object(settings.optimizer, "client.optimizer")
     shared = {"momentum": settings.momentum, "weight_decay": settings.weight_decay}
-    options = accepted_arguments(factory, shared)
+    # A subclass's **kwargs go on to its base.
+    bases = [base for base in getattr(factory, "__mro__", [])[1:] if issubclass(base, torch.optim.Optimizer)]
+    inherited = [key for base in bases for key in accepted_arguments(base, shared)]
+    options = accepted_arguments(factory, shared, through_kwargs=inherited)
     if settings.optimizer not in _CLASSES:
         if "lr" in settings.optimizer_args:
             raise InputError("client.optimizer_args.lr: set client.lr, which schedules and strategies act on")
-        for key in shared.keys() - options.keys():
-            if shared[key] not in (0, getattr(ClientSettings(), key)):
-                warnings.warn(f"{settings.optimizer} takes no {key}, so client.{key} does nothing", stacklevel=1)
+        might_take = {} if bases else accepted_arguments(factory, shared, through_kwargs=shared)
+        for key in shared.keys() - options.keys() - settings.optimizer_args.keys():
+            if shared[key] and (key in might_take or shared[key] != getattr(ClientSettings(), key)):
+                warnings.warn(f"{settings.optimizer} names no {key}, so client.{key} does nothing", stacklevel=1)
         options |= settings.optimizer_args
     optimizer = construct(partial(factory, list(weights)), {"lr": settings.lr, **options}, "client.optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -59,12 +63,14 @@ class LocalOptimizer:
             torch._foreach_zero_([*self._moments, *self._squares, *self._counts])
         else:
             self._imported = build_optimizer(self._weights, self._settings)
+            # A factory may give some of its groups a multiple of the rate.
+            self._scales = [group["lr"] / self._settings.lr for group in self._imported.param_groups]
 
     def step(self, lr: float | Tensor) -> None:
         """Update the weights that have a gradient, at the learning rate `lr`. Call it under `torch.no_grad()`."""
         if self._imported is not None:
-            for group in self._imported.param_groups:
-                group["lr"] = float(lr)
+            for group, scale in zip(self._imported.param_groups, self._scales, strict=True):
+                group["lr"] = scale * float(lr)
             self._imported.step()
             return
         settings = self._settings

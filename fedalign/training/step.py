@@ -1,6 +1,6 @@
 """The step of local training. It is tensor operations alone, so it runs eagerly or as a captured graph."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -46,7 +46,7 @@ class Step:
     ) -> None:
         self.model, self.objective = model, objective_of(model)
         self.weights: dict[str, Tensor] = {name: one for name, one in model.named_parameters() if one.requires_grad}
-        self.gradients = _Gradients(self.weights)
+        self._gradients, self._running = _Gradients(self.weights), 0
         self.device = next(iter(self.weights.values())).device
         # The fused optimisers read a CPU's rate in double precision, and an accelerator's in single.
         self.lr = torch.zeros((), dtype=torch.float64 if self.device.type == "cpu" else None, device=self.device)
@@ -62,6 +62,16 @@ class Step:
     @cached_property
     def generator(self) -> torch.Generator:
         return torch.Generator(self.device)
+
+    @property
+    def gradients(self) -> MutableMapping[str, Tensor]:
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        given = dict(gradients)
+        self._gradients.clear()
+        self._gradients.update(given)
 
     @property
     def free(self) -> dict[str, Tensor]:
@@ -87,12 +97,20 @@ class Step:
             return self.objective.logits(call_with(self.model, state, inputs))
 
     def compute_gradients(self) -> dict[str, Tensor]:
-        """From a `gradients` hook: the whole loss's gradients on this batch, at the weights as they are now."""
-        weights, own = {name: weight for name, weight in self.weights.items() if weight.requires_grad}, self.logits
+        """From a `gradients` hook: the gradients that it would be given on this batch at the weights as they are now.
+
+        That is the whole loss's, after the `gradients` hooks of the methods listed before this one.
+        """
+        weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+        own_logits, own_gradients, running = self.logits, [weight.grad for weight in weights.values()], self._running
         with torch.enable_grad():
             found = torch.autograd.grad(self._loss(self.forward()), list(weights.values()), allow_unused=True)
-        self.logits = own
-        return {name: gradient for name, gradient in zip(weights, found, strict=True) if gradient is not None}
+        self.gradients = {name: one for name, one in zip(weights, found, strict=True) if one is not None}
+        self._edit_gradients(running)
+        edited, self.logits, self._running = dict(self.gradients), own_logits, running
+        for weight, gradient in zip(weights.values(), own_gradients, strict=True):
+            weight.grad = gradient
+        return edited
 
     def attach(self, methods: Sequence[tuple[Any, dict[str, Any]]]) -> None:
         """Put these local methods, each with its context, around the steps to come."""
@@ -102,8 +120,8 @@ class Step:
         }
         self._has_hooks = any(self._hooks.values())
         # Anyone else's method may have changed the model in `begin`, or may read the logits' graph.
-        are_ours = all(type(method).__module__.startswith("fedalign.") for method, _ in methods)
-        self._written_out = self._dense if are_ours and not self._hooks["logits"] + self._hooks["loss"] else None
+        self.has_own_methods = not all(type(method).__module__.startswith("fedalign.") for method, _ in methods)
+        self._written_out = None if self.has_own_methods or self._hooks["logits"] + self._hooks["loss"] else self._dense
 
     def phases(self, steps: int) -> Iterator[int]:
         """Divide `steps` where the mask reverses. Each part starts with a fresh optimiser and its entries held."""
@@ -163,8 +181,9 @@ class Step:
                 raise TypeError(f"{hook.__qualname__} must return the {name}, not {type(value).__name__}")
         return value
 
-    def _edit_gradients(self) -> None:
-        for hook, context in self._hooks["gradients"]:
+    def _edit_gradients(self, count: int | None = None) -> None:
+        for index, (hook, context) in enumerate(self._hooks["gradients"][:count]):
+            self._running = index
             if self._call(hook, context) is not None:
                 raise TypeError(f"{hook.__qualname__} returned a value, which would be lost; edit step.gradients")
         for weight in self.weights.values():

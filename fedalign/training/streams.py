@@ -1,5 +1,6 @@
 """Where a lane's work is queued. Every CUDA call that lanes make is in this file."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -131,13 +132,19 @@ class CudaStream(Stream):
                 graph.register_generator_state(generator)
         # A lane's graphs never overlap and their outputs are copied at once, so they share one pool of memory.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        graph.capture_begin(self._pool)
+        # Collecting an old graph in the middle of a capture would spoil it.
+        collects = gc.isenabled()
+        gc.disable()
         try:
+            graph.capture_begin(self._pool)
             outputs = function()
         except BaseException:
             with suppress(RuntimeError):
                 graph.capture_end()
             raise
+        finally:
+            if collects:
+                gc.enable()
         graph.capture_end()
         return graph.replay, outputs
 

@@ -16,17 +16,17 @@ from tests.strategies.plain_loop import plain_federation
 NORMED = {"model.norm": "batch", "client.batch_size": 64, "client.epochs": 3}
 
 
-def shifted(model, server, inputs, labels, counts):
+def shifted(model, server, inputs, labels, counts, free):
     cross_entropy(model(inputs) + 2 * (counts + 1).log(), labels).backward()
 
 
-def distilled(model, server, inputs, labels, counts):
+def distilled(model, server, inputs, labels, counts, free):
     logits, teacher = model(inputs), copy.deepcopy(server).eval()(inputs).detach().softmax(1)
     divergence = (teacher * (teacher.log() - logits.log_softmax(1))).sum(1).mean()
     (cross_entropy(logits, labels) + divergence).backward()
 
 
-def sharpness_aware(model, server, inputs, labels, counts):
+def sharpness_aware(model, server, inputs, labels, counts, free):
     first = torch.autograd.grad(cross_entropy(model(inputs), labels), list(model.parameters()))
     norm, moved = torch.cat([gradient.flatten() for gradient in first]).norm(), copy.deepcopy(model)
     for weight, gradient in zip(moved.parameters(), first, strict=True):
@@ -107,7 +107,7 @@ class Hooking(LocalMethod):
 def test_methods_apply_in_the_order_listed(tmp_path):
     result = toys.run(tmp_path, {"local.name": [f"{__name__}:Doubling", f"{__name__}:Squaring"], "client.lr": 0.003})
 
-    def backward(model, server, inputs, labels, counts):
+    def backward(model, server, inputs, labels, counts, free):
         ((2 * cross_entropy(model(inputs), labels)) ** 2).backward()
 
     torch.testing.assert_close(toys.weights(result), dict(plain_federation(result.config, backward)))
@@ -190,3 +190,50 @@ def test_a_method_that_cannot_work_is_refused_before_training(tmp_path, settings
 def test_a_misspelt_hook_is_named(tmp_path):
     with pytest.warns(UserWarning, match="has `gradient`, which is no hook; did you mean `gradients`"):
         toys.run(tmp_path, {"local.name": f"{__name__}:Misspelt", "rounds": 1})
+
+
+class Assigning(LocalMethod):
+    def __init__(self, what):
+        self.what = what
+
+    def begin(self, client):
+        if self.what == "steps":
+            client.steps = 1
+        client.class_counts.zero_()
+        assert client.class_counts.sum() == client.examples
+
+    def gradients(self, step):
+        step.gradients = {name: 2 * gradient for name, gradient in step.gradients.items()}
+
+    def end(self, client):
+        return {"log_counts": torch.zeros(3).log()}
+
+    def finish(self, server, weights):
+        if self.what == "self":
+            self.last = server.round
+        return weights
+
+
+def test_an_assignment_takes_effect_or_is_named(tmp_path):
+    def run(what):
+        return toys.run(tmp_path / what, {"local.name": f"{__name__}:Assigning", "local.args.what": what})
+
+    doubled = toys.run(tmp_path / "doubled", {"local.name": f"{__name__}:Doubling"})
+    toys.assert_same(run("gradients"), doubled)
+    with pytest.raises(RunError, match="cannot assign to field 'steps'"):
+        run("steps")
+    with pytest.warns(UserWarning, match="assigns self.last on the server"):
+        run("self")
+
+
+class Noisy(LocalMethod):
+    def finish(self, server, weights):
+        return {name: weight + 0.01 * torch.randn_like(weight) for name, weight in weights.items()}
+
+
+def test_draws_on_the_server_repeat_and_survive_a_resume(tmp_path):
+    settings = {"local.name": f"{__name__}:Noisy"}
+    toys.run(tmp_path / "a", settings, {"rounds": 1})
+    torch.rand(1)
+    resumed = toys.run(tmp_path / "a", settings, {"engine.workers": 2}, resume=True)
+    toys.assert_same(resumed, toys.run(tmp_path / "b", settings))

@@ -121,3 +121,22 @@ def test_recycling_a_crelu_unit_cuts_both_of_its_halves():
     rig = Rig(lambda: built_in("mlp", activation="crelu", depth=1), {"name": "redo"})
     rig.state["fc1.weight"][2] = rig.state["fc1.bias"][2] = 0
     assert (rig.apply().state["head.weight"] == 0).all(0).nonzero().flatten().tolist() == [2, 8]
+
+
+@pytest.mark.parametrize("transfers", [True, False])
+def test_cbp_can_keep_the_next_layers_mean_input(transfers):
+    options = {"fraction": 0.5, "maturity": 1, "select": "top", "transfer_mean": transfers}
+    rig = Rig(lambda: one_layer(8), {"name": "cbp", "cbp": options})
+    outcome, before = rig.apply(), rig.model(rig.inputs)
+    rig.model.load_state_dict(outcome.state)
+    after = rig.model(rig.inputs)
+    assert outcome.units_reset == 4 and not torch.allclose(after, before, atol=1e-3)
+    assert torch.allclose(after.mean(0), before.mean(0), atol=1e-5) == transfers
+
+
+def test_cbp_names_the_layers_whose_mean_it_cannot_transfer():
+    def unbiased():
+        return nn.Sequential(*one_layer()[:3], nn.Linear(4, 2, bias=False))
+
+    with pytest.warns(UserWarning, match="transfer_mean will do nothing in 1: it needs ReLU units"):
+        Rig(unbiased, {"name": "cbp", "cbp.transfer_mean": True})

@@ -80,3 +80,12 @@ def test_random_choices_need_no_counts_and_follow_the_round():
     assert not rig.resets.needs_activations(1, False)
     first, again, second = (rig.chosen(round, None) for round in (1, 1, 2))
     assert len(first) == 8 and first == again != second
+
+
+def test_snr_by_percentile_spares_a_unit_whose_silences_are_usual():
+    rig = Rig(one_layer, {"name": "snr", "snr.percentile": 90, "snr.every": 8})
+    # By round 8, unit 0 has ended silences of 0, 2 and 2 rounds, unit 1 of 0 only, and unit 2 of 0, 0, 0 and 1.
+    fired = zip([9, 0, 0, 9, 0, 0, 9, 0], [9, 9, 9, 9, 9, 9, 9, 0], [9, 9, 9, 0, 9, 0, 0, 0], strict=True)
+    *early, last = [counts([*units, 9]) for units in fired]
+    assert [rig.apply(round, one) for round, one in enumerate(early, start=1)] == [None] * 7
+    assert rig.chosen(8, last) == [1, 2]

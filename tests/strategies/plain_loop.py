@@ -11,17 +11,18 @@ from fedalign.masks import Mask
 from fedalign.seeding import derive_seed, numpy_rng
 
 
-def plain_federation(config, backward=None, rate=None):
-    """`backward(model, server, inputs, labels, counts)` sets the gradients; `rate(round)` is the learning rate."""
+def plain_federation(config, backward=None, rate=None, start=None, rounds=None):
+    """`backward(model, server, inputs, labels, counts, free)` sets the gradients; `rate(round)` is the rate."""
     experiment = Experiment(config)
     server = experiment.seeded_model()
+    server.load_state_dict(start or server.state_dict())
     first = {name: weight.detach().clone() for name, weight in server.named_parameters()}
     sizes = experiment.federation.client_sizes(0).tolist()
     shares = [size / sum(sizes) for size in sizes]
     kept = [{name: torch.zeros_like(weight) for name, weight in first.items()} for _ in sizes]
     correction, alpha = config.strategy.chosen_correction, config.strategy.feddyn_alpha
 
-    for number in range(1, config.rounds + 1):
+    for number in rounds or range(1, config.rounds + 1):
         rng = numpy_rng(config.seed, "cohort", number)
         cohort = rng.choice(len(sizes), round(len(sizes) * config.strategy.fraction), replace=False).tolist()
         frozen = Mask(derive_seed(config.seed, "mask", number - 1), config.strategy.mask_ratio).frozen(first)
@@ -68,7 +69,8 @@ def train(model, experiment, number, client, frozen, first, own, everyones, serv
             optimizer = fresh_optimizer(model, local, lr)
         optimizer.zero_grad()
         if backward:
-            backward(model, server, inputs, labels, torch.tensor(federation.class_counts(0)[client]))
+            free = {name: ~mask for name, mask in held.items()}
+            backward(model, server, inputs, labels, torch.tensor(federation.class_counts(0)[client]), free)
         else:
             cross_entropy(model(inputs), labels).backward()
         for name, weight in weights.items():

@@ -213,3 +213,14 @@ def test_clients_evaluate_on_their_own_test_examples_when_a_strategy_asks(tmp_pa
         accuracies.append((model(inputs).argmax(1) == labels).float().mean().item())
     assert theirs.metrics[-1]["evaluate"] == pytest.approx({"worst": min(accuracies)})
     assert "evaluate" not in toys.run(tmp_path / "c", skewed).metrics[-1]
+
+
+class Choosy(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return list(super().configure_train(server_round, arrays, config, grid))[:2]
+
+
+def test_a_client_that_gets_no_message_is_neither_late_nor_sent_to(tmp_path):
+    [line] = toys.run(tmp_path / "a", using(Choosy), {"rounds": 1, "barrier.every": 1}).metrics
+    [everyone] = toys.run(tmp_path / "b", {"rounds": 1}).metrics
+    assert (line["clients"], line.get("rejected"), 2 * line["bytes_down"]) == (2, None, everyone["bytes_down"])

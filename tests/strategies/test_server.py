@@ -166,3 +166,18 @@ def test_a_run_can_start_from_another(tmp_path):
     first = toys.run(tmp_path / "a")
     second = toys.run(tmp_path / "b", {"model.init": str(first.path), "client.lr": 1e-9, "seed": 1})
     torch.testing.assert_close(toys.weights(second), toys.weights(first))
+
+
+def test_a_round_that_everyone_drops_out_of_leaves_the_model_as_it_is(tmp_path):
+    settings = {"strategy.dropout": 0.6, "strategy.fraction": 0.25, "strategy.name": "fedpfn", "rounds": 8}
+    settings |= {"strategy.aggregator": "fedavgm", "local.name": ["fedacg", "centre"], "barrier.every": 1}
+    result = toys.run(tmp_path / "whole", settings)
+    empty = [line["round"] for line in result.metrics[1:] if not line["clients"]]
+    assert 0 < len(empty) < 7
+    for before, line in ((result.metrics[number - 2], result.metrics[number - 1]) for number in empty):
+        assert (line["loss"], line["update_norm"], line["bytes_down"]) == (before["loss"], 0, 0)
+    ending_empty = toys.run(tmp_path / "parts", settings, {"rounds": empty[0], "output.report": True})
+    assert (ending_empty.path / "report.html").exists()
+    assert toys.run(tmp_path / "parts", settings, resume=True).model_path.read_bytes() == result.model_path.read_bytes()
+    with pytest.raises(RunError, match="min_replies is 1: 1 dropped out"):
+        toys.run(tmp_path / "strict", settings, {"strategy.min_replies": 1})

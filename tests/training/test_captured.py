@@ -26,6 +26,10 @@ CASES = {
     "stream": {"stream.name": "permuted", "stream.rounds_per_task": 1, "reset.name": "snr", "reset.every": 2}
     | {"strategy.name": "fedprox", "client.regularizer": "l2-init", "diagnostics.every": 2, "model.dropout": 0.2},
     "methods": CONVNET | paths("Sharpness", "CapturedShift", "Distil", "Remembering") | {"client.epochs": 1},
+    "published": CONVNET
+    | {"local.name": ["logit-adjust", "centre", "ntd", "sam", "fedacg"], "strategy.name": "fedpfn"}
+    | {"eval.ema": 0.5, "client.epochs": 1},
+    "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
     "pruned": {"model.name": "tests.toys:Awkward", "client.regularizer": "l2", "client.independent_init": True}
     | {"strategy.name": "fedpfn", "strategy.mask_every": 0, "strategy.prune": True, "rounds": 1},
@@ -151,6 +155,26 @@ class HidesANumber(LocalMethod):
         return self.hidden["weight"] * loss
 
 
+class FreezesLater(LocalMethod):
+    capturable = True
+
+    def begin(self, client):
+        if client.round > 1:
+            client.model[1].eval()
+            client.model[0].requires_grad_(False)
+
+
+class HooksLater(LocalMethod):
+    capturable = True
+
+    def begin(self, client):
+        if client.round > 1:
+            client.model.head.register_forward_hook(lambda layer, inputs, output: 2 * output)
+
+    def end(self, client):
+        client.model.head._forward_hooks.clear()
+
+
 def misbehaving(fault):
     return {"model.name": f"{__name__}:Misbehaving", "model.args.fault": fault}
 
@@ -165,6 +189,7 @@ def misbehaving(fault):
         ({"local.name": f"{__name__}:RebindsItsContext"}, "context ['weight'] is assigned"),
         ({"local.name": f"{__name__}:KeepsANumber"}, "KeepsANumber.weight is assigned"),
         ({"local.name": f"{__name__}:HidesANumber"}, "differs from an eager one's"),
+        ({"local.name": f"{__name__}:HooksLater"}, "puts a hook on the model"),
         (paths("Shift"), "Shift does not set capturable"),
         ({"client.optimizer": "torch.optim:RMSprop", "client.lr": 1e-3}, "optimiser given by path"),
     ],

@@ -27,7 +27,7 @@ class ReturnsADict(nn.Sequential):
 
 
 def test_a_models_own_objective_trains_scores_matches_and_diagnoses(tmp_path):
-    def backward(model, server, inputs, labels, counts):
+    def backward(model, server, inputs, labels, counts, free):
         cross_entropy(model(inputs)["logits"], labels, label_smoothing=0.3).backward()
 
     measured = {"barrier.every": 3, "barrier.align": "ste", "barrier.pairs": 1, "diagnostics.every": 3}

@@ -88,3 +88,25 @@ def test_a_mask_holds_under_an_optimiser_that_moves_the_weights(tmp_path):
     plain = {"strategy.name": "fedpnu", "client.momentum": 0, "client.weight_decay": 0}
     theirs = toys.run(tmp_path / "a", plain, {"client.optimizer": f"{__name__}:Assigning"})
     torch.testing.assert_close(toys.weights(theirs), toys.weights(toys.run(tmp_path / "b", plain)))
+
+
+class PassesOn(torch.optim.SGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+def first_layer_fixed(params, **options):
+    return torch.optim.SGD([{"params": params[:2], "lr": 0.0}, {"params": params[2:]}], **options)
+
+
+def test_a_subclass_gets_the_options_of_its_base(tmp_path):
+    theirs = toys.run(tmp_path / "a", {"client.optimizer": f"{__name__}:PassesOn", "client.weight_decay": 0.1})
+    ours = toys.run(tmp_path / "b", {"client.weight_decay": 0.1})
+    torch.testing.assert_close(toys.weights(theirs), toys.weights(ours))
+
+
+def test_a_group_keeps_its_own_multiple_of_the_rate(tmp_path):
+    settings = {"client.optimizer": f"{__name__}:first_layer_fixed", "client.lr_decay": 0.5, "client.weight_decay": 0}
+    with pytest.warns(UserWarning, match="names no momentum"):
+        first, last = (toys.weights(toys.run(tmp_path / str(n), settings, {"rounds": n})) for n in (1, 2))
+    assert [name for name in first if torch.equal(first[name], last[name])] == ["fc1.bias", "fc1.weight"]

@@ -1,0 +1,66 @@
+"""Settings for the local methods."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from fedalign.config.base import Float, OneOf, Section, as_list
+
+LOCAL_METHODS = ("none", "logit-adjust", "centre", "ntd", "sam", "fedacg")
+
+
+class LogitAdjustSettings(Section):
+    tau: Float = Field(1.0, ge=0)
+    """τ: training adds τ times the logarithm of the client's share of each class to the logits."""
+    smoothing: Float = Field(0.01, gt=0)
+    """Examples added to each class's count, so that an absent class has a share."""
+
+
+class CentreSettings(Section):
+    weights: bool | None = None
+    """Centre the first weights too, and not only the gradients. Unset: true, unless `model.init` is set."""
+    exclude: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Layers to leave alone besides the classifier, by name or `*` pattern."""
+
+
+class NtdSettings(Section):
+    beta: Float = Field(1.0, ge=0)
+    """β, the weight of the divergence from the global model."""
+    temperature: Float = Field(1.0, gt=0)
+    """Divides both models' logits."""
+
+
+class SamSettings(Section):
+    rho: Float = Field(0.05, ge=0)
+    """ρ, the distance at which the gradient is taken."""
+
+
+class FedAcgSettings(Section):
+    momentum: Float = Field(0.85, ge=0, lt=1)
+    """λ, the server's momentum, by which clients look ahead."""
+    mu: Float = Field(0.01, ge=0)
+    """The strength of the proximal term to the look-ahead."""
+
+
+class LocalSettings(Section):
+    name: Annotated[list[Annotated[str, OneOf(LOCAL_METHODS, importable=True)]], BeforeValidator(as_list)] = ["none"]
+    """A [local method](local-methods.md), or a list of them. They apply in order, before the correction and the
+    regulariser."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the methods given by path. Each gets those that it takes."""
+    logit_adjust: LogitAdjustSettings = Field(default_factory=LogitAdjustSettings)
+    centre: CentreSettings = Field(default_factory=CentreSettings)
+    ntd: NtdSettings = Field(default_factory=NtdSettings)
+    sam: SamSettings = Field(default_factory=SamSettings)
+    fedacg: FedAcgSettings = Field(default_factory=FedAcgSettings)
+
+    @property
+    def chosen(self) -> list[str]:
+        return [name for name in self.name if name != "none"]
+
+    @field_validator("name")
+    @classmethod
+    def _each_once(cls, names: list[str]) -> list[str]:
+        if len(set(names)) < len(names):
+            raise ValueError("names a method twice")
+        return names

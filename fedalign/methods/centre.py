@@ -1,0 +1,73 @@
+"""Centred weights (Yong et al., arXiv 2004.01461; the zero-mean half of FedWSQ's standardisation)."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.masks import check_layers, select_layers
+from fedalign.neurons.watching import in_mode
+from fedalign.training.hooks import LocalMethod, ServerContext, State
+from fedalign.training.step import Step
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class Centre(LocalMethod):
+    """Makes each hidden unit's incoming weights sum to zero at the start, and their gradients at every step.
+
+    It acts on the linear and convolution layers but for the last that the forward pass calls, and not on biases or
+    normalisation. Under a mask only the free entries move, so the means are taken over those.
+
+    Args:
+        weights: False leaves the first weights as they are, as suits a pretrained model.
+        exclude: Layers to leave alone, by name or `*` pattern.
+    """
+
+    capturable = True
+
+    def __init__(self, weights: bool = True, exclude: Sequence[str] = ()) -> None:
+        self.weights, self.exclude = weights, [exclude] if isinstance(exclude, str) else exclude
+
+    def setup(self, model: nn.Module, inputs: Tensor) -> None:
+        called: list[Tensor] = []
+        layers = [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
+        hooks = [layer.register_forward_pre_hook(lambda layer, _: called.append(layer.weight)) for layer in layers]
+        with torch.no_grad(), in_mode(model, training=False):
+            model(inputs)
+        for hook in hooks:
+            hook.remove()
+        # A unit with a single input would be left with none.
+        hidden = {id(weight) for weight in called if weight is not called[-1] and weight[0].numel() > 1}
+        weights = dict(model.named_parameters())
+        check_layers(list(weights), self.exclude, "local.centre.exclude")
+        excluded = select_layers(weights, self.exclude) if self.exclude else []
+        self.names = [
+            name for name, one in weights.items() if id(one) in hidden and one.requires_grad and name not in excluded
+        ]
+        if not self.names:
+            warnings.warn("centre does nothing: no hidden linear or convolution layer is left to it", stacklevel=1)
+
+    def prepare(self, server: ServerContext, weights: State) -> State:
+        if self.weights and not server.state:
+            server.state["centred"] = torch.ones(())
+            for name in self.names:
+                _centre(weights[name], ~server.frozen[name] if name in server.frozen else None, whole=True)
+        return weights
+
+    def gradients(self, step: Step) -> None:
+        for name in self.names:
+            if name in step.gradients:
+                _centre(step.gradients[name], step.free.get(name))
+
+
+def _centre(tensor: Tensor, free: Tensor | None, *, whole: bool = False) -> None:
+    """Shift each unit's `free` entries so that they sum to zero, or with `whole` so that all of its entries do."""
+    incoming = tuple(range(1, tensor.dim()))
+    if free is None:
+        tensor.sub_(tensor.mean(incoming, keepdim=True))
+    else:
+        free = free.to(tensor.dtype)
+        total = (tensor if whole else tensor * free).sum(incoming, keepdim=True)
+        tensor.addcmul_(free, total / free.sum(incoming, keepdim=True).clamp_(min=1), value=-1)

@@ -1,0 +1,30 @@
+"""Not-true distillation, FedNTD (Lee et al., arXiv 2106.03097)."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import kl_div
+
+from fedalign.training.hooks import LocalMethod
+from fedalign.training.step import Step
+
+
+class NotTrueDistillation(LocalMethod):
+    """Adds β·T²·KL(global ‖ local) to the loss, with both softmaxes over the classes other than the label.
+
+    Args:
+        beta: β. With 0 it does nothing.
+        temperature: T, which divides both models' logits.
+    """
+
+    capturable = True
+
+    def __init__(self, beta: float = 1.0, temperature: float = 1.0) -> None:
+        self.beta, self.temperature = beta, temperature
+
+    def loss(self, step: Step, loss: Tensor) -> Tensor:
+        with torch.no_grad():
+            teacher = step.forward(weights=step.global_weights, training=False)
+        others = torch.arange(teacher.shape[1] - 1, device=teacher.device)
+        others = others + (others >= step.labels[:, None])
+        local, target = ((one.gather(1, others) / self.temperature).log_softmax(1) for one in (step.logits, teacher))
+        return loss + self.beta * self.temperature**2 * kl_div(local, target, reduction="batchmean", log_target=True)

@@ -1,0 +1,52 @@
+"""Match the clients' neurons before averaging (after FedMA, Wang et al., arXiv 2002.06440)."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.fusion import align, align_many, average
+from fedalign.messages import State
+from fedalign.neurons import Permutations, trace
+from fedalign.seeding import derive_seed
+from fedalign.strategies.aggregators.base import Aggregator
+from fedalign.strategies.updates import Round, Update
+
+
+class Matched(Aggregator):
+    """Weight-matches the clients' models to one another, and takes their weighted mean. Unlike FedMA it adds no units.
+
+    The mean is then put in the order of the round's first model, to which masks and the server's state refer.
+    Where no unit moves, this is the plain mean. It holds all of a round's replies.
+
+    Args:
+        model: The architecture.
+        inputs: A few of its inputs, to trace it with.
+        seed: Seeds the matching.
+    """
+
+    def __init__(self, model: nn.Module, inputs: Tensor, seed: int = 0) -> None:
+        self._model, self._batches, self._seed = model, [(inputs, torch.zeros(len(inputs)).long())], seed
+        neurons = trace(model, inputs)
+        for note in neurons.notes + ([] if neurons.free else ["no units can move, so it is the plain mean"]):
+            warnings.warn(f"the matched aggregator: {note}", stacklevel=1)
+
+    def begin(self, current: Round) -> dict[str, Any]:
+        self._replies: list[tuple[State, float]] = []
+        return {}
+
+    def add(self, update: Update) -> None:
+        self._replies.append((update.state, update.examples))
+
+    def finish(self, current: Round) -> State:
+        (states, weights), self._replies = zip(*self._replies, strict=True), []
+        options: dict[str, Any] = {"batches": self._batches, "seed": derive_seed(self._seed, "matched", current.number)}
+        matched = align_many(self._model, states, **options)
+        if not any(_moves(one.permutations) for one in matched):
+            return current.mean_state()
+        return align(self._model, current.start, average([one.state for one in matched], weights), **options).state
+
+
+def _moves(permutations: Permutations) -> bool:
+    return any(not torch.equal(order, torch.arange(len(order))) for order in permutations.values())

@@ -1,0 +1,65 @@
+"""What every method promises, with BatchNorm, unequal clients and partial participation."""
+
+import pytest
+import torch
+
+from fedalign.config.local import LOCAL_METHODS
+from fedalign.config.training import CORRECTIONS, REGULARIZERS
+from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.strategies import FedPFN
+from tests import toys
+
+# Each method's settings, and those that make it do nothing. SCAFFOLD and FedDyn have none.
+METHODS = {
+    "logit-adjust": ({"local.name": "logit-adjust"}, {"local.logit_adjust.tau": 0}),
+    "centre": ({"local.name": "centre"}, {"local.centre.exclude": "*"}),
+    "ntd": ({"local.name": "ntd"}, {"local.ntd.beta": 0}),
+    "sam": ({"local.name": "sam"}, {"local.sam.rho": 0}),
+    "fedacg": ({"local.name": "fedacg"}, {"local.fedacg.momentum": 0, "local.fedacg.mu": 0}),
+    "ema": ({"eval.ema": 0.7}, {}),
+    "matched": ({"strategy.aggregator": "matched"}, {}),
+    "prox": ({"strategy.correction": "prox"}, {"strategy.prox_mu": 0}),
+    "scaffold": ({"strategy.correction": "scaffold"}, None),
+    "feddyn": ({"strategy.correction": "feddyn"}, None),
+    **{name: ({"client.regularizer": name}, {"client.regularizer_strength": 0}) for name in REGULARIZERS[1:]},
+    "together": (
+        {"local.name": list(LOCAL_METHODS), "strategy.correction": "scaffold", "strategy.aggregator": "fedavgm"},
+        None,
+    ),
+}
+COMMON = {"model.name": "tests.toys:normalised_convnet", "strategy.name": "fedpfn", "strategy.fraction": 0.75}
+
+
+def test_no_method_is_left_out():
+    assert {*LOCAL_METHODS, *CORRECTIONS, *REGULARIZERS} - {"none"} <= METHODS.keys()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_engines_lanes_and_a_resume_agree(tmp_path, name):
+    settings = COMMON | METHODS[name][0] | {"reset.name": "redo", "reset.redo.tau": 0.8}
+    whole = toys.run(tmp_path / "whole", settings)
+    toys.run(tmp_path / "parts", settings, {"rounds": 2, "engine.lanes": 3})
+    resumed = toys.run(tmp_path / "parts", settings, {"engine.workers": 2}, resume=True)
+    toys.assert_same(whole, resumed)
+    parts = [read_checkpoint(run.path / "checkpoint.safetensors").parts for run in (whole, resumed)]
+    torch.testing.assert_close(*parts, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_frozen_weights_keep_their_bits(tmp_path, name):
+    before = toys.weights(toys.run(tmp_path, COMMON, METHODS[name][0], {"rounds": 2}))
+    after = toys.weights(toys.run(tmp_path, COMMON, METHODS[name][0], resume=True))
+    frozen = FedPFN().mask(3).frozen({key: one for key, one in before.items() if key.endswith(("weight", "bias"))})
+    assert all(torch.equal(toys.bits(before[key])[mask], toys.bits(after[key])[mask]) for key, mask in frozen.items())
+    assert (after["5.weight"] != before["5.weight"])[~frozen["5.weight"]].float().mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:centre does nothing")
+@pytest.mark.parametrize("name", [name for name, (_, neutral) in METHODS.items() if neutral is not None])
+def test_a_neutral_setting_equals_fedavg(tmp_path, name):
+    settings, neutral = METHODS[name]
+    common = {"model.norm": "batch", "strategy.fraction": 0.75}
+    plain = toys.run(tmp_path / "plain", common).model_path.read_bytes()
+    assert toys.run(tmp_path / "neutral", common, settings, neutral).model_path.read_bytes() == plain
+    if neutral:
+        assert toys.run(tmp_path / "active", common, settings).model_path.read_bytes() != plain

@@ -28,9 +28,7 @@ def sweep_charts(comparison: Comparison, sweep: Sweep, most_arms: int) -> dict[s
     for file, (name, title, is_share) in SWEPT.items():
         if not any(name in cell.values for cell in cells):
             continue
-        caption = (
-            f"Over the {comparison.window.name()}." if name == "accuracy" else "Between clients, as last measured."
-        )
+        caption = f"In the {comparison.window.name()}." if name == "accuracy" else "Between clients, as last measured."
         if name == "accuracy" and any(cell.by_moving_average for cell in cells):
             caption += " An arm with eval.ema is drawn by its moving average."
         if len(comparison.plan.seeds) > 1:

@@ -66,8 +66,9 @@ def units_moved(
             None, {}, (f"{widest.name} has {widest.size:,} units, and at most {max_width:,} are matched",)
         )
     matched = {axis.tensor for group in neurons.free for axis in group.axes if not axis.is_statistic}
-    if not all(state[name].isfinite().all() for state in (reference, other) for name in matched):
-        return UnitsMoved(None, {}, ("some weights are not finite",))
+    # Matching multiplies weights in float32, and would read an overflow as no unit moved.
+    if not all(state[name].float().square().sum().isfinite() for state in (reference, other) for name in matched):
+        return UnitsMoved(None, {}, ("some weights are huge or not finite",))
     orders = WeightMatcher(neurons, reference).match(other, seed).permutations
     moved = {name: int((order != torch.arange(len(order))).sum()) for name, order in orders.items()}
     by_layer = {name: count / len(orders[name]) for name, count in moved.items()}

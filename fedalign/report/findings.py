@@ -11,6 +11,7 @@ from fedalign.runs.record import PARTITION_FILE, Run
 
 _FEW_UNITS = 0.01
 _EVEN_MIX = 0.1
+_NEAR_CHANCE = 1.1
 # A smaller loss is shown as 0.000.
 _NO_LOSS = 0.0005
 
@@ -24,7 +25,9 @@ def findings(run: Run) -> list[str]:
     if row.get("clients", run.config.partition.clients) == 1:
         return [f"Round {row['round']} had the model of only one client, so there was nothing to align or to fuse."]
     barrier = row["barrier"]
-    return list(filter(None, (_alignment(run, row) + _between_pairs(barrier), _fusion(row), _skew(run, barrier))))
+    counts = np.array(run.partition()["counts"]) if (run.path / PARTITION_FILE).is_file() else None
+    alignment = _alignment(run, row) + _between_pairs(barrier)
+    return list(filter(None, (alignment, _fusion(row), _skew(run, barrier, counts), _near_chance(barrier, counts))))
 
 
 def _alignment(run: Run, row: dict[str, Any]) -> str:
@@ -75,7 +78,7 @@ def _fusion(row: dict[str, Any]) -> str:
     return f"{text} The averaged model's accuracy was {percent(mean)}, and the clients' mean {percent(clients)}."
 
 
-def _skew(run: Run, barrier: dict[str, Any]) -> str:
+def _skew(run: Run, barrier: dict[str, Any], counts: np.ndarray | None) -> str:
     raw, calibrated = lookup(barrier, "fusion.loss"), lookup(barrier, "calibrated_fusion.loss")
     if raw is None:
         return ""
@@ -83,22 +86,31 @@ def _skew(run: Run, barrier: dict[str, Any]) -> str:
         return "There is no calibrated figure, so label skew's part in that is not known."
     opening = "With each model's class bias and confidence calibrated, averaging was"
     if abs(raw) < _NO_LOSS:
-        return f"{opening} {_effect(calibrated)}. {_mix(run, blamed=False)}".strip()
+        return f"{opening} {_effect(calibrated)}. {_mix(run, counts, blamed=False)}".strip()
     explained = 1 - calibrated / raw
     part = "none" if explained <= 0 else "all" if explained >= 1 else _share(explained, digits=0)
     text = f"{opening} {_effect(calibrated)}, so those two account for {part} of the {'gain' if raw < 0 else 'cost'}."
-    return f"{text} {_mix(run, blamed=explained > 0)}".strip()
+    return f"{text} {_mix(run, counts, blamed=explained > 0)}".strip()
 
 
-def _mix(run: Run, *, blamed: bool) -> str:
+def _mix(run: Run, counts: np.ndarray | None, *, blamed: bool) -> str:
     """Bias and overconfidence have other causes too, so label skew is named only where there is some."""
-    if not (run.path / PARTITION_FILE).is_file():
+    if counts is None:
         return ""
-    skew = label_skew(np.array(run.partition()["counts"]))
+    skew = label_skew(counts)
     figure = f"{skew:.2f} on a scale of 0 to 1" + " in the first task" * (run.config.stream.name != "none")
     if skew < _EVEN_MIX:
         return f"Label skew can have little part in that: it is only {figure}."
     return f"Both are marks of label skew, which is {figure}." if blamed else f"Label skew is {figure}."
+
+
+def _near_chance(barrier: dict[str, Any], counts: np.ndarray | None) -> str:
+    """Models that have collapsed move no units and have no barrier, which must not read as good news."""
+    scores = [lookup(barrier, f"{name}.accuracy") for name in ("clients", "mean_model")]
+    if counts is None or any(score is None or score > _NEAR_CHANCE / counts.shape[1] for score in scores):
+        return ""
+    chance = percent(1 / counts.shape[1])
+    return f"The clients and their average scored little or no better than chance ({chance}), so all this says little."
 
 
 def _effect(gap: float) -> str:

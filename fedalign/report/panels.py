@@ -35,6 +35,7 @@ class Panel:
     signed: bool = False
     per_task: PerTask = "mean"
     compared: bool = False
+    needs_all_lines: bool = False
 
 
 PANELS = (
@@ -96,7 +97,8 @@ PANELS = (
           signed=True, compared=True),
     Panel("calibrated-fusion", "Alignment", "Fusion barrier, calibrated and raw", "Loss barrier",
           {"barrier.calibrated_fusion.loss": "calibrated", "barrier.fusion.loss": "raw"},
-          "The distance between the two is what class bias and confidence add to the raw barrier.", signed=True),
+          "The distance between the two is what class bias and confidence add to the raw barrier.",
+          signed=True, needs_all_lines=True),
     Panel("dead-units", "Diagnostics", "Dead and dormant units", "Share of units",
           {"diagnostics.dead": "dead", "diagnostics.dormant": "dormant"},
           "Dead units fire on no example; dormant ones are far less active than their layer. Neither learns much.",
@@ -146,7 +148,7 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         repeated = path.startswith("barrier.global_model") and values == lines.get("their average")
         if any(map(any, values)) and not repeated and not (first_line_only and lines):
             lines[_scored_on(series) if name == "test" else name] = values
-    if not lines or (panel.name == "calibrated-fusion" and "calibrated" not in lines):
+    if not lines or (panel.needs_all_lines and len(lines) < len(panel.lines)):
         return None
     caption, first = panel.caption, next(iter(panel.lines))
     if first_line_only and any(judged_path(run, first) != first for entry in series for run in entry.runs):

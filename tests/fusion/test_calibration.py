@@ -133,6 +133,7 @@ def test_a_permuted_copy_has_its_known_share_of_units_moved():
         (nn.Linear(8, 4), {}, "no hidden units"),
         (mlp(width=13), {}, "has 13 units, and at most 12"),
         (mlp(), {"0.bias": torch.full((12,), math.nan)}, "not finite"),
+        (mlp(), {"0.bias": torch.full((12,), 1e30)}, "huge"),
     ],
 )
 def test_units_moved_says_why_it_is_absent(model, changes, reason):

@@ -60,6 +60,11 @@ def test_label_skew_is_not_blamed_among_iid_clients(tmp_path):
     assert "Label skew can have little part" in text and "marks of label skew" not in text
 
 
+def test_collapsed_models_are_not_passed_off_as_aligned(tmp_path):
+    assert "no better than chance (50.0%)" in told(tmp_path, barrier(mean_model={"accuracy": 0.5}))
+    assert "chance" not in told(tmp_path, barrier())
+
+
 def test_what_was_not_measured_is_not_claimed(tmp_path):
     assert "did not record units moved" in told(tmp_path, barrier())
     assert "no sampled pair" in told(tmp_path, barrier(pairs=None))

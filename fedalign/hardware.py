@@ -10,30 +10,25 @@ from typing import Any
 
 import torch
 
+from fedalign.cgroups import cpu_limit, memory_limit
 from fedalign.config import Config
 from fedalign.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 NO_GPU_HINT = 'Under flwr run, clients get none without --federation-config "client-resources-num-gpus=1"'
 _SCORED_VALUES = 1 << 22
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def core_count() -> int:
+    """The cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container may show all of its host's cores while its quota allows a few.
-    with suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        cores = min(cores, max(1, round(int(quota) / int(period))))
-    return cores
+    return max(1, round(min(cores, cpu_limit() or cores)))
 
 
 def memory_bytes() -> int:
+    """The memory that this process may use."""
     size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    # A container also shows its host's memory, and is killed at its own limit.
-    with suppress(OSError, ValueError):
-        size = min(size, int((_CGROUP / "memory.max").read_text()))
-    return size
+    return min(size, memory_limit() or size)
 
 
 def resolve_device(name: str) -> torch.device:

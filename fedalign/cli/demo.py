@@ -1,14 +1,17 @@
 """`fedalign demo`."""
 
+import textwrap
 from pathlib import Path
 
-from fedalign.cli.compare import SeedsOption, compare_and_print
+from fedalign.cli.compare import SeedsOption
 from fedalign.cli.options import OutOption, SetOption
 
 
-def command(seeds: SeedsOption = 1, settings: SetOption = None, out: OutOption = None) -> None:
-    """Compare FedAvg, FedPFN and FedPNU on data inside the package."""
-    from fedalign.config import ready_configs
+def command(seeds: SeedsOption = 3, settings: SetOption = None, out: OutOption = None) -> None:
+    """Show a barrier that a mask lowers, and skewed clients that the best methods rescue, on data in the package."""
+    from fedalign.comparison.demo import run_demo
 
-    # By path, so that a file named quickstart in the working directory does not stand in.
-    compare_and_print(ready_configs()["quickstart"], settings or [], out or Path("runs", "demo"), seeds=seeds)
+    findings, page = run_demo(out or Path("runs", "demo"), settings or [], seeds)
+    for title, lines in findings.items():
+        print(f"\n{title}", *(textwrap.indent(line, "  ") for line in lines), sep="\n")
+    print(f"\nReport: {page}")

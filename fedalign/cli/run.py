@@ -20,18 +20,17 @@ def command(
     ] = False,
 ) -> None:
     """Run one experiment, and write its metrics, model and report."""
-    from fedalign.config import load_config
     from fedalign.runs.record import REPORT_FILE
-    from fedalign.runs.resuming import default_folder
+    from fedalign.runs.resuming import place_run
 
-    loaded = load_config(config, settings or [])
-    folder = out or default_folder(loaded, resume=resume)
-    changes = [word for setting in settings or [] for word in ("--set", setting)]
+    settings = settings or []
+    loaded, folder = place_run(config, settings, out, resume=resume)
+    changes = [word for setting in settings for word in ("--set", setting)]
     resume_command = shlex.join(["fedalign", "run", config, *changes, "--out", str(folder), "--resume"])
     try:
         from fedalign.engines.launch import run
 
-        result = run(loaded, out=folder, resume=resume, progress=True, allow_changed_code=allow_changed_code)
+        result = run(config, settings, out=folder, resume=resume, progress=True, allow_changed_code=allow_changed_code)
     except KeyboardInterrupt:
         print(f"\nStopped. To carry on:\n  {resume_command}", file=sys.stderr)
         raise
@@ -42,6 +41,8 @@ def command(
     summary = result.summary
     mean = "" if summary["accuracy_last5"] is None else f" (mean of the last 5: {summary['accuracy_last5']:.2%})"
     print(f"Accuracy after {summary['rounds']} rounds of {loaded.strategy.name}: {summary['accuracy']:.2%}{mean}")
+    if summary.get("ema_accuracy") is not None:
+        print(f"Its moving average: {summary['ema_accuracy']:.2%}")
     if barrier := result.metrics[-1].get("barrier"):
         names = {"fusion": "fusion", "pairs": "between clients", "aligned": "aligned", "to_global": "to global"}
         losses = {name: (barrier.get(key) or {}).get("loss") for key, name in names.items()}

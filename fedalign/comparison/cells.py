@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from dataclasses import dataclass, field
 from multiprocessing.spawn import import_main_path
 from pathlib import Path
@@ -9,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from fedalign.config import Config
+from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.errors import DivergedError, WorkerLostError, explain
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ def _train(job: Job) -> str | None:
 
     signal.signal(signal.SIGTERM, _interrupt_once)
     keep_loaded_plugins()
+    # The plan's notes name the settings that no arm uses.
+    warnings.simplefilter("ignore", IgnoredSettingWarning)
     try:
         if job.script and any(name.startswith("__main__:") for name in job.plugins or ()):
             # It does nothing in a forked worker, which has the script already.

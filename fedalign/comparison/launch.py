@@ -4,6 +4,7 @@ import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import check_usable, claim, write_plan
@@ -15,10 +16,12 @@ from fedalign.comparison.progress import Progress
 from fedalign.comparison.results import Comparison, load_comparison
 from fedalign.comparison.schedule import run_cells, usable_cores
 from fedalign.config import Config, ConfigSource, Overrides, load_config
-from fedalign.config.keys import flatten
-from fedalign.config.loading import find_config, parse_assignment
+from fedalign.config.loading import find_config, read_overrides
 from fedalign.errors import InputError
 from fedalign.report.text import counted, describe
+
+if TYPE_CHECKING:
+    from fedalign.runs.inputs import Fingerprints
 
 
 def compare(
@@ -36,8 +39,8 @@ def compare(
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
-    Cells that `out` already holds are reused or resumed, unless code that they name has been edited. A cell that
-    diverges or fails raises nothing: it is shown so in the result.
+    Cells that `out` already holds are reused or resumed, unless their code or their `model.init` has changed. A cell
+    that diverges or fails raises nothing: it is shown so in the result.
 
     Args:
         config, overrides: As for `fedalign.run`.
@@ -49,8 +52,7 @@ def compare(
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
     """
-    if not isinstance(overrides, Mapping):
-        overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
+    overrides = read_overrides(overrides)
     base = load_config(config, overrides)
     name = "experiment" if isinstance(config, Config | Mapping) else find_config(config).stem
     plan, cells = make_plan(
@@ -62,18 +64,24 @@ def compare(
         tune_seeds=tune_seeds,
         baseline=baseline,
         target=target,
-        overridden=set(flatten(overrides)),
+        overridden=set(overrides),
+        source=config,
     )
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
     from fedalign.comparison.outdated import find_outdated, set_aside
+    from fedalign.comparison.reuse import accept_saved_configs, adopt_cells
     from fedalign.plugins import forget_edited_plugins
+    from fedalign.runs.inputs import Fingerprints
 
     forget_edited_plugins()
-    outdated, notes = find_outdated(folder, cells)
+    fingerprints = Fingerprints()
+    cells = adopt_cells(folder, plan, cells, fingerprints)
+    outdated, notes = find_outdated(folder, cells, fingerprints)
+    accept_saved_configs(folder, plan, cells, outdated)
     plan.notes += notes
-    _check_cells(plan, cells, Outcomes(folder, plan), outdated)
+    _check_cells(plan, cells, Outcomes(folder, plan), outdated, fingerprints)
     with claim(folder):
         for cell in outdated:
             set_aside(folder, cell)
@@ -90,12 +98,13 @@ def compare(
     return comparison
 
 
-def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str]) -> None:
+def _check_cells(
+    plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str], fingerprints: "Fingerprints"
+) -> None:
     """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
     launch = importlib.import_module("fedalign.engines.launch")
     checked: set[str] = set()
-    fingerprints: dict[str, str] = {}
     for row in plan.rows:
         for candidate in row.candidates:
             for names in (candidate.reported, candidate.tuning):
@@ -111,14 +120,8 @@ def _check_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, ou
                     raise InputError(f"{label}: {error}") from None
 
 
-def _check_reusable(config: Config, outcome: Outcome, fingerprints: dict[str, str]) -> None:
-    from fedalign.data import load_data
-    from fedalign.data.split_file import with_split_digest
-
+def _check_reusable(config: Config, outcome: Outcome, fingerprints: "Fingerprints") -> None:
     if outcome.status == "failed":
         raise InputError(f"{outcome.error}; move {outcome.path} elsewhere to train it again")
-    key = config.data.model_dump_json()
-    if key not in fingerprints:
-        fingerprints[key] = load_data(config.data).fingerprint
-    if outcome.data_fingerprint != with_split_digest(fingerprints[key], config.partition):
+    if outcome.data_fingerprint != fingerprints.data(config):
         raise InputError(f"{outcome.path} was trained on other data, or another split, than now; choose another --out")

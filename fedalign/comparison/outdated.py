@@ -1,20 +1,21 @@
-"""Cells that were trained with another version of the user's code."""
+"""Cells that were trained with another version of the user's code, or of their `model.init`."""
 
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedalign.comparison.folder import CELLS_FOLDER
-from fedalign.config import Config
+from fedalign.config import Config, load_config
 from fedalign.plugins import changed_plugins, plugin_digests
 from fedalign.report.text import counted
-from fedalign.runs.record import SUMMARY_FILE, read_json
+from fedalign.runs.inputs import Fingerprints, has_same_init
+from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_json
 
 OUTDATED_FOLDER = "outdated"
 
 
-def find_outdated(folder: Path, cells: Mapping[str, Config]) -> tuple[set[str], list[str]]:
-    """Those of `cells` in `folder` whose code has changed since they began, and notes that name it."""
+def find_outdated(folder: Path, cells: Mapping[str, Config], fingerprints: Fingerprints) -> tuple[set[str], list[str]]:
+    """Those of `cells` in `folder` whose code or first weights have changed since they began, and notes that say so."""
     outdated: dict[str, str] = {}
     unknown: set[str] = set()
     for name, config in cells.items():
@@ -25,9 +26,13 @@ def find_outdated(folder: Path, cells: Mapping[str, Config]) -> tuple[set[str], 
             if "plugins" not in summary:
                 unknown |= now.keys()
             elif changed := changed_plugins(summary["plugins"], now) or ", ".join(edits):
-                outdated[name] = changed
+                outdated[name] = f"The code of {changed}"
+        if file.is_file() and config.model.init:
+            saved = load_config(file.with_name(CONFIG_FILE))
+            if not has_same_init(file.parent, saved, config, fingerprints.init(config)):
+                outdated[name] = f"model.init, {config.model.init},"
     notes = [
-        f"The code of {changed} has changed, so {counted(list(outdated.values()).count(changed), 'run')} had to be "
+        f"{changed} has changed, so {counted(list(outdated.values()).count(changed), 'run')} had to be "
         f"trained again. The earlier results are in {OUTDATED_FOLDER}/."
         for changed in sorted(set(outdated.values()))
     ]

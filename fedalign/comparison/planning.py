@@ -7,8 +7,9 @@ from typing import Any
 
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
 from fedalign.comparison.plan import Candidate, Plan, Row, cell_name, signature
-from fedalign.config import Config, load_config
+from fedalign.config import Config, ConfigSource, load_config
 from fedalign.config.base import squash
+from fedalign.config.ignored import ignored_settings
 from fedalign.config.keys import flatten
 from fedalign.errors import InputError
 from fedalign.report.text import describe, flat_settings, show
@@ -39,8 +40,12 @@ def make_plan(
     baseline: str | None,
     target: float | None,
     overridden: set[str],
+    source: ConfigSource | None = None,
 ) -> tuple[Plan, dict[str, Config]]:
-    """The plan, and each cell's config by name. `overridden` are the keys that the user changed with --set."""
+    """The plan, and each cell's config by name.
+
+    `overridden` are the keys that the user changed with --set to make `config`, and `source` is what they changed.
+    """
     _check_request(vary, tune, seeds, tune_seeds, target)
     base = config.model_copy(update={"arm": []})
     notes: list[str] = []
@@ -74,8 +79,25 @@ def make_plan(
         candidates = _candidates(configs, arm.tune, plan, cells, name_of)
         rows[group, arm.label] = Row(group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates)
     plan.rows = list(rows.values())
+    changed = overridden.union(groups, *(arm.settings | arm.tune for arm in arms))
+    ignored = ignored_settings([one for *_, configs in variants for one in configs], source or base, changed)
+    plan.notes += [f"{text}." for text in ignored] + _same_arms(plan.rows)
     plan.signatures = {name: signature(cell) for name, cell in cells.items()}
     return plan, cells
+
+
+def _same_arms(rows: list[Row]) -> list[str]:
+    """A note for each set of arms in one group that have the very same cells."""
+    alike: dict[tuple[str, frozenset[str]], list[str]] = {}
+    for row in rows:
+        cells = frozenset(name for candidate in row.candidates for name in candidate.reported)
+        alike.setdefault((row.group, cells), []).append(row.arm)
+    return [
+        f"{', '.join(arms[:-1])} and {arms[-1]} are the same{group and f' at {group}'}: "
+        "they differ in no setting that is used, so they share their runs."
+        for (group, _), arms in alike.items()
+        if len(arms) > 1
+    ]
 
 
 def _configs(base: Config, arm: _Arm, point: dict[str, Any]) -> list[Config]:

@@ -47,9 +47,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
             settings = _settings(_read_toml(path), path.resolve().parent)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    if not isinstance(overrides, Mapping):
-        overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
-    settings |= _settings(overrides, Path.cwd())
+    settings |= _settings(read_overrides(overrides), Path.cwd())
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
@@ -58,6 +56,13 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
         return load_config(config, {"partition.clients": len(read_split_file(Path(config.partition.file)))})
     return config
+
+
+def read_overrides(overrides: Overrides) -> dict[str, Any]:
+    """`overrides`, in any form that `load_config` takes, as a mapping from dotted keys in the schema's spelling."""
+    if not isinstance(overrides, Mapping):
+        overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
+    return flatten(overrides)
 
 
 def dump_config(config: Config) -> str:

@@ -16,7 +16,9 @@ _INTRODUCTION = """\
 <!-- Made from the schema by `make docs`; a test fails if it is stale. -->
 
 `CONFIG` is a TOML file, a run folder, or the name of a ready experiment (`fedalign list`). Every key has a default.
-The settings of a method that is not chosen stay valid and unused, so a swap is one key.
+The settings of a method that is not chosen stay valid and unused, so a swap is one key. Any other setting
+that would do nothing, such as `model.depth` on the CNN, gets a warning, unless an arm uses it or it was in use
+until a `--set` swapped its choice. So does a method's setting that is given with `--set` without the method.
 
 - `--set KEY=VALUE` takes a TOML value, a bare word, or a list of bare words such as `[snr,head]`.
 - A table's name stands for its `name` key: `--set strategy=fedpnu`.

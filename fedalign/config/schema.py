@@ -39,7 +39,7 @@ class BarrierSettings(Section):
     align: Annotated[str, OneOf(ALIGNMENTS)] = "none"
     """Also measure each pair after matching its neurons by this method."""
     calibration_examples: Int = Field(1_000, ge=2)
-    """Training examples for re-estimating BatchNorm statistics, and for matching on data."""
+    """Training examples for calibrating logits, re-estimating BatchNorm statistics and matching on data."""
 
 
 class EngineSettings(Section):

@@ -1,17 +1,18 @@
 """Start a run on the engine that its config names."""
 
 import os
-from pathlib import Path
 
 import torch
 
-from fedalign.config import Config, ConfigSource, Overrides, dump_config, load_config
+from fedalign.config import Config, ConfigSource, Overrides, dump_config
+from fedalign.config.ignored import warn_of_ignored
+from fedalign.config.loading import read_overrides
 from fedalign.engines.local import run_local
 from fedalign.experiment import Experiment
 from fedalign.hardware import resolve_device, single_threaded, worker_count
 from fedalign.plugins import forget_edited_plugins
 from fedalign.runs.record import Run, load_run
-from fedalign.runs.resuming import check_folder, default_folder
+from fedalign.runs.resuming import check_folder, place_run
 from fedalign.server.rounds import Server
 
 
@@ -27,10 +28,10 @@ def run(
     """Run an experiment and return its folder's contents.
 
     Args:
-        config: A TOML file, a ready experiment's name, a mapping or a `Config`.
+        config: A TOML file, a ready experiment's name, a run folder, a mapping or a `Config`.
         overrides: "key=value" strings, or a mapping from dotted keys.
         out: The folder to write; by default one under `runs/`. An existing run is never overwritten.
-        resume: Carry on the run in `out`, if there is one.
+        resume: Carry on the run in `out`, if there is one; without `out`, the run whose folder is `config`.
         progress: Show the rounds and the time left on standard error.
         allow_changed_code: Resume even though code that the config names has been edited. The summary records it.
 
@@ -38,10 +39,12 @@ def run(
         InputError: A setting or file is wrong; nothing was trained.
         RunError: The run failed. `DivergedError` is one kind.
     """
-    settings = load_config(config, overrides)
+    overrides = read_overrides(overrides)
     forget_edited_plugins()
-    folder = (default_folder(settings, resume=resume) if out is None else Path(out).expanduser()).resolve()
+    settings, folder = place_run(config, overrides, out, resume=resume)
+    folder = folder.resolve()
     check_folder(folder, settings, resume=resume)
+    warn_of_ignored(settings, config, overrides)
     device = _device(settings)
     workers = worker_count(settings, device)
     request = {"resolved": dump_config(settings), "out": str(folder), "resume": resume, "progress": progress}

@@ -146,6 +146,13 @@ class Chart:
 
     def write_pdf(self, path: Path) -> None:
         """The plot and its legend, for a paper."""
+        self._write(path, format="pdf", metadata={"CreationDate": None})
+
+    def write_png(self, path: Path) -> None:
+        """The plot and its legend, as a picture."""
+        self._write(path, format="png", dpi=150, metadata={"Software": None})
+
+    def _write(self, path: Path, **options: Any) -> None:
         with _styled():
             handles = [Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash)) for key in self.keys]
             # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
@@ -160,7 +167,7 @@ class Chart:
             for text, key in zip(legend.get_texts(), self.keys, strict=True):
                 text.set_text(key.label)
         with replacing(path) as scratch:
-            self._save(scratch, format="pdf", bbox_inches="tight", metadata={"CreationDate": None})
+            self._save(scratch, bbox_inches="tight", **options)
         legend.remove()
 
     def _save(self, target: Path | io.BytesIO, **options: Any) -> None:

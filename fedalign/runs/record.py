@@ -15,6 +15,7 @@ METRICS_FILE = "metrics.jsonl"
 SUMMARY_FILE = "summary.json"
 PARTITION_FILE = "partition.json"
 MODEL_FILE = "model.safetensors"
+EMA_FILE = "ema.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 REPORT_FILE = "report.html"
 

@@ -3,19 +3,19 @@
 import logging
 import shlex
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedalign.config import Config, load_config
+from fedalign.config import Config, ConfigSource, load_config
+from fedalign.config.ignored import warn_of_ignored
 from fedalign.config.loading import parse_config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
 from fedalign.hardware import prepare_process, single_threaded
-from fedalign.runs.resuming import default_folder
+from fedalign.runs.resuming import place_run
 from fedalign.server.exchange import Exchange
 from fedalign.server.folder import RunFolder
 from fedalign.server.progress import RoundProgress
@@ -28,9 +28,10 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     request: dict[str, Any] = dict(context.run_config)
-    config, resume = requested_config(request), bool(request.get("resume"))
-    out = Path(request["out"]).expanduser() if request.get("out") else default_folder(config, resume=resume)
+    (source, overrides), resume = _requested(request), bool(request.get("resume"))
+    config, out = place_run(source, overrides, request.get("out") or None, resume=resume)
     if "resolved" not in request:
+        warn_of_ignored(config, source, overrides)
         logging.getLogger("flwr").info("Run folder: %s", out.resolve())
     with single_threaded():
         experiment = Experiment(config)
@@ -41,19 +42,26 @@ def main(grid: Grid, context: Context) -> None:
             with RunFolder(out, experiment, server.parameter_count, **options) as folder:
                 _play(server, grid, folder, show_progress=request.get("progress", True))
         finally:
+            # A traceback may outlive the run, and must not keep its lanes on the card.
+            experiment.workbench = None
             Experiment.set_resident(None)
 
 
 def requested_config(request: dict[str, Any]) -> Config:
+    """The config that the run config `request` asks for."""
+    return load_config(*_requested(request))
+
+
+def _requested(request: dict[str, Any]) -> tuple[ConfigSource, list[str]]:
     """`fedalign run` passes a whole config; `flwr run` names one and changes it."""
     if "resolved" in request:
-        return parse_config(request["resolved"])
+        return parse_config(request["resolved"]), []
     try:
         overrides = shlex.split(request.get("set", ""))
     except ValueError as error:
         raise InputError(f"set={request['set']!r} cannot be split into KEY=VALUE words: {error}") from None
     overrides += [f"strategy.name={request['strategy']}"] if request.get("strategy") else []
-    return load_config(request.get("experiment") or "quickstart", overrides)
+    return request.get("experiment") or "quickstart", overrides
 
 
 def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool) -> None:
@@ -75,6 +83,7 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
 
         folder.begin_training()
         while server.finished_rounds < config.rounds:
+            exchange.begin_round()
             line = server.play_round(exchange, on_update)
             folder.note_hardware(server.client_hardware.figures())
             folder.log(line)

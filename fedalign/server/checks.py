@@ -1,7 +1,6 @@
 """What is refused before any training, beyond a single setting's range."""
 
 import importlib.util
-import warnings
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +38,7 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
         if not isinstance(tensor, Tensor) or tensor.is_complex() or "bfloat" in str(tensor.dtype):
             raise InputError(f"model {config.model.name!r}: Flower cannot carry {name}; keep the state in float32")
     cohort = cohort_size(len(federation.client_sizes(0)), config.strategy.fraction)
-    if config.strategy.min_replies > cohort:
+    if (config.strategy.min_replies or 1) > cohort:
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
     if config.barrier.every and not federation.size(config.barrier.split, 0):
         raise InputError('barrier.split = "validation" needs data.validation above 0')
@@ -70,13 +69,6 @@ def _check_training(config: Config, model: nn.Module) -> None:
         build_optimizer(trainable(model).values(), client)
     # A PyTorch scheduler is first stepped for its second round.
     Schedule(client, config.rounds)(min(config.rounds, client.warmup_rounds + 2))
-    for key, arguments, chosen in (
-        ("client.optimizer_args", client.optimizer_args, client.optimizer),
-        ("client.schedule_args", client.schedule_args, client.schedule),
-        ("local.args", config.local.args, ", ".join(config.local.name)),
-    ):
-        if arguments and ":" not in chosen:
-            warnings.warn(f"{key} is for a choice given by import path, and does nothing for {chosen!r}", stacklevel=1)
 
 
 def _check_memory(experiment: Experiment, model: nn.Module) -> None:
@@ -90,12 +82,15 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     if config.strategy.chosen_correction in ("scaffold", "feddyn"):
         # Once in memory, and once more while a checkpoint is written.
         copies += 2 * min(clients, cohort * config.rounds)
+    if config.strategy.aggregator == "matched":
+        # Each reply, and two permuted forms of it.
+        copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
     size = sum(weight.nbytes for weight in model.parameters())
     if copies * size > memory_bytes():
         raise InputError(
             f"this run needs about {copies * size / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
-            f"{size / 1e6:,.0f} MB model, and the machine has {memory_bytes() / 1e9:.0f} GB; "
+            f"{size / 1e6:,.0f} MB model, and it may use {memory_bytes() / 1e9:.0f} GB; "
             "use a smaller model, fewer engine.workers, or fewer clients that keep state"
         )

@@ -22,6 +22,7 @@ from fedalign.files import write_text
 from fedalign.plugins import changed_plugins
 from fedalign.runs import record
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
+from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init, weights_fingerprint
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
 from fedalign.runs.tensorboard import TensorBoardLog
@@ -60,6 +61,8 @@ class RunFolder:
             # The clients' replies tell the device.
             "hardware": hardware.describe(torch.device("cpu")) | {"device": None},
         }
+        if self._config.model.init:
+            self._facts["init_fingerprint"] = weights_fingerprint(experiment.initial_state(experiment.seeded_model()))
         self.already_complete = False
         """The folder holds the finished run, and is left as it is."""
 
@@ -119,6 +122,8 @@ class RunFolder:
         with (self.path / record.METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
         write_tensors(self.path / record.MODEL_FILE, model)
+        if "ema" in checkpoint.parts:
+            write_tensors(self.path / record.EMA_FILE, checkpoint.parts["ema"])
         checkpoint.write(self.path / record.CHECKPOINT_FILE)
         self._write_summary("running")
 
@@ -148,6 +153,7 @@ class RunFolder:
         partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
         if done:
             self._check_unchanged(summary, partition["counts"])
+            self._check_init()
             self._check_code(summary, done)
             self._check_schedule(done)
         if self.already_complete:
@@ -171,6 +177,23 @@ class RunFolder:
         file = self.path / record.PARTITION_FILE
         if file.exists() and record.read_json(file).get("counts") != counts:
             raise InputError(f"cannot resume {self.path}: the partition has changed since the run began")
+
+    def _check_init(self) -> None:
+        """The checkpoint holds the first weights, so a file that was written again since need not stop the run."""
+        path, config, saved = self.path, self._config, load_config(self.path / record.CONFIG_FILE)
+        if has_same_init(path, saved, config, self._facts.get("init_fingerprint")):
+            return
+        if not names_same_init(path, saved, config):
+            raise InputError(
+                f"cannot resume {path}: model.init was {saved.model.init!r} and is now {config.model.init!r}, "
+                "which is not known to hold the same weights"
+            )
+        warnings.warn(
+            f"model.init: {config.model.init} has changed since {path} began, and the run keeps the earlier weights; "
+            "start a new run to use the new ones",
+            stacklevel=1,
+        )
+        self._facts["init_fingerprint"] = recorded_init(path, saved)
 
     def _check_code(self, summary: dict[str, Any], done: int) -> None:
         """Rounds of two versions of a method must not pass for one run, unless the user is told and it is recorded."""

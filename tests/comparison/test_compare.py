@@ -37,6 +37,13 @@ def test_differences_are_paired_and_more_seeds_reuse_finished_cells(scripted):
     assert len(scripted.trained()) == len({name for name, _ in scripted.trained()}) == 9
 
 
+def test_arms_that_are_the_same_train_once_and_stay_readable_under_other_values(scripted):
+    for depths in ([2, 8], [3, 4]):
+        comparison = scripted(by_strategy, overrides={"model.name": "cnn"}, vary={"model.depth": depths}, seeds=2)
+        assert [arm.verdict() for arm in comparison.arms] == ["baseline", "same runs as baseline"]
+    assert len(scripted.trained()) == 2
+
+
 def test_a_diverged_seed_is_shown_and_blocks_any_claim(scripted):
     def script(config):
         return None if (config.strategy.name, config.seed) == ("fedpfn", 0) else by_strategy(config)

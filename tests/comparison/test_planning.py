@@ -78,6 +78,28 @@ def test_cells_that_differ_only_in_unused_settings_are_one():
     assert [(candidate.values, candidate.tuning) for candidate in made.rows[0].candidates] == [({}, [])]
 
 
+def test_arms_that_differ_in_an_ignored_key_are_said_to_be_the_same():
+    made, cells = plan(["model.depth=2,8"], seeds=1)
+    assert len(cells) == 1
+    assert made.notes == [
+        'model.depth does nothing with model.name = "cnn".',
+        "model.depth=2 and model.depth=8 are the same: "
+        "they differ in no setting that is used, so they share their runs.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        ["model=mlp,cnn", "model.depth=4"],
+        ["strategy=fedavg,fedpfn", "strategy.mask_ratio=0.1,0.2"],
+        ["strategy.aggregator=mean,fedadam", "strategy.server_lr=0.1"],
+    ],
+)
+def test_a_key_that_one_arm_uses_gets_no_note(vary):
+    assert plan(vary)[0].notes == []
+
+
 def test_cell_names_are_stable_across_releases():
     assert plan(["strategy=fedavg"])[0].rows[0].candidates[0].reported == ["36029c9802e7-seed0", "36029c9802e7-seed1"]
 

@@ -100,22 +100,38 @@ def test_a_ray_cluster_whose_second_node_does_the_work_and_has_the_gpu(tmp_path,
     assert_same_as_embedded(tmp_path / "run", settings)
 
 
-def test_a_superlink_with_two_supernodes(tmp_path, flower):
-    settings = SMALL | {"partition.clients": 2, "strategy.fraction": 1.0}
+def test_a_superlink_with_two_supernodes_of_which_one_is_replaced_while_it_scores(tmp_path, flower):
+    settings = SMALL | {"partition.clients": 2, "strategy.fraction": 1.0, "eval.every": 1, "reset.every": 2}
+    settings |= {"model.name": "tests.engines.stalling:convnet"}
     port, home = free_port(), Path(flower.environment["FLWR_HOME"])
     home.mkdir()
     (home / "config.toml").write_text(f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
     app = tmp_path / "app"
     shutil.copytree(toys.ROOT / "fedalign", app / "fedalign", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(toys.ROOT / "pyproject.toml", app)
-    with (tmp_path / "log").open("w") as log:
-        flower.start(["flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port], stdout=log)
-        wait_until(lambda: listening(port), 120)
-        for partition in range(2):
-            where = ["--superlink", f"127.0.0.1:{port}", "--host", "127.0.0.1", "--port", free_port()]
-            who = ["--node-config", f"partition-id={partition} num-partitions=2"]
-            flower.start(["flower-supernode", "--insecure", *where, *who], stdout=log)
+
+    def start(name, *command):
+        with (tmp_path / f"{name}.log").open("w") as log:
+            return flower.start([*command, "--insecure", "--host", "127.0.0.1"], stdout=log)
+
+    def start_node(name, partition):
+        who = ["--node-config", f"partition-id={partition} num-partitions=2"]
+        return start(name, "flower-supernode", "--superlink", f"127.0.0.1:{port}", "--port", free_port(), *who)
+
+    def logged(name):
+        return (tmp_path / f"{name}.log").read_text()
+
+    flower.environment["TOY_STALL"] = str(tmp_path / "stalled")
+    start("link", "flower-superlink", "--port", port)
+    wait_until(lambda: listening(port), 120)
+    first, _ = start_node("first", 0), start_node("second", 1)
     choice = f"experiment='{config_file(tmp_path, settings)}' out='{tmp_path / 'run'}'"
-    _, output = flower.finish(["flwr", "run", app, "test", "--stream", "--run-config", choice])
-    assert (tmp_path / "run/model.safetensors").exists(), output + (tmp_path / "log").read_text()
+    run = flower.start(["flwr", "run", app, "test", "--stream", "--run-config", choice])
+    wait_until(lambda: (tmp_path / "stalled").exists() or run.poll() is not None)
+    start_node("replacement", 0)
+    wait_until(lambda: "SuperNode ID" in logged("replacement"), 120)
+    first.terminate()
+    output, _ = run.communicate(timeout=900)
+    assert "pieces of scoring are sent again" in output, output + logged("link") + logged("first")
+    assert "train message" in logged("replacement"), output + logged("replacement")
     assert_same_as_embedded(tmp_path / "run", settings)

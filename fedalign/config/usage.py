@@ -1,0 +1,118 @@
+"""The one table of settings that only some choices use. A run's identity, reports and warnings all go by it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fedalign.config.local import LOCAL_METHODS
+from fedalign.config.plasticity import RANKINGS, RESETS, SnrSettings, UnitResetSettings
+from fedalign.config.schema import Config
+from fedalign.config.training import MODELS, STRATEGIES
+
+
+@dataclass(frozen=True)
+class Use:
+    """Whether a config uses some keys.
+
+    Attributes:
+        prefixes: How those keys begin.
+        choice: The key whose value decides it.
+        is_used: The answer for that config.
+        is_spare: They plainly belong to one method, so a config may keep them for when that method is chosen.
+    """
+
+    prefixes: tuple[str, ...]
+    choice: str
+    is_used: bool
+    is_spare: bool = False
+
+
+def unused(config: Config) -> list[Use]:
+    """The entries that `config` does not use. Where two cover a key, the first gives the reason."""
+    tables = (_data, _model, _strategy, _client, _resets, _measurements)
+    return [use for table in tables for use in table(config) if not use.is_used]
+
+
+def _use(table: str, names: str, choice: str, is_used: bool) -> Use:
+    return Use(tuple(f"{table}.{name}" for name in names.split()), f"{table}.{choice}", is_used)
+
+
+def _spare(table: str, names: str, choice: str, is_used: bool) -> Use:
+    return replace(_use(table, names, choice, is_used), is_spare=True)
+
+
+def _data(config: Config) -> Iterator[Use]:
+    split = config.partition.name
+    yield _use("data", "pad_mode", "augment", "crop" in config.data.augment)
+    yield _use("data", "mean std", "normalize", config.data.normalize)
+    yield _spare("partition", "alpha", "name", split in ("dirichlet", "quantity"))
+    yield _spare("partition", "balanced", "name", split == "dirichlet")
+    yield _spare("partition", "shards_per_client", "name", split == "shards")
+    yield _spare("partition", "labels_per_client", "name", split == "labels")
+    yield _use("partition", "file", "name", split == "file")
+    yield _spare("stream", "rounds_per_task earlier_tasks", "name", config.stream.name != "none")
+
+
+def _model(config: Config) -> Iterator[Use]:
+    name = config.model.name
+    yield _use("model", "width norm activation dropout", "name", name in MODELS)
+    yield _use("model", "depth", "name", name in ("mlp", "resnet20", "resnet18"))
+    yield _use("model", "args", "name", name not in MODELS)
+
+
+def _strategy(config: Config) -> Iterator[Use]:
+    name, aggregator, correction = config.strategy.name, config.strategy.aggregator, config.strategy.chosen_correction
+    # Whether a class of the user's takes a mask cannot be told without importing it.
+    is_own = name not in STRATEGIES
+    corrects = "correction" if correction == config.strategy.correction else "name"
+    yield _use("strategy", "args", "name", is_own)
+    yield _spare("strategy", "mask_", "name", name in ("fedpfn", "fedpnu") or is_own)
+    yield _spare("strategy", "prune", "name", name == "fedpfn" or is_own)
+    yield _spare("strategy", "prox_mu", corrects, correction == "prox")
+    yield _spare("strategy", "feddyn_alpha", corrects, correction == "feddyn")
+    yield _use("strategy", "server_lr server_momentum", "aggregator", aggregator in ("fedavgm", "fedadam", "fedyogi"))
+    yield _use("strategy", "server_beta2 server_tau", "aggregator", aggregator in ("fedadam", "fedyogi"))
+    yield _spare("strategy", "trim", "aggregator", aggregator == "trimmed-mean")
+    yield _use("strategy", "aggregator_args", "aggregator", ":" in aggregator)
+
+
+def _client(config: Config) -> Iterator[Use]:
+    client = config.client
+    yield _spare("client", "epochs", "steps", client.steps is None)
+    yield _use("client", "momentum", "optimizer", client.optimizer not in ("adam", "adamw"))
+    yield _use("client", "optimizer_args", "optimizer", ":" in client.optimizer)
+    yield _use("client", "lr_decay", "schedule", client.schedule == "exponential")
+    yield _use("client", "schedule_args", "schedule", ":" in client.schedule)
+    yield _spare("client", "regularizer_", "regularizer", client.regularizer != "none")
+    yield _use("local", "args", "name", any(":" in name for name in config.local.name))
+    for name in LOCAL_METHODS[1:]:
+        yield _spare("local", f"{name.replace('-', '_')}.", "name", name in config.local_methods)
+
+
+def _resets(config: Config) -> Iterator[Use]:
+    reset = config.reset
+    tables = {name: getattr(reset, name.replace("-", "_")) for name in RESETS[1:]}
+    yield _spare("reset", "every", "name", any(name not in tables or not tables[name].every for name in reset.chosen))
+    yield _use("reset", "args", "name", any(":" in name for name in reset.name))
+    for name, settings in tables.items():
+        yield _spare("reset", f"{name.replace('-', '_')}.", "name", name in reset.name)
+        if name in reset.name and isinstance(settings, UnitResetSettings):
+            yield from _unit_reset(f"reset.{name}", settings)
+
+
+def _unit_reset(table: str, settings: UnitResetSettings) -> Iterator[Use]:
+    yield _use(table, "score", "select", settings.select not in ("random", "silent"))
+    yield _use(table, "fraction", "select", settings.select in RANKINGS)
+    yield _use(table, "tau", "select", settings.select == "dormant")
+    yield _use(table, "decay", "select", settings.select != "random")
+    yield _use(table, "eta window min_rounds grace_examples percentile", "select", settings.select == "silent")
+    yield _use(table, "weight permutations", "action", settings.action == "interpolate")
+    yield _use(table, "noise", "action", settings.action == "noise")
+    if isinstance(settings, SnrSettings):
+        yield _use(table, "eta", "percentile", settings.percentile is None)
+
+
+def _measurements(config: Config) -> Iterator[Use]:
+    paths = "points pairs to_global examples split align calibration_examples"
+    yield _spare("barrier", paths, "every", config.barrier.every > 0)
+    yield _spare("diagnostics", "examples dormant_tau ranks", "every", config.diagnostics.every > 0)
+    yield _spare("engine", "deterministic", "device", config.engine.device != "cpu")

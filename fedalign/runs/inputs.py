@@ -1,0 +1,95 @@
+"""Know a run's data, split file and first weights by their content, wherever they now lie."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedalign.config import Config
+from fedalign.config.training import STRATEGIES
+from fedalign.data import Federation, load_data
+from fedalign.data.split_file import with_split_digest
+from fedalign.errors import InputError
+from fedalign.fusion import load_checkpoint
+from fedalign.models import build_model
+from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
+from fedalign.runs.resuming import moved_with
+from fedalign.seeding import seeded_globals
+
+
+class Fingerprints:
+    """Digests of what configs read. Each input is read once."""
+
+    def __init__(self) -> None:
+        self._data: dict[str, str] = {}
+        self._weights: dict[str, str] = {}
+
+    def data(self, config: Config) -> str:
+        """The `data_fingerprint` that a run of `config` would record."""
+        key = config.data.model_dump_json()
+        if key not in self._data:
+            self._data[key] = load_data(config.data).fingerprint
+        return with_split_digest(self._data[key], config.partition)
+
+    def init(self, config: Config) -> str | None:
+        """The `init_fingerprint` that a run of `config` would record."""
+        key = config.model_dump_json(include={"data", "model", "stream"})
+        if config.model.init and key not in self._weights:
+            data = load_data(config.data)
+            classes = Federation(data, config.partition, config.stream, config.seed).num_classes
+            with seeded_globals(config.seed, "init"):
+                model = build_model(config.model, data.input_shape, classes)
+            self._weights[key] = weights_fingerprint(load_checkpoint(config.model.init, model))
+        return self._weights.get(key)
+
+    def match(self, folder: Path, saved: Config, config: Config) -> bool:
+        """Whether `config` reads what the run in `folder` did, whose config is `saved`. False if that is unreadable."""
+        with suppress(InputError):
+            same_data = read_json(folder / SUMMARY_FILE).get("data_fingerprint") == self.data(config)
+            return same_data and has_same_init(folder, saved, config, self.init(config))
+        return False
+
+
+def weights_fingerprint(state: Mapping[str, Tensor]) -> str:
+    """A digest of the tensors in `state`, which no file format or order affects."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(state.items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def recorded_init(folder: Path, saved: Config) -> str | None:
+    """The digest of the `model.init` that the run in `folder`, whose config is `saved`, began with, if it is known."""
+    if recorded := read_json(folder / SUMMARY_FILE).get("init_fingerprint"):
+        return str(recorded)
+    # An older run has no record, but its checkpoint has the weights, unless a method changed them before round 1.
+    are_untouched = saved.strategy.name in STRATEGIES and not saved.strategy.prune and not saved.local_methods
+    if are_untouched:
+        # A finished run needs no checkpoint.
+        with suppress(InputError):
+            return weights_fingerprint(read_checkpoint(folder / CHECKPOINT_FILE).parts.get("initial", {}))
+    return None
+
+
+def has_same_init(folder: Path, saved: Config, config: Config, fingerprint: str | None) -> bool:
+    """Whether the run in `folder`, whose config is `saved`, began with the `model.init` of `config`.
+
+    `fingerprint` is that file's digest now. Where the run's own cannot be told, the file's place decides.
+    """
+    if saved.model.init and config.model.init and (recorded := recorded_init(folder, saved)):
+        return recorded == fingerprint
+    return names_same_init(folder, saved, config)
+
+
+def names_same_init(folder: Path, saved: Config, config: Config) -> bool:
+    """Whether `config` names the `model.init` file of `saved`, allowing for a move together with its run's `folder`."""
+    before, now = saved.model.init, config.model.init
+    return before == now or bool(
+        before and now and os.path.realpath(moved_with(folder, before)) == os.path.realpath(now)
+    )

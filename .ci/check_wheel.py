@@ -60,7 +60,7 @@ def main() -> None:
         variables = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "RAY_ADDRESS")}
         outside = {"cwd": scratch, "env": variables | {"FEDALIGN_CACHE": str(scratch / "cache")}}
         fedalign, short = scratch / "env/bin/fedalign", ("--set", "rounds=1")
-        run(fedalign, "demo", *short, **outside)
+        run(fedalign, "demo", "--seeds", 1, *short, **outside)
         for engine in ("local", "flower"):
             run(fedalign, "run", "quickstart", *short, "--set", f"engine.name={engine}", "--out", engine, **outside)
         if len({(scratch / engine / "model.safetensors").read_bytes() for engine in ("local", "flower")}) != 1:

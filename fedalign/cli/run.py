@@ -20,6 +20,7 @@ def command(
     ] = False,
 ) -> None:
     """Run one experiment, and write its metrics, model and report."""
+    from fedalign.report.closing import closing_lines
     from fedalign.runs.record import REPORT_FILE
     from fedalign.runs.resuming import place_run
 
@@ -38,13 +39,5 @@ def command(
         raise
     except RunError as error:
         raise RunError(f"{error}\nOnce that is mended, carry on with:\n  {resume_command}") from error
-    summary = result.summary
-    mean = "" if summary["accuracy_last5"] is None else f" (mean of the last 5: {summary['accuracy_last5']:.2%})"
-    print(f"Accuracy after {summary['rounds']} rounds of {loaded.strategy.name}: {summary['accuracy']:.2%}{mean}")
-    if summary.get("ema_accuracy") is not None:
-        print(f"Its moving average: {summary['ema_accuracy']:.2%}")
-    if barrier := result.metrics[-1].get("barrier"):
-        names = {"fusion": "fusion", "pairs": "between clients", "aligned": "aligned", "to_global": "to global"}
-        losses = {name: (barrier.get(key) or {}).get("loss") for key, name in names.items()}
-        print("Loss barriers: " + ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items() if loss is not None))
+    print("\n".join(closing_lines(result)))
     print(f"Report: {result.path / REPORT_FILE}" if loaded.output.report else f"Run folder: {result.path}")

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.data.decoding import write_decoded
+from fedalign.data.decoding import MixedDepthsError, write_decoded
 from fedalign.data.limits import cache_folder
 from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
-FORMAT = 1  # raise it when a reader's output changes
+FORMAT = 2  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,10 @@ def _build(source: Source, resize: int | None, home: Path, stamp: str | None) ->
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        with ExitStack() as resources:
-            write_decoded(source.read(resources), source.location, resize, scratch)
+        try:
+            _decode(source, resize, scratch, deep=False)
+        except MixedDepthsError:
+            _decode(source, resize, scratch, deep=True)
         entry = home / (stamp or _hash((scratch / "about.json").read_text()))
         if stored := _open(entry):
             return stored
@@ -75,6 +77,11 @@ def _build(source: Source, resize: int | None, home: Path, stamp: str | None) ->
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return _read(entry)
+
+
+def _decode(source: Source, resize: int | None, folder: Path, *, deep: bool) -> None:
+    with ExitStack() as resources:
+        write_decoded(source.read(resources), source.location, resize, folder, deep=deep)
 
 
 def _open(entry: Path) -> Stored | None:

@@ -1,6 +1,7 @@
 """A data set as an experiment sees it: chosen classes and sizes, a validation split, normalisation."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,7 +24,12 @@ def load_data(settings: DataSettings) -> "Data":
     No seed affects the splits, so that no run is scored on examples that another trained on.
     """
     source = find_source(settings)
-    return Data(open_cached(source, settings.resize), settings, source.root)
+    data = Data(open_cached(source, settings.resize), settings, source.root)
+    counts = np.bincount(data.examples("train").labels, minlength=len(data.classes))
+    if unseen := [repr(data.classes[label]) for label in np.flatnonzero(counts == 0)]:
+        more = f" and {len(unseen) - 5:,} more" if len(unseen) > 5 else ""
+        warnings.warn(f"there is no training example of class {', '.join(unseen[:5])}{more}", stacklevel=1)
+    return data
 
 
 class Data:
@@ -44,6 +50,8 @@ class Data:
         self.input_shape: tuple[int, int, int] = (channels, height, width)
         self.classes = [stored.classes[index] for index in kept]
         self.source_size = len(stored.train.labels)
+        self.selected_by = [f"data.{key}" for key in ("classes", "train_size", "validation") if getattr(settings, key)]
+        """The settings that leave some of the source's training examples out of the "train" split."""
 
         label_of = np.full(len(stored.classes), -1)
         label_of[kept] = np.arange(len(kept))

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,13 @@ from fedalign.errors import InputError
 PIECE_VALUES = 2**20
 
 
-def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: Path) -> None:
-    """Fill the empty `folder`. `location` names the data set in errors."""
-    writer = _Writer(decoded, resize, folder)
+class MixedDepthsError(InputError):
+    """A data set has both 8-bit and 16-bit images, so it must be written with `deep`."""
+
+
+def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: Path, *, deep: bool = False) -> None:
+    """Fill `folder`. `location` names the data set in errors. `deep` stores 8-bit images like 16-bit ones."""
+    writer = _Writer(decoded, resize, folder, deep)
     with _progress(decoded.examples) as counted:
         labels = {"train": writer.write("train", counted(decoded.train))}
         labels["test"] = writer.write("test", counted(decoded.test))
@@ -62,8 +67,9 @@ def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk
 
 
 class _Writer:
-    def __init__(self, decoded: Decoded, resize: int | None, folder: Path) -> None:
-        self._folder, self._resize = folder, resize
+    def __init__(self, decoded: Decoded, resize: int | None, folder: Path, deep: bool) -> None:
+        self._folder, self._resize, self._deep = folder, resize, deep
+        self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
         self._first = ""
@@ -78,7 +84,7 @@ class _Writer:
         def pieces() -> Iterator[bytes]:
             for chunk in chunks:
                 found.append(_checked_labels(chunk, self._num_classes))
-                for images in self._checked_images(chunk):
+                for images in self._checked_images(self._scaled(chunk)):
                     if split == "train":
                         self._sums += _channel_sums(images)
                     self.digest.update(content := images.tobytes())
@@ -98,16 +104,28 @@ class _Writer:
         std = [math.sqrt(spread) / (count * white) if spread > 0 else 1.0 for spread in spreads]
         return [total / (count * white) for total in totals], std
 
+    def _scaled(self, chunk: Chunk) -> Chunk:
+        """16-bit images are stored as float32 on the [0, 1] scale, which loses nothing."""
+        dtype = chunk.images.dtype
+        self._depths.add(dtype.name)
+        if not self._deep and self._depths >= {"uint8", "uint16"}:
+            raise MixedDepthsError(f"{chunk.origin} differs in depth from {self._first}")
+        if "float32" in self._depths and len(self._depths) > 1:
+            raise InputError(f"{chunk.origin} is {dtype}, but {self._first} is {min(self._depths - {dtype.name})}")
+        if dtype == np.float32 or (dtype == np.uint8 and not self._deep):
+            return chunk
+        return replace(chunk, images=chunk.images / np.float32(np.iinfo(dtype).max))
+
     def _checked_images(self, chunk: Chunk) -> Iterator[NDArray[Any]]:
         count, height, width, channels = chunk.images.shape
         shape = (self._resize or height, self._resize or width, channels)
         limits.check_shape(*(shape if height * width else (height, width, channels)), chunk.origin)
         if not self._first:
             self._first, self.shape, self.dtype = chunk.origin, shape, chunk.images.dtype.name
-        if (shape, chunk.images.dtype.name) != (self.shape, self.dtype):
+        if shape != self.shape:
+            hint = "; set data.resize" if shape[:2] != self.shape[:2] else ""
             raise InputError(
-                f"{chunk.origin} is {_describe(shape)} {chunk.images.dtype}, but {self._first} is "
-                f"{_describe(self.shape)} {self.dtype}" + ("; set data.resize" if shape[:2] != self.shape[:2] else "")
+                f"{chunk.origin} is {_describe(shape)}, but {self._first} is {_describe(self.shape)}{hint}"
             )
         self._seen += count
         size = max(self._seen, self._expected) * math.prod(shape) * chunk.images.itemsize

@@ -137,7 +137,8 @@ class Federation:
                     f'stream.name = "{self._schedule.name}" divides each task anew, '
                     'so it cannot follow partition.name = "file"'
                 )
-            return shares_from_file(self._partition, self.data.examples("train").rows, self.data.source_size)
+            data = self.data
+            return shares_from_file(self._partition, data.examples("train").rows, data.source_size, data.selected_by)
         labels = self._stream.true_examples(task).labels
         try:
             return divide(labels, self._partition, numpy_rng(self._seed, "partition", self._stream.mix_of(task)))

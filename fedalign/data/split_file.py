@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,8 +24,10 @@ def with_split_digest(fingerprint: str, settings: PartitionSettings) -> str:
     return f"{fingerprint}-{hashlib.sha256(indices.encode()).hexdigest()[:16]}"
 
 
-def shares_from_file(settings: PartitionSettings, rows: Indices, source_size: int) -> Shares:
-    """`rows` are the source indices of the training examples that the data settings kept."""
+def shares_from_file(
+    settings: PartitionSettings, rows: Indices, source_size: int, selected_by: Sequence[str] = ("data's settings",)
+) -> Shares:
+    """`rows` are the source indices of the training examples that the settings `selected_by` kept."""
     if not settings.file:
         raise InputError('partition.name = "file" needs partition.file, a JSON file of indices per client')
     clients, where = read_split_file(settings.file), f"partition.file: {settings.file}"
@@ -40,6 +44,14 @@ def shares_from_file(settings: PartitionSettings, rows: Indices, source_size: in
     shares = Shares.of_owners(np.array(owners, np.int64)[rows], len(clients))
     if not shares.sizes.all():
         name = names[shares.sizes.argmin()]
-        cause = " left by data.classes, data.train_size and data.validation" if clients[name] else ""
+        cause = f" left by {' and '.join(selected_by)}" if clients[name] else ""
         raise InputError(f"{where}: client {name!r} has no examples{cause}")
+    listed, kept = sum(map(len, clients.values())), int(shares.sizes.sum())
+    # A file that covers every kept example gives just what the settings ask for.
+    if kept < min(listed, len(rows)):
+        warnings.warn(
+            f"{where} lists {listed:,} examples, but the clients train on {kept:,}: the rest are removed by "
+            f"{' and '.join(selected_by)}, since its indices count through all {source_size:,} training examples",
+            stacklevel=1,
+        )
     return shares

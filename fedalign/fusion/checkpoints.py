@@ -1,81 +1,85 @@
-"""Read weights as people save them, without running any code."""
+"""Fit weights, as people save them, to a model."""
 
 import os
-import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
+from fedalign.fusion.checkpoint_files import checkpoint_file, read_weights
 from fedalign.fusion.states import State
 
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net")
 # DataParallel and Lightning modules prefix every name; torch.compile marks whichever part was compiled.
 _WRAPPER_NAMES = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)(?:_orig_mod\.)+")
+_LISTED = 4
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
-    """Read a state from disk, on the CPU and with the model's own tensor names and dtypes.
+    """Read a state from disk, on the CPU and with the model's own tensor names and dtypes. No code in it runs.
+
+    Counters that the model lacks, such as a profiler's `total_ops`, are left out with a warning.
 
     Args:
-        path: A safetensors file, a `torch.save` file or a folder holding `model.safetensors`.
+        path: A safetensors, `torch.save` or `np.savez` file, or a folder with `model.safetensors` or its shards.
         model: The architecture that the state must fit, or InputError is raised. It is not changed.
     """
-    file = Path(path).expanduser()
-    if file.is_dir():
-        file = file / "model.safetensors"
+    file, wanted = checkpoint_file(Path(path).expanduser()), model.state_dict(keep_vars=True)
     try:
-        return _fitted(_unwrapped(_read(file)), model)
+        found, extra = _by_own_name(read_weights(file), wanted)
+        state = _fitted(found, wanted, extra)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
+    if extra:
+        names = ", ".join(list(extra)[:_LISTED]) + (f" and {len(extra) - _LISTED} more" if len(extra) > _LISTED else "")
+        warnings.warn(f"{file}: left out single values that the model lacks: {names}", stacklevel=1)
+    return state
 
 
-def _read(file: Path) -> Any:
-    try:
-        with file.open("rb") as stream:
-            opening = stream.read(9)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}") from None
-    try:
-        # Safetensors opens with the length of a JSON header, whatever the file is called.
-        if opening[4:] == b"\0\0\0\0{":
-            return safetensors.torch.load_file(file)
-        with warnings.catch_warnings(action="ignore"), file.open("rb") as stream:
-            return torch.load(stream, map_location="cpu", weights_only=True)
-    except Exception as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and refused:
+def _by_own_name(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str, Tensor]) -> tuple[State, State]:
+    """The tensors that the model has a name for, and the rest."""
+    if isinstance(saved, list):
+        if len(saved) != len(wanted):
             raise InputError(
-                f"holds a Python object ({refused[1]}), and loading it could run code; "
-                "save the weights alone, with torch.save(model.state_dict(), path)"
-            ) from None
-        raise InputError("is not a safetensors file or a PyTorch state dict, or is damaged or cut short") from None
+                f"holds {len(saved)} arrays without names, but the model's state_dict has {len(wanted)} tensors"
+            )
+        return dict(zip(wanted, saved, strict=True)), {}
+    if saved.keys() <= wanted.keys():
+        return dict(saved), {}
+    own_names = {_WRAPPER_NAMES.sub("", name): name for name in wanted}
+    bare_names = {name: _WRAPPER_NAMES.sub("", name) for name in saved}
+    prefix = _prefix(bare_names.values(), own_names)
+    found, extra = {}, {}
+    for name, bare in bare_names.items():
+        own = own_names.get(bare.removeprefix(prefix)) if bare.startswith(prefix) else None
+        if own is None:
+            extra[name] = saved[name]
+        elif own in found:
+            raise InputError(f"has more than one tensor that could be {own!r}, among them {name!r}")
+        else:
+            found[own] = saved[name]
+    return found, extra
 
 
-def _unwrapped(content: Any) -> Mapping[str, Tensor]:
-    if not isinstance(content, Mapping):
-        raise InputError(f"holds a {type(content).__name__}, not a state dict")
-    for key in _WRAPPER_KEYS:
-        if isinstance(content.get(key), Mapping):
-            return _unwrapped(content[key])
-    tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
-    if not tensors:
-        keys = ", ".join(map(repr, list(content)[:8])) or "none"
-        raise InputError(f"holds no weights, at the top or under 'state_dict' or 'model'; its keys are {keys}")
-    return tensors
+def _prefix(names: Collection[str], wanted: Collection[str]) -> str:
+    """The prefix under which most of `wanted` are among `names`."""
+    cuts = ((name, dot.end()) for name in names for dot in re.finditer(r"^|\.", name))
+    counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in wanted)
+    best = sorted(prefix for prefix, count in counts.items() if count == max(counts.values())) or [""]
+    if best[0] and len(best) > 1 and counts[best[0]] == len(wanted):
+        raise InputError(f"holds the model under both {best[0]!r} and {best[1]!r}; save the one that you want")
+    return best[0]
 
 
-def _fitted(found: Mapping[str, Tensor], model: nn.Module) -> State:
-    wanted = model.state_dict(keep_vars=True)
-    found = _renamed(found, wanted)
+def _fitted(found: State, wanted: Mapping[str, Tensor], extra: State) -> State:
+    # A lone value is a counter, unless it is named as a layer's parameter is.
+    layers = [name for name, value in extra.items() if value.numel() > 1 or name.endswith(("weight", "bias"))]
     # Safetensors stores tied weights under only one of their names.
-    tied = {id(wanted[name]): name for name in found if name in wanted}
+    tied = {id(wanted[name]): name for name in found}
     state = {}
     for name, target in wanted.items():
         source = name if name in found else tied.get(id(target))
@@ -83,8 +87,7 @@ def _fitted(found: Mapping[str, Tensor], model: nn.Module) -> State:
             state[name] = torch.zeros_like(target, device="cpu")
             continue
         if source is None:
-            unknown = next((other for other in found if other not in wanted), None)
-            raise InputError(f"lacks the model's tensor {name!r}" + (f", and has {unknown!r}" if unknown else ""))
+            raise InputError(f"lacks the model's tensor {name!r}" + (f", and has {layers[0]!r}" if layers else ""))
         tensor = found[source].detach()
         if tensor.shape != target.shape:
             raise InputError(f"tensor {name!r} has shape {tuple(tensor.shape)}, the model's {tuple(target.shape)}")
@@ -93,20 +96,6 @@ def _fitted(found: Mapping[str, Tensor], model: nn.Module) -> State:
         if (twin := tied[id(target)]) != source and not torch.equal(tensor, found[twin]):
             raise InputError(f"tensors {name!r} and {twin!r} differ, but the model ties them together")
         state[name] = tensor.to(target.dtype, copy=True, memory_format=torch.contiguous_format)
-    if extra := [name for name in found if name not in wanted]:
-        raise InputError(f"has tensor {extra[0]!r}, which the model lacks")
+    if layers:
+        raise InputError(f"has tensor {layers[0]!r}, which the model lacks")
     return state
-
-
-def _renamed(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    if found.keys() <= wanted.keys():
-        return found
-    own_names = {_WRAPPER_NAMES.sub("", name): name for name in wanted}
-    renamed = {}
-    for name, tensor in found.items():
-        bare = _WRAPPER_NAMES.sub("", name)
-        own = own_names.get(bare, bare)
-        if own in renamed:
-            raise InputError(f"has more than one tensor that could be {own!r}, among them {name!r}")
-        renamed[own] = tensor
-    return renamed

@@ -37,15 +37,18 @@ def is_gone(process):
 
 def test_the_demo_runs_twice_and_trains_once(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    small = ["rounds=1", "data.train_size=200", "data.test_size=50", "model.width=8", "barrier.every=0"]
+    small = ["rounds=1", "data.train_size=200", "data.test_size=50", "model.width=8", "client.epochs=1"]
     outputs = []
     for _ in range(2):
         with pytest.raises(SystemExit, match=r"^0$"):
-            main(["demo", *(word for setting in small for word in ("--set", setting))])
+            main(["demo", "--seeds", "1", *(word for setting in small for word in ("--set", setting))])
         outputs.append(capsys.readouterr())
     assert outputs[0].out == outputs[1].out
-    assert [output.err.count("done in") for output in outputs] == [4, 0]
-    assert "FedPNU" in outputs[0].out
+    assert [output.err.count("done in") for output in outputs] == [6, 0]
+    [run] = load_comparison(tmp_path / "runs/demo/barrier").arms[1].runs
+    assert f"loss barrier {run.metrics[-1]['barrier']['pairs']['loss']:.3f}" in outputs[0].out.split("Under a mask")[1]
+    assert "Combination: " in outputs[0].out
+    assert sorted(file.name for file in tmp_path.glob("runs/demo/*.png")) == ["demo-barrier.png", "demo-skew.png"]
     assert (tmp_path / outputs[0].out.split()[-1]).is_file()
 
 

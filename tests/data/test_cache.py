@@ -15,7 +15,7 @@ def builds(tmp_path, monkeypatch):
     """An empty cache, and a list that grows with every decoding."""
     monkeypatch.setenv("FEDALIGN_CACHE", str(tmp_path / ".cache"))
     calls, write = [], cache.write_decoded
-    monkeypatch.setattr(cache, "write_decoded", lambda *arguments: (calls.append(1), write(*arguments)))
+    monkeypatch.setattr(cache, "write_decoded", lambda *given, **named: (calls.append(1), write(*given, **named)))
     return calls
 
 

@@ -54,7 +54,6 @@ def test_numbered_classes_go_by_value_and_accents_by_meaning(tmp_path):
     [
         (Image.new("L", (8, 8), 70), "png", (70, 70, 70)),
         (Image.new("LA", (8, 8), (70, 255)), "png", (70, 70, 70)),
-        (Image.new("I;16", (8, 8), 70 * 257), "png", (70, 70, 70)),
         (Image.new("RGBA", (8, 8), (1, 2, 3, 128)), "png", (1, 2, 3)),
         (Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPG", (0, 255, 255)),
         (Image.new("RGB", (8, 8), (9, 99, 199)).quantize(), "gif", (9, 99, 199)),

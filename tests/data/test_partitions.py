@@ -118,6 +118,17 @@ def test_selection_drops_examples_from_a_split_file_and_moves_none(tmp_path):
     assert len(low + high) == 9 and max(low) < 6 <= min(high)
 
 
+def test_a_selection_that_thins_a_split_file_is_named(tmp_path, recwarn):
+    assert sum(map(len, from_file(tmp_path, [list(range(6)), list(range(6, 12))], train_size=9))) == 9
+    assert from_file(tmp_path, [[0, 1, 2], [3, 4, 5]]) == [[0, 1, 2], [3, 4, 5]]
+    assert not recwarn.list
+    kept = sum(map(len, from_file(tmp_path, [[0, 1, 2, 3], [4, 5, 6, 7]], train_size=8)))
+    assert kept < 8
+    assert f"8 examples, but the clients train on {kept}: the rest are removed by data.train_size," in str(
+        recwarn.pop()
+    )
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [

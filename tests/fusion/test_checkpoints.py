@@ -1,3 +1,10 @@
+import argparse
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -11,6 +18,25 @@ def make(width=4):
     return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width))
 
 
+class Settings(dict):
+    """As Lightning keeps its hyperparameters."""
+
+
+class History(list):
+    pass
+
+
+BOOKKEEPING = {
+    "args": argparse.Namespace(lr=0.1, output=Path("runs")),
+    "metric": np.float64(0.5),
+    "rng": np.random.RandomState(0).get_state(),
+    "hyper_parameters": Settings(width=4, device=torch.device("cpu"), dtype=torch.float16),
+    "history": History([1, 2]),
+    "seen": defaultdict(list, {Path("a"): {1, 2}}),
+    "loss": nn.CrossEntropyLoss(torch.ones(3)),
+}
+
+
 def prefixed(prefix):
     return lambda state: {prefix + name: value for name, value in state.items()}
 
@@ -21,6 +47,11 @@ def prefixed(prefix):
         dict,
         prefixed("module."),
         prefixed("_orig_mod.module."),
+        prefixed("learner.student.module."),
+        lambda state: {"state_dict": prefixed("net.")(state), "pytorch-lightning_version": "2.5.0"},
+        lambda state: {"state_dict": state, "state_dict_ema": make().state_dict()} | BOOKKEEPING,
+        lambda state: {"model": Settings(state)},
+        lambda state: list(state.values()),
         lambda state: {name.replace(".", "._orig_mod."): value for name, value in state.items()},
         lambda state: {"state_dict": prefixed("model.")(state), "epoch": 3, "best": torch.tensor(0.5)},
         lambda state: {"model": state, "optimizer": {"state": {}}},
@@ -50,7 +81,12 @@ def test_a_folder_with_tied_weights(tmp_path):
     [
         (make(5).state_dict(), r"'0.weight' has shape \(5, 3\), the model's \(4, 3\)"),
         (make()[:1].state_dict(), "lacks the model's tensor '1.weight'"),
-        (make().state_dict() | {"spare": torch.ones(1)}, "'spare', which the model lacks"),
+        (make().state_dict() | {"spare": torch.ones(2)}, "'spare', which the model lacks"),
+        (make().append(nn.PReLU()).state_dict(), "'2.weight', which the model lacks"),
+        (nn.ModuleDict({"body": make(), "head": nn.Linear(4, 2)}).state_dict(), "'head.weight', which the model lacks"),
+        (nn.ModuleDict({"net": make(), "ema": make()}).state_dict(), "under both 'ema.' and 'net.'"),
+        (nn.ModuleDict({"a": make()[:1], "b": make()[1:]}).state_dict(), "lacks the model's tensor '0.weight'"),
+        ({"model": make(), "epoch": 1}, "Python object .*Sequential"),
         (make().state_dict() | {"0.bias": torch.full((4,), torch.nan)}, "'0.bias' has values that are not finite"),
         (make(), "Python object .*Sequential"),
         ([1, 2], "holds a list"),
@@ -73,3 +109,59 @@ def test_missing_and_truncated_files(tmp_path, save):
         file.write_bytes(file.read_bytes()[:length])
         with pytest.raises(InputError, match="cut short"):
             load_checkpoint(file, make())
+
+
+@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}])
+def test_bookkeeping_is_passed_over_and_never_run(tmp_path, options):
+    class Hook:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    state = make().state_dict(keep_vars=True)
+    torch.save({"hook": Hook(), "state_dict": state} | BOOKKEEPING, tmp_path / "last.pth.tar", **options)
+    torch.testing.assert_close(load_checkpoint(tmp_path / "last.pth.tar", make()), dict(state), rtol=0, atol=0)
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_format_before_zip_may_hold_only_weights(tmp_path):
+    torch.save({"model": make().state_dict()} | BOOKKEEPING, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"Python object \(argparse\.Namespace\)"):
+        load_checkpoint(tmp_path / "old.pt", make())
+
+
+def test_counters_are_left_out_by_name(tmp_path):
+    state = make().state_dict()
+    counters = {"total_ops": torch.zeros(1), "0.total_params": torch.tensor(16)}
+    torch.save(prefixed("net.")(state | counters), tmp_path / "profiled.pt")
+    with pytest.warns(UserWarning, match=r"left out .*: net\.total_ops, net\.0\.total_params$"):
+        torch.testing.assert_close(load_checkpoint(tmp_path / "profiled.pt", make()), dict(state))
+
+
+def test_arrays_as_flower_saves_them(tmp_path):
+    # More than ten arrays of one shape, so that arr_10 must not come before arr_2.
+    saved, model = (nn.Sequential(*(nn.Linear(2, 2) for _ in range(6)), nn.BatchNorm1d(2)) for _ in range(2))
+    arrays = {name: value.double().numpy() for name, value in saved.state_dict().items()}
+    np.savez(tmp_path / "round-3.npz", *arrays.values())
+    np.savez_compressed(tmp_path / "named.npz", **dict(reversed(arrays.items())))
+    for name in ("round-3.npz", "named.npz"):
+        torch.testing.assert_close(load_checkpoint(tmp_path / name, model), dict(saved.state_dict()), rtol=0, atol=0)
+    with pytest.raises(InputError, match=r"17 arrays without names, .* has 7 tensors"):
+        load_checkpoint(tmp_path / "round-3.npz", make())
+
+
+def test_shards_with_their_index(tmp_path):
+    state, index = make().state_dict(), tmp_path / "model.safetensors.index.json"
+    places = {name: f"model-0000{int(name[0]) + 1}-of-00002.safetensors" for name in state}
+    for shard in set(places.values()):
+        safetensors.torch.save_file({name: state[name] for name in state if places[name] == shard}, tmp_path / shard)
+    index.write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    for path in (tmp_path, index):
+        torch.testing.assert_close(load_checkpoint(path, make()), dict(state), rtol=0, atol=0)
+    for shard, message in [
+        (places["1.bias"], "00002.safetensors lacks tensor '0.bias'"),
+        ("gone.safetensors", "gone.safetensors is missing"),
+        ("../other.safetensors", "a file in the same folder"),
+    ]:
+        index.write_text(json.dumps({"weight_map": places | {"0.bias": shard}}))
+        with pytest.raises(InputError, match=message):
+            load_checkpoint(tmp_path, make())

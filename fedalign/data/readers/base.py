@@ -26,7 +26,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Images of one size, (N, H, W, C) uint8 or float32, and their labels. `origin` names them in errors."""
+    """Images of one size, (N, H, W, C) uint8, uint16 or float32, and their labels. Errors name `origin`."""
 
     images: NDArray[Any]
     labels: NDArray[Any]

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 
 from fedalign.data.readers.base import Wanted
 from fedalign.errors import InputError
@@ -44,6 +45,30 @@ def label_classes(
     label_of = {name: label for label, name in enumerate(ordered)}
     by_number = ordered == [str(label) for label in range(len(names))]
     return list(wanted.classes) if wanted.classes and by_number else ordered, [label_of[name] for name in names]
+
+
+def match_classes(names: Sequence[str], used: Collection[object], known: list[str], origin: object) -> dict[int, int]:
+    """For a part of a data set that lists its own class `names`: where each label that it has `used` is in `known`.
+
+    `known` starts as the training classes, and a class that it lacks is added to it.
+    """
+    exact, loose = ({spell(name): place for place, name in enumerate(known)} for spell in (clean_name, _letters))
+    loose = loose if len(loose) == len(known) else {}
+    places = [exact.get(clean_name(name), loose.get(_letters(name))) for name in names]
+    if list(names) == known:
+        places = list(range(len(known)))  # which also holds where two classes share a name
+    elif all(place is None for place in places) or not all(label in range(len(names)) for label in used):
+        warnings.warn(
+            f"{origin} lists other classes than the training split ({', '.join(names[:3])}, …) that cannot be "
+            "matched by name, so its labels are read as the training split's numbers",
+            stacklevel=1,
+        )
+        places = list(range(len(known)))
+    for label, place in enumerate(places):
+        if place is None and label in used:
+            places[label] = len(known)
+            known.append(names[label])
+    return {label: place for label, place in enumerate(places) if place is not None}
 
 
 def _letters(name: str) -> str:

@@ -12,6 +12,8 @@ from PIL import Image
 
 from fedalign.data.readers.arrays import as_images, to_stored
 from fedalign.data.readers.base import Decoded, in_chunks
+from fedalign.data.readers.classes import match_classes
+from fedalign.data.readers.depth import deep_pixels
 from fedalign.data.readers.pictures import count_channels, with_channels
 from fedalign.errors import InputError
 from fedalign.imports import load_object
@@ -27,11 +29,14 @@ def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
         pair = factory(root=root) if takes_root else factory()
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InputError(f"data.name: {path} should return (training Dataset, test Dataset), not {type(pair).__name__}")
-    train, test = (
-        in_chunks(_examples(dataset, f"{path} ({split})"))
-        for dataset, split in zip(pair, ("train", "test"), strict=True)
-    )
-    return Decoded(_class_names(pair[0]), train, test)
+    train, test = _examples(pair[0], f"{path} (train)"), _examples(pair[1], f"{path} (test)")
+    classes, test_classes = map(_class_names, pair)
+    # A target_transform is how a user makes the two agree already.
+    if classes and test_classes not in (None, classes) and not getattr(_whole(pair[1]), "target_transform", None):
+        held = list(test)
+        label_of = match_classes(test_classes or [], {label for _, label, _ in held}, classes, f"{path} (test)")
+        test = ((image, label_of.get(label, label), origin) for image, label, origin in held)
+    return Decoded(classes, in_chunks(train), in_chunks(test))
 
 
 @contextmanager
@@ -44,10 +49,15 @@ def _blaming(origin: str) -> Iterator[None]:
         raise InputError(f"{origin} failed: {type(error).__name__}: {error}") from error
 
 
+def _whole(dataset: Any) -> Any:
+    return _whole(dataset.dataset) if isinstance(dataset, torch.utils.data.Subset) else dataset
+
+
 def _class_names(dataset: Any) -> list[str] | None:
-    while isinstance(dataset, torch.utils.data.Subset):
-        dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
+    """As torchvision or Hugging Face list them."""
+    names, features = (getattr(_whole(dataset), name, None) for name in ("classes", "features"))
+    if names is None and isinstance(features, Mapping):
+        names = getattr(features.get("label"), "names", None)
     return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
 
 
@@ -69,7 +79,8 @@ def _examples(dataset: Any, name: str) -> Iterator[tuple[NDArray[Any], Any, str]
 
 def _as_array(image: Any, origin: str) -> NDArray[Any]:
     if isinstance(image, Image.Image):
-        return np.atleast_3d(np.asarray(with_channels(image, count_channels(image))))
+        deep = deep_pixels(image)
+        return np.atleast_3d(np.asarray(with_channels(image, count_channels(image)))) if deep is None else deep
     is_tensor = isinstance(image, torch.Tensor)
     if is_tensor:
         image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()

@@ -2,11 +2,12 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedalign.data.readers.base import Decoded, Found, Wanted
-from fedalign.data.readers.classes import default_classes, label_classes
+from fedalign.data.readers.classes import default_classes, label_classes, match_classes
 from fedalign.data.readers.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.tree import Node, reading
 from fedalign.errors import InputError
@@ -17,47 +18,48 @@ ROWS_AT_ONCE = 256
 
 
 def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
-    train, test = _shards(folder, TRAIN_NAMES), _shards(folder, TEST_NAMES)
-    if not train and not test:
+    trains, tests = _splits(folder, TRAIN_NAMES), _splits(folder, TEST_NAMES)
+    if not trains and not tests:
         return None
-    if not train or not test:
-        raise InputError(f"{folder} has parquet files, but none of a {'test' if train else 'train'} split")
-    return Found(train + test, lambda: _read(train, test, wanted))
+    if not trains or not tests:
+        raise InputError(f"{folder} has parquet files, but none of a {'test' if trains else 'train'} split")
+    files = [file for shards in (_whole(trains[0]), _whole(tests[0]), *tests[1:]) for file in shards]
+    return Found(files, lambda: _read(trains[0], tests, wanted))
 
 
-def _shards(folder: Node, split_names: Sequence[str]) -> list[Node]:
+def _splits(folder: Node, split_names: Sequence[str]) -> list[list[Node]]:
+    """The shards of each of these splits that is there."""
+    splits = []
     for split in split_names:
         named = [file for file in folder.files() if split in re.split(r"[\W_]", file.name.lower())]
         nested = folder.children[split].files() if split in folder.children else []
-        shards = [file for file in named + nested if file.name.lower().endswith(".parquet")]
-        if shards:
-            numbered = re.search(r"\d+-of-(\d+)", shards[0].name)
-            if numbered and int(numbered[1]) != len(shards):
-                raise InputError(f"{shards[0]} is one of {int(numbered[1])} files, but {len(shards)} are there")
-            return shards
-    return []
+        splits.append([file for file in named + nested if file.name.lower().endswith(".parquet")])
+    return [shards for shards in splits if shards]
 
 
-def _read(train: list[Node], test: list[Node], wanted: Wanted) -> Decoded:
+def _whole(shards: list[Node]) -> list[Node]:
+    numbered = re.search(r"\d+-of-(\d+)", shards[0].name)
+    if numbered and int(numbered[1]) != len(shards):
+        raise InputError(f"{shards[0]} is one of {int(numbered[1])} files, but {len(shards)} are there")
+    return shards
+
+
+def _read(train: list[Node], tests: list[list[Node]], wanted: Wanted) -> Decoded:
     try:
         import pyarrow  # noqa: F401
     except ImportError:
         raise InputError(f"reading {train[0]} needs pyarrow: pip install pyarrow") from None
     from fedalign.data.readers.pictures import Encoded, choose_shape, decode
 
+    test = _whole(next((shards for shards in tests if any(map(_is_labelled, shards))), tests[0]))
+    if test is not tests[0]:
+        warnings.warn(f"{tests[0][0]} has no labels, so the split of {test[0].name} is the test split", stacklevel=1)
     labels = {file: _labels(file) for file in train + test}
-    classes = default_classes(wanted)
-    if names := _listed_classes(train[0]):
-        classes, renumbered = label_classes(names, wanted, train[0], numbered=True)
-        label_of: dict[Any, int] | None = dict(enumerate(renumbered))
-    elif names := sorted({label for file in train for label in labels[file] if isinstance(label, str)}):
-        classes, renumbered = label_classes(names, wanted, train[0], numbered=False)
-        label_of = dict(zip(names, renumbered, strict=True))
-    else:
-        label_of = None
+    classes, labels_of = _numbering(labels, train, wanted)
 
     def encoded(files: list[Node]) -> Iterator[Encoded]:
         for file in files:
+            label_of = labels_of.get(file)
             for row, (cell, label) in enumerate(zip(_cells(file, IMAGE_COLUMNS), labels[file], strict=True)):
                 content = cell.get("bytes") if isinstance(cell, dict) else cell
                 if not isinstance(content, bytes):
@@ -69,6 +71,34 @@ def _read(train: list[Node], test: list[Node], wanted: Wanted) -> Decoded:
     shape = choose_shape(encoded(train), wanted)
     splits = decode(encoded(train), shape, wanted), decode(encoded(test), shape, wanted)
     return Decoded(classes, *splits, sum(map(len, labels.values())))
+
+
+def _numbering(
+    labels: dict[Node, list[Any]], train: list[Node], wanted: Wanted
+) -> tuple[list[str] | None, dict[Node, dict[Any, int]]]:
+    """The classes, and what each file's labels stand for, unless they are plain numbers."""
+    listed = _listed_classes(train[0])
+    names = listed or sorted({label for file in train for label in labels[file] if isinstance(label, str)})
+    if not names:
+        return default_classes(wanted), {}
+    classes, renumbered = label_classes(names, wanted, train[0], numbered=bool(listed))
+    known, labels_of = list(names), {}
+    for file, found in labels.items():
+        own = _listed_classes(file) or listed
+        places: dict[Any, int] = {name: place for place, name in enumerate(known)}
+        places |= match_classes(own, set(found), known, file) if own else {}
+        labels_of[file] = {label: renumbered[at] if at < len(names) else at for label, at in places.items()}
+    return classes + known[len(names) :], labels_of
+
+
+def _is_labelled(file: Node) -> bool:
+    """The Hub withholds a split's labels as −1, as nulls, or by leaving the column out."""
+    from pyarrow.parquet import read_schema
+
+    with reading(file), file.open() as stream:
+        columns = read_schema(stream).names
+    has_column = any(column in columns for column in LABEL_COLUMNS)
+    return has_column and any(label not in (-1, None) for label in _cells(file, LABEL_COLUMNS))
 
 
 def _labels(file: Node) -> list[Any]:

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedalign.data import limits
 from fedalign.data.readers.base import Chunk, Wanted, in_chunks
+from fedalign.data.readers.depth import deep_pixels, fitted
 from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
 
@@ -49,13 +50,16 @@ def decode(files: Iterable[Encoded], shape: tuple[int, int, int], wanted: Wanted
         for content, label, origin in files:
             limits.check_shape(*shape, origin)
             with _opened(content, origin) as opened:
-                if "exif" in opened.info:
-                    ImageOps.exif_transpose(opened, in_place=True)
-                image = with_channels(opened, channels)
-                if image.size != (width, height):
-                    odd_sizes.append(origin)
-                    image = image.resize((width, height), Image.Resampling.BILINEAR)
-                pixels = np.asarray(image).reshape(shape)
+                if (deep := deep_pixels(opened, content)) is not None:
+                    size, pixels = deep.shape[1::-1], fitted(deep, shape)
+                else:
+                    if "exif" in opened.info:
+                        ImageOps.exif_transpose(opened, in_place=True)
+                    image = with_channels(opened, channels)
+                    size = image.size
+                    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
+            if size != (width, height):
+                odd_sizes.append(origin)
             yield pixels, label, origin
 
     yield from in_chunks(examples())
@@ -71,12 +75,8 @@ def count_channels(image: Image.Image) -> int:
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """Eight-bit grey or RGB. Transparency is dropped, as torchvision drops it."""
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow's own conversion clips
-    elif image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits, or use an npz file")
-    elif image.mode == "P":
+    """An 8-bit image as grey or RGB. Transparency is dropped, as torchvision drops it."""
+    if image.mode == "P":
         image = image.convert("RGBA")
     return image.convert("L" if channels == 1 else "RGB")
 

@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs check-wheel
+.PHONY: demo test test-floors lint bench docs check-wheel
 
 demo: $(VENV)/.base
 	$(BIN)/fedalign demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# uv comes with Flower.
+test-floors: $(VENV)/.base
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-floors
+	$(BIN)/uv pip install --python $(VENV)-floors --resolution lowest-direct --editable '.[test]'
+	$(VENV)-floors/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,8 @@
 """Peak memory and time of fedalign's embedded engine as the clients, the rounds and the data grow.
 
-Every case is one `fedalign run` of FedAvg on CIFAR-10 (from $FEDALIGN_DATA), without evaluation. Every client trains in
-every round, so a server that held its replies would show: 1.3 GB for 500 MLPs, 4.5 GB for 100 ResNet-18s.
+Every case is one `fedalign run` on CIFAR-10 (from $FEDALIGN_DATA), without evaluation. Every client trains in every
+round, so a server that held its replies would show: 1.3 GB for 500 MLPs, 4.5 GB for 100 ResNet-18s. All use FedAvg but
+the stateful case, whose SCAFFOLD keeps 4.9 GB for its clients.
 """
 
 import argparse
@@ -20,6 +21,12 @@ CASES: dict[str, dict[str, Any]] = {
     "rounds-x10": {"rounds": 20},
     "data-x10": {"data.train_size": 50_000},
     "10000-clients": {"partition.clients": 10_000, "data.train_size": 50_000, "rounds": 1, "model.width": 32},
+    "10000-stateful": {
+        "model.name": "cnn",
+        "strategy.name": "scaffold",
+        "partition.clients": 10_000,
+        "data.train_size": 50_000,
+    },
     "resnet18": {
         "model.name": "resnet18",
         "partition.clients": 100,
@@ -28,7 +35,7 @@ CASES: dict[str, dict[str, Any]] = {
         "client.batch_size": 2,
     },
 }
-RESNET_LIMIT_BYTES = 4e9
+LIMIT_BYTES = {"resnet18": 4e9, "10000-stateful": 3e9}
 _HEADER = ("Case", "Model", "Clients", "Rounds", "Images", "Peak memory, GB", "Start-up, s", "Rounds, s", "In all, s")
 _NOTES = """\
 One run each, with every client training in every round: an epoch in batches of 50, or for ResNet-18 one step on 2
@@ -42,8 +49,8 @@ def run_case(name: str) -> dict[str, Any]:
     del run["model_file"]
     if run["replies"] != [settings["partition.clients"]] * settings["rounds"]:
         raise ToolError(f"not every client replied: {run['replies']}")
-    if name == "resnet18" and run["peak_bytes"] >= RESNET_LIMIT_BYTES:
-        raise ToolError(f"it took {run['peak_bytes'] / 1e9:.2f} GB, and the limit is {RESNET_LIMIT_BYTES / 1e9:.0f}")
+    if name in LIMIT_BYTES and run["peak_bytes"] >= LIMIT_BYTES[name]:
+        raise ToolError(f"it took {run['peak_bytes'] / 1e9:.2f} GB, and the limit is {LIMIT_BYTES[name] / 1e9:.0f}")
     return {"case": name, "settings": settings} | run
 
 

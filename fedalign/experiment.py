@@ -28,8 +28,9 @@ class Experiment:
         self.plugins = plugin_digests(config)
         self.data = load_data(config.data)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
-        self.federation = Federation(self.data, config.partition, config.stream, config.seed)
-        self.fingerprint = with_split_digest(self.data.fingerprint, config.partition)
+        pooled = config.strategy.name == "centralised"
+        self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
+        self.fingerprint = with_split_digest(self.data.fingerprint, config.partition, self.data)
         self.token = token or uuid.uuid4().hex
         self.workbench: Any = None
         """A client process's resident model, which lives as long as the experiment does."""

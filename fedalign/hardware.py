@@ -12,6 +12,7 @@ import torch
 
 from fedalign.cgroups import cpu_limit, memory_limit
 from fedalign.config import Config
+from fedalign.config.data import MAX_CLIENTS
 from fedalign.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -50,7 +51,9 @@ def worker_count(config: Config, device: torch.device) -> int:
         # One card trains in the server's process, where no weights have to leave it.
         return 0 if device.type == "cuda" and count == 1 and not config.strategy.has_timeout else count
     # More workers than a round has clients would only help with scoring.
-    return min(core_count(), max(4, round(config.partition.clients * config.strategy.fraction)))
+    split = config.partition
+    clients = (split.max_clients or MAX_CLIENTS) if split.name == "natural" else split.clients
+    return min(core_count(), max(4, round(clients * config.strategy.fraction)))
 
 
 @contextmanager

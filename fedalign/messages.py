@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,7 @@ CONFIG = "config"
 METRICS = "metrics"
 PATH_END = "path-end"
 INITIAL = "initial"
+KEPT_LOCAL = "kept-local"
 SERVER_STATE = "server-state"
 CLIENT_STATE = "client-state"
 SENT = "sent"
@@ -91,13 +92,14 @@ def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
     return {key: record for key, record in content.items() if isinstance(record, ArrayRecord)}
 
 
-def record_bytes(record: ArrayRecord) -> int:
-    """The size of the arrays in `record`, encoded."""
+def record_bytes(record: ArrayRecord, without: Container[str] = ()) -> int:
+    """The size of the arrays in `record`, encoded, but for those named in `without`."""
     return sum(
         array.tensor.nbytes + len(_npy_header(array.dtype, array.shape))
         if isinstance(array, TensorArray)
         else len(array.data)
-        for array in record.values()
+        for name, array in record.items()
+        if name not in without
     )
 
 

@@ -70,6 +70,7 @@ def keep_loaded_plugins() -> None:
 def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
     names = {
         "data.name": [config.data.name],
+        "partition.name": [config.partition.name],
         "model.name": [config.model.name],
         "strategy.name": [config.strategy.name],
         "strategy.aggregator": [config.strategy.aggregator],

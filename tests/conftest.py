@@ -9,6 +9,8 @@ import fedalign  # noqa: F401  (switches Flower's calls home off before any test
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "offline"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_ERROR_REPORTING": "false"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +18,8 @@ def private_cache(tmp_path_factory):
     """Keep the tests out of the user's data and cache folders."""
     os.environ["FEDALIGN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FEDALIGN_DATA"] = str(tmp_path_factory.mktemp("data"))
+    for name in ("HF_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name))
 
 
 @pytest.fixture

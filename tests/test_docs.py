@@ -61,8 +61,9 @@ def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_pa
 
 def test_the_tutorial_ends_in_a_table(page, tmp_path):
     for command in page("tutorial.md"):
-        succeed(command)
-    assert "fedpfn" in (tmp_path / "runs/study/table.tex").read_text(encoding="utf-8").lower()
+        succeed(command + ["--seeds", "1", "--set", "barrier.every=0"] * (command[0] == "compare"))
+    assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)[-1], {})
     assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
 
 

@@ -33,13 +33,16 @@ def command(
     ] = None,
     settings: SetOption = None,
     out: OutOption = None,
+    holm: Annotated[
+        bool, typer.Option("--holm", help="Correct the verdicts for their number, by Holm's method.")
+    ] = False,
 ) -> None:
     """Compare arms over seeds, with tuning and 95% intervals.
 
     The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
     """
     grids = {"vary": vary or [], "tune": tune or []}
-    options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target}
+    options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target, "holm": holm}
     compare_and_print(config, settings or [], out, **grids, **options)
 
 

@@ -13,6 +13,9 @@ PageOption = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="
 def command(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or one comparison's folder.")],
     out: PageOption = None,
+    pdf: Annotated[
+        bool, typer.Option("--pdf", help="Also write each figure as a PDF, in plots/ beside the page.")
+    ] = False,
 ) -> None:
     """Draw a run, overlay several, or redraw a comparison.
 
@@ -20,18 +23,21 @@ def command(
     """
     from fedalign.comparison.folder import is_comparison
     from fedalign.report import write_run_report
-    from fedalign.runs.record import REPORT_FILE, load_run
+    from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE, load_run
 
     folders = list({folder.expanduser().resolve(): folder.expanduser() for folder in folders}.values())
     default = folders[0] / REPORT_FILE if len(folders) == 1 else Path("runs", "overlay.html")
     path = page_path(out, default)
     comparisons = list(filter(is_comparison, folders))
+    figures = path.with_name(PLOTS_FOLDER) if pdf else None
     if not comparisons:
-        write_run_report([load_run(folder) for folder in folders], path)
+        write_run_report([load_run(folder) for folder in folders], path, figures=figures)
     elif len(folders) == 1:
-        _redraw(folders[0], path if out else None)
+        _redraw(folders[0], path if out else None, figures)
     else:
         raise InputError(f"{comparisons[0]} is a comparison; give it alone, or overlay the runs in its cells folder")
+    if figures:
+        print(f"Figures: {figures}")
     print(f"Report: {path}")
 
 
@@ -45,7 +51,7 @@ def page_path(out: Path | None, default: Path) -> Path:
     raise InputError(f"--out needs a folder or a file that ends in .html, not {path}")
 
 
-def _redraw(folder: Path, path: Path | None) -> None:
+def _redraw(folder: Path, path: Path | None, figures: Path | None) -> None:
     from fedalign.comparison import load_comparison
     from fedalign.comparison.export import write_results
     from fedalign.comparison.page import build_page
@@ -53,7 +59,10 @@ def _redraw(folder: Path, path: Path | None) -> None:
 
     comparison = load_comparison(folder)
     if path:
-        build_page(comparison)[0].write(path)
+        page, _ = build_page(comparison)
+        page.write(path)
+        if figures:
+            page.write_figures(figures)
     else:
         write_results(comparison)
     print_comparison(comparison)

@@ -47,9 +47,8 @@ def evaluate(message: Message, context: Context) -> Message:
         with single_threaded():
             bench = workbench_for(message, context)
             with seeded_globals(bench.config.seed, "measure", job_text, device=bench.device):
-                result = scoring.measure(
-                    bench, json.loads(job_text), states[messages.ARRAYS], states.get(messages.PATH_END)
-                )
+                state = states[messages.ARRAYS] | states.get(messages.KEPT_LOCAL, {})
+                result = scoring.measure(bench, json.loads(job_text), state, states.get(messages.PATH_END))
     except Exception as error:
         return _failure(message, error)
     if "job" in entries:

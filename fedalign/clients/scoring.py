@@ -36,6 +36,8 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
     match job["kind"]:
         case "client":
             return _client_score(bench, job["client"], task)
+        case "clients":
+            return {"accuracy": [_client_score(bench, one, task, job["split"])["accuracy"] for one in job["clients"]]}
         case "score":
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
             return _as_dict(fusion.score(bench.model, batches))
@@ -53,8 +55,8 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
     raise ValueError(f"unknown job {job!r}")
 
 
-def _client_score(bench: Workbench, client: int, task: int) -> dict[str, Any]:
-    examples = bench.experiment.federation.client_test_examples(client, task)
+def _client_score(bench: Workbench, client: int, task: int, split: str = "test") -> dict[str, Any]:
+    examples = bench.experiment.federation.client_test_examples(client, task, split)
     if not len(examples):
         return {"loss": 0.0, "accuracy": 0.0, EXAMPLES: 0}
     batches = bench.experiment.data.batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last)

@@ -59,7 +59,7 @@ def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict,
             held = frozen if mask and not mask.reverses else {}
             weights = method.prepare(ServerContext(number, trainable_weights, held, {}), weights)
     else:
-        weights = bench.check(received(content, messages.ARRAYS))
+        weights = bench.check(received(content, messages.ARRAYS)) | received(content, messages.KEPT_LOCAL)
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         return federation.client_batches(

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 
 from fedalign.comparison.formats import comma_separated, latex, markdown
+from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
 from fedalign.files import write_text
 from fedalign.report.text import describe
+from fedalign.runs.record import PLOTS_FOLDER as PLOTS_FOLDER
 from fedalign.runs.record import REPORT_FILE
-
-PLOTS_FOLDER = "plots"
 
 
 def write_results(comparison: Comparison) -> None:
@@ -19,15 +19,17 @@ def write_results(comparison: Comparison) -> None:
     from fedalign.report.panels import PANELS
 
     folder, tables = comparison.path, make_tables(comparison)
-    write_text(folder / "table.md", markdown(tables, comparison.warnings()))
-    write_text(folder / "table.tex", latex(tables, comparison.warnings()))
+    paper = paper_tables(comparison)
+    for stem, chosen in (("table", paper + tables), ("paper", paper)):
+        write_text(folder / f"{stem}.md", markdown(chosen, comparison.warnings()))
+        write_text(folder / f"{stem}.tex", latex(chosen, comparison.warnings()))
     write_text(folder / "table.csv", comma_separated(list(_arm_records(comparison))))
-    write_text(folder / "seeds.csv", comma_separated(list(_seed_records(comparison))))
+    write_text(folder / "seeds.csv", comma_separated(list(comparison.seed_records())))
     page, charts = build_page(comparison)
     page.write(folder / REPORT_FILE)
     (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
     # An earlier comparison's plots would pass for this one's.
-    ours = {"differences", *SWEPT, *(panel.name for panel in PANELS)}
+    ours = {"differences", "bytes", "each-client", *SWEPT, *(panel.name for panel in PANELS)}
     for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
         if plot.stem not in charts and re.sub(r"-\d+$", "", plot.stem) in ours:
             plot.unlink()
@@ -50,6 +52,7 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
             "window": comparison.window.name(),
             "target": arm.target,
             "moving_average": arm.by_moving_average,
+            "holm_p": arm.holm.get("accuracy"),
         }
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)
@@ -62,17 +65,3 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
                 f"{name}_difference_high": difference and difference.high,
             }
         yield record
-
-
-def _seed_records(comparison: Comparison) -> Iterator[dict[str, object]]:
-    for arm in comparison.arms:
-        for index, seed in enumerate(comparison.plan.seeds):
-            outcome = arm.outcomes[index] if arm.outcomes else None
-            yield {
-                "setting": arm.row.group,
-                "arm": arm.row.arm,
-                "seed": seed,
-                "status": outcome.status if outcome else arm.problem,
-                "rejected_replies": outcome and outcome.rejected_replies,
-                "folder": outcome and outcome.path.relative_to(comparison.path).as_posix(),
-            } | {name: values[index] for name, values in arm.values.items()}

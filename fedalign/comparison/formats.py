@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fedalign.report.text import Table, printable
 
@@ -47,12 +47,13 @@ def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
         return re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", printable(text))
 
     def row(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(escape, cells))} |"
+        return f"| {' | '.join(cells)} |"
 
     blocks = [f"**Warning.** {escape(warning)}" for warning in warnings]
     for table in tables:
         rule = "|" + "---|" * table.text_columns + "---:|" * (len(table.header) - table.text_columns)
-        lines = [row(table.header), rule, *map(row, table.rows)]
+        header, *body = map(row, _marked_up(table, escape, "**{}**"))
+        lines = [header, rule, *body]
         blocks += [f"### {escape(table.title)}", "\n".join(lines), escape(table.caption)]
     return "\n\n".join(blocks) + "\n"
 
@@ -64,16 +65,29 @@ def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
         return re.sub(r"-(?=-)", "-{}", escaped)
 
     def row(cells: Sequence[str]) -> str:
-        return " & ".join(map(escape, cells)) + r" \\"
+        return " & ".join(cells) + r" \\"
 
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% Warning. {escape(warning)}" for warning in warnings)]
     for table in tables:
         alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
         caption = escape(f"{table.title}. {table.caption}")
         lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
-        lines += [_SHRINK_TO_FIT, rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.header), r"\midrule"]
-        lines += [*map(row, table.rows), r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
+        lines += [rf"\label{{{table.label}}}"] if table.label else []
+        header, *body = map(row, _marked_up(table, escape, r"\textbf{{{}}}"))
+        lines += [_SHRINK_TO_FIT, rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule"]
+        lines += [*body, r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(lines) + "\n"
+
+
+def _marked_up(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """The header and the rows, escaped, with each stressed cell put into the template `bold`."""
+    return [
+        [
+            bold.format(escape(text)) if (row, column) in table.bold else escape(text)
+            for column, text in enumerate(cells)
+        ]
+        for row, cells in enumerate([table.header, *table.rows], start=-1)
+    ]
 
 
 def comma_separated(records: Sequence[Mapping[str, object]]) -> str:

@@ -34,6 +34,7 @@ def compare(
     tune_seeds: int = 1,
     baseline: str | None = None,
     target: float | None = None,
+    holm: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Comparison:
@@ -49,6 +50,7 @@ def compare(
         seeds, tune_seeds: How many seeds to report, and how many others to tune on.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy; by default to the baseline's last.
+        holm: Correct the verdicts for their number, by Holm's method.
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
     """
@@ -67,6 +69,7 @@ def compare(
         overridden=set(overrides),
         source=config,
     )
+    plan.holm = holm
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.

@@ -65,6 +65,9 @@ def measure(run: Run, window: Window, target: float | None) -> dict[str, float |
         accuracy = by_round(run, judged)
         reached = (number for number, value in accuracy.items() if target is not None and value >= target)
         figures |= {"best_accuracy": max(accuracy.values(), default=None), "rounds_to_target": next(reached, None)}
+    figures |= {
+        f"by_client_{key}": window.last(run, f"client_accuracy.{key}") for key in ("mean", "worst", "p10", "std")
+    }
     figures |= {name: latest(run, path) for name, path in _LATEST.items()}
     figures |= {MOVED_IN + layer: share for layer, share in (last_moved(run).get("by_layer") or {}).items()}
     return figures | {"bytes_sent": bytes_sent(run), "seconds": lookup(run.summary, "seconds")}

@@ -1,15 +1,23 @@
 """The comparison's HTML page."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
+
+from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
 from fedalign.comparison.tables import make_tables, sweep_tables
-from fedalign.report.chart import GREY, Chart, colour
+from fedalign.report.by_client import spread_chart
+from fedalign.report.chart import GREY, Chart, colour, dash
 from fedalign.report.page import Page
-from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
+from fedalign.report.panels import MAX_POINTS, PANELS, Series, draw_panel, drawn_by_task
+from fedalign.report.series import by_round, judged_path
 from fedalign.report.settings import add_settings, experiment_line
 from fedalign.report.text import Table, counted, printable
+from fedalign.runs.record import Run
 
 MAX_GROUPS_DRAWN = 12
 MAX_ARMS_DRAWN = 40
@@ -39,8 +47,10 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         "Results",
         "Under one seed, arms with the same data and model share their partition, initialisation, cohorts and "
         "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
-        "95% interval leaves out zero.",
+        "95% interval leaves out zero" + (", and its Holm-adjusted p is under 0.05." if plan.holm else "."),
     )
+    for table in paper_tables(comparison) if len(comparison.groups()) > 1 else ():
+        _add_table(page, table)
     accuracy, *details = make_tables(comparison)[len(overview) :]
     _add_table(page, accuracy)
     if chart := _differences(comparison):
@@ -48,7 +58,7 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         page.chart(chart)
     groups = comparison.groups()
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
-        bands = "Lines are means over the seeds, and bands reach from the lowest seed to the highest."
+        bands = "Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
         page.section(f"Curves: {group}" if group else "Curves", bands if len(plan.seeds) > 1 else "")
         for name, chart in _curves(arms[:MAX_ARMS_DRAWN]).items():
             charts[f"{name}-{number}" if group else name] = chart
@@ -71,14 +81,41 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
 
 
 def _add_table(page: Page, table: Table) -> None:
-    page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
+    page.table(
+        table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns, bold=table.bold
+    )
 
 
 def _curves(arms: Sequence[ArmResult]) -> dict[str, Chart]:
     series = [Series(f"{arm.row.arm} ({arm.problem})" if arm.problem else arm.row.arm, arm.runs) for arm in arms]
     panels = [panel for panel in PANELS if panel.compared and (panel.section != "Tasks" or drawn_by_task(series))]
     drawn = {panel.name: draw_panel(panel, series, first_line_only=True) for panel in panels}
+    drawn = {"accuracy": drawn["accuracy"], "bytes": _by_bytes(series), "each-client": spread_chart(series)} | drawn
     return {name: chart for name, chart in drawn.items() if chart}
+
+
+def _by_bytes(series: Sequence[Series]) -> Chart | None:
+    caption = (
+        "Sent is all that has travelled so far, down and up. A line further to the left learns more from each byte."
+    )
+    chart = Chart("Accuracy against bytes", caption, "Sent (MB)", "Accuracy", percent=True)
+    for index, entry in enumerate(series):
+        curves = [_bytes_and_accuracy(run) for run in entry.runs]
+        if curves and len(steps := sorted(set.intersection(*map(set, curves)))) > 1:
+            steps = steps[::-1][:: -(-len(steps) // MAX_POINTS)][::-1]
+            sent, accuracy = np.array([[curve[step] for step in steps] for curve in curves]).transpose(2, 0, 1)
+            band = (accuracy.min(0), accuracy.max(0)) if len(curves) > 1 else None
+            if sent.any():
+                style: dict[str, Any] = {"colour": colour(index), "dash": dash(index), "band": band}
+                chart.line(sent.mean(0) / 1e6, accuracy.mean(0), entry.label, **style)
+    return chart if chart.keys else None
+
+
+def _bytes_and_accuracy(run: Run) -> dict[int, tuple[float, float]]:
+    accuracy = by_round(run, judged_path(run))
+    totals = accumulate(line.get("bytes_down", 0) + line.get("bytes_up", 0) for line in run.metrics)
+    rounds = (line["round"] for line in run.metrics)
+    return {step: (total, accuracy[step]) for step, total in zip(rounds, totals, strict=True) if step in accuracy}
 
 
 def _differences(comparison: Comparison) -> Chart | None:

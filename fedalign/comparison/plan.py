@@ -45,6 +45,7 @@ class Plan(BaseModel):
     notes: list[str]
     failures: dict[CellName, str] = {}
     signatures: dict[CellName, str] = {}
+    holm: bool = False
 
 
 def cell_name(config: Config, *, by_root: bool = False) -> str:

@@ -3,17 +3,20 @@
 import math
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fedalign.comparison.folder import read_plan
 from fedalign.comparison.measures import measure
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Plan, Row
-from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
+from fedalign.comparison.statistics import Difference, Estimate, estimate, holm, paired_difference
 from fedalign.comparison.sweep import Sweep, find_sweep
 from fedalign.comparison.tuning import Tuning, choose
-from fedalign.report.series import has_moving_average, judged_path
+from fedalign.extras import require
+from fedalign.report.series import has_moving_average, judged_path, keeps_local
 from fedalign.report.text import show
 from fedalign.report.window import Window
 from fedalign.runs.record import Run
@@ -29,6 +32,8 @@ class ArmResult:
     values: dict[str, list[float | None]] = field(default_factory=dict)
     baseline: "ArmResult | None" = field(default=None, repr=False)
     target: float | None = None
+    holm: dict[str, float] = field(default_factory=dict)
+    """Under `--holm`, the adjusted p-value of each measure's difference from the baseline."""
 
     @property
     def runs(self) -> list[Run]:
@@ -39,6 +44,11 @@ class ArmResult:
     def by_moving_average(self) -> bool:
         """Whether its accuracy is that of `eval.ema`."""
         return any(map(has_moving_average, self.runs))
+
+    @property
+    def keeps_local(self) -> bool:
+        """Whether its clients keep some of the model to themselves."""
+        return any(map(keeps_local, self.runs))
 
     @property
     def rejected_replies(self) -> int:
@@ -83,7 +93,7 @@ class ArmResult:
             return "no claim: baseline incomplete" if self.baseline.problem else "no claim: not measured"
         if len(self.outcomes) == 1:
             return "no claim: one seed"
-        if not difference.is_clear:
+        if not difference.is_clear or self.holm.get(name, 0) >= 0.05:
             return "no clear difference"
         return "higher" if difference.mean > 0 else "lower"
 
@@ -111,9 +121,35 @@ class Comparison:
         cells = {(arm.row.arm, arm.row.group): arm for arm in self.arms}
         return {label: [cells[label, group] for group in sweep.values] for label in dict(cells.keys())}
 
+    def frame(self) -> Any:
+        """A pandas frame with a row for each arm, setting and seed, and a column for each measure."""
+        require("pandas", "frame()")
+        import pandas
+
+        return pandas.DataFrame(self.seed_records())
+
+    def seed_records(self) -> Iterator[dict[str, object]]:
+        """The rows of `frame` and of seeds.csv."""
+        for arm in self.arms:
+            for index, seed in enumerate(self.plan.seeds):
+                outcome = arm.outcomes[index] if arm.outcomes else None
+                yield {
+                    "setting": arm.row.group,
+                    "arm": arm.row.arm,
+                    "seed": seed,
+                    "status": outcome.status if outcome else arm.problem,
+                    "rejected_replies": outcome and outcome.rejected_replies,
+                    "folder": outcome and outcome.path.relative_to(self.path).as_posix(),
+                } | {name: values[index] for name, values in arm.values.items()}
+
     def warnings(self) -> list[str]:
         """What a reader must know before quoting the table."""
         warnings, sweep = list(self.plan.notes), self.sweep
+        unscored = [arm for arm in self.arms if arm.runs and "by_client_mean" not in arm.values]
+        if unscored and any(arm.keeps_local for arm in self.arms):
+            warnings.append(
+                "Personalised arms are best judged by client; set eval.clients = true to score all arms so."
+            )
         if sweep:
             # A sweep is meant to reach values that diverge, so each arm gets one line, and not one a seed.
             for label, cells in self.along(sweep).items():
@@ -158,6 +194,10 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
             seeds = [measure(outcome.run, comparison.window, target) if outcome.run else {} for outcome in arm.outcomes]
             names = dict.fromkeys(name for figures in seeds for name, value in figures.items() if value is not None)
             arm.values = {name: [figures.get(name) for figures in seeds] for name in names}
+    for name in dict.fromkeys(name for arm in arms for name in arm.values) if plan.holm else ():
+        tested = [(arm, one.p) for arm in arms if (one := arm.difference(name)) and one.p is not None]
+        for (arm, _), adjusted in zip(tested, holm([p for _, p in tested]), strict=True):
+            arm.holm[name] = adjusted
     return comparison
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 
@@ -20,6 +20,8 @@ class Difference:
     mean: float
     low: float | None = None
     high: float | None = None
+    p: float | None = field(default=None, compare=False)
+    """Two-sided, from the paired t-test."""
 
     @property
     def is_clear(self) -> bool:
@@ -38,7 +40,7 @@ def paired_difference(arm: Sequence[float | None], baseline: Sequence[float | No
     None if any seed lacks a value: the seeds that survive are not a fair sample. One seed gives no interval, and nor
     do equal differences, which accuracy's coarse steps can produce by chance.
     """
-    from scipy.special import stdtrit
+    from scipy.special import stdtr, stdtrit
 
     differences = [a - b for a, b in zip(arm, baseline, strict=True) if a is not None and b is not None]
     if not differences or len(differences) < len(arm):
@@ -46,5 +48,18 @@ def paired_difference(arm: Sequence[float | None], baseline: Sequence[float | No
     mean, count = fmean(differences), len(differences)
     if count == 1 or stdev(differences) < 1e-12:
         return Difference(mean)
-    margin = float(stdtrit(count - 1, 0.975)) * stdev(differences) / math.sqrt(count)
-    return Difference(mean, mean - margin, mean + margin)
+    error = stdev(differences) / math.sqrt(count)
+    margin = float(stdtrit(count - 1, 0.975)) * error
+    return Difference(mean, mean - margin, mean + margin, 2 * float(stdtr(count - 1, -abs(mean) / error)))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's adjusted p-values. Calling those under 0.05 clear keeps the chance of any false claim at 5% or less.
+
+    >>> holm([0.01, 0.04, 0.03])
+    [0.03, 0.06, 0.06]
+    """
+    adjusted, highest = [0.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[index] = highest = min(1.0, max(highest, (len(p_values) - rank) * p_values[index]))
+    return adjusted

@@ -11,12 +11,13 @@ AT_EDGE = "‡"
 REJECTED = "§"
 AVERAGED = "¶"
 _MOST_LAYERS = 12
+_MANY_ARMS = 5
 
 
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
-    builders = (_accuracy, course, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
+    builders = (_accuracy, _by_client, course, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
@@ -51,6 +52,7 @@ def _accuracy(comparison: Comparison) -> Table:
         Column("Tuned", _tuned),
         Column(accuracy.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + accuracy.cell(arm)),
         difference_column("Difference", "accuracy", scale=100, digits=1),
+        _holm_column("accuracy"),
         Column("Verdict", lambda arm: arm.verdict() + REJECTED * bool(arm.rejected_replies)),
     ]
     subject = "Accuracy at the ends of tasks" if comparison.window.tasks else "Accuracy of the global model"
@@ -60,6 +62,12 @@ def _accuracy(comparison: Comparison) -> Table:
         if seeds > 1
         else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
     )
+    if tested := sum("accuracy" in arm.holm for arm in comparison.arms):
+        caption += f" Verdicts, but not intervals, are corrected by Holm's method for {counted(tested, 'comparison')}."
+    elif seeds > 1 and sum(arm.baseline is not None for arm in comparison.arms) >= _MANY_ARMS:
+        caption += " Among this many, a difference may look clear by chance; --holm corrects the verdicts for that."
+    if any(arm.keeps_local for arm in comparison.arms):
+        caption += " Where clients keep layers, the global model has their weighted mean, which no client uses."
     if any(run.config.stream.name == "random-label" for arm in comparison.arms for run in arm.runs):
         caption += " Under random labels, accuracy is that of the training set."
     if any(arm.by_moving_average for arm in comparison.arms):
@@ -72,6 +80,28 @@ def _accuracy(comparison: Comparison) -> Table:
     if any(arm.rejected_replies for arm in comparison.arms):
         caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
     return arm_table(comparison, "Accuracy", columns, caption)
+
+
+def _by_client(comparison: Comparison) -> Table:
+    name = "by_client_mean"
+    columns = [
+        share_column("Mean", name),
+        difference_column("Difference", name, scale=100, digits=1),
+        _holm_column(name),
+        Column("Verdict", lambda arm: arm.verdict(name) if name in arm.values else MISSING),
+        share_column("Worst", "by_client_worst"),
+        share_column("10th percentile", "by_client_p10"),
+        share_column("Spread", "by_client_std"),
+    ]
+    caption = (
+        f"Each client's accuracy on its own test examples, in the {comparison.window.name()}. Every client counts "
+        "the same. Spread is the standard deviation between clients, and ± that between seeds."
+    )
+    return arm_table(comparison, "Accuracy by client", columns, caption)
+
+
+def _holm_column(name: str) -> Column:
+    return Column("Holm p", lambda arm: f"{arm.holm[name]:.2g}" if name in arm.holm else MISSING)
 
 
 def _tuned(arm: ArmResult) -> str:
@@ -110,7 +140,7 @@ def _fusion(comparison: Comparison) -> Table:
         number_column("Loss barrier", "fusion_loss_barrier"),
         number_column("Calibrated", "calibrated_fusion_loss_barrier"),
         share_column("Accuracy barrier", "fusion_accuracy_barrier"),
-        share_column("Clients' accuracy", "client_accuracy"),
+        share_column("Local models' accuracy", "client_accuracy"),
         number_column("Clients' distance", "client_distance", digits=2),
     ]
     caption = (
@@ -223,4 +253,5 @@ def _rounds_to_target(arm: ArmResult) -> str:
     if (estimate := arm.estimate("rounds_to_target")) is None:
         return "not reached"
     reached = f" ({estimate.count} of {len(arm.outcomes)} seeds)" if estimate.count < len(arm.outcomes) else ""
-    return f"{estimate.mean:.1f}".removesuffix(".0") + reached
+    figures = [estimate.mean] if estimate.sd is None else [estimate.mean, estimate.sd]
+    return " ± ".join(f"{figure:.1f}".removesuffix(".0") for figure in figures) + reached

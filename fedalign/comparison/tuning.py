@@ -6,7 +6,7 @@ from statistics import fmean
 
 from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Row
-from fedalign.report.series import judged_path
+from fedalign.report.series import judged_path, keeps_local
 from fedalign.report.window import Window
 from fedalign.runs.record import Run
 
@@ -52,6 +52,7 @@ def choose(row: Row, outcomes: Outcomes) -> Tuning:
         return Tuning(trials, None, outcomes=cells)
     best = max(scored, key=lambda trial: trial.score or 0)
     split = "training" if _judged_on(runs[0]) == "accuracy" else "validation"
+    split = f"the clients' mean {split}" if _judged_on(runs[0]).startswith("client") else split
     return Tuning(trials, best.candidate, f"{split} accuracy, {window.name()}", cells)
 
 
@@ -67,4 +68,7 @@ def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Tr
 
 def _judged_on(run: Run) -> str:
     # Under random labels a run's `accuracy` is that of its training set.
-    return "accuracy" if run.config.stream.name == "random-label" else "validation_accuracy"
+    if run.config.stream.name == "random-label":
+        return "accuracy"
+    # No client uses the mean of layers that each keeps.
+    return "client_validation_accuracy.mean" if keeps_local(run) else "validation_accuracy"

@@ -1,13 +1,23 @@
 """Settings for the data, its split among clients and its stream of tasks."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
 
-DATA_SETS = ("cifar10", "cifar100", "tiny-imagenet", "mnist", "fashion-mnist", "fashion-mnist-sample", "folder", "npz")
-PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file")
+DATA_SETS = (
+    "cifar10",
+    "cifar100",
+    "tiny-imagenet",
+    "mnist",
+    "fashion-mnist",
+    "fashion-mnist-sample",
+    "folder",
+    "npz",
+    "huggingface",
+)
+PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file", "natural")
 STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
@@ -18,6 +28,19 @@ class DataSettings(Section):
     """The data set. A factory returns a training and a test torch Dataset."""
     root: str | None = None
     """The data set's folder, its parent or its archive. Unset: `$FEDALIGN_DATA`, else the user's cache folder."""
+    dataset: str | None = None
+    """For `huggingface`: its name on the Hub, such as `flwrlabs/femnist`; `root` is then the cache to use. Unset: the
+    data set in the folder `root`."""
+    subset: str | None = None
+    """For `huggingface`: which of the data set's configurations."""
+    layout: str | None = None
+    """For `folder`: what each level of folders names, such as `client/class` or `client/split/class`."""
+    image_column: str | None = None
+    """For parquet and `huggingface`: the column of images. Unset: `img`, `image`, or the only one of images."""
+    label_column: str | None = None
+    """Likewise the column of labels. Unset: `fine_label`, `label`, `labels`, or the only one of classes."""
+    test_share: Float = Field(0.1, gt=0, lt=1)
+    """The share held out for testing, if the data has no test split. The same for every seed."""
     train_size: Int | None = Field(None, ge=1)
     """Use this many training examples, validation included, with the classes in proportion. Unset: all."""
     test_size: Int | None = Field(None, ge=1)
@@ -41,8 +64,9 @@ class DataSettings(Section):
 
 
 class PartitionSettings(Section):
-    name: Annotated[str, OneOf(PARTITIONS)] = "dirichlet"
-    """How training examples are divided. With `shared`, every client holds everything."""
+    name: Annotated[str, OneOf(PARTITIONS, importable=True)] = "dirichlet"
+    """How training examples are divided. With `shared`, every client holds everything. With `natural`, the data says
+    who holds what. A path names a Flower Datasets partitioner."""
     clients: Int = Field(20, ge=1, le=MAX_CLIENTS)
     """The number of clients."""
     alpha: Float = Field(0.5, gt=0)
@@ -55,6 +79,13 @@ class PartitionSettings(Section):
     """For `labels`: how many classes each client holds."""
     file: str | None = None
     """For `file`: a JSON file of each client's indices into the whole training set, counted from 0."""
+    column: str | None = None
+    """For `natural`: the column that names an example's client. Unset: whichever of `client`, `client_id`, `user_id`
+    and `writer_id` the data has."""
+    max_clients: Int | None = Field(None, ge=1)
+    """For `natural`: use a seeded sample of this many clients. Unset: all."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for a partitioner given by path."""
 
 
 class StreamSettings(Section):

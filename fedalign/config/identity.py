@@ -7,10 +7,11 @@ from typing import Any
 
 from fedalign.config.keys import flatten
 from fedalign.config.schema import Config
+from fedalign.config.training import PERSONALISED
 from fedalign.config.usage import unused
 
 FAULT_KEYS = ("strategy.timeout", "strategy.min_replies")
-OPERATING_PREFIXES = ("engine.name", "engine.workers", "engine.lanes", "output.", *FAULT_KEYS)
+OPERATING_PREFIXES = ("engine.name", "engine.workers", "engine.lanes", "engine.state_mb", "output.", *FAULT_KEYS)
 """They say how a run is carried out, and change no result."""
 
 
@@ -30,8 +31,8 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
     settings, defaults, skipped = all_settings(config), all_settings(Config()), tuple(without)
     if config.strategy.name in ("fedprox", "scaffold", "feddyn"):
         settings |= {"strategy.name": "fedavg", "strategy.correction": config.strategy.chosen_correction}
-    if config.strategy.name == "fedacg":
-        settings["strategy.name"] = "fedavg"
+    if config.strategy.name in ("fedacg", *PERSONALISED):
+        settings |= {"strategy.name": "fedavg", "strategy.keep_local": config.strategy.kept_local}
     settings["local.name"] = config.local_methods or ["none"]
     return {
         key: value
@@ -51,5 +52,5 @@ def digest(settings: dict[str, Any]) -> str:
 def unused_prefixes(config: Config) -> list[str]:
     """How the keys begin that have no effect on the results of `config`."""
     # A published data set is the same wherever it lies.
-    root = [] if config.data.name in ("folder", "npz") else ["data.root"]
+    root = [] if config.data.name in ("folder", "npz", "huggingface") else ["data.root"]
     return [*OPERATING_PREFIXES, *root, *(prefix for use in unused(config) for prefix in use.prefixes)]

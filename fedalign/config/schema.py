@@ -21,6 +21,8 @@ class EvalSettings(Section):
     """Score the global model every this many rounds. The last round, and a task's last, are scored even with 0."""
     ema: Float | None = Field(None, ge=0, lt=1)
     """Also score, and save, a moving average of the global model with this decay a round. Training is unchanged."""
+    clients: bool = False
+    """Also score each client on its own test examples. It is always done under `strategy.keep_local`."""
 
 
 class BarrierSettings(Section):
@@ -58,6 +60,9 @@ class EngineSettings(Section):
     scoring are true float32."""
     deterministic: bool = True
     """If false, cuDNN may choose faster kernels, whose sums can differ between runs."""
+    state_mb: Float = Field(256.0, ge=0)
+    """Megabytes of clients' state that a method may hold in memory. Past that it lives in the run's `state/` folder.
+    The result does not depend on it."""
 
 
 class OutputSettings(Section):
@@ -69,6 +74,8 @@ class OutputSettings(Section):
     """Write `report.html`."""
     tensorboard: bool = False
     """Also log to `tensorboard/`. Needs the `tensorboard` extra."""
+    wandb: bool = False
+    """Also log to Weights & Biases. Needs the `wandb` extra."""
 
 
 class Arm(Section):

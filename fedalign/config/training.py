@@ -9,7 +9,8 @@ from fedalign.config.base import Float, Int, OneOf, Section, as_list
 MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11")
 NORMS = ("none", "batch", "group", "layer")
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "identity", "crelu")
-STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg")
+PERSONALISED = ("fedbn", "fedper", "local")
+STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg", *PERSONALISED, "centralised")
 CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
 AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean", "matched")
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
@@ -41,7 +42,11 @@ class ModelSettings(Section):
 class StrategySettings(Section):
     name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
     """The strategy. `fedprox`, `scaffold` and `feddyn` are `fedavg` with that correction, and `fedacg` is `fedavg`
-    with that local method."""
+    with that local method. `fedbn`, `fedper` and `local` are `fedavg` with that `keep_local`. With `centralised`, one
+    model trains on all clients' examples together."""
+    keep_local: Patterns = []
+    """Parameters and buffers that stay with each client, by name or `*` pattern. `fedbn` stands for the normalisation
+    layers, `fedper` for the classifier, and `local` for everything."""
     mask_ratio: Float = Field(0.4, ge=0, le=1)
     """The chance that a weight is frozen."""
     mask_every: Int = Field(1, ge=0)
@@ -85,6 +90,11 @@ class StrategySettings(Section):
     @property
     def chosen_correction(self) -> str:
         return _IMPLIED_CORRECTIONS.get(self.name, self.correction)
+
+    @property
+    def kept_local(self) -> list[str]:
+        """The patterns of `keep_local`, and the one that `name` may stand for."""
+        return list(dict.fromkeys([*self.keep_local, *[self.name] * (self.name in PERSONALISED)]))
 
     @property
     def has_timeout(self) -> bool:

@@ -42,13 +42,21 @@ def _spare(table: str, names: str, choice: str, is_used: bool) -> Use:
 
 def _data(config: Config) -> Iterator[Use]:
     split = config.partition.name
+    source = config.data.name
+    yield _use("data", "dataset subset", "name", source == "huggingface")
+    yield _use("data", "layout", "name", source == "folder")
+    yield _use("data", "test_share", "name", source in ("folder", "huggingface"))
+    yield _use("data", "image_column label_column", "name", source in ("folder", "huggingface"))
     yield _use("data", "pad_mode", "augment", "crop" in config.data.augment)
     yield _use("data", "mean std", "normalize", config.data.normalize)
-    yield _spare("partition", "alpha", "name", split in ("dirichlet", "quantity"))
+    yield _spare("partition", "alpha", "name", split in ("dirichlet", "quantity") or ":" in split)
     yield _spare("partition", "balanced", "name", split == "dirichlet")
     yield _spare("partition", "shards_per_client", "name", split == "shards")
     yield _spare("partition", "labels_per_client", "name", split == "labels")
     yield _use("partition", "file", "name", split == "file")
+    yield _use("partition", "clients", "name", split != "natural")
+    yield _use("partition", "column max_clients", "name", split == "natural")
+    yield _use("partition", "args", "name", ":" in split)
     yield _spare("stream", "rounds_per_task earlier_tasks", "name", config.stream.name != "none")
 
 
@@ -65,6 +73,7 @@ def _strategy(config: Config) -> Iterator[Use]:
     is_own = name not in STRATEGIES
     corrects = "correction" if correction == config.strategy.correction else "name"
     yield _use("strategy", "args", "name", is_own)
+    yield _spare("strategy", "fraction dropout keep_local", "name", name != "centralised")
     yield _spare("strategy", "mask_", "name", name in ("fedpfn", "fedpnu") or is_own)
     yield _spare("strategy", "prune", "name", name == "fedpfn" or is_own)
     yield _spare("strategy", "prox_mu", corrects, correction == "prox")

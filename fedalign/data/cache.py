@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
-FORMAT = 2  # raise it when a reader's output changes
+FORMAT = 3  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,17 @@ class StoredSplit:
 @dataclass(frozen=True)
 class Stored:
     train: StoredSplit
-    test: StoredSplit
+    test: StoredSplit | None
     classes: list[str]
     mean: list[float]
     std: list[float]
     digest: str
+    columns: Mapping[str, Path] = field(default_factory=dict)
 
 
 def open_cached(source: Source, resize: int | None) -> Stored:
     """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
-    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, resize])
+    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, resize, *source.options])
     stamp = None if source.files is None else _stamp(source.files)
     if stamp and (stored := _open(home / stamp)):
         return stored
@@ -94,13 +95,14 @@ def _open(entry: Path) -> Stored | None:
 
 def _read(entry: Path) -> Stored:
     about = json.loads((entry / "about.json").read_bytes())
-    splits = []
-    for split in ("train", "test"):
-        count = about["sizes"][split]
+    splits = {}
+    for split, count in about["sizes"].items():
         # Copy-on-write, because PyTorch has no read-only tensors. Nothing writes, so the pages stay shared.
         images = np.memmap(entry / f"{split}-images", about["dtype"], "c", shape=(count, *about["shape"]))
-        splits.append(StoredSplit(images, np.fromfile(entry / f"{split}-labels", "<i8").reshape(count)))
-    return Stored(splits[0], splits[1], about["classes"], about["mean"], about["std"], about["digest"])
+        splits[split] = StoredSplit(images, np.fromfile(entry / f"{split}-labels", "<i8").reshape(count))
+    columns = {name: (entry / f"column-{place}").resolve(strict=True) for place, name in enumerate(about["columns"])}
+    facts = about["classes"], about["mean"], about["std"], about["digest"]
+    return Stored(splits["train"], splits.get("test"), *facts, columns)
 
 
 def _stamp(files: Sequence[str]) -> str:

@@ -3,6 +3,9 @@
 import hashlib
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from fedalign.config.base import nearest, squash
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
 from fedalign.data.cache import Stored, StoredSplit, open_cached
+from fedalign.data.columns import read_column
 from fedalign.data.sampling import Indices, stratified_order
 from fedalign.data.sources import find_source
 from fedalign.errors import InputError
@@ -25,6 +29,11 @@ def load_data(settings: DataSettings) -> "Data":
     """
     source = find_source(settings)
     data = Data(open_cached(source, settings.resize), settings, source.root)
+    if data.holds_out_test:
+        warnings.warn(
+            f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
+            stacklevel=1,
+        )
     counts = np.bincount(data.examples("train").labels, minlength=len(data.classes))
     if unseen := [repr(data.classes[label]) for label in np.flatnonzero(counts == 0)]:
         more = f" and {len(unseen) - 5:,} more" if len(unseen) > 5 else ""
@@ -50,17 +59,25 @@ class Data:
         self.input_shape: tuple[int, int, int] = (channels, height, width)
         self.classes = [stored.classes[index] for index in kept]
         self.source_size = len(stored.train.labels)
-        self.selected_by = [f"data.{key}" for key in ("classes", "train_size", "validation") if getattr(settings, key)]
+        self.holds_out_test = stored.test is None
+        self.columns = list(stored.columns)
+        """The names of what the source says of each example, besides its image."""
+        self._read_column = cache(lambda name: read_column(stored.columns[name]))
+        keys = ["classes", "train_size", "validation", *["test_share"] * self.holds_out_test]
+        self.selected_by = [f"data.{key}" for key in keys if getattr(settings, key)]
         """The settings that leave some of the source's training examples out of the "train" split."""
 
         label_of = np.full(len(stored.classes), -1)
         label_of[kept] = np.arange(len(kept))
-        train = _select(stored.train, label_of, settings.train_size, "train")
+        train_split, test_split = (stored.train, stored.test) if stored.test else _hold_out(stored.train, settings)
+        train = _select(train_split, label_of, settings.train_size, "train")
         boundary = len(train) - _validation_size(settings.validation, len(train))
-        test = _select(stored.test, label_of, settings.test_size, "test")
+        test = _select(test_split, label_of, settings.test_size, "test")
+        test = replace(test, images=train.images) if self.holds_out_test else test
         self._splits = dict(zip(SPLITS, (train[:boundary], train[boundary:], test), strict=True))
         selection = (stored.digest, kept, [self.size(split) for split in SPLITS])
-        self.fingerprint = hashlib.sha256(repr(selection).encode()).hexdigest()[:16]
+        held_out = repr(settings.test_share) * self.holds_out_test
+        self.fingerprint = hashlib.sha256((repr(selection) + held_out).encode()).hexdigest()[:16]
 
         mean, std = [0.0] * channels, [1.0] * channels
         if settings.normalize:
@@ -77,6 +94,11 @@ class Data:
     def examples(self, split: str) -> Examples:
         """The examples of `split`: "train", "validation" or "test"."""
         return self._splits[split]
+
+    def column(self, name: str, split: str, rows: Indices) -> tuple[Indices, list[Any]]:
+        """For these `rows` of `split`: each one's place among the column's sorted values, or −1; and those values."""
+        column = self._read_column(name)
+        return (column.test if split == "test" and not self.holds_out_test else column.train)[rows], column.values
 
     def size(self, split: str) -> int:
         """The number of examples in `split`."""
@@ -132,8 +154,17 @@ def _class_index(names: list[str], entry: int | str) -> int:
     return int(entry)
 
 
+def _hold_out(whole: StoredSplit, settings: DataSettings) -> tuple[StoredSplit, StoredSplit]:
+    """A training and a test view of `whole`, in each of which the other's examples have the label −1."""
+    count = min(max(1, round(settings.test_share * len(whole.labels))), len(whole.labels) - 1)
+    is_test = np.zeros(len(whole.labels), bool)
+    is_test[stratified_order(whole.labels, numpy_rng(0, "order", "held out"))[:count]] = True
+    train, test = (replace(whole, labels=np.where(hidden, -1, whole.labels)) for hidden in (is_test, ~is_test))
+    return train, test
+
+
 def _select(stored: StoredSplit, label_of: Indices, size: int | None, split: str) -> Examples:
-    labels = label_of[stored.labels]
+    labels = np.where(stored.labels < 0, -1, label_of[stored.labels])
     rows = np.flatnonzero(labels >= 0)
     if not len(rows):
         raise InputError(f"data.classes: none of these classes has a {split} example")

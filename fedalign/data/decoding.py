@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.data import limits
+from fedalign.data.columns import encode_column
 from fedalign.data.readers.base import Chunk, Decoded
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
@@ -30,7 +31,8 @@ def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: P
     writer = _Writer(decoded, resize, folder, deep)
     with _progress(decoded.examples) as counted:
         labels = {"train": writer.write("train", counted(decoded.train))}
-        labels["test"] = writer.write("test", counted(decoded.test))
+        if decoded.test is not None:
+            labels["test"] = writer.write("test", counted(decoded.test))
     for split, found in labels.items():
         if not len(found):
             raise InputError(f"{location} holds no {split} examples")
@@ -47,7 +49,10 @@ def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: P
         "mean": mean,
         "std": std,
         "digest": writer.digest.hexdigest(),
+        "columns": list(decoded.columns),
     }
+    for place, values in enumerate(decoded.columns.values()):
+        _write(folder / f"column-{place}", [encode_column(*values)])
     _write(folder / "about.json", [json.dumps(about).encode()])
 
 

@@ -1,5 +1,6 @@
 """Who holds which examples in which task."""
 
+import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -8,6 +9,7 @@ import numpy as np
 from fedalign.config.data import PartitionSettings, StreamSettings
 from fedalign.data.batching import Batch, Device, Examples
 from fedalign.data.dataset import Data
+from fedalign.data.partitioners import NaturalClients, flower_shares
 from fedalign.data.partitions import Shares, divide
 from fedalign.data.sampling import Indices
 from fedalign.data.split_file import shares_from_file
@@ -26,16 +28,21 @@ class Federation:
         partition: How its training examples are divided among the clients.
         stream: What changes from task to task.
         seed: Fixes both.
+        pooled: One client trains on what all of them hold. They keep their own test examples.
     """
 
-    def __init__(self, data: Data, partition: PartitionSettings, stream: StreamSettings, seed: int) -> None:
-        self.data = data
+    def __init__(
+        self, data: Data, partition: PartitionSettings, stream: StreamSettings, seed: int, *, pooled: bool = False
+    ) -> None:
+        self.data, self._pooled = data, pooled
         self._partition, self._schedule, self._seed = partition, stream, seed
         self._stream = STREAMS[stream.name](data, seed)
         self.num_classes = len(self._stream.class_names(0))
         self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
         self._divided = lru_cache(2)(self._divide)
-        self._test_owners = lru_cache(1)(self._divide_test)
+        self._pool = lru_cache(2)(self._pool_of)
+        self._owners = lru_cache(2)(self._divide_held_out)
+        self._natural = NaturalClients(data, partition, seed) if partition.name == "natural" else None
         self._shares(0)
 
     def check_rounds(self, rounds: int) -> None:
@@ -56,19 +63,31 @@ class Federation:
         return self.task_of(round + 1) != self.task_of(round)
 
     def client_sizes(self, task: int) -> Indices:
-        return self._shares(task).sizes.copy()
+        return self._trained(task).sizes.copy()
 
     def client_size(self, client: int, task: int) -> int:
-        return int(self._shares(task).sizes[client])
+        return int(self._trained(task).sizes[client])
 
     def client_class_counts(self, client: int, task: int) -> Indices:
         """One client's row of `class_counts`."""
-        labels = self._examples("train", task).labels[self._shares(task).of(client)]
+        labels = self._examples("train", task).labels[self._trained(task).of(client)]
         return np.bincount(labels, minlength=self.num_classes)
 
-    def client_test_examples(self, client: int, task: int) -> Examples:
-        """The client's own test examples: of each class, the share that it holds of the training examples."""
-        return self._examples("test", task)[self._test_owners(task) == client]
+    def client_test_examples(self, client: int, task: int, split: str = "test") -> Examples:
+        """The client's own examples of `split`, "test" or "validation".
+
+        They are its rows under a natural partition, and else of each class the share that it holds in training.
+        """
+        return self._examples(split, task)[self._owners(split, task).of(client)]
+
+    def held_out_sizes(self, split: str, task: int) -> Indices:
+        """For each client, the number of its `client_test_examples`."""
+        return self._owners(split, task).sizes
+
+    @property
+    def client_names(self) -> list[str] | None:
+        """What the data calls each client, under a natural partition."""
+        return self._natural.names if self._natural else None
 
     def class_names(self, task: int) -> list[str]:
         return self._stream.class_names(task)
@@ -95,7 +114,7 @@ class Federation:
         channels_last: bool = False,
     ) -> Iterator[Batch]:
         """Exactly `steps` augmented batches, reshuffled every epoch. An epoch's last batch may be smaller."""
-        examples = self._examples("train", task)[self._shares(task).of(client)]
+        examples = self._examples("train", task)[self._trained(task).of(client)]
         return self.data.batcher.shuffled(examples, batch_size, steps, rng, device, channels_last)
 
     def size(self, split: str, task: int) -> int:
@@ -117,26 +136,48 @@ class Federation:
         examples = self._examples(split, task)[:limit][start:stop]
         return self.data.batcher.in_order(examples, batch_size, device, channels_last)
 
-    def _divide_test(self, task: int) -> Indices:
-        """Each test example's client, or −1 for a class that none trains on."""
-        labels, held = self._examples("test", task).labels, self.class_counts(task).cumsum(axis=0)
-        owners, rng = np.full(len(labels), -1), numpy_rng(self._seed, "test shares", task)
+    def _divide_held_out(self, split: str, task: int) -> Shares:
+        examples, held = self._examples(split, task), self.class_counts(task).cumsum(axis=0)
+        if self._natural:
+            # Under random labels every split is the training set.
+            owners = self._natural.owners("train" if self._schedule.name == "random-label" else split, examples)
+            if (owners >= 0).any():
+                return Shares.of_owners(owners, len(held))
+            warnings.warn(f"no client has {split} rows of its own, so each gets a share by its labels", stacklevel=1)
+        labels = examples.labels
+        owners, rng = np.full(len(labels), -1), numpy_rng(self._seed, f"{split} shares", task)
         for label in np.flatnonzero(held[-1]):
             rows = rng.permutation(np.flatnonzero(labels == label))
             places = (np.arange(len(rows)) + rng.random()) * held[-1, label] / max(1, len(rows))
             owners[rows] = np.searchsorted(held[:, label], places, side="right")
-        return owners
+        return Shares.of_owners(owners, len(held))
+
+    def _trained(self, task: int) -> Shares:
+        return self._pool(task) if self._pooled else self._shares(task)
+
+    def _pool_of(self, task: int) -> Shares:
+        shares = self._shares(task)
+        positions = np.unique(shares.positions[shares.starts[0] :])
+        return Shares(positions, np.zeros(1, np.int64), np.array([len(positions)]))
 
     def _shares(self, task: int) -> Shares:
         return self._divided(0 if self._stream.keeps_training_images else task)
 
     def _divide(self, task: int) -> Shares:
-        if self._partition.name == "file":
-            if not self._stream.keeps_training_images:
-                raise InputError(
-                    f'stream.name = "{self._schedule.name}" divides each task anew, '
-                    'so it cannot follow partition.name = "file"'
-                )
+        name = self._partition.name
+        if name in ("file", "natural") and not self._stream.keeps_training_images:
+            raise InputError(
+                f'stream.name = "{self._schedule.name}" divides each task anew, '
+                f'so it cannot follow partition.name = "{name}"'
+            )
+        if self._natural:
+            return Shares.of_owners(
+                self._natural.owners("train", self.data.examples("train")), len(self._natural.names)
+            )
+        if ":" in name:
+            examples, mix = self._stream.true_examples(task), self._stream.mix_of(task)
+            return flower_shares(self.data, examples, self._partition, self._seed, mix)
+        if name == "file":
             data = self.data
             return shares_from_file(self._partition, data.examples("train").rows, data.source_size, data.selected_by)
         labels = self._stream.true_examples(task).labels

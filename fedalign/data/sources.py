@@ -11,6 +11,8 @@ from fedalign.data.catalog import CATALOG, GENERAL_LAYOUTS, Published, named_aft
 from fedalign.data.limits import cache_folder
 from fedalign.data.readers.arrays import read_npz
 from fedalign.data.readers.base import Decoded, Found, Layout, Source, Wanted
+from fedalign.data.readers.folders import described_folders
+from fedalign.data.readers.huggingface import huggingface_source
 from fedalign.data.readers.sample import SAMPLE, read_sample
 from fedalign.data.readers.tree import ARCHIVE_SUFFIX, Node, on_disk, open_archive
 from fedalign.errors import InputError
@@ -18,10 +20,21 @@ from fedalign.errors import InputError
 INNER_FOLDERS = ("raw", "plain_text", "data")
 SEARCH_DEPTH = 3
 EXPECTED = "expected train/CLASS/ and test/CLASS/ folders of images, parquet files, or a published data set's own files"
+_OTHER_FOLDERS = 'For a folder of each client, set data.layout, as in "client/class" or "client/split/class"'
 
 
 def find_source(settings: DataSettings) -> Source:
+    source = _find(settings)
+    if settings.name not in ("folder", "huggingface"):
+        return source
+    return replace(source, options=(settings.layout, settings.image_column, settings.label_column))
+
+
+def _find(settings: DataSettings) -> Source:
     name = settings.name
+    own = Wanted(name, resize=settings.resize, image_column=settings.image_column, label_column=settings.label_column)
+    if name == "huggingface":
+        return huggingface_source(settings, own)
     if name == "fashion-mnist-sample":
         return Source(name, str(SAMPLE), None, [str(SAMPLE)], lambda _: read_sample())
     given = settings.root or os.environ.get("FEDALIGN_DATA")
@@ -39,8 +52,10 @@ def find_source(settings: DataSettings) -> Source:
     if name == "npz":
         path = _only_npz(on_disk(root))
         return Source(name, path, str(root), [path], lambda _: read_npz(path))
+    if name == "folder" and settings.layout:
+        return _described(root, settings.layout, own)
     if name == "folder":
-        return _own_folder(root, Wanted(name, resize=settings.resize))
+        return _own_folder(root, own)
     return _published(root, CATALOG[name], settings.resize)
 
 
@@ -53,6 +68,13 @@ def _only_npz(root: Node) -> str:
     return files[0].path
 
 
+def _described(root: Path, layout: str, wanted: Wanted) -> Source:
+    if not root.is_dir():
+        raise InputError(f"data.layout describes folders, and data.root, {root}, is a file; unpack it")
+    found = described_folders(layout, on_disk(root), wanted)
+    return Source(wanted.name, str(root), str(root), [file.path for file in found.files], lambda _: found.read())
+
+
 def _own_folder(root: Path, wanted: Wanted) -> Source:
     top = on_disk(root)
     source = _search(top, wanted, GENERAL_LAYOUTS)
@@ -60,9 +82,11 @@ def _own_folder(root: Path, wanted: Wanted) -> Source:
         return source
     inside = [source for child in top.folders() if (source := _search(child, wanted, GENERAL_LAYOUTS))]
     if len(inside) > 1:
-        raise InputError(f"data.root: {root} holds several data sets; choose {inside[0].location} or another")
+        raise InputError(
+            f"data.root: {root} holds several data sets; choose {inside[0].location} or another. {_OTHER_FOLDERS}"
+        )
     if not inside:
-        raise InputError(f"data.root: found no data set in {root}; {EXPECTED}")
+        raise InputError(f"data.root: found no data set in {root}; {EXPECTED}. {_OTHER_FOLDERS}")
     return replace(inside[0], root=str(root))
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from fedalign.config.data import PartitionSettings
 from fedalign.config.split_file import FORMS, MAX_FILE_BYTES, read_split_file
+from fedalign.data.dataset import SPLITS, Data
+from fedalign.data.partitioners import client_column
 from fedalign.data.partitions import Shares
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
@@ -16,8 +18,14 @@ from fedalign.errors import InputError
 __all__ = ["FORMS", "MAX_FILE_BYTES", "read_split_file", "shares_from_file", "with_split_digest"]
 
 
-def with_split_digest(fingerprint: str, settings: PartitionSettings) -> str:
-    """The data's fingerprint, extended by a split file's indices, since a config holds only its path."""
+def with_split_digest(fingerprint: str, settings: PartitionSettings, data: Data | None = None) -> str:
+    """The data's fingerprint, extended by what no config holds: a split file's indices, or the columns of `data`."""
+    if data and data.columns and (settings.name == "natural" or ":" in settings.name):
+        digest = hashlib.sha256()
+        for name in [client_column(data, settings)] if settings.name == "natural" else data.columns:
+            for split in SPLITS:
+                digest.update(data.column(name, split, data.examples(split).rows)[0].tobytes())
+        return f"{fingerprint}-{digest.hexdigest()[:16]}"
     if settings.name != "file" or not settings.file:
         return fingerprint
     indices = json.dumps(list(read_split_file(settings.file).values()))

@@ -17,13 +17,13 @@ def add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
         "Barriers",
         "The fusion barrier is what averaging the clients' models costs, against those models on their own. It is "
         "signed, and among skewed clients it is usually negative: the average beats each client. Worse clients make "
-        "it more negative too, so lower is not better by itself. Read it beside the clients' own accuracy and their "
+        "it more negative too, so lower is not better by itself. Read it beside the local models' accuracy and their "
         "distance from the global model.",
     )
     columns: _Columns = {
         "Fusion loss barrier": ("fusion.loss", decimal),
         "Fusion accuracy barrier": ("fusion.accuracy", percent),
-        "Clients' accuracy": ("clients.accuracy", percent),
+        "Local models' accuracy": ("clients.accuracy", percent),
         "Their average's": ("mean_model.accuracy", percent),
         "Global model's": ("global_model.accuracy", percent),
         "Clients' distance": ("clients.distance", decimal),
@@ -52,7 +52,7 @@ def add_alignment(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
         "Calibrated pair loss barrier": ("calibrated.loss", decimal),
         "Calibrated midpoint gap": ("calibrated.midpoint_loss_gap", decimal),
         "Calibrated fusion loss barrier": ("calibrated_fusion.loss", decimal),
-        "Clients' calibrated accuracy": ("calibrated_fusion.clients.accuracy", percent),
+        "Local models' calibrated accuracy": ("calibrated_fusion.clients.accuracy", percent),
         "Their average's": ("calibrated_fusion.mean_model.accuracy", percent),
     }
     _add_last_measured(page, runs, labels, columns, moved_notes(runs))

@@ -21,7 +21,10 @@ from fedalign.files import replacing
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#333333")
 GREY = "#6b7280"
 DASHES = ("solid", "dashed", "dotted", "dashdot")
-_MARKED_POINTS = 30
+# Each colour has its own shape, so that series stay apart in greyscale: Matplotlib's name for it, and a glyph.
+_SHAPES = dict(zip(COLOURS, zip("os^DvPX*<>", "●■▲◆▼✚✖★◀▶", strict=True), strict=True))
+_MARKED_POINTS = 12
+_MOST_BANDS = 4
 
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -52,8 +55,8 @@ def colour(index: int) -> str:
 
 
 def dash(index: int) -> str:
-    """Tells series apart once the colours run out."""
-    return DASHES[index // len(COLOURS) % len(DASHES)]
+    """Tells series apart in greyscale, and once the colours run out."""
+    return DASHES[(index + index // (2 * len(COLOURS))) % len(DASHES)]
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class Key:
     label: str
     colour: str
     dash: str
+
+    @property
+    def glyph(self) -> str:
+        return _SHAPES.get(self.colour, ("", ""))[1]
 
 
 class Chart:
@@ -84,6 +91,7 @@ class Chart:
     ) -> None:
         self.title, self.caption, self.wide = title, caption, wide
         self.keys: list[Key] = []
+        self._bands: list[tuple[Any, Any]] = []
         width = 11.0 if wide else 5.3
         with _styled():
             self.figure = Figure((width, height))
@@ -114,15 +122,25 @@ class Chart:
         known = np.isfinite(xs) & np.isfinite(ys)
         if not known.any():
             return
-        marker = "o" if known.sum() <= _MARKED_POINTS else ""
-        style: dict[str, Any] = {"marker": marker, "markersize": 3, "linewidth": 1.6, "linestyle": dash, **options}
-        self.axes.plot(xs[known], ys[known], color=colour, **style)
+        xs, ys = xs[known], ys[known]
+        # Staggered, so that the marks of lines that run together do not hide one another.
+        every = -(-len(xs) // _MARKED_POINTS)
+        marked = slice(len(self.axes.lines) % every, None, every)
+        marker = _SHAPES.get(colour, ("o" * (every == 1),))[0]
+        style: dict[str, Any] = {"marker": marker, "markersize": 4, "linewidth": 1.4, "linestyle": dash, **options}
+        self.axes.plot(xs, ys, color=colour, markevery=marked, **style)
         if band is not None:
             low, high = (np.asarray(edge, dtype=float)[known] for edge in band)
-            if known.sum() == 1:
-                self.axes.vlines(xs[known], low, high, color=colour, alpha=0.3, linewidth=5)
+            if len(xs) == 1:
+                self.axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=5)
             else:
-                self.axes.fill_between(xs[known], low, high, color=colour, alpha=0.15, linewidth=0)
+                area = self.axes.fill_between(xs, low, high, color=colour, alpha=0.15, linewidth=0)
+                bars = self.axes.vlines(xs[marked], low[marked], high[marked], color=colour, alpha=0.35, linewidth=0.8)
+                self._bands.append((area, bars))
+                # Many bands would run into one another, so thin bars then take their place.
+                for area, bars in self._bands:
+                    area.set_visible(len(self._bands) <= _MOST_BANDS)
+                    bars.set_visible(len(self._bands) > _MOST_BANDS)
         if label is not None:
             self.key(label, colour, dash)
 
@@ -154,7 +172,11 @@ class Chart:
 
     def _write(self, path: Path, **options: Any) -> None:
         with _styled():
-            handles = [Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash)) for key in self.keys]
+            handles = [
+                Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash), marker=marker, markersize=4)
+                for key in self.keys
+                for marker in _SHAPES.get(key.colour, ("",))[:1]
+            ]
             # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
             legend = self.figure.legend(
                 handles,
@@ -162,6 +184,7 @@ class Chart:
                 loc="lower center",
                 bbox_to_anchor=(0.55, 0.95),
                 frameon=False,
+                handlelength=3,
                 ncols=2 if all(len(key.label) <= 32 for key in self.keys) else 1,
             )
             for text, key in zip(legend.get_texts(), self.keys, strict=True):

@@ -1,6 +1,6 @@
 """The figures that are printed when a run ends."""
 
-from fedalign.report.series import latest, lookup
+from fedalign.report.series import keeps_local, latest, lookup
 from fedalign.report.text import decimal, percent
 from fedalign.report.window import LAST_ROUNDS, Window
 from fedalign.runs.record import Run
@@ -26,6 +26,11 @@ def closing_lines(run: Run) -> list[str]:
     if "ema_accuracy" in last:
         mean = Window(LAST_ROUNDS, tasks=False).last(run, "ema_accuracy")
         lines.append(f"Accuracy of its moving average: {accuracy(lookup(last, 'ema_accuracy'), mean)}")
+    if keeps_local(run):
+        lines[0] += ", with the clients' mean of the layers that they keep"
+    if figures := last.get("client_accuracy"):
+        text = "By client: mean {mean}, worst {worst}, 10th percentile {p10}, standard deviation {std}"
+        lines.append(text.format(**{key: percent(value) for key, value in figures.items()}))
     losses = {name: lookup(last, f"barrier.{key}.loss") for key, name in _BARRIERS.items()}
     if known := [f"{name} {decimal(loss)}" for name, loss in losses.items() if loss is not None]:
         lines.append(f"Loss barriers: {', '.join(known)}")

@@ -1,7 +1,8 @@
 """One HTML page that opens offline: no script, no link out, and figures inside the file."""
 
 import base64
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,15 @@ class Page:
         title: str = "",
         text_columns: int = 1,
         folded: bool = False,
+        bold: Container[tuple[int, int]] = (),
     ) -> None:
-        """Columns after the first `text_columns` are aligned as numbers. A `folded` table opens on a click."""
+        """Columns after the first `text_columns` are aligned as numbers. A `folded` table opens on a click.
+
+        `bold` holds the (row, column) of cells to stress.
+        """
         cells = [["–" if cell is None else str(cell) for cell in row] for row in rows]
-        self._add(
-            "table", header=header, rows=cells, caption=caption, title=title, text_columns=text_columns, folded=folded
-        )
+        look = {"text_columns": text_columns, "folded": folded, "bold": bold}
+        self._add("table", header=header, rows=cells, caption=caption, title=title, **look)
 
     def chart(self, chart: Chart) -> None:
         """Charts that follow one another stand two abreast."""
@@ -83,6 +87,14 @@ class Page:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A file name that is not UTF-8 reaches Python as lone surrogates.
         write_text(path, self.html().encode(errors="replace").decode())
+
+    def write_figures(self, folder: Path) -> None:
+        """Write each chart as a PDF in `folder`, named after its title."""
+        folder.mkdir(parents=True, exist_ok=True)
+        stems = ["-".join(re.findall(r"[a-z0-9]+", chart.title.lower().replace("'", ""))) for chart in self.charts]
+        for index, (chart, stem) in enumerate(zip(self.charts, stems, strict=True)):
+            before = stems[:index].count(stem)
+            chart.write_pdf(folder / f"{stem}{f'-{before + 1}' * bool(before)}.pdf")
 
     def _add(self, kind: str, **content: Any) -> None:
         self._sections[-1].blocks.append({"kind": kind, **content})

@@ -48,6 +48,9 @@ PANELS = (
           {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
           "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
           compared=True),
+    Panel("by-client", "By client", "Accuracy by client", "Accuracy",
+          {"client_accuracy.mean": "mean", "client_accuracy.p10": "10th percentile", "client_accuracy.worst": "worst"},
+          "Each client's accuracy on its own test examples.", percent=True, per_task="end", compared=True),
     Panel("online-accuracy", "Tasks", "Online accuracy", "Accuracy", {"online_accuracy": ""},
           "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
           percent=True, compared=True),
@@ -62,9 +65,9 @@ PANELS = (
           "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
           percent=True, signed=True),
     Panel("client-accuracy", "Barriers", "Accuracy on the barrier's examples", "Accuracy",
-          {"barrier.clients.accuracy": "clients' own", "barrier.mean_model.accuracy": "their average",
+          {"barrier.clients.accuracy": "local models", "barrier.mean_model.accuracy": "their average",
            "barrier.global_model.accuracy": "global model"},
-          "Clients are scored after their local training. Where their own accuracy is poor, a negative fusion "
+          "Local models are the clients' after their training. Where their accuracy is poor, a negative fusion "
           "barrier says little about alignment.",
           percent=True, compared=True),
     Panel("client-distance", "Barriers", "The clients' distance from the global model", "Distance",
@@ -131,7 +134,7 @@ def drawn_by_task(series: Sequence[Series]) -> bool:
 
 
 def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
-    """None if no run measured anything that the panel shows.
+    """None if it has nothing to show: no run measured it, it is zero throughout, or it would be a single dot.
 
     `first_line_only` is for comparisons, in which a run's moving average stands in for its global model.
     """
@@ -149,6 +152,10 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         if any(map(any, values)) and not repeated and not (first_line_only and lines):
             lines[_scored_on(series) if name == "test" else name] = values
     if not lines or (panel.needs_all_lines and len(lines) < len(panel.lines)):
+        return None
+    drawn = [run for values in lines.values() for runs in values for run in runs]
+    is_dot = sum(map(len, drawn)) == 1 and panel.name != "accuracy"
+    if is_dot or not any(value for run in drawn for value in run.values()):
         return None
     caption, first = panel.caption, next(iter(panel.lines))
     if first_line_only and any(judged_path(run, first) != first for entry in series for run in entry.runs):
@@ -171,10 +178,10 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
             if alone:
                 _draw(chart, runs, name or None, colour(position), DASHES[position])
             else:
-                style = DASHES[position] if position else dash(index)
+                style = DASHES[position] if len(lines) > 1 else dash(index)
                 _draw(chart, runs, None, colour(index), style, shifts[index])
                 if any(runs):
-                    chart.key(entry.label, colour(index), dash(index))
+                    chart.key(entry.label, colour(index), style if len(lines) == 1 else DASHES[0])
     for position, name in enumerate(lines):
         if name and not alone and len(lines) > 1:
             chart.key(name, GREY, DASHES[position])

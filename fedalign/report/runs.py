@@ -7,12 +7,13 @@ import numpy as np
 
 from fedalign.errors import InputError
 from fedalign.report.barriers import add_alignment, add_barriers
+from fedalign.report.by_client import add_by_client
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
 from fedalign.report.findings import findings
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.partition import add_partition
-from fedalign.report.series import by_round, bytes_sent, last_row_with, latest, lookup
+from fedalign.report.series import by_round, bytes_sent, keeps_local, last_row_with, latest, lookup
 from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import MISSING, counted, duration, percent, show, size
 from fedalign.report.window import Window
@@ -34,9 +35,14 @@ def build_page(runs: Sequence[Run]) -> Page:
     page.section("Accuracy")
     if any(run.config.stream.name == "random-label" for run in runs):
         page.text("Random labels cannot be predicted, so in that stream the test figures are of the training set.")
+    if any(map(keeps_local, runs)):
+        page.text("The global model has the clients' weighted mean of the layers that they keep. No client uses it.")
     _add_panels(page, "Accuracy", series)
     if drawn_by_task(series):
         _add_panels(page, "Tasks", series)
+    if any(last_row_with(run, "client_accuracy") for run in runs):
+        add_by_client(page, runs, labels)
+        _add_panels(page, "By client", series)
     if any(last_row_with(run, "barrier") for run in runs):
         add_barriers(page, runs, labels)
         _add_panels(page, "Barriers", series)
@@ -101,6 +107,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
             "Best round": max(by_round(run, "accuracy").values(), default=None),
             "Moving average": lookup(run.metrics[-1], "ema_accuracy") if run.metrics else None,
         }
+    scores["Worst client"] = latest(run, "client_accuracy.worst")
     parameters = lookup(run.summary, "parameters")
     return {name: percent(score) for name, score in scores.items()} | {
         "Parameters": MISSING if parameters is None else f"{parameters:,}",

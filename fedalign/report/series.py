@@ -28,6 +28,10 @@ def has_moving_average(run: Run) -> bool:
     return judged_path(run) != "accuracy"
 
 
+def keeps_local(run: Run) -> bool:
+    return bool(run.config.strategy.kept_local) and run.config.strategy.name != "centralised"
+
+
 def by_round(run: Run, path: str) -> dict[int, float]:
     return {row["round"]: value for row in run.metrics if (value := lookup(row, path)) is not None}
 

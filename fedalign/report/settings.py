@@ -41,8 +41,10 @@ def experiment_line(configs: Sequence[Config]) -> str:
         split = config.partition
         alpha = f" {split.alpha:g}" if split.name in ("dirichlet", "quantity") else ""
         stream = [] if config.stream.name == "none" else [f"{config.stream.name} tasks"]
-        clients, rounds = counted(split.clients, "client"), counted(config.rounds, "round")
-        return [config.strategy.name, config.data.name, *stream, config.model.name, clients, split.name + alpha, rounds]
+        # Only the data or the partitioner knows how many there are.
+        clients = [] if split.name == "natural" or ":" in split.name else [counted(split.clients, "client")]
+        data, rounds = config.data.dataset or config.data.name, counted(config.rounds, "round")
+        return [config.strategy.name, data, *stream, config.model.name, *clients, split.name + alpha, rounds]
 
     described = [parts(config) for config in configs]
     return " · ".join(part for part in described[0] if all(part in other for other in described)) if configs else ""

@@ -34,7 +34,8 @@ img { display: block; width: 100%; }
 .legend { display: flex; flex-wrap: wrap; gap: .1rem 1.1rem; margin: .3rem 0 0; padding: 0;
   list-style: none; font-size: .85rem; }
 .legend li { min-width: 0; }
-.legend i { display: inline-block; width: 1.4rem; margin-right: .4rem; vertical-align: middle; }
+.legend i { display: inline-block; width: 1.4rem; vertical-align: middle; }
+.legend b { margin: 0 .35rem 0 .1rem; font-size: .75rem; font-weight: 400; }
 .caption { margin: .5rem 0 0; color: #5b6472; font-size: .85rem; }
 .scroll { overflow-x: auto; }
 table { width: 100%; border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; }
@@ -94,8 +95,11 @@ PAGE = """\
         <th{% if loop.index > block.text_columns %} class="number"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
       <tbody>
       {% for row in block.rows %}
+      {% set number = loop.index0 %}
       <tr>{% for cell in row %}
-        <td{% if loop.index > block.text_columns %} class="number"{% endif %}>{{ cell }}</td>{% endfor %}</tr>
+        <td{% if loop.index > block.text_columns %} class="number"{% endif %}>
+          {%- if (number, loop.index0) in block.bold %}<b>{{ cell }}</b>{% else %}{{ cell }}{% endif -%}
+        </td>{% endfor %}</tr>
       {% endfor %}
       </tbody>
     </table></div>
@@ -112,7 +116,7 @@ PAGE = """\
         {% for key in chart.keys %}
         <li><i
           style="border-top: 3px {{ 'double' if key.dash == 'dashdot' else key.dash }} {{ key.colour }}"
-          ></i>{{ key.label }}</li>
+          ></i><b style="color: {{ key.colour }}">{{ key.glyph }}</b>{{ key.label }}</li>
         {% endfor %}
       </ul>
       {% endif %}

@@ -10,13 +10,18 @@ MISSING = "–"
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of text. Columns after the first `text_columns` hold numbers."""
+    """Cells of text. Columns after the first `text_columns` hold numbers.
+
+    `bold` holds the (row, column) of cells to stress, and `label` is what a LaTeX document refers to the table by.
+    """
 
     title: str
     header: list[str]
     rows: list[list[str]]
     caption: str = ""
     text_columns: int = 1
+    bold: frozenset[tuple[int, int]] = frozenset()
+    label: str = ""
 
 
 def percent(share: float | None, digits: int = 1) -> str:

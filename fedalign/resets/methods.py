@@ -24,6 +24,8 @@ class Method:
     observes_every_round = False
     whole_units = 0
     """Units that it resets each time without choosing them."""
+    retains = 0.0
+    """How much of an entry's old value it leaves in one that it changes."""
 
     def observe(self, step: ResetStep) -> None:
         """Take in a round's activations, before any reset of that round. The state must not be changed."""
@@ -93,7 +95,7 @@ class ShrinkPerturb(Method):
     """θ ← p·θ + σ·(a fresh initialisation), for every parameter (Ash and Adams, arXiv 1910.08475)."""
 
     def __init__(self, settings: ShrinkPerturbSettings, trace: Callable[[], Neurons], trainable: set[str]) -> None:
-        self._settings, self._trainable = settings, trainable
+        self._settings, self._trainable, self.retains = settings, trainable, settings.shrink
         if (settings.shrink, settings.perturb) == (1, 0):
             warnings.warn("reset shrink-perturb does nothing with shrink = 1 and perturb = 0", stacklevel=1)
         with suppress(InputError):  # It needs no units but to count them, so it works on any model.

@@ -1,7 +1,7 @@
 """Run the configured resets on the global model, once a round, after aggregation."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -29,6 +29,8 @@ class Outcome:
     units_reset: int
     details: dict[str, Any]
     """By reset: the units that it took in each layer, and anything that it skipped."""
+    retained: State = field(default_factory=dict)
+    """For each tracked tensor, how much of each entry's old value is left in it: 1 if unchanged, 0 if redrawn."""
 
 
 @dataclass
@@ -106,6 +108,7 @@ class Resets:
         *,
         ends_task: bool = False,
         protected: Mapping[str, Tensor] | None = None,
+        tracked: Sequence[str] = (),
     ) -> Outcome | None:
         """Run the resets that are due, and return None if none is. Call it every round, after aggregation.
 
@@ -115,6 +118,7 @@ class Resets:
             activations: The clients' `ActivationCounter.take()` counts, summed, or None if there are none.
             ends_task: Whether this round is a task's last.
             protected: Boolean masks by tensor name. Entries that are true keep their values bit for bit.
+            tracked: The tensors to give the outcome's `retained` for.
         """
         sums = activations if activations and float(activations["examples"]) > 0 else {}
         for one in self._scheduled:
@@ -129,6 +133,7 @@ class Resets:
         details: dict[str, Any] = {}
         marked: dict[str, set[int]] = {}
         whole_units = 0
+        retained = {name: torch.ones_like(state[name], dtype=torch.float32) for name in tracked}
         for one in due:
             step = self._step(one, round, {name: tensor.detach().clone() for name, tensor in result.items()}, sums)
             if one.method.uses_activations and not sums:
@@ -139,6 +144,8 @@ class Resets:
                 one.method.act(step)
             for name, mask in kept.items():
                 step.state[name] = torch.where(mask, state[name], step.state[name])
+            for name, share in retained.items():
+                share.mul_(torch.where(step.state[self._first_name[name]] == result[name], 1, one.method.retains))
             # A tensor that goes by several names stays one tensor.
             result = {name: step.state[self._first_name[name]] for name in state}
             details[one.name] = step.details | {"units": {name: len(units) for name, units in step.marked.items()}}
@@ -151,7 +158,7 @@ class Resets:
                 one.method.forget(one.memory, name, chosen)
         cleared = self._cleared(state, result, entries_of(self._trace(), units, state) if units else {}, kept)
         result = {name: tensor if self._first_name[name] == name else tensor.clone() for name, tensor in result.items()}
-        return Outcome(result, cleared, whole_units + sum(map(len, marked.values())), details)
+        return Outcome(result, cleared, whole_units + sum(map(len, marked.values())), details, retained)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of what the resets keep between rounds, for a checkpoint."""

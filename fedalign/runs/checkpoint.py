@@ -14,6 +14,8 @@ from fedalign.runs.record import FORMAT, check_format
 
 # Between a part's name and a tensor's.
 _SEPARATOR = "|"
+# A checkpoint that needs files in state/ has its own format, since a reader of the first would go on without them.
+_WITH_FILES = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class Checkpoint:
         tensors = {
             f"{key}{_SEPARATOR}{name}": tensor for key, part in self.parts.items() for name, tensor in part.items()
         }
-        write_tensors(path, tensors, {"format": str(FORMAT), "round": str(self.round)})
+        version = (
+            _WITH_FILES
+            if any("versions" in self.parts[key] for key in self.parts if key.endswith("/files"))
+            else FORMAT
+        )
+        write_tensors(path, tensors, {"format": str(version), "round": str(self.round)})
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -50,7 +57,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 parts.setdefault(part, {})[name] = file.get_tensor(key).clone()
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); move it away to run again from round 1") from None
-    check_format(version, path)
+    check_format(FORMAT if version == _WITH_FILES else version, path)
     return Checkpoint(round_number, parts)
 
 

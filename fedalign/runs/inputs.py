@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedalign.config import Config
 from fedalign.config.training import STRATEGIES
-from fedalign.data import Federation, load_data
+from fedalign.data import Data, Federation, load_data
 from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
@@ -26,15 +26,15 @@ class Fingerprints:
     """Digests of what configs read. Each input is read once."""
 
     def __init__(self) -> None:
-        self._data: dict[str, str] = {}
+        self._data: dict[str, Data] = {}
         self._weights: dict[str, str] = {}
 
     def data(self, config: Config) -> str:
         """The `data_fingerprint` that a run of `config` would record."""
         key = config.data.model_dump_json()
         if key not in self._data:
-            self._data[key] = load_data(config.data).fingerprint
-        return with_split_digest(self._data[key], config.partition)
+            self._data[key] = load_data(config.data)
+        return with_split_digest(self._data[key].fingerprint, config.partition, self._data[key])
 
     def init(self, config: Config) -> str | None:
         """The `init_fingerprint` that a run of `config` would record."""

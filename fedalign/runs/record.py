@@ -8,6 +8,7 @@ from typing import Any
 
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
+from fedalign.extras import require
 
 FORMAT = 1
 CONFIG_FILE = "config.toml"
@@ -18,6 +19,8 @@ MODEL_FILE = "model.safetensors"
 EMA_FILE = "ema.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 REPORT_FILE = "report.html"
+STATE_FOLDER = "state"
+PLOTS_FOLDER = "plots"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Run:
     def model_path(self) -> Path:
         """The path of the run's `model.safetensors`, whether or not it has been written."""
         return self.path / MODEL_FILE
+
+    def frame(self) -> Any:
+        """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots."""
+        require("pandas", "frame()")
+        import pandas
+
+        return pandas.json_normalize(self.metrics)
 
     def partition(self) -> dict[str, Any]:
         """Read the first task's partition: `classes` (names) and `counts` (a row per client, a column per class)."""

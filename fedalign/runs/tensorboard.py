@@ -17,7 +17,7 @@ class TensorBoardLog:
 
             # Purging hides what a killed run logged past its checkpoint.
             self._writer = SummaryWriter(str(self._folder), purge_step=self._first_round)
-        for tag, value in _numbers(line, ""):
+        for tag, value in numbers(line):
             self._writer.add_scalar(tag, value, line["round"])
 
     def close(self) -> None:
@@ -25,9 +25,10 @@ class TensorBoardLog:
             self._writer.close()
 
 
-def _numbers(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def numbers(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Every number in a line of metrics but the round, with its keys joined by slashes."""
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{key}/")
+            yield from numbers(value, f"{prefix}{key}/")
         elif isinstance(value, int | float) and key != "round":
             yield prefix + key, value

@@ -15,6 +15,7 @@ from fedalign.config.loading import parse_config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
 from fedalign.hardware import prepare_process, single_threaded
+from fedalign.runs.record import STATE_FOLDER
 from fedalign.runs.resuming import place_run
 from fedalign.server.exchange import Exchange
 from fedalign.server.folder import RunFolder
@@ -66,9 +67,10 @@ def _requested(request: dict[str, Any]) -> tuple[ConfigSource, list[str]]:
 
 def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool) -> None:
     config = server.config
-    if checkpoint := folder.resume_point():
-        server.restore(checkpoint)
-    if folder.already_complete or server.finished_rounds == config.rounds:
+    if folder.already_complete:
+        return
+    server.start(folder.path / STATE_FOLDER, folder.resume_point())
+    if server.finished_rounds == config.rounds:
         return
     prepare_process(torch.device("cpu"))
     exchange = Exchange(grid, server.experiment)
@@ -89,5 +91,6 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
             folder.log(line)
             if line["round"] == config.rounds or time.monotonic() - saved_at >= config.output.checkpoint_seconds:
                 folder.save(server.model, server.checkpoint())
+                server.checkpoint_written()
                 saved_at = time.monotonic()
             progress.round_done(line)

@@ -1,13 +1,12 @@
 """What is refused before any training, beyond a single setting's range."""
 
-import importlib.util
-
 import torch
 from torch import Tensor, nn
 
 from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
+from fedalign.extras import require
 from fedalign.hardware import memory_bytes, resolve_device, worker_count
 from fedalign.masks import check_layers
 from fedalign.methods import L2
@@ -38,15 +37,16 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
         if not isinstance(tensor, Tensor) or tensor.is_complex() or "bfloat" in str(tensor.dtype):
             raise InputError(f"model {config.model.name!r}: Flower cannot carry {name}; keep the state in float32")
     cohort = cohort_size(len(federation.client_sizes(0)), config.strategy.fraction)
-    if (config.strategy.min_replies or 1) > cohort:
+    if (config.strategy.min_replies or 1) > cohort and config.strategy.name != "centralised":
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
     if config.barrier.every and not federation.size(config.barrier.split, 0):
         raise InputError('barrier.split = "validation" needs data.validation above 0')
     _check_training(config, model)
     if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
         raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
-    if config.output.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise InputError("output.tensorboard needs the tensorboard extra: pip install tensorboard")
+    for board in ("tensorboard", "wandb"):
+        if getattr(config.output, board):
+            require(board, f"output.{board}")
     if config.barrier.every and config.barrier.align != "none":
         from fedalign.neurons import trace
 
@@ -79,18 +79,18 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     device = resolve_device("cpu" if config.engine.device == "cpu" else "auto")
     lanes = min(cohort, config.engine.lanes) if config.engine.lanes != "auto" and device.type == "cpu" else 1
     copies = _SERVER_COPIES + _COPIES_PER_WORKER * max(1, worker_count(config, device)) * lanes
-    if config.strategy.chosen_correction in ("scaffold", "feddyn"):
-        # Once in memory, and once more while a checkpoint is written.
-        copies += 2 * min(clients, cohort * config.rounds)
+    size = sum(weight.nbytes for weight in model.parameters())
+    stateful = (config.strategy.chosen_correction in ("scaffold", "feddyn")) + bool(config.strategy.kept_local)
+    # Once in memory, and twice more while a checkpoint is written.
+    copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
     if config.strategy.aggregator == "matched":
         # Each reply, and two permuted forms of it.
         copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
-    size = sum(weight.nbytes for weight in model.parameters())
     if copies * size > memory_bytes():
         raise InputError(
             f"this run needs about {copies * size / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
             f"{size / 1e6:,.0f} MB model, and it may use {memory_bytes() / 1e9:.0f} GB; "
-            "use a smaller model, fewer engine.workers, or fewer clients that keep state"
+            "use a smaller model, fewer engine.workers, or a lower engine.state_mb"
         )

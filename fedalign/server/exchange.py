@@ -35,6 +35,7 @@ class Job:
     details: dict[str, Any]
     arrays: ArrayRecord
     path_end: ArrayRecord | None = None
+    kept: ArrayRecord | None = None
 
 
 class Exchange:
@@ -101,6 +102,7 @@ class Exchange:
     def _message(self, index: int, job: Job, node: int) -> Message:
         order = ConfigRecord({**self._entries, "job": json.dumps(job.details)})
         content = RecordDict({messages.ARRAYS: job.arrays, messages.CONFIG: order})
-        if job.path_end is not None:
-            content[messages.PATH_END] = job.path_end
+        for key, record in ((messages.PATH_END, job.path_end), (messages.KEPT_LOCAL, job.kept)):
+            if record is not None:
+                content[key] = record
         return Message(content, node, MessageType.EVALUATE, group_id=str(index))

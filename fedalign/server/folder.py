@@ -26,6 +26,7 @@ from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init, 
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
 from fedalign.runs.tensorboard import TensorBoardLog
+from fedalign.runs.wandb import WandbLog
 from fedalign.training.schedules import Schedule
 
 # A killed run's workers may hold the lock for a moment longer.
@@ -51,7 +52,7 @@ class RunFolder:
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
         self._totals = Totals()
         self._checkpoint: Checkpoint | None = None
-        self._board: TensorBoardLog | None = None
+        self._boards: list[TensorBoardLog | WandbLog] = []
         self._facts: dict[str, Any] = {
             "parameters": parameters,
             "data_fingerprint": experiment.fingerprint,
@@ -85,8 +86,8 @@ class RunFolder:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            if self._board:
-                self._board.close()
+            for board in self._boards:
+                board.close()
             if error is None:
                 self._close("completed")
             elif isinstance(error, Exception):
@@ -114,8 +115,8 @@ class RunFolder:
         with (self.path / record.METRICS_FILE).open("a", encoding="utf-8") as file:
             file.write(to_json(line))
         self._totals.add(line)
-        if self._board:
-            self._board.add(line)
+        for board in self._boards:
+            board.add(line)
 
     def save(self, model: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         # The checkpoint goes last: it vouches for the metrics and the model up to its round.
@@ -150,7 +151,11 @@ class RunFolder:
         kept = record.read_metrics(path / record.METRICS_FILE)[:done]
         if [line.get("round") for line in kept] != list(range(1, done + 1)):
             raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to {done}")
-        partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
+        partition: dict[str, Any] = {
+            "classes": federation.class_names(0),
+            "counts": federation.class_counts(0).tolist(),
+        }
+        partition |= {"clients": names} if (names := federation.client_names) else {}
         if done:
             self._check_unchanged(summary, partition["counts"])
             self._check_init()
@@ -167,7 +172,9 @@ class RunFolder:
         write_text(path / record.PARTITION_FILE, to_json(partition))
         write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
         if self._config.output.tensorboard:
-            self._board = TensorBoardLog(path / "tensorboard", first_round=done + 1)
+            self._boards.append(TensorBoardLog(path / "tensorboard", first_round=done + 1))
+        if self._config.output.wandb:
+            self._boards.append(WandbLog(path, self._config, first_round=done + 1))
 
     def _check_unchanged(self, summary: dict[str, Any], counts: Any) -> None:
         """The model's code, and NumPy's draws from one release to the next, can change under the same settings."""

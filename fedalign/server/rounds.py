@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from fedalign.runs.checkpoint import Checkpoint
 from fedalign.seeding import seeded_globals
 from fedalign.server import accuracy, checks
 from fedalign.server.barriers import FusionEvaluator
+from fedalign.server.by_client import score_clients
 from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
 from fedalign.server.moving_average import MovingAverage
@@ -70,16 +72,29 @@ class Server:
     def checkpoint(self) -> Checkpoint:
         parts = {"model": decode(self._arrays), "initial": decode(self._initial)}
         for owner, part in self._stateful().items():
-            parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.items()}
+            parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.checkpoint().items()}
         parts |= {"ema": self.average.state} if self.average else {}
         return Checkpoint(self.finished_rounds, parts | {"resets": self._resets.state_dict() if self._resets else {}})
+
+    def checkpoint_written(self) -> None:
+        for part in self._stateful().values():
+            part.memory.checkpoint_written()
+
+    def start(self, folder: Path, checkpoint: Checkpoint | None) -> None:
+        """Keep the clients' state in `folder` once it is large, and carry on from `checkpoint` if there is one."""
+        for owner, part in self._stateful().items():
+            part.memory.spill_to(folder / owner, self.config.engine.state_mb * 1e6)
+            if checkpoint is None:
+                part.memory.restore({})
+        if checkpoint:
+            self.restore(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         names = list(self._initial)
         self._start_from(checkpoint.model("initial", names))
         self._arrays = self._scored = encode(checkpoint.model("model", names))
         for owner, part in self._stateful().items():
-            part.memory.update(checkpoint.under(owner))
+            part.memory.restore(checkpoint.under(owner))
         if self.average:
             self.average.state = checkpoint.model("ema", names)
         self._pack, self._device = encode, torch.device("cpu")
@@ -96,7 +111,7 @@ class Server:
 
     def _play(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
         began, number = time.perf_counter(), self.finished_rounds + 1
-        config, federation = self.config, self.experiment.federation
+        config, federation, kept = self.config, self.experiment.federation, self.strategy.kept
         task, ends_task = federation.task_of(number), federation.ends_task(number)
         line, activations, evaluator = self._train(exchange, number, on_update)
         line |= self._evaluate(exchange, number)
@@ -110,6 +125,9 @@ class Server:
             split = "validation" if "validation_loss" in line else "test"
             if not math.isfinite(line.get("validation_loss", line["loss"])):
                 raise DivergedError(f"the {split} loss is not finite in round {number}; try a lower client.lr")
+            if config.eval.clients or kept.names:
+                own = (lambda client: self._pack(kept.of(client))) if kept.names else None
+                line |= score_clients(exchange, self.experiment, self._arrays, number, own)
             if self.average:
                 scores = accuracy.score_round(exchange, self.experiment, self._pack(self.average.state), number)
                 line |= {f"ema_{key}": value for key, value in scores.items()}
@@ -123,7 +141,8 @@ class Server:
         return {"round": number, "seconds": round(time.perf_counter() - began, 4), **line}
 
     def _stateful(self) -> dict[str, Stateful]:
-        return {"aggregator": self.strategy.aggregator, **{half.slot: half for half in self.strategy.server_halves}}
+        halves = {half.slot: half for half in self.strategy.server_halves}
+        return {"aggregator": self.strategy.aggregator, "kept": self.strategy.kept, **halves}
 
     def _settle(self, exchange: Exchange) -> None:
         """Keep the model and the server's state where the clients train, as tensors, if every part allows that."""
@@ -131,7 +150,7 @@ class Server:
             self._pack, self._device = exchange.pack, exchange.device
             self._arrays, self._initial = self._packed(decode(self._arrays)), self._packed(decode(self._initial))
             for part in self._stateful().values():
-                part.memory.update({key: _moved(tensors, self._device) for key, tensors in part.memory.items()})
+                part.memory.update({key: _moved(one, self._device) for key, one in part.memory.in_memory.items()})
 
     def _packed(self, state: State) -> ArrayRecord:
         return self._pack(_moved(state, self._device))
@@ -199,6 +218,8 @@ class Server:
         line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
         line |= {"update_norm": current.update_norm(decode(self._arrays))}
         line |= {"bytes_down": current.bytes_down, "bytes_up": current.bytes_up}
+        if config.strategy.name == "centralised":
+            line |= {"bytes_down": 0, "bytes_up": 0}
         rejected = [{"client": client, "reason": reason} for client, reason in current.rejected.items()]
         line |= {key: clients for key, clients in (("dropped", current.dropped), ("rejected", rejected)) if clients}
         return line, activations, evaluator
@@ -229,14 +250,16 @@ class Server:
             return {}
         federation = self.experiment.federation
         state, activations = _moved(decode(self._arrays), "cpu", copy=True), _moved(activations, "cpu")
+        kept, ends_task = self.strategy.kept, federation.ends_task(number)
         outcome = self._resets.apply(
-            number, state, activations or None, ends_task=federation.ends_task(number), protected=self._fixed or None
+            number, state, activations or None, ends_task=ends_task, protected=self._fixed or None, tracked=kept.names
         )
         if outcome is None:
             return {}
         cleared = _moved(outcome.cleared, self._device)
-        for part in self._stateful().values():
+        for part in (self.strategy.aggregator, *self.strategy.server_halves):
             part.forget(cleared)
+        kept.follow_reset(state, outcome.state, outcome.retained)
         # A copy, since a reset of the user's may keep these tensors.
         self._arrays = self._pack(self._retied(_moved(outcome.state, self._device, copy=True)))
         reset: dict[str, Any] = {"details": outcome.details}

@@ -15,6 +15,7 @@ from fedalign.strategies import aggregators
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
+from fedalign.strategies.personal import KeptLocal, kept_names
 from fedalign.strategies.server_half import ServerHalf
 
 
@@ -27,6 +28,7 @@ def build_strategy(
     """
     settings = config.strategy
     options: dict[str, Any] = settings.model_dump(include={"fraction", "dropout", "min_replies"})
+    options = {} if settings.name == "centralised" else options
     options |= {"seed": config.seed, "parameter_names": parameters, "aggregator": _aggregator(config, example)}
     kind: Any = {"fedpfn": FedPFN, "fedpnu": FedPNU}.get(settings.name, FedAvg)
     if settings.name not in STRATEGIES:
@@ -47,10 +49,16 @@ def build_strategy(
     shares = [size / total for size in client_sizes]
     strategy.correction = ServerHalf(correction_of(entries), shares=shares, entries=entries)
     strategy.local_methods = [ServerHalf(method, slot, shares) for slot, method in configured_methods(config).items()]
+    if example and settings.name != "centralised":
+        strategy.kept = KeptLocal(kept_names(settings.kept_local, *example), shares)
     if example:
         for half in strategy.local_methods:
             with seeded_globals(config.seed, "setup"):
                 half.method.setup(*example)
+    if strategy.kept.names and isinstance(strategy.aggregator, aggregators.Matched):
+        raise InputError(
+            "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
+        )
     is_proximal = isinstance(strategy.aggregator, FlowerAggregator) and strategy.aggregator.is_proximal
     if is_proximal and settings.chosen_correction != "none":
         raise InputError(

@@ -8,7 +8,6 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedalign import messages
 from fedalign.errors import DivergedError, InputError, RunError
@@ -16,7 +15,9 @@ from fedalign.masks import ListedMask, Mask, drawn
 from fedalign.messages import State, decode, encode, record_bytes
 from fedalign.seeding import numpy_rng
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
-from fedalign.strategies.nodes import find_nodes
+from fedalign.strategies.flower_options import FlowerOptions
+from fedalign.strategies.nodes import find_nodes, follow_nodes
+from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
 from fedalign.strategies.updates import NOT_FINITE, BadReplyError, Round, Update, all_finite, reply_metrics
 
@@ -39,6 +40,7 @@ class FedAvg(Strategy):
         aggregator: What makes the next model, in place of the mean: an `Aggregator` or any Flower strategy.
         parameter_names: The arrays that train. By default, those of a floating type but for BatchNorm's statistics.
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
+        flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
     """
 
     def __init__(
@@ -53,7 +55,14 @@ class FedAvg(Strategy):
         parameter_names: Sequence[str] | None = None,
         min_nodes: int = 2,
         wait_seconds: float = 600.0,
+        **flower: Any,
     ) -> None:
+        self.flower = FlowerOptions(**flower)
+        if self.flower.fraction_train is not None:
+            if fraction not in (1, self.flower.fraction_train):
+                raise InputError("fraction and fraction_train both give the share of clients that train; set one")
+            fraction = self.flower.fraction_train
+        min_nodes = self.flower.min_available_nodes or min_nodes
         self._allows_empty_rounds, min_replies = min_replies is None, 1 if min_replies is None else min_replies
         if not (0 < fraction <= 1 and 0 <= fraction_evaluate <= 1 and 0 <= dropout < 1 and min_replies >= 1):
             raise InputError("need 0 < fraction ≤ 1, 0 ≤ fraction_evaluate ≤ 1, 0 ≤ dropout < 1 and min_replies ≥ 1")
@@ -64,6 +73,7 @@ class FedAvg(Strategy):
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
         self.correction, self.local_methods = ServerHalf(), list[ServerHalf]()
+        self.kept = KeptLocal()
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
         self.on_update: Callable[[Update], None] = lambda update: None
@@ -92,6 +102,7 @@ class FedAvg(Strategy):
             pack: Makes the array records.
             on_update: Called with each accepted reply.
         """
+        self.flower.check_usual_keys()
         self.nodes, self.client_sizes, self._tied, self._pack, self.on_update = (
             nodes,
             client_sizes,
@@ -123,6 +134,7 @@ class FedAvg(Strategy):
         received = decode(arrays)
         start = self._prepared(received)
         current = self.round = Round(server_round, start, self.parameters_of(start), cohort, dropped, config={**config})
+        current.keys = self.flower.arrayrecord_key, self.flower.weighted_by_key
         order: dict[str, Any] = {**self.correction.order(), **config, "server-round": server_round}
         order |= self._draw_mask(current)
         if not cohort:
@@ -131,12 +143,13 @@ class FedAvg(Strategy):
             if (moved := half.prepare(current)) is not current.start:
                 current.start, current.previous = self._settled(moved), start if server_round > 1 else {}
         order |= self.aggregator.begin(current)
+        self.kept.begin(current.start)
         shared = {messages.ARRAYS: arrays if current.start is received else self._pack(current.start)}
         for half in self.server_halves:
             half.begin(current, self._pack)
             shared |= half.shared_records()
         mask_bytes = sum(map(len, order.get("mask-bits", ())))
-        current.bytes_down = len(cohort) * (sum(map(record_bytes, shared.values())) + mask_bytes)
+        current.bytes_down = len(cohort) * (self._bytes(shared.values()) + mask_bytes)
 
         def task(client: int) -> Message:
             own = {key: record for half in self.server_halves for key, record in half.client_records(client).items()}
@@ -154,6 +167,7 @@ class FedAvg(Strategy):
         current = self.round
         if not current.cohort and self._allows_empty_rounds and self.min_replies == 1:
             return self._pack(current.start), MetricRecord()
+        reported = []
         for client, reply in self._in_order(replies):
             try:
                 if reply is None:
@@ -165,11 +179,14 @@ class FedAvg(Strategy):
             # A real client would keep its own state, not send it.
             records = messages.array_records(reply.content).items()
             kept = f"/{messages.CLIENT_STATE}"
-            current.bytes_up += sum(record_bytes(one) for key, one in records if not key.endswith(kept))
+            current.bytes_up += self._bytes(one for key, one in records if not key.endswith(kept))
             current.add(update)
-            self.aggregator.add(update)
+            shared = self.kept.take(update, current)
+            self.aggregator.add(shared)
             for half in self.server_halves:
-                half.add(update)
+                half.add(shared)
+            if self.flower.train_metrics_aggr_fn:
+                reported.append(RecordDict({**reply.content.metric_records, **reply.content.config_records}))
             self.on_update(update)
         self._check_replies()
 
@@ -178,9 +195,11 @@ class FedAvg(Strategy):
         state = self.aggregator.finish(current)
         for half in self.server_halves:
             state = half.finish(state)
-        state = self._settled(state)
+        state = self._settled(state | self.kept.mean())
         if not all_finite([state[name].sum() for name in current.parameters]):
             raise DivergedError(f"the model diverged in round {server_round}; try a lower rate")
+        if combine := self.flower.train_metrics_aggr_fn:
+            return self._pack(state), combine(reported, self.flower.weighted_by_key)
         return self._pack(state), MetricRecord(dict(current.mean_metrics()))
 
     def configure_evaluate(
@@ -196,14 +215,14 @@ class FedAvg(Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answered = list(replies)
-        good = sorted((reply for reply in answered if reply.has_content()), key=_content_order)
+        good = sorted((reply for reply in answered if reply.has_content()), key=self._content_order)
         if len(good) < len(answered):
             _logger.warning("Round %d: %d clients failed to evaluate", server_round, len(answered) - len(good))
-        good = [reply for reply in good if reply_metrics(reply.content).get(messages.EXAMPLES) != 0]
+        good = [reply for reply in good if reply_metrics(reply.content).get(self.flower.weighted_by_key) != 0]
         if wrapped := self._wrapped_evaluator():
             by_client = {int(reply.metadata.group_id.rpartition("/")[2]): reply.content for reply in good}
             return wrapped.combine_evaluations(server_round, by_client)
-        return aggregate_metricrecords([reply.content for reply in good], messages.EXAMPLES) if good else None
+        return self.flower.combine_evaluations([reply.content for reply in good]) if good else None
 
     def parameters_of(self, state: State) -> list[str]:
         if self.parameter_names is not None:
@@ -249,15 +268,25 @@ class FedAvg(Strategy):
         if not self.nodes:
             samples = self.fraction < 1 or self.dropout > 0 or 0 < self.fraction_evaluate < 1
             self.nodes = find_nodes(grid, self.min_nodes, self.wait_seconds, roll_call=samples)
+        elif self.client_sizes is None:
+            self.nodes = follow_nodes(grid, self.nodes, self.flower.min_available_nodes or 1, self.wait_seconds)
         clients = len(self.nodes if self.client_sizes is None else self.client_sizes)
-        rng = numpy_rng(self.seed, purpose, server_round)
-        return sorted(rng.choice(clients, cohort_size(clients, fraction), replace=False).tolist())
+        count = self.flower.sample_size(clients, cohort_size(clients, fraction), to_train=purpose == "cohort")
+        return sorted(numpy_rng(self.seed, purpose, server_round).choice(clients, count, replace=False).tolist())
+
+    def _bytes(self, records: Iterable[ArrayRecord]) -> int:
+        kept = set(self.kept.names)
+        return sum(record_bytes(record, kept) for record in records)
 
     def _drops_out(self, server_round: int, client: int) -> bool:
         return self.dropout > 0 and numpy_rng(self.seed, "drop-out", server_round, client).random() < self.dropout
 
     def _message(self, kind: str, client: int, records: dict[str, ArrayRecord], order: dict[str, Any]) -> Message:
-        content = RecordDict({**records, messages.CONFIG: ConfigRecord({**order, "client": client})})
+        names = {messages.ARRAYS: self.flower.arrayrecord_key}
+        content = RecordDict({names.get(key, key): record for key, record in records.items()})
+        content[self.flower.configrecord_key] = ConfigRecord({**order, "client": client})
+        if own := self.kept.of(client):
+            content[messages.KEPT_LOCAL] = self._pack(own)
         # Flower copies the group to the reply, even to an error, so it tells whose reply that is.
         return Message(content, self.nodes[client % len(self.nodes)], kind, group_id=self._group(client))
 
@@ -269,11 +298,20 @@ class FedAvg(Strategy):
         cohort, waiting, unread = self.round.cohort, {}, iter(replies)
         if self.client_sizes is None:
             waiting = {reply.metadata.group_id: reply for reply in unread}
-            cohort = sorted(cohort, key=lambda client: _content_order(waiting.get(self._group(client))))
+            cohort = sorted(cohort, key=lambda client: self._content_order(waiting.get(self._group(client))))
         for client in cohort:
             while self._group(client) not in waiting and (reply := next(unread, None)) is not None:
                 waiting[reply.metadata.group_id] = reply
             yield client, waiting.pop(self._group(client), None)
+
+    def _content_order(self, reply: Message | None) -> tuple[float, list[bytes], str]:
+        """An order that depends on neither arrival nor Flower's random node ids."""
+        if reply is None or reply.has_error():
+            return 0, [], ""
+        metrics = reply_metrics(reply.content)
+        examples = metrics.get(self.flower.weighted_by_key)
+        arrays = [array.data for record in reply.content.array_records.values() for array in record.values()]
+        return -examples if isinstance(examples, int | float) else 0, arrays, repr(metrics)
 
     def _check_replies(self) -> None:
         current = self.round
@@ -302,13 +340,3 @@ class FedAvg(Strategy):
 
 def cohort_size(clients: int, fraction: float) -> int:
     return max(1, int(clients * fraction + 0.5))
-
-
-def _content_order(reply: Message | None) -> tuple[float, list[bytes], str]:
-    """An order that depends on neither arrival nor Flower's random node ids."""
-    if reply is None or reply.has_error():
-        return 0, [], ""
-    metrics = reply_metrics(reply.content)
-    examples = metrics.get(messages.EXAMPLES)
-    arrays = [array.data for record in reply.content.array_records.values() for array in record.values()]
-    return -examples if isinstance(examples, int | float) else 0, arrays, repr(metrics)

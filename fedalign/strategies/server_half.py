@@ -79,12 +79,19 @@ class ServerHalf(Stateful):
 
     def add(self, update: Update) -> None:
         kept, sent = map(update.extras.get, reply_records(self.slot))
-        if kept is not None:
-            self.memory[str(update.client)] = {name: tensor.clone() for name, tensor in kept.items()}
-        if self.method.overrides("collect"):
-            delta = {name: update.change[name] for name in self._server.weights or update.change}
-            state, share = self._state(str(update.client), delta), self._shares[update.client]
+        owner, collects = str(update.client), self.method.overrides("collect")
+        if kept is None and not collects:
+            return
+        delta = {name: update.change[name] for name in self._server.weights or update.change}
+        stored = self.memory.get(owner, {}) if kept is None else {name: one.clone() for name, one in kept.items()}
+        # A file on disk is read onto the CPU.
+        device = next(iter(delta.values())).device
+        state = {name: tensor.to(device) for name, tensor in in_model_order(stored, delta).items()}
+        if collects:
+            share = self._shares[update.client]
             self.method.collect(self._server, Reply(update.client, update.examples, share, delta, sent or {}, state))
+        if state or owner in self.memory:
+            self.memory[owner] = state
 
     def finish(self, state: State) -> State:
         return self._whole_model("finish", state) if self.method.overrides("finish") else state

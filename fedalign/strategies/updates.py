@@ -64,19 +64,22 @@ class Round:
     """Further entries for single clients, which an aggregator may add in `begin`."""
     previous: State = field(default_factory=dict)
     """The global model, where a method's `prepare` has made `start` another."""
+    keys: tuple[str, str] = messages.ARRAYS, messages.EXAMPLES
+    """The names in a reply of its model's record, and of its weight in the mean."""
 
     def read(self, client: int, reply: Message) -> Update:
         if reply.has_error():
             raise BadReplyError(f"it failed: {reply.error.reason}")
         metrics = reply_metrics(reply.content)
-        examples = metrics.pop(messages.EXAMPLES, None)
+        model_key, weight_key = self.keys
+        examples = metrics.pop(weight_key, None)
         if not isinstance(examples, int | float) or not 0 < examples < math.inf:
-            raise BadReplyError(f"its MetricRecord needs a positive {messages.EXAMPLES!r}")
+            raise BadReplyError(f"its MetricRecord needs a positive {weight_key!r}")
         try:
             extras = {key: decode(record) for key, record in messages.array_records(reply.content).items()}
         except (TypeError, ValueError, EOFError) as error:
             raise BadReplyError(f"its arrays cannot be read: {error}") from None
-        state = extras.pop(messages.ARRAYS if messages.ARRAYS in extras else next(iter(extras), ""), {})
+        state = extras.pop(model_key if model_key in extras else next(iter(extras), ""), {})
         _check_shapes(state, self.start)
         state, extras = self._here(state), {key: self._here(extra) for key, extra in extras.items()}
         starts = [_widen(start) for start in self.start.values()]

@@ -69,7 +69,7 @@ def test_validation_stands_in_for_an_unlabelled_test_split(tmp_path, withheld):
         load("folder", tmp_path)
     for labels, expected in ([2, 1], ["cod", "bee"]), ([0], ["ant"]):
         shard(tmp_path / "validation.parquet", labels, NAMES)
-        with pytest.warns(UserWarning, match=r"has no labels, so .*validation\.parquet"):
+        with pytest.warns(UserWarning, match=r"has no labels, so .*validation\.parquet stands in"):
             assert named(load("folder", tmp_path), "test") == expected
 
 

@@ -24,10 +24,17 @@ class Publisher(BaseHTTPRequestHandler):
         if content is None:
             self.send_error(404)
             return
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(content)))
+        if self.server.busy:
+            self.server.busy -= 1
+            self.send_error(503)
+            return
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.has_ranges else 0
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
-        self.wfile.write(content[: self.server.cut_at])
+        sent = content[start : self.server.cut_at][: self.server.most]
+        self.server.sent += len(sent)
+        self.wfile.write(sent)
 
     def log_message(self, *_):
         pass
@@ -40,7 +47,15 @@ def server(tmp_path, monkeypatch):
     layouts.archived(layouts.cifar10_python(site, "python2"), "gztar").rename(site / "cifar-10-python.tar.gz")
     with HTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.files = {file.name: file.read_bytes() for file in site.iterdir()}
-        server.requests, server.cut_at = [], None
+        server.requests, server.cut_at, server.most, server.sent, server.busy, server.has_ranges = (
+            [],
+            None,
+            None,
+            0,
+            0,
+            True,
+        )
+        monkeypatch.setattr("fedalign.data.downloads.FIRST_WAIT_SECONDS", 0)
         for name in ("cifar10", "mnist"):
             download = CATALOG[name].download
             md5 = {file: hashlib.md5(server.files[file]).hexdigest() for file in download.md5}
@@ -70,14 +85,32 @@ def test_simultaneous_runs_share_a_download_into_the_default_root(server, tmp_pa
     assert (tmp_path / "new/data/MNIST/raw" / LAST_FILE).exists()
 
 
-@pytest.mark.parametrize(("fault", "message"), [("altered", "checksum"), ("cut", "checksum"), ("gone", "404")])
-def test_a_failed_download_leaves_nothing_and_can_be_retried(server, tmp_path, fault, message):
-    root, good = tmp_path / "root", dict(server.files)
-    root.mkdir()
-    server.files[LAST_FILE] = {"altered": good[LAST_FILE][::-1], "cut": good[LAST_FILE], "gone": None}[fault]
-    server.cut_at = 100 if fault == "cut" else None
+@pytest.mark.parametrize(("fault", "message"), [("altered", "checksum"), ("gone", "404")])
+def test_a_bad_file_is_not_kept_and_the_good_ones_are(server, tmp_path, fault, message):
+    good = dict(server.files)
+    server.files[LAST_FILE] = {"altered": good[LAST_FILE][::-1], "gone": None}[fault]
     with pytest.raises(InputError, match=f"{message}.*set data.root"):
-        load("mnist", root)
-    assert [path for path in root.rglob("*") if path.suffix != ".lock"] == []
-    server.files, server.cut_at = good, None
-    assert_holds(load("mnist", root), *DIGITS)
+        load("mnist", tmp_path)
+    assert not (tmp_path / "MNIST").exists()
+    server.files = good
+    assert_holds(load("mnist", tmp_path), *DIGITS)
+    assert len(server.requests) == 5
+
+
+def test_a_host_that_keeps_cutting_is_carried_on_from_each_cut(server, tmp_path):
+    size = len(server.files["cifar-10-python.tar.gz"])
+    server.most, server.busy = 2**13, 2
+    assert_holds(load("cifar10", tmp_path))
+    assert server.sent == size and not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_cut_is_called_one_and_the_next_run_carries_on(server, tmp_path, has_ranges):
+    size = len(server.files["cifar-10-python.tar.gz"])
+    kept = size * 9 // 10 // 2**13 * 2**13
+    server.cut_at, server.has_ranges = kept + 100, has_ranges
+    with pytest.raises(InputError, match=f"connection was cut.*the {kept:,} bytes so far are kept"):
+        load("cifar10", tmp_path)
+    server.cut_at, server.sent = None, 0
+    assert_holds(load("cifar10", tmp_path))
+    assert server.sent == (size - kept if has_ranges else size)

@@ -1,5 +1,6 @@
 """The strategies under Flower's own `start`, beside a ClientApp that knows only `apply_mask`."""
 
+import inspect
 import random
 
 import pytest
@@ -186,3 +187,47 @@ def test_a_bad_reply_is_left_out_and_recorded(spoil, reason):
 def test_missing_nodes_fail_instead_of_hanging():
     with pytest.raises(RunError, match="only 5 of 6 nodes"):
         final(strategies.FedAvg(min_nodes=6, wait_seconds=0))
+
+
+def test_every_argument_of_flowers_fedavg_means_the_same():
+    def renamed(partition, reply, task):
+        if "m" in reply.content:
+            reply.content["m"]["rows"] = reply.content["m"].pop("num-examples")
+        return reply
+
+    def most_rows(contents, key):
+        return MetricRecord({"replies": len(contents), "most": max(content["m"][key] for content in contents)})
+
+    arguments = {"fraction_train": 0.7, "fraction_evaluate": 0.2, "min_train_nodes": 1, "min_evaluate_nodes": 5}
+    arguments |= {"min_available_nodes": 5, "weighted_by_key": "rows", "configrecord_key": "orders"}
+    arguments |= {
+        "arrayrecord_key": "arrays",
+        "train_metrics_aggr_fn": most_rows,
+        "evaluate_metrics_aggr_fn": most_rows,
+    }
+    assert arguments.keys() == inspect.signature(flower.FedAvg).parameters.keys()
+    for share, count in (0.7, 3), (1.0, 5):
+        theirs, ours = (
+            kind(**arguments | {"fraction_train": share}).start(
+                ShufflingGrid(masked=False, tamper=renamed), ArrayRecord(make_model().state_dict()), num_rounds=1
+            )
+            for kind in (flower.FedAvg, strategies.FedAvg)
+        )
+        assert ours.train_metrics_clientapp[1]["replies"] == theirs.train_metrics_clientapp[1]["replies"] == count
+        assert ours.evaluate_metrics_clientapp == theirs.evaluate_metrics_clientapp
+    torch.testing.assert_close(ours.arrays.to_torch_state_dict(), theirs.arrays.to_torch_state_dict())
+    with pytest.raises(TypeError, match="fraction_fit"):
+        strategies.FedPFN(fraction_fit=0.5)
+
+
+def test_a_node_that_joins_your_own_app_trains_in_the_next_round():
+    grid, trained = ShufflingGrid(tamper=lambda partition, reply, task: trained.append(partition) or reply), []
+
+    def replace_a_node(server_round, arrays):
+        if server_round == 1:
+            del grid.partitions[next(iter(grid.partitions))]
+            grid.partitions[7] = 9
+            trained.clear()
+
+    strategies.FedAvg().start(grid, ArrayRecord(make_model().state_dict()), num_rounds=2, evaluate_fn=replace_a_node)
+    assert sorted(trained) == [1, 2, 3, 4, 9]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.data.columns import SourceColumns
 from fedalign.data.readers.tree import Node
 
 CHUNK_BYTES = 2**20
@@ -22,6 +23,8 @@ class Wanted:
     classes: Sequence[str] | None = None
     shape: tuple[int, int, int] | None = None  # height, width, channels
     resize: int | None = None
+    image_column: str | None = None
+    label_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ class Decoded:
 
     classes: Sequence[str] | None
     train: Iterable[Chunk]
-    test: Iterable[Chunk]
+    test: Iterable[Chunk] | None  # None if the source has no test split
     examples: int = 0  # in both splits, if that is known beforehand
+    columns: SourceColumns = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Source:
     root: str | None
     files: Sequence[str] | None
     read: Callable[[ExitStack], Decoded]  # what it opens stays open until the stack closes
+    options: Sequence[str | None] = ()  # the settings that `read` goes by
 
 
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:

@@ -56,32 +56,73 @@ def tiny_imagenet(folder: Node, wanted: Wanted) -> Found | None:
     return _found(train, test, replace(wanted, num_classes=None), [file for file in (annotations, wnids) if file])
 
 
+def described_folders(layout: str, folder: Node, wanted: Wanted) -> Found:
+    """Images in folders whose levels are those that `layout`, the value of `data.layout`, lists."""
+    levels = [level.lower() for level in re.findall(r"\w+", layout)]
+    if "class" not in levels or len(set(levels) & {"client", "split", "class"}) != len(levels):
+        raise InputError(
+            f'data.layout = "{layout}" should list class, and any of client and split, as in "client/class"'
+        )
+    places: list[tuple[Node, dict[str, str]]] = [(folder, {"split": "train"})]
+    for level in levels:
+        for place, _ in places:
+            if loose := list(filter(_is_image, place.files())):
+                raise InputError(
+                    f'{loose[0]} is in no {level} folder, which data.layout = "{layout}" says it should be'
+                )
+        places = [(inner, names | {level: clean_name(inner.name)}) for one, names in places for inner in one.folders()]
+    splits: dict[str, list[tuple[Node, dict[str, str]]]] = {name: [] for name in (*TRAIN_NAMES, *TEST_NAMES)}
+    for place, names in places:
+        if names["split"].lower() not in splits:
+            raise InputError(f'{place}: by data.layout = "{layout}", {names["split"]!r} should be train, test or val')
+        splits[names["split"].lower()] += [(file, names) for file in _images(place)]
+    train, test = (next(filter(None, map(splits.get, kinds)), []) for kinds in (TRAIN_NAMES, TEST_NAMES))
+    if not train:
+        raise InputError(f'{folder} holds no training images in folders laid out as data.layout = "{layout}"')
+
+    def read() -> Decoded:
+        labelled = [[(file, names["class"]) for file, names in split] for split in (train, test)]
+        decoded = _decoded(
+            labelled[0], labelled[1], list({name for one in labelled for _, name in one}), folder, wanted
+        )
+        clients = [[names.get("client") for _, names in split] for split in (train, test)]
+        columns = {"client": (clients[0], clients[1])} if "client" in levels else {}
+        return replace(decoded, test=decoded.test if test else None, columns=columns)
+
+    return Found([file for file, _ in train + test], read)
+
+
 def _found(train_folder: Node, test: Labelled, wanted: Wanted, lists: Sequence[Node] = ()) -> Found:
     train = _by_class(train_folder)
 
     def read() -> Decoded:
-        from fedalign.data.readers.pictures import Encoded, choose_shape, decode
-
-        names = sorted_names(list({name for _, name in train}))
+        known = {name for _, name in train}
         for folder in train_folder.folders():
-            if clean_name(folder.name) not in names:
+            if clean_name(folder.name) not in known:
                 raise InputError(f"{folder} holds no images")
-        classes, labels = label_classes(names, wanted, train_folder, numbered=False)
-        label_of = dict(zip(names, labels, strict=True))
         for file, name in test:
-            if name not in label_of:
+            if name not in known:
                 raise InputError(f"{file} is of class {name!r}, which has no folder in {train_folder}")
         if loose := [file for file in train_folder.files() if _is_image(file)]:
             log.warning("Left out %d image(s) that are in no class folder, such as %s", len(loose), loose[0])
-
-        def encoded(files: Labelled) -> Iterator[Encoded]:
-            return ((file.read(), label_of[name], file.path) for file, name in files)
-
-        shape = choose_shape(encoded(train), wanted)
-        splits = decode(encoded(train), shape, wanted), decode(encoded(test), shape, wanted)
-        return Decoded(classes, *splits, len(train) + len(test))
+        return _decoded(train, test, list(known), train_folder, wanted)
 
     return Found([*(file for file, _ in train + test), *lists], read)
+
+
+def _decoded(train: Labelled, test: Labelled, names: list[str], origin: Node, wanted: Wanted) -> Decoded:
+    from fedalign.data.readers.pictures import Encoded, choose_shape, decode
+
+    names = sorted_names(names)
+    classes, labels = label_classes(names, wanted, origin, numbered=False)
+    label_of = dict(zip(names, labels, strict=True))
+
+    def encoded(files: Labelled) -> Iterator[Encoded]:
+        return ((file.read(), label_of[name], file.path) for file, name in files)
+
+    shape = choose_shape(encoded(train), wanted)
+    splits = decode(encoded(train), shape, wanted), decode(encoded(test), shape, wanted)
+    return Decoded(classes, *splits, len(train) + len(test))
 
 
 def _annotated(files: list[Node], annotations: Node) -> Labelled:

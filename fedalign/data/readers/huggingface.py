@@ -1,0 +1,64 @@
+"""A Hugging Face data set, by name or from a folder, through the `datasets` library."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedalign.config.data import DataSettings
+from fedalign.data.readers.base import Source, Wanted
+from fedalign.data.readers.folders import TEST_NAMES, TRAIN_NAMES
+from fedalign.data.readers.tables import ROWS_AT_ONCE, Shard, read_tables
+from fedalign.data.readers.tree import on_disk
+from fedalign.errors import InputError
+from fedalign.extras import require
+
+
+def huggingface_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """The data set that `settings` name. The library downloads it if need be."""
+    require("datasets", 'data.name = "huggingface"')
+    root = settings.root and str(Path(settings.root).expanduser().resolve())
+    if not (name := settings.dataset or root):
+        raise InputError('data.name = "huggingface" needs data.dataset, such as "ylecun/mnist", or data.root')
+    try:
+        splits = _load(settings.dataset, settings.subset, root)
+    except Exception as error:
+        raise InputError(f"cannot load the data set {name}: {type(error).__name__}: {error}") from error
+    trains, tests = ([split for split in names if split in splits] for names in (TRAIN_NAMES, TEST_NAMES))
+    if not trains:
+        raise InputError(f"{name} has no train split; it has {', '.join(splits)}")
+
+    def shards(split: str) -> list[Shard]:
+        return [Shard(f"{name} ({split})", splits[split].features.arrow_schema, partial(_cells, splits[split]))]
+
+    files = [file["filename"] for split in (trains[0], *tests) for file in splits[split].cache_files]
+    read = partial(read_tables, shards(trains[0]), [partial(shards, split) for split in tests], wanted)
+    return Source(wanted.name, f"{name} {settings.subset or ''}".strip(), root, files or None, lambda _: read())
+
+
+def _load(dataset: str | None, subset: str | None, root: str | None) -> Any:
+    # The library reads these when it is imported. Counting a download is a call home.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    if dataset or root is None:
+        return datasets.load_dataset(dataset, subset, cache_dir=root)
+    folder = Path(root)
+    if not folder.is_dir():
+        raise FileNotFoundError("there is no such folder")
+    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+        saved = datasets.load_from_disk(root)
+        return saved if isinstance(saved, dict) else {"train": saved}
+    if (revision := folder / "refs" / "main").exists():
+        folder = folder / "snapshots" / revision.read_text().strip()
+    return datasets.load_dataset(str(folder), subset)
+
+
+def _cells(split: Any, column: str) -> Iterator[Any]:
+    for table in split.select_columns([column]).with_format("arrow").iter(ROWS_AT_ONCE):
+        for cell in table.column(0).to_pylist():
+            # A data set made from image files holds their paths.
+            is_path = isinstance(cell, dict) and cell.get("path") and not cell.get("bytes")
+            yield on_disk(Path(cell["path"])).read() if is_path else cell

@@ -1,0 +1,49 @@
+"""Score each client on its own examples, with the model that it would hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord
+
+from fedalign.experiment import Experiment
+from fedalign.server.exchange import Exchange, Job
+
+# So many clients share a job, or have their own values in memory at once.
+_CLIENTS = 64
+
+
+def score_clients(
+    exchange: Exchange,
+    experiment: Experiment,
+    arrays: ArrayRecord,
+    round_number: int,
+    kept: Callable[[int], ArrayRecord] | None,
+) -> dict[str, Any]:
+    """The entries for a round's line of metrics. `kept` gives what a client lays over the global model `arrays`."""
+    federation, line = experiment.federation, dict[str, Any]()
+    task = federation.task_of(round_number)
+    for split, key in (("test", "client_accuracy"), ("validation", "client_validation_accuracy")):
+        if not federation.size(split, task):
+            continue
+        counts, accuracies = federation.held_out_sizes(split, task), []
+        clients, job = np.flatnonzero(counts).tolist(), {"kind": "clients", "split": split, "task": task}
+        groups = [clients[start : start + _CLIENTS] for start in range(0, len(clients), _CLIENTS)]
+        waves = (
+            ([Job(job | {"clients": [client]}, arrays, kept=kept(client)) for client in group] for group in groups)
+            if kept
+            else [[Job(job | {"clients": group}, arrays) for group in groups]]
+        )
+        for wave in waves:
+            accuracies += [accuracy for result in exchange.measure(wave) for accuracy in result["accuracy"]]
+        line[key] = _figures(accuracies) if accuracies else None
+        if split == "test" and round_number == experiment.config.rounds:
+            line["by_client"] = {"clients": clients, "examples": counts[clients].tolist(), "accuracy": accuracies}
+    return line
+
+
+def _figures(accuracies: list[float]) -> dict[str, float]:
+    """Every client counts the same, whatever its size."""
+    scores = np.array(accuracies)
+    figures = {"mean": scores.mean(), "worst": scores.min(), "p10": np.percentile(scores, 10), "std": scores.std()}
+    return {name: float(figure) for name, figure in figures.items()}

@@ -1,0 +1,126 @@
+"""Tensors that stay with each client: FedBN (arXiv 2102.07623), FedPer (arXiv 1912.00818), local-only."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fedalign import messages
+from fedalign.errors import InputError
+from fedalign.fusion.scoring import evaluating
+from fedalign.masks import check_layers, select_layers
+from fedalign.messages import State
+from fedalign.strategies.memory import Stateful
+from fedalign.strategies.updates import Round, Update
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+# What a client holds until it first trains, and the weighted sum of all clients' offsets from that.
+_START, _OFFSET = "start", "offset"
+
+
+class KeptLocal(Stateful):
+    """Holds each client's own values of some tensors. The global model has their mean over all clients.
+
+    Args:
+        names: The tensors. With none, this does nothing.
+        shares: Each client's share of all examples.
+    """
+
+    def __init__(self, names: Sequence[str] = (), shares: Sequence[float] = ()) -> None:
+        self.names, self._shares = list(names), shares
+
+    def begin(self, start: State) -> None:
+        """Note the model that a round starts from. The first round's is where every client begins."""
+        if self.names and _START not in self.memory:
+            self.memory[_START] = {name: start[name].clone() for name in self.names}
+            self.memory[_OFFSET] = {name: torch.zeros_like(start[name], dtype=torch.float64) for name in self.names}
+
+    def of(self, client: int) -> State:
+        """The values that `client` holds. Read them only."""
+        return self.memory.get(str(client)) or self.memory.get(_START, {})
+
+    def take(self, update: Update, current: Round) -> Update:
+        """Keep the client's own values. Returns `update` as if they had not changed, for the other parts to see."""
+        if not self.names:
+            return update
+        self._assign(update.client, {name: update.state[name].clone() for name in self.names})
+
+        def hidden(tensors: State) -> State:
+            return tensors | {name: torch.zeros_like(tensors[name]) for name in self.names if name in tensors}
+
+        sent = (messages.reply_records("correction")[1], messages.SENT)
+        extras = {
+            key: hidden(one) if key == sent[0] or key.endswith(f"/{sent[1]}") else one
+            for key, one in update.extras.items()
+        }
+        state = update.state | {name: current.start[name] for name in self.names}
+        return replace(update, state=state, change=hidden(update.change), extras=extras)
+
+    def mean(self) -> State:
+        """The clients' weighted mean, in float64. A client that has not trained counts with its first values."""
+        return {name: self.memory[_START][name] + self.memory[_OFFSET][name] for name in self.names}
+
+    def follow_reset(self, before: State, after: State, retained: State) -> None:
+        """Do to every client's values what a reset did to their mean, which went from `before` to `after`.
+
+        `retained` is, entry by entry, how much of a client's distance from the mean is left.
+        """
+
+        def moved(own: State) -> State:
+            made = dict(own)
+            for name, share in retained.items():
+                share, old, new = (one.to(own[name].device) for one in (share, before[name], after[name]))
+                changed = (new + share * (own[name] - old)).to(own[name].dtype)
+                made[name] = torch.where((share == 1) & (old == new), own[name], changed)
+            return made
+
+        if _START in self.memory and any(not torch.equal(before[name], after[name]) for name in retained):
+            clients = sorted(map(int, filter(str.isdecimal, self.memory)))
+            self.memory[_START] = moved(self.memory[_START])
+            self.memory[_OFFSET] = {name: torch.zeros_like(total) for name, total in self.memory[_OFFSET].items()}
+            for client in clients:
+                self._assign(client, moved(self.of(client)), self.memory[_START])
+
+    def _assign(self, client: int, own: State, counted_as: State | None = None) -> None:
+        for name, old in (counted_as or self.of(client)).items():
+            total = self.memory[_OFFSET][name]
+            new, old = own[name].to(total), old.to(total)
+            # A constant buffer may hold −inf, which no difference survives.
+            total.add_(torch.where(new == old, 0, new - old), alpha=self._shares[client])
+        self.memory[str(client)] = own
+
+
+def kept_names(patterns: Sequence[str], model: nn.Module, inputs: Tensor) -> list[str]:
+    """The tensors of `model` that `patterns`, the value of `strategy.keep_local`, choose. `inputs` are a few of its."""
+    state, chosen = model.state_dict(keep_vars=True), set()
+    for pattern in patterns:
+        match pattern.lower():
+            case "local":
+                found = list(state.values())
+            case "fedbn":
+                norms = [module for module in model.modules() if isinstance(module, _NORMS)]
+                found = [tensor for norm in norms for tensor in norm.state_dict(keep_vars=True).values()]
+                if not found:
+                    raise InputError("fedbn keeps the normalisation layers, and the model has none; set model.norm")
+            case "fedper":
+                found = list(_classifier(model, inputs).state_dict(keep_vars=True).values())
+            case _:
+                check_layers(list(state), [pattern], "strategy.keep_local")
+                found = [state[name] for name in select_layers(state, [pattern])]
+        chosen |= set(map(id, found))
+    return [name for name, tensor in state.items() if id(tensor) in chosen]
+
+
+def _classifier(model: nn.Module, inputs: Tensor) -> nn.Module:
+    """The last linear or convolution layer to run."""
+    ran: list[nn.Module] = []
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)]
+    hooks = [layer.register_forward_hook(lambda module, *_: ran.append(module)) for layer in layers]
+    with evaluating(model):
+        model(inputs)
+    for hook in hooks:
+        hook.remove()
+    if not ran:
+        raise InputError("fedper found no linear or convolution layer; name the classifier in strategy.keep_local")
+    return ran[-1]

@@ -34,9 +34,9 @@ def compare(
     tune_seeds: int = 1,
     baseline: str | None = None,
     target: float | None = None,
-    holm: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    holm: bool = False,
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
@@ -50,9 +50,9 @@ def compare(
         seeds, tune_seeds: How many seeds to report, and how many others to tune on.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy; by default to the baseline's last.
-        holm: Correct the verdicts for their number, by Holm's method.
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
+        holm: Correct the verdicts for their number, by Holm's method.
     """
     overrides = read_overrides(overrides)
     base = load_config(config, overrides)

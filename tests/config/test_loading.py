@@ -99,7 +99,7 @@ def test_a_split_file_gives_the_number_of_clients(tmp_path):
 def test_every_ready_config_loads_and_survives_a_round_trip(name):
     config = load_config(name)
     assert parse_config(dump_config(config)) == config
-    arms = [effective_settings(load_config(config, arm.set)) for arm in config.arm]
+    arms = [(effective_settings(load_config(config, arm.set)), arm.tune) for arm in config.arm]
     assert all(arms.count(arm) == 1 for arm in arms)
 
 

@@ -15,7 +15,8 @@ NAMES = json.loads((Path(__file__).with_name("3b8e727") / "names.json").read_byt
 def faults(value, shape, name):
     if isinstance(shape, list):
         added = [each for each in inspect.signature(value).parameters.values() if each.name not in ("self", *shape)]
-        if arguments(value)[: len(shape)] != shape or any(each.default is each.empty for each in added):
+        required = [each for each in added if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+        if arguments(value)[: len(shape)] != shape or required:
             yield f"{name} took {shape}, and takes {arguments(value)}"
     elif isinstance(shape, dict):
         for member, inner in shape.items():

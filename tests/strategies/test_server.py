@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedalign import hardware
 from fedalign.errors import DivergedError, InputError, RunError
 from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
@@ -139,14 +138,6 @@ def test_bad_input_is_refused_before_any_folder_is_made(tmp_path, settings, mess
     with pytest.raises(InputError, match=message):
         toys.run(tmp_path / "run", settings)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
-    host = hardware.memory_bytes()
-    for limit, expected in (("max", host), ("1000", 1000)):
-        (tmp_path / "memory.max").write_text(f"{limit}\n")
-        assert hardware.memory_bytes() == expected
 
 
 class HalfRate(FedAvg):

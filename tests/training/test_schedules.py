@@ -62,9 +62,9 @@ def test_a_schedule_or_optimiser_that_cannot_work_is_refused_before_training(tmp
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"client.optimizer_args.nesterov": True}, "client.optimizer_args .* does nothing for 'sgd'"),
+        ({"client.optimizer_args.nesterov": True}, "client.optimizer_args.nesterov does nothing"),
         ({"client.optimizer": "torch.optim:Adagrad", "client.momentum": 0.5}, "client.momentum does nothing"),
-        ({"local.args.tau": 2}, "local.args .* does nothing"),
+        ({"local.args.tau": 2}, "local.args.tau does nothing"),
     ],
 )
 def test_an_argument_that_nothing_takes_is_named(tmp_path, settings, message):

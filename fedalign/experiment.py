@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from fedalign.backbone import Backbone, stays_home
 from fedalign.config import Config, dump_config, load_config
 from fedalign.config.loading import parse_config
 from fedalign.data import Federation, load_data
@@ -16,6 +17,7 @@ from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
 from fedalign.models import build_model
+from fedalign.models.pretrained import data_settings
 from fedalign.plugins import changed_plugins, plugin_digests
 from fedalign.seeding import seeded_globals
 
@@ -26,7 +28,7 @@ class Experiment:
 
     def __init__(self, config: Config, token: str | None = None) -> None:
         self.plugins = plugin_digests(config)
-        self.data = load_data(config.data)
+        self.data = load_data(data_settings(config))
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         pooled = config.strategy.name == "centralised"
         self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
@@ -59,16 +61,23 @@ class Experiment:
 
     def make_model(self) -> nn.Module:
         """Fresh weights from the global generator."""
-        return build_model(self.config.model, self.data.input_shape, self.federation.num_classes)
+        return build_model(self.config.model, self.data.input_shape, self.federation.num_classes, self.data.tokens)
 
     def seeded_model(self, *address: int | str) -> nn.Module:
         with seeded_globals(self.config.seed, "init", *address):
             return self.make_model()
 
-    def initial_state(self, model: nn.Module) -> dict[str, Tensor]:
-        """The run's first weights, given `seeded_model()`."""
+    def backbone(self, model: nn.Module) -> Backbone:
+        """The frozen weights of `model`, a `seeded_model()`, which first takes those of any `model.init`."""
+        if self.config.model.init and stays_home(self.config):
+            model.load_state_dict(load_checkpoint(Path(self.config.model.init), model))
+        return Backbone(self.config, model)
+
+    def initial_state(self, model: nn.Module, backbone: Backbone | None = None) -> dict[str, Tensor]:
+        """The run's first weights, given `seeded_model()`, but for those of `backbone`."""
         init = self.config.model.init
         state = load_checkpoint(Path(init), model) if init else model.state_dict()
+        state = backbone.without(state) if backbone else state
         return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
     def example_inputs(self, device: torch.device | None = None) -> Tensor:

@@ -23,7 +23,9 @@ ConfigOption = Annotated[
 AlignOption = Annotated[
     str | None,
     typer.Option(
-        "--align", metavar="METHOD", help="none, weight, activation, ste or anneal. Default: barrier.align, so none."
+        "--align",
+        metavar="METHOD",
+        help="none, weight, activation, ste, anneal, rotation or learned. Default: barrier.align, so none.",
     ),
 ]
 RepairOption = Annotated[
@@ -40,12 +42,12 @@ def check_several(models: Sequence[Path]) -> None:
 
 
 def configured(source: str, settings: Sequence[str] | None, align: str | None = None) -> "Config":
-    from fedalign.config import load_config
     from fedalign.config.base import OneOf
     from fedalign.config.schema import ALIGNMENTS
+    from fedalign.runs.resuming import load_moved
 
     try:
         chosen = [] if align is None else [f"barrier.align={OneOf(ALIGNMENTS).match(align)}"]
     except ValueError as error:
         raise InputError(f"--align {align}: {error}") from None
-    return load_config(source, [*(settings or []), *chosen])
+    return load_moved(source, [*(settings or []), *chosen])

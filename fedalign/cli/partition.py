@@ -17,17 +17,18 @@ _LARGEST_CLASSES = 4
 
 def command(config: ConfigArgument, settings: SetOption = None, out: PageOption = None) -> None:
     """Print and draw which client holds which examples, without training."""
-    from fedalign.config import load_config
     from fedalign.config.loading import find_config
+    from fedalign.runs.resuming import load_moved
 
-    experiment, name = load_config(config, settings or []), find_config(config).stem
+    experiment, name = load_moved(config, settings or []), find_config(config).stem
     path = page_path(out, Path("runs", f"{name}-partition.html"))
 
     from fedalign.data import Federation, load_data
+    from fedalign.models.pretrained import data_settings
     from fedalign.report.page import Page
     from fedalign.report.partition import add_partition, partition_facts
 
-    data = load_data(experiment.data)
+    data = load_data(data_settings(experiment))
     federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
     counts, classes = federation.class_counts(0), federation.class_names(0)
     header, rows = _holdings(counts, classes)

@@ -107,7 +107,7 @@ def _calibration(bench: Workbench, task: int) -> Passes:
 
 
 def _on_device(bench: Workbench, state: State) -> State:
-    return {name: tensor.to(bench.device, copy=True) for name, tensor in state.items()}
+    return {name: tensor.to(bench.device, copy=True) for name, tensor in bench.backbone.whole(state).items()}
 
 
 def _as_dict(score: Score) -> dict[str, Any]:

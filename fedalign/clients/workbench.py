@@ -36,8 +36,10 @@ class Workbench:
         self.device = hardware.resolve_device(engine.device)
         hardware.prepare_process(self.device, deterministic=engine.deterministic)
         self.model = experiment.seeded_model().to(self.device)
-        self.batch_size = hardware.scoring_batch(self.device, math.prod(experiment.data.input_shape), on_cpu=100)
+        size = hardware.scoring_batch(self.device, math.prod(experiment.data.input_shape), on_cpu=100)
+        self.batch_size = experiment.data.at_most(size)
         self.channels_last = self._try_channels_last()
+        self.backbone = experiment.backbone(self.model)
         inputs = experiment.example_inputs(self.device)
         self.lanes = Lanes(self._new_step, inputs, engine.lanes, deterministic=engine.deterministic)
         self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
@@ -51,14 +53,14 @@ class Workbench:
 
     def check(self, state: State) -> State:
         """`state`, if it is one of this model."""
-        if state.keys() != self._names:
+        if state.keys() != self._names and state.keys() != self._names - self.backbone.tensors.keys():
             raise InputError(f"this node's model {self.config.model.name} differs from the server's")
         return state
 
     def load(self, state: State) -> None:
         """Put `state` into the model that scores."""
         live = self.model.state_dict()
-        torch._foreach_copy_(list(live.values()), list(map(self.check(state).__getitem__, live)))
+        torch._foreach_copy_([live[name] for name in self.check(state)], list(state.values()))
 
     def like_weights(self, state: State | None) -> State:
         """`state` on the device. An entry with a weight's name and shape is laid out as that weight is."""
@@ -120,6 +122,7 @@ class Workbench:
         if len(self.lanes) or streams.can_capture(self.device):
             model = self.experiment.seeded_model().to(self.device)
             _lay_out(model, torch.channels_last if self.channels_last else torch.contiguous_format)
+            self.backbone.lend_to(model)
         else:
             model = self.model
         bfloat16 = self.config.engine.precision == "bfloat16"
@@ -170,4 +173,6 @@ def workbench_for(message: Message, context: Context) -> Workbench:
     experiment = Experiment.from_entries(entries, str(context.node_config.get("data-root", "")))
     if experiment.workbench is None:
         experiment.workbench = Workbench(experiment)
+    if "backbone" in entries and entries["backbone"] != experiment.workbench.backbone.digest:
+        raise InputError("the frozen weights of this node's model differ from the server's")
     return experiment.workbench

@@ -89,7 +89,8 @@ def measure_details(bench: ModelSet, terminal: Terminal, study: Study) -> Detail
             stage: layer_barriers(model, start, end, batches, calibration=calibration) for stage, end in ends.items()
         }
         plane = loss_plane(model, corners, batches, points=PLANE_POINTS, calibration=calibration)
-    examples, calibration = bench.batches(study.split, study.examples), bench.calibration()
+    held = bench.at_most(study.examples)
+    examples, calibration = bench.batches(study.split, held), bench.calibration()
     calibrated = [merge(model, [state], calibration=calibration) for state in (start, given)]
     ensembles = {
         "The two ends": ensemble(model, calibrated, examples),
@@ -97,4 +98,4 @@ def measure_details(bench: ModelSet, terminal: Terminal, study: Study) -> Detail
             model, start, aligned, examples, calibration=calibration, repair=study.repair
         ),
     }
-    return Details(count, layers, plane, labels, ensembles)
+    return Details(count, layers, plane, labels, ensembles, held)

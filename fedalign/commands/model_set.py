@@ -18,6 +18,7 @@ from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
 from fedalign.models import build_model
+from fedalign.models.pretrained import data_settings
 from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.record import CONFIG_FILE
 from fedalign.seeding import numpy_rng, seeded_globals
@@ -25,8 +26,8 @@ from fedalign.seeding import numpy_rng, seeded_globals
 BATCH_SIZE = 250
 # Settings that change what weights mean without changing their shapes.
 _MEANING = (
-    *("model.name", "model.activation", "model.norm", "stream.name"),
-    *("data.name", "data.normalize", "data.mean", "data.std", "data.resize", "data.classes"),
+    *("model.name", "model.activation", "model.norm", "model.heads", "model.lora_alpha", "stream.name"),
+    *("data.name", "data.normalize", "data.mean", "data.std", "data.resize", "data.classes", "data.tokenizer"),
 )
 
 
@@ -37,6 +38,8 @@ class Member:
     name: str
     state: State
     score: Score
+    scored: str = "examples"
+    """What the score counts."""
 
 
 class ModelSet:
@@ -46,7 +49,8 @@ class ModelSet:
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device, deterministic=config.engine.deterministic)
-        self._data = load_data(config.data)
+        self._data = load_data(data_settings(config))
+        self.at_most = self._data.at_most
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
         self._task = self._pool.task_of(config.rounds)
@@ -62,19 +66,20 @@ class ModelSet:
 
     def fresh_model(self, purpose: str) -> nn.Module:
         with seeded_globals(self.config.seed, purpose, "initialisation"):
-            model = build_model(self.config.model, self._data.input_shape, self._pool.num_classes)
+            model = build_model(self.config.model, self._data.input_shape, self._pool.num_classes, self._data.tokens)
         return model.to(self.device)
 
     def member(self, name: str, state: State) -> Member:
         self.model.load_state_dict(state)
-        return Member(printable(name), state, score(self.model, self.batches("test")))
+        scored = "tokens" if self._data.predicts_tokens else "examples"
+        return Member(printable(name), state, score(self.model, self.batches("test")), scored)
 
     def size(self, split: str) -> int:
         return self._pool.size(split, self._task)
 
     def batches(self, split: str, limit: int | None = None) -> Batches:
         """A split or its fixed sample, for any number of passes."""
-        size = scoring_batch(self.device, math.prod(self._data.input_shape), on_cpu=BATCH_SIZE)
+        size = self.at_most(scoring_batch(self.device, math.prod(self._data.input_shape), on_cpu=BATCH_SIZE))
         return Passes(lambda: self._pool.batches(split, self._task, size, limit=limit, device=self.device))
 
     def calibration(self, most: int | None = None) -> Batches:

@@ -81,8 +81,9 @@ def fusion_page(
         page.chart(plane_chart(details.plane, details.corner_labels))
 
     page.section("Ensembles of models 1 and 2")
+    examples = details.ensemble_examples or study.examples
     caption = (
-        f"Each averages its members' softmax outputs, on {study.examples:,} {study.split} examples. Calibration error "
+        f"Each averages its members' softmax outputs, on {examples:,} {study.split} examples. Calibration error "
         "is the mean gap between confidence and accuracy. AUROC is the chance that a right answer is more confident "
         "than a wrong one."
     )

@@ -74,6 +74,8 @@ class Details:
     plane: Plane | None
     corner_labels: list[str]
     ensembles: dict[str, EnsembleScore]
+    ensemble_examples: int | None = None
+    """If they are fewer than the study's."""
 
 
 def number(value: float, *, signed: bool = False) -> str:
@@ -85,7 +87,8 @@ def members_table(members: Sequence[Member], title: str = "Models", *, numbered:
         [f"{index}. " * numbered + member.name, percent(member.score.accuracy, 2), number(member.score.loss)]
         for index, member in enumerate(members, start=1)
     ]
-    return Table(title, ["Model", "Accuracy", "Loss"], rows, f"On all {members[0].score.examples:,} test examples.")
+    caption = f"On all {members[0].score.examples:,} test {members[0].scored}."
+    return Table(title, ["Model", "Accuracy", "Loss"], rows, caption)
 
 
 def pairs_table(study: Study) -> Table:

@@ -39,6 +39,11 @@ def partial_note(cells: Iterable[str]) -> str:
     return f" {PARTIAL} Some seeds have no figure; the mean of the rest may flatter." * partial
 
 
+def by_client_note(comparison: Comparison) -> str:
+    averaged = any(arm.by_moving_average for arm in comparison.arms)
+    return " Figures by client are those of the global model itself, never of its moving average." * averaged
+
+
 def number_column(title: str, name: str, *, digits: int = 3, scale: int = 1) -> Column:
     def cell(arm: ArmResult) -> str:
         if (estimate := arm.estimate(name)) is None:

@@ -65,6 +65,10 @@ def measure(run: Run, window: Window, target: float | None) -> dict[str, float |
         accuracy = by_round(run, judged)
         reached = (number for number, value in accuracy.items() if target is not None and value >= target)
         figures |= {"best_accuracy": max(accuracy.values(), default=None), "rounds_to_target": next(reached, None)}
+    if by_round(run, "perplexity"):
+        loss, perplexity = (judged.replace("accuracy", name) for name in ("loss", "perplexity"))
+        figures |= {"token_loss": window.last(run, loss), "perplexity": window.last(run, perplexity)}
+        figures |= {"first_tasks_token_loss": window.first(run, loss)} if window.tasks else {}
     figures |= {
         f"by_client_{key}": window.last(run, f"client_accuracy.{key}") for key in ("mean", "worst", "p10", "std")
     }

@@ -2,7 +2,7 @@
 
 import re
 
-from fedalign.comparison.columns import partial_note, share_column
+from fedalign.comparison.columns import by_client_note, partial_note, share_column
 from fedalign.comparison.results import Comparison
 from fedalign.report.text import MISSING, Table
 
@@ -48,6 +48,8 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
         caption += f" Tuned on a validation split: {', '.join(tuned)}."
     if any(name == "accuracy" for _, name in columns.values()):
         caption += accuracy_notes(comparison)
+    if any(name.startswith("by_client") for _, name in columns.values()):
+        caption += by_client_note(comparison)
     caption += partial_note(text for row in rows for text in row[1:])
     label = "-".join(re.findall(r"[A-Za-z0-9]+", f"{comparison.plan.name} {suffix}")) or "results"
     return Table(subject, ["Method", *columns], rows, caption, bold=frozenset(bold), label=f"tab:{label}")

@@ -8,6 +8,7 @@ from fedalign.config import Config
 from fedalign.config.identity import OPERATING_PREFIXES, changed_settings, digest, effective_settings
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
+from fedalign.config.training import HUBS
 from fedalign.runs.record import FORMAT
 
 CELL_NAME = r"^[0-9a-f]+-seed\d+$"
@@ -90,7 +91,7 @@ def _unsigned_prefixes(config: Config) -> list[str]:
         "partition.shards_per_client": partition == "shards",
         "partition.labels_per_client": partition == "labels",
         "partition.file": partition == "file",
-        "model.args": ":" in config.model.name,
+        "model.args": ":" in config.model.name or config.model.name in HUBS,
         "strategy.args": is_own,
         "strategy.mask_": strategy.name in ("fedpfn", "fedpnu") or is_own,
         "strategy.prune": strategy.name == "fedpfn" or is_own,

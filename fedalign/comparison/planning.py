@@ -232,6 +232,6 @@ def _candidates(
 
 
 def _for_tuning(config: Config) -> Config:
-    # Random labels are judged on the training set, so a validation split would say nothing.
-    held_out = config.data.validation or (0 if config.stream.name == "random-label" else VALIDATION_SHARE)
+    # Where tasks are judged on their training set, a validation split would say nothing.
+    held_out = config.data.validation or (0 if config.scores_training_set else VALIDATION_SHARE)
     return load_config(config, _UNMEASURED | {"data.validation": held_out})

@@ -1,5 +1,6 @@
 """A comparison's results, worked out afresh from its plan and its cells."""
 
+import filecmp
 import math
 import os
 from collections import Counter
@@ -91,11 +92,18 @@ class ArmResult:
             return "same runs as baseline"
         if (difference := self.difference(name)) is None:
             return "no claim: baseline incomplete" if self.baseline.problem else "no claim: not measured"
+        if self.values[name] == self.baseline.values[name] and all(map(_same_model, self.runs, self.baseline.runs)):
+            return "identical to baseline"
         if len(self.outcomes) == 1:
             return "no claim: one seed"
         if not difference.is_clear or self.holm.get(name, 0) >= 0.05:
             return "no clear difference"
         return "higher" if difference.mean > 0 else "lower"
+
+
+def _same_model(first: Run, second: Run) -> bool:
+    files = first.model_path, second.model_path
+    return all(file.exists() for file in files) and filecmp.cmp(*files, shallow=False)
 
 
 @dataclass(frozen=True)

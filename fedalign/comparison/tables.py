@@ -1,7 +1,15 @@
 """A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
 
 from fedalign.comparison.columns import PARTIAL as PARTIAL
-from fedalign.comparison.columns import Column, arm_table, difference_column, number_column, partial_note, share_column
+from fedalign.comparison.columns import (
+    Column,
+    arm_table,
+    by_client_note,
+    difference_column,
+    number_column,
+    partial_note,
+    share_column,
+)
 from fedalign.comparison.measures import MOVED_IN
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.series import last_row_with, moved_notes
@@ -17,7 +25,8 @@ _MANY_ARMS = 5
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
-    builders = (_accuracy, _by_client, course, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
+    scores = (_accuracy, _text, _by_client, course)
+    builders = (*scores, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
@@ -68,8 +77,8 @@ def _accuracy(comparison: Comparison) -> Table:
         caption += " Among this many, a difference may look clear by chance; --holm corrects the verdicts for that."
     if any(arm.keeps_local for arm in comparison.arms):
         caption += " Where clients keep layers, the global model has their weighted mean, which no client uses."
-    if any(run.config.stream.name == "random-label" for arm in comparison.arms for run in arm.runs):
-        caption += " Under random labels, accuracy is that of the training set."
+    if any(run.config.scores_training_set for arm in comparison.arms for run in arm.runs):
+        caption += " Under random labels and on permuted text, accuracy is that of the training set."
     if any(arm.by_moving_average for arm in comparison.arms):
         caption += (
             f" {AVERAGED} Judged by the moving average of the global model (eval.ema): its accuracy, best round, "
@@ -80,6 +89,18 @@ def _accuracy(comparison: Comparison) -> Table:
     if any(arm.rejected_replies for arm in comparison.arms):
         caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
     return arm_table(comparison, "Accuracy", columns, caption)
+
+
+def _text(comparison: Comparison) -> Table:
+    window = comparison.window
+    columns = [
+        number_column(f"Loss, {window.name('first')}", "first_tasks_token_loss"),
+        number_column(f"Loss, {window.name()}", "token_loss"),
+        difference_column("Difference", "token_loss", scale=1, digits=3),
+        number_column("Perplexity", "perplexity", digits=2),
+    ]
+    caption = f"The mean loss of a predicted token, and the perplexity in the {window.name()}. Lower is better."
+    return arm_table(comparison, "Text", columns, caption)
 
 
 def _by_client(comparison: Comparison) -> Table:
@@ -97,7 +118,7 @@ def _by_client(comparison: Comparison) -> Table:
         f"Each client's accuracy on its own test examples, in the {comparison.window.name()}. Every client counts "
         "the same. Spread is the standard deviation between clients, and ± that between seeds."
     )
-    return arm_table(comparison, "Accuracy by client", columns, caption)
+    return arm_table(comparison, "Accuracy by client", columns, caption + by_client_note(comparison))
 
 
 def _holm_column(name: str) -> Column:

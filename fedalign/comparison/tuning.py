@@ -67,8 +67,7 @@ def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Tr
 
 
 def _judged_on(run: Run) -> str:
-    # Under random labels a run's `accuracy` is that of its training set.
-    if run.config.stream.name == "random-label":
+    if run.config.scores_training_set:
         return "accuracy"
     # No client uses the mean of layers that each keeps.
     return "client_validation_accuracy.mean" if keeps_local(run) else "validation_accuracy"

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
 
+TEXTS = ("shakespeare", "text")
 DATA_SETS = (
     "cifar10",
     "cifar100",
@@ -16,6 +17,7 @@ DATA_SETS = (
     "folder",
     "npz",
     "huggingface",
+    *TEXTS,
 )
 PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file", "natural")
 STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")
@@ -59,8 +61,24 @@ class DataSettings(Section):
     """Channel standard deviations. Unset: those of the data set's whole training split."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
+    channels: Int | None = Field(None, ge=1, le=4)
+    """Repeat grey images to this many channels, for a colour model. Unset: the data's own."""
     classes: list[Int | str] | None = None
     """Keep only these classes, by name or number. Unset: all."""
+    context: Int = Field(128, ge=1, le=1_000_000)
+    """For `shakespeare` and `text`: the tokens in a window, which is one example."""
+    tokenizer: str | None = None
+    """For those too: a Hugging Face tokeniser's name or folder. Unset: characters, or a pretrained model's own."""
+    tokens: bool = False
+    """The factory's examples are sequences of token ids, not images."""
+    vocabulary: Int | None = Field(None, ge=1, le=10_000_000)
+    """With `tokens`: the number of ids. Unset: up to the highest in the data."""
+    pad_token: Int | None = Field(None, ge=0, lt=10_000_000)
+    """With `tokens`: the id that stands for padding."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.name in TEXTS or (self.tokens and ":" in self.name)
 
 
 class PartitionSettings(Section):
@@ -95,3 +113,5 @@ class StreamSettings(Section):
     """Rounds before the next task."""
     earlier_tasks: Int = Field(3, ge=0)
     """At each task's end, also score this many of the tasks just before it."""
+    task_size: Int = Field(256, ge=1)
+    """For `permuted` on `shakespeare` or `text`: the windows that each task draws afresh."""

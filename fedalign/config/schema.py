@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
-from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings
+from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.local import LocalSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
 from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
 
-ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal")
+ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 
 Workers = Annotated[Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"], or_word("auto", "a count from 0 to 1024")]
 Lanes = Annotated[Annotated[Int, Field(ge=1, le=256)] | Literal["auto"], or_word("auto", "a count from 1 to 256")]
@@ -108,6 +108,11 @@ class Config(Section):
     engine: EngineSettings = Field(default_factory=EngineSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
     arm: list[Arm] = []
+
+    @property
+    def scores_training_set(self) -> bool:
+        """Whether the stream's tasks are judged on what they trained on: random labels, and permuted text."""
+        return self.stream.name == "random-label" or (self.stream.name == "permuted" and self.data.name in TEXTS)
 
     @property
     def local_methods(self) -> list[str]:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fedalign.config.data import TEXTS
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RANKINGS, RESETS, SnrSettings, UnitResetSettings
 from fedalign.config.schema import Config
-from fedalign.config.training import MODELS, STRATEGIES
+from fedalign.config.training import HUBS, MODELS, STRATEGIES
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ def _data(config: Config) -> Iterator[Use]:
     source = config.data.name
     yield _use("data", "dataset subset", "name", source == "huggingface")
     yield _use("data", "layout", "name", source == "folder")
-    yield _use("data", "test_share", "name", source in ("folder", "huggingface"))
+    yield _use("data", "test_share", "name", source in ("folder", "huggingface", *TEXTS))
+    yield _use("data", "context tokenizer", "name", source in TEXTS)
+    yield _use("data", "tokens", "name", ":" in source)
+    yield _use("data", "vocabulary pad_token", "tokens", config.data.tokens and ":" in source)
+    yield _use("data", "normalize", "name", not config.data.is_text)
     yield _use("data", "image_column label_column", "name", source in ("folder", "huggingface"))
     yield _use("data", "pad_mode", "augment", "crop" in config.data.augment)
     yield _use("data", "mean std", "normalize", config.data.normalize)
@@ -58,12 +63,20 @@ def _data(config: Config) -> Iterator[Use]:
     yield _use("partition", "column max_clients", "name", split == "natural")
     yield _use("partition", "args", "name", ":" in split)
     yield _spare("stream", "rounds_per_task earlier_tasks", "name", config.stream.name != "none")
+    yield _spare("stream", "task_size", "name", config.stream.name == "permuted")
+    yield Use(("stream.task_size",), "data.name", source in TEXTS)
 
 
 def _model(config: Config) -> Iterator[Use]:
     name = config.model.name
-    yield _use("model", "width norm activation dropout", "name", name in MODELS)
-    yield _use("model", "depth", "name", name in ("mlp", "resnet20", "resnet18"))
+    yield _use("model", "width dropout", "name", name in MODELS)
+    yield _use("model", "norm", "name", name in MODELS and name not in ("vit", "gpt", "lstm"))
+    yield _use("model", "activation", "name", name in MODELS and name != "lstm")
+    yield _use("model", "depth", "name", name in ("mlp", "resnet20", "resnet18", "vit", "gpt", "lstm"))
+    yield _use("model", "heads mlp_ratio", "name", name in ("vit", "gpt"))
+    yield _use("model", "patch", "name", name == "vit")
+    yield _use("model", "pretrained", "name", name in HUBS)
+    yield _spare("model", "lora_alpha lora_layers", "lora_rank", config.model.lora_rank is not None)
     yield _use("model", "args", "name", name not in MODELS)
 
 

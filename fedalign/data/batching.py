@@ -32,7 +32,7 @@ class Passes:
 
 
 class Images:
-    """Stored (N, H, W, C) images, copied at most once to each device."""
+    """Stored (N, H, W, C) images or token sequences, copied at most once to each device."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._copies = {torch.device("cpu"): torch.from_numpy(array)}
@@ -45,12 +45,13 @@ class Images:
 
 @dataclass(frozen=True)
 class Examples:
-    """Some rows of the stored images, with the labels and pixel order that a task gives them."""
+    """Some rows of the stored images, with the labels, and the order of pixels or tokens, that a task gives them."""
 
     images: Images
     rows: Indices
     labels: Indices
     pixel_order: Indices | None = None
+    token_order: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -70,7 +71,8 @@ class Batcher:
         augment: Sequence[str] = (),
         pad_mode: str = "zeros",
     ) -> None:
-        self._shape = input_shape
+        self.stored_shape = input_shape
+        self.input_shape: tuple[int, ...] = input_shape
         self._affine = np.array([offset, scale], np.float32)
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"
@@ -113,17 +115,15 @@ class Batcher:
         self, examples: Examples, moves: Indices | None, batch_size: int, where: Device, channels_last: bool
     ) -> Iterator[Batch]:
         device = torch.device(where or "cpu")
-        channels, height, width = self._shape
+        channels, height, width = self.stored_shape
         images = examples.images.on(device)
-        rows, labels = _send(examples.rows, device), _send(examples.labels, device)
+        rows, labels = send(examples.rows, device), send(examples.labels, device)
         if moves is not None and device not in self._movers:
-            self._movers[device] = _Mover(self._shape, "constant" if self._zero_padded else "reflect", device)
-        windows = (
-            None if moves is None else _send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
-        )
+            self._movers[device] = _Mover(self.stored_shape, "constant" if self._zero_padded else "reflect", device)
+        windows = None if moves is None else send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
         scramble = None
         if examples.pixel_order is not None:
-            scramble = _send(_with_channels(examples.pixel_order, channels), device)
+            scramble = send(_with_channels(examples.pixel_order, channels), device)
         budget = CPU_PIECE if device.type == "cpu" else ACCELERATOR_PIECE
         piece_size = batch_size * max(1, budget // (batch_size * channels * height * width))
         for start in range(0, len(examples), piece_size):
@@ -138,7 +138,7 @@ class Batcher:
             yield from zip(inputs.split(batch_size), labels[piece].split(batch_size), strict=True)
 
     def _normalise(self, flat: Tensor, channels_last: bool) -> Tensor:
-        channels, height, width = self._shape
+        channels, height, width = self.stored_shape
         if not channels_last and channels > 1:
             planes = flat.view(-1, height * width, channels).transpose(1, 2)
             flat = planes.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(1)
@@ -186,6 +186,6 @@ def _with_channels(pixels: Indices, channels: int) -> Indices:
     return (pixels[..., None] * channels + np.arange(channels)).reshape(*pixels.shape[:-1], -1)
 
 
-def _send(array: Indices, device: torch.device) -> Tensor:
+def send(array: Indices, device: torch.device) -> Tensor:
     """For use on the present stream alone: on CUDA the host does not wait for the copy."""
     return torch.from_numpy(np.array(array)).to(device, non_blocking=device.type == "cuda")

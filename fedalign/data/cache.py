@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.data.decoding import MixedDepthsError, write_decoded
-from fedalign.data.limits import cache_folder
+from fedalign.data.columns import Column
+from fedalign.data.decoding import MixedDepthsError, MixedSizesError, write_decoded
+from fedalign.data.limits import cache_folder, stays_small
 from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
+from fedalign.data.tokens import Tokens
 from fedalign.errors import InputError
 
-FORMAT = 3  # raise it when a reader's output changes
+FORMAT = 4  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,14 @@ class Stored:
     mean: list[float]
     std: list[float]
     digest: str
-    columns: Mapping[str, Path] = field(default_factory=dict)
+    columns: Mapping[str, Path | Column] = field(default_factory=dict)
+    tokens: Tokens | None = None
 
 
 def open_cached(source: Source, resize: int | None) -> Stored:
     """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
-    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, resize, *source.options])
+    size = f"up to {resize}" if stays_small(1, 1, resize) else resize
+    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, size, *source.options])
     stamp = None if source.files is None else _stamp(source.files)
     if stamp and (stored := _open(home / stamp)):
         return stored
@@ -64,10 +68,7 @@ def _build(source: Source, resize: int | None, home: Path, stamp: str | None) ->
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        try:
-            _decode(source, resize, scratch, deep=False)
-        except MixedDepthsError:
-            _decode(source, resize, scratch, deep=True)
+        _decode(source, resize, scratch)
         entry = home / (stamp or _hash((scratch / "about.json").read_text()))
         if stored := _open(entry):
             return stored
@@ -80,9 +81,15 @@ def _build(source: Source, resize: int | None, home: Path, stamp: str | None) ->
     return _read(entry)
 
 
-def _decode(source: Source, resize: int | None, folder: Path, *, deep: bool) -> None:
-    with ExitStack() as resources:
-        write_decoded(source.read(resources), source.location, resize, folder, deep=deep)
+def _decode(source: Source, resize: int | None, folder: Path, **options: bool) -> None:
+    """Start again in a more costly form if the images turn out to differ."""
+    try:
+        with ExitStack() as resources:
+            write_decoded(source.read(resources), source.location, resize, folder, **options)
+    except MixedDepthsError:
+        _decode(source, resize, folder, **options, deep=True)
+    except MixedSizesError:
+        _decode(source, resize, folder, **options, enlarge=True)
 
 
 def _open(entry: Path) -> Stored | None:

@@ -100,6 +100,11 @@ CATALOG = {
         ),
     )
 }
+SHAKESPEARE = Download(
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/",
+    {"input.txt": "6fb458f1232090904fb40fe944165e91"},
+    "shakespeare",
+)
 
 
 def named_after(file_name: str) -> str | None:

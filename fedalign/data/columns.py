@@ -29,6 +29,8 @@ def encode_column(train: Sequence[Any], test: Sequence[Any]) -> bytes:
     return json.dumps([values, *([code_of.get(value, -1) for value in split] for split in (train, test))]).encode()
 
 
-def read_column(file: Path) -> Column:
+def read_column(file: Path | Column) -> Column:
+    if isinstance(file, Column):
+        return file
     values, train, test = json.loads(file.read_bytes())
     return Column(values, np.array(train, np.int64), np.array(test, np.int64))

@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 
 from fedalign.config.base import nearest, squash
-from fedalign.config.data import DataSettings
-from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
+from fedalign.config.data import TEXTS, DataSettings
+from fedalign.data.batching import Batch, Device, Examples, Images
 from fedalign.data.cache import Stored, StoredSplit, open_cached
 from fedalign.data.columns import read_column
+from fedalign.data.preprocessing import batcher_for
 from fedalign.data.sampling import Indices, stratified_order
 from fedalign.data.sources import find_source
+from fedalign.data.text import read_text
+from fedalign.data.token_factory import read_tokens
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 
 SPLITS = ("train", "validation", "test")
+_MOST_LOGITS = 2**25
 
 
 def load_data(settings: DataSettings) -> "Data":
@@ -27,9 +31,9 @@ def load_data(settings: DataSettings) -> "Data":
 
     No seed affects the splits, so that no run is scored on examples that another trained on.
     """
-    source = find_source(settings)
-    data = Data(open_cached(source, settings.resize), settings, source.root)
-    if data.holds_out_test:
+    stored, root = _open(settings)
+    data = Data(stored, settings, root)
+    if data.holds_out_test and not data.tokens:
         warnings.warn(
             f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
             stacklevel=1,
@@ -39,6 +43,13 @@ def load_data(settings: DataSettings) -> "Data":
         more = f" and {len(unseen) - 5:,} more" if len(unseen) > 5 else ""
         warnings.warn(f"there is no training example of class {', '.join(unseen[:5])}{more}", stacklevel=1)
     return data
+
+
+def _open(settings: DataSettings) -> tuple[Stored, str | None]:
+    if settings.is_text:
+        return read_text(settings) if settings.name in TEXTS else read_tokens(settings)
+    source = find_source(settings)
+    return open_cached(source, settings.resize), source.root
 
 
 class Data:
@@ -53,11 +64,15 @@ class Data:
     """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
-        _, height, width, channels = stored.train.images.shape
+        self.batcher = batcher_for(stored, settings)
         kept = _kept_classes(stored.classes, settings.classes)
         self.root = root
-        self.input_shape: tuple[int, int, int] = (channels, height, width)
+        self.input_shape = self.batcher.input_shape
+        """One input's (channels, height, width), or for text (positions,)."""
+        self.tokens = stored.tokens
+        """For text, its vocabulary and kind of target; else None."""
         self.classes = [stored.classes[index] for index in kept]
+        self.is_plain_text = settings.name in TEXTS
         self.source_size = len(stored.train.labels)
         self.holds_out_test = stored.test is None
         self.columns = list(stored.columns)
@@ -79,17 +94,16 @@ class Data:
         held_out = repr(settings.test_share) * self.holds_out_test
         self.fingerprint = hashlib.sha256((repr(selection) + held_out).encode()).hexdigest()[:16]
 
-        mean, std = [0.0] * channels, [1.0] * channels
-        if settings.normalize:
-            mean = _per_channel(stored.mean if settings.mean is None else settings.mean, channels, "mean")
-            std = _per_channel(stored.std if settings.std is None else settings.std, channels, "std")
-        white = 255 if stored.train.images.dtype == np.uint8 else 1
-        if white == 255 and not all(0 <= value <= 1 for value in mean):
-            raise InputError(
-                f"data.mean = {settings.mean} should be on the [0, 1] scale; divide it and data.std by 255"
-            )
-        offset, scale = [white * value for value in mean], [white * value for value in std]
-        self.batcher = Batcher(self.input_shape, offset, scale, settings.augment, settings.pad_mode)
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether each position has a target. The examples then have no classes but the one named "text"."""
+        return self.tokens is not None and self.tokens.has_targets
+
+    def at_most(self, examples: int) -> int:
+        """`examples`, or fewer if their logits would take too much memory at once."""
+        if self.tokens is None or not self.tokens.has_targets:
+            return examples
+        return max(1, min(examples, _MOST_LOGITS // (self.input_shape[0] * self.tokens.vocabulary)))
 
     def examples(self, split: str) -> Examples:
         """The examples of `split`: "train", "validation" or "test"."""
@@ -183,9 +197,3 @@ def _validation_size(setting: float, available: int) -> int:
             f"data.validation = {setting:g} leaves none of the {available:,} training examples to train on"
         )
     return size
-
-
-def _per_channel(values: list[float], channels: int, key: str) -> list[float]:
-    if len(values) not in (1, channels):
-        raise InputError(f"data.{key} has {len(values)} values, but the images have {channels} channel(s)")
-    return values * (channels // len(values))

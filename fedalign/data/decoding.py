@@ -26,9 +26,18 @@ class MixedDepthsError(InputError):
     """A data set has both 8-bit and 16-bit images, so it must be written with `deep`."""
 
 
-def write_decoded(decoded: Decoded, location: str, resize: int | None, folder: Path, *, deep: bool = False) -> None:
-    """Fill `folder`. `location` names the data set in errors. `deep` stores 8-bit images like 16-bit ones."""
-    writer = _Writer(decoded, resize, folder, deep)
+class MixedSizesError(InputError):
+    """A data set began with small images and has others, so it must be written with `enlarge`."""
+
+
+def write_decoded(
+    decoded: Decoded, location: str, resize: int | None, folder: Path, *, deep: bool = False, enlarge: bool = False
+) -> None:
+    """Fill `folder`. `location` names the data set in errors.
+
+    `deep` stores 8-bit images like 16-bit ones, and `enlarge` stores even small images at the size `resize`.
+    """
+    writer = _Writer(decoded, resize, folder, deep, enlarge)
     with _progress(decoded.examples) as counted:
         labels = {"train": writer.write("train", counted(decoded.train))}
         if decoded.test is not None:
@@ -72,8 +81,8 @@ def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk
 
 
 class _Writer:
-    def __init__(self, decoded: Decoded, resize: int | None, folder: Path, deep: bool) -> None:
-        self._folder, self._resize, self._deep = folder, resize, deep
+    def __init__(self, decoded: Decoded, resize: int | None, folder: Path, deep: bool, enlarge: bool) -> None:
+        self._folder, self._resize, self._deep, self._enlarge = folder, resize, deep, enlarge
         self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
@@ -123,10 +132,13 @@ class _Writer:
 
     def _checked_images(self, chunk: Chunk) -> Iterator[NDArray[Any]]:
         count, height, width, channels = chunk.images.shape
-        shape = (self._resize or height, self._resize or width, channels)
+        resize = None if limits.stays_small(height, width, self._resize) and not self._enlarge else self._resize
+        shape = (resize or height, resize or width, channels)
         limits.check_shape(*(shape if height * width else (height, width, channels)), chunk.origin)
         if not self._first:
             self._first, self.shape, self.dtype = chunk.origin, shape, chunk.images.dtype.name
+        if shape[:2] != self.shape[:2] and self._resize:
+            raise MixedSizesError(f"{chunk.origin} differs in size from {self._first}")
         if shape != self.shape:
             hint = "; set data.resize" if shape[:2] != self.shape[:2] else ""
             raise InputError(

@@ -13,11 +13,13 @@ from fedalign.data.partitioners import NaturalClients, flower_shares
 from fedalign.data.partitions import Shares, divide
 from fedalign.data.sampling import Indices
 from fedalign.data.split_file import shares_from_file
-from fedalign.data.streams import STREAMS
+from fedalign.data.streams import make_stream
+from fedalign.data.tokens import target_counts
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 
 RECENT_VIEWS = 8
+_BY_CLASS = ("dirichlet", "shards", "labels")
 
 
 class Federation:
@@ -36,8 +38,15 @@ class Federation:
     ) -> None:
         self.data, self._pooled = data, pooled
         self._partition, self._schedule, self._seed = partition, stream, seed
-        self._stream = STREAMS[stream.name](data, seed)
-        self.num_classes = len(self._stream.class_names(0))
+        if data.predicts_tokens and partition.name in _BY_CLASS:
+            raise InputError(
+                f'partition.name = "{partition.name}" needs classes, which this text lacks; '
+                "use natural, iid, quantity, shared or file"
+            )
+        self._stream = make_stream(data, stream, seed)
+        self._labels = len(self._stream.class_names(0))
+        self.num_classes = data.tokens.vocabulary if data.tokens and data.predicts_tokens else self._labels
+        """The number of logits."""
         self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
         self._divided = lru_cache(2)(self._divide)
         self._pool = lru_cache(2)(self._pool_of)
@@ -69,9 +78,11 @@ class Federation:
         return int(self._trained(task).sizes[client])
 
     def client_class_counts(self, client: int, task: int) -> Indices:
-        """One client's row of `class_counts`."""
-        labels = self._examples("train", task).labels[self._trained(task).of(client)]
-        return np.bincount(labels, minlength=self.num_classes)
+        """One client's row of `class_counts`, or for next-token prediction how often each token is its target."""
+        examples = self._examples("train", task)[self._trained(task).of(client)]
+        if self.data.predicts_tokens:
+            return target_counts(examples, self.num_classes)
+        return np.bincount(examples.labels, minlength=self.num_classes)
 
     def client_test_examples(self, client: int, task: int, split: str = "test") -> Examples:
         """The client's own examples of `split`, "test" or "validation".
@@ -97,10 +108,10 @@ class Federation:
         labels, shares = self._examples("train", task).labels, self._shares(task)
         clients = len(shares.sizes)
         if self._partition.name == "shared":
-            return np.tile(np.bincount(labels, minlength=self.num_classes), (clients, 1))
+            return np.tile(np.bincount(labels, minlength=self._labels), (clients, 1))
         held = labels[shares.positions[shares.starts[0] :]]
-        cells = np.repeat(np.arange(clients), shares.sizes) * self.num_classes + held
-        return np.bincount(cells, minlength=clients * self.num_classes).reshape(clients, -1)
+        cells = np.repeat(np.arange(clients), shares.sizes) * self._labels + held
+        return np.bincount(cells, minlength=clients * self._labels).reshape(clients, -1)
 
     def client_batches(
         self,
@@ -140,7 +151,7 @@ class Federation:
         examples, held = self._examples(split, task), self.class_counts(task).cumsum(axis=0)
         if self._natural:
             # Under random labels every split is the training set.
-            owners = self._natural.owners("train" if self._schedule.name == "random-label" else split, examples)
+            owners = self._natural.owners("train" if self._stream.scores_training_set else split, examples)
             if (owners >= 0).any():
                 return Shares.of_owners(owners, len(held))
             warnings.warn(f"no client has {split} rows of its own, so each gets a share by its labels", stacklevel=1)

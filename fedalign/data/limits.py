@@ -14,6 +14,12 @@ MAX_FILE_PIXELS = 80_000_000
 MAX_ARCHIVE_MEMBERS = 2_000_000
 MAX_MEMORY_BYTES = 16 * GIB
 MAX_DISK_BYTES = 64 * GIB
+ENLARGE_BY_BATCH_FROM = 96
+
+
+def stays_small(height: int, width: int, resize: int | None) -> bool:
+    """Whether images of this size are stored as they are, and brought up to `resize` a batch at a time."""
+    return resize is not None and resize >= ENLARGE_BY_BATCH_FROM and max(height, width) < resize
 
 
 def cache_folder() -> Path:

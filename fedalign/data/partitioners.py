@@ -47,7 +47,7 @@ def client_column(data: Data, settings: PartitionSettings) -> str:
     if not data.columns:
         raise InputError(
             'partition.name = "natural" needs data that names its clients: parquet or Hugging Face data with such a '
-            'column, or folders with data.layout = "client/class"'
+            'column, or folders with data.layout = "client/class", or text'
         )
     raise InputError(f"partition.column should name the clients' column, among {', '.join(data.columns)}")
 

@@ -37,18 +37,12 @@ def _find(settings: DataSettings) -> Source:
         return huggingface_source(settings, own)
     if name == "fashion-mnist-sample":
         return Source(name, str(SAMPLE), None, [str(SAMPLE)], lambda _: read_sample())
-    given = settings.root or os.environ.get("FEDALIGN_DATA")
-    root = Path(os.path.expanduser(given or cache_folder() / "data")).resolve()  # noqa: PTH111  (never raises)
     if ":" in name:
         from fedalign.data.readers.factory import read_factory
 
-        passed = str(root) if given else None
+        passed = factory_root(settings)
         return Source(name, f"{name} in {Path.cwd()}", passed, None, lambda stack: read_factory(name, passed, stack))
-    if name not in CATALOG and not given:
-        raise InputError(f'data.name = "{name}" needs data.root, to say where the data is')
-    if (settings.root or name not in CATALOG) and not os.path.exists(root):  # noqa: PTH110  (never raises)
-        hint = f"; create that folder to have {name} downloaded into it" if name in CATALOG else ""
-        raise InputError(f"data.root: {root} does not exist{hint}")
+    root = data_root(settings)
     if name == "npz":
         path = _only_npz(on_disk(root))
         return Source(name, path, str(root), [path], lambda _: read_npz(path))
@@ -57,6 +51,26 @@ def _find(settings: DataSettings) -> Source:
     if name == "folder":
         return _own_folder(root, own)
     return _published(root, CATALOG[name], settings.resize)
+
+
+def factory_root(settings: DataSettings) -> str | None:
+    """The root that the user gave, by `data.root` or by `$FEDALIGN_DATA`."""
+    given = settings.root or os.environ.get("FEDALIGN_DATA")
+    return str(Path(os.path.expanduser(given)).resolve()) if given else None  # noqa: PTH111  (never raises)
+
+
+def data_root(settings: DataSettings) -> Path:
+    """Where to look. Only a published data set has a default, which need not exist yet."""
+    name, is_published = settings.name, settings.name in (*CATALOG, "shakespeare")
+    # Any folder holds files, so the one for all data sets would pass for text.
+    given = None if name == "text" and not settings.root else factory_root(settings)
+    if not is_published and not given:
+        raise InputError(f'data.name = "{name}" needs data.root, to say where the data is')
+    root = Path(given or cache_folder() / "data").resolve()
+    if (settings.root or not is_published) and not os.path.exists(root):  # noqa: PTH110  (never raises)
+        hint = f"; create that folder to have {name} downloaded into it" if is_published else ""
+        raise InputError(f"data.root: {root} does not exist{hint}")
+    return root
 
 
 def _only_npz(root: Node) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedalign.config.data import StreamSettings
 from fedalign.data.batching import Examples
 from fedalign.data.dataset import SPLITS, Data
 from fedalign.data.sampling import stratified_order
@@ -19,6 +20,7 @@ class Stream:
 
     max_tasks: int | None = None
     keeps_training_images = True
+    scores_training_set = False
 
     def __init__(self, data: Data, seed: int) -> None:
         self.data, self.seed = data, seed
@@ -46,9 +48,42 @@ class Permuted(Stream):
     """Pixels move, each with its channels, the same way in every split."""
 
     def examples(self, split: str, task: int) -> Examples:
-        _, height, width = self.data.input_shape
+        _, height, width = self.data.batcher.stored_shape
         order = numpy_rng(self.seed, "permuted", task).permutation(height * width)
         return replace(self.data.examples(split), pixel_order=order)
+
+
+class PermutedTokens(Stream):
+    """The vocabulary is renamed, in inputs and targets alike. Padding keeps its id."""
+
+    def examples(self, split: str, task: int) -> Examples:
+        assert self.data.tokens
+        order = np.arange(self.data.tokens.vocabulary)
+        moving = order != self.data.tokens.pad
+        order[moving] = numpy_rng(self.seed, "permuted", task).permutation(order[moving])
+        return replace(self.data.examples(split), token_order=order)
+
+
+class PermutedText(PermutedTokens):
+    """Each task also draws `size` windows afresh, and is judged on those (Farias and Jozefiak, arXiv 2410.20098)."""
+
+    keeps_training_images = False
+    scores_training_set = True
+
+    def __init__(self, data: Data, seed: int, size: int) -> None:
+        super().__init__(data, seed)
+        if size > data.size("train"):
+            raise InputError(f"stream.task_size = {size:,} is more than the {data.size('train'):,} training windows")
+        self._size = size
+
+    def examples(self, split: str, task: int) -> Examples:
+        if not self.data.size(split):
+            return self.data.examples(split)
+        windows = numpy_rng(self.seed, "permuted", task, "windows").permutation(self.data.size("train"))
+        return super().examples("train", task)[windows[: self._size]]
+
+    def true_examples(self, task: int) -> Examples:
+        return self.examples("train", task)
 
 
 class Shuffled(Stream):
@@ -65,6 +100,8 @@ class Shuffled(Stream):
 
 class RandomLabel(Stream):
     """Random labels say nothing of unseen images, so every split is the training set."""
+
+    scores_training_set = True
 
     def examples(self, split: str, task: int) -> Examples:
         if not self.data.size(split):
@@ -157,3 +194,11 @@ STREAMS: dict[str, type[Stream]] = {
     "noisy": Noisy,
     "class-pairs": ClassPairs,
 }
+
+
+def make_stream(data: Data, settings: StreamSettings, seed: int) -> Stream:
+    if data.tokens and settings.name == "permuted":
+        return PermutedText(data, seed, settings.task_size) if data.is_plain_text else PermutedTokens(data, seed)
+    if data.predicts_tokens and settings.name != "none":
+        raise InputError(f'stream.name = "{settings.name}" needs classes, which this text lacks; use permuted')
+    return STREAMS[settings.name](data, seed)

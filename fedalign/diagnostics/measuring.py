@@ -17,6 +17,7 @@ from fedalign.neurons.tracing import follow
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
+from fedalign.training.objectives import count_targets
 
 MAX_CURVATURE_PARAMETERS = 2_000
 _BATCH = 128
@@ -56,7 +57,7 @@ def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: Diagnos
         else:
             figures |= _idle_shares(model, neurons, inputs, settings.dormant_tau)
             if "feature" in settings.ranks and neurons.layers:
-                ranks["feature"] = rank_of(_features(model, neurons, inputs))
+                ranks["feature"] = rank_of(_features(model, neurons, inputs, labels))
             if "curvature" in settings.ranks and neurons.layers:
                 ranks["curvature"] = _curvature_rank(model, neurons, inputs, labels)
         if "fisher" in settings.ranks:
@@ -72,7 +73,7 @@ def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tenso
     with differentiating(model, parameters):
         for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
             total += gradient(objective_of(model)(model, batch, answers, "sum"), parameters)
-    return float(total.norm()) / len(inputs)
+    return float(total.norm()) / int(count_targets(labels))
 
 
 def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float) -> dict[str, Any]:
@@ -81,7 +82,8 @@ def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float)
     for batch in inputs.split(_BATCH):
         counter(batch)
     sums = counter.take()
-    activities = {group.name: Activity.of(sums, group.name) for group in neurons.groups if group.post}
+    counted = [group.name for group in neurons.groups if group.post and group.has_neurons]
+    activities = {name: Activity.of(sums, name) for name in counted}
     if not activities:
         return {}
     flags = {
@@ -95,13 +97,14 @@ def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float)
     return figures
 
 
-def _features(model: nn.Module, neurons: Neurons, inputs: Tensor) -> Tensor:
-    """What the classifier reads, a row for each example."""
+def _features(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Tensor:
+    """What the classifier reads, a row for each example, or for each position that has a target."""
     rows: list[Tensor] = []
     for batch in inputs.split(_BATCH):
-        with Watch([neurons.layers[-1].inputs], lambda _, values: rows.append(values.flatten(1).clone())):
+        with Watch([neurons.layers[-1].inputs], lambda _, values: rows.append(values.clone())):
             model(batch)
-    return torch.cat(rows)
+    values = torch.cat(rows)
+    return values.flatten(1) if labels.ndim == 1 else values.movedim(1, -1).flatten(0, -2)[labels.flatten() >= 0]
 
 
 def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Rank | None:

@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 from fedalign.errors import InputError
 from fedalign.fusion.matching.activations import match_activations
+from fedalign.fusion.matching.learned import LEARNED_STEPS, learn_symmetries
 from fedalign.fusion.matching.midpoint import ANNEAL_STEPS, STE_STEPS, Midpoint, anneal, straight_through
 from fedalign.fusion.matching.orders import followed_by, inverse, unchanged
+from fedalign.fusion.matching.rotations import find_freedom, match_rotations
 from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher
 from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
 from fedalign.fusion.states import State, average, borrowed
+from fedalign.hardware import true_float32
 from fedalign.neurons import Neurons, Permutations, check_unchanged, permute, trace
 from fedalign.seeding import derive_seed, numpy_rng
 
-METHODS = ("none", "weight", "activation", "ste", "anneal")
+METHODS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,11 @@ class Alignment:
     state: State
     """The reordered model."""
     permutations: Permutations
-    """For each group that may move, an order: unit i of `state` is the original's unit `order[i]`."""
+    """For each group that may move, an order: unit i of `state` is the original's unit `order[i]`. A rotated
+    stream has none."""
     sweeps: int
-    """Passes over the groups: those of the kept descent for `weight`, 1 for `activation`, else the steps."""
+    """Passes over the groups: those of the kept descent for `weight`, all for `rotation`, 1 for `activation`, else
+    the steps."""
     notes: tuple[str, ...] = ()
     """A sentence on each part of the model that was held fixed."""
 
@@ -54,10 +59,24 @@ class Aligner:
             return self.by_weights(reference, other, seed)
         if method == "activation":
             return self.apply(other, match_activations(self._model, self.neurons, reference, other, batches), 1)
-        search, usual = (straight_through, STE_STEPS) if method == "ste" else (anneal, ANNEAL_STEPS)
         ends = [{name: tensor.to(self._inputs.device) for name, tensor in end.items()} for end in (reference, other)]
+        if method in ("rotation", "learned"):
+            rotated = self._rotated(*ends, batches, seed, steps=(steps or LEARNED_STEPS) * (method == "learned"))
+            return replace(rotated, state={name: rotated.state[name].to(one.device) for name, one in other.items()})
+        search, usual = (straight_through, STE_STEPS) if method == "ste" else (anneal, ANNEAL_STEPS)
         midpoint = Midpoint(self._model, self.neurons, ends[0], ends[1], batches)
         return self.apply(other, search(midpoint, steps or usual, seed), steps or usual)
+
+    @true_float32()
+    def _rotated(self, reference: State, other: State, batches: Batches, seed: int, *, steps: int) -> Alignment:
+        freedom = find_freedom(self._model, self.neurons, reference, other, self._inputs)
+        state, permutations, sweeps = match_rotations(freedom, reference, other, seed)
+        if steps:
+            midpoint = Midpoint(self._model, self.neurons, reference, state, batches)
+            state, orders = learn_symmetries(midpoint, freedom, steps, seed)
+            permutations, sweeps = followed_by(permutations, orders), steps
+        check_unchanged(self._model, other, state, self._inputs)
+        return Alignment(state, permutations, sweeps, (*self.neurons.notes, *freedom.notes))
 
     def apply(self, state: State, permutations: Permutations, sweeps: int) -> Alignment:
         """Permute, and check on a batch that the function is unchanged."""
@@ -84,10 +103,11 @@ def align(
         reference: The state to match.
         other: The state to permute.
         method: "weight" or "activation" matching; a search for a low loss at the midpoint, by "ste" (straight-through
-            estimator) or "anneal" (simulated annealing); or "none", which does not even trace the model.
+            estimator) or "anneal" (simulated annealing); for transformers "rotation", and its refinement on the
+            midpoint's loss, "learned"; or "none", which does not even trace the model.
         batches: Training data. "weight" takes only a few examples, to trace the model and check the result.
         seed: Seeds the search.
-        steps: The length of an "ste" or "anneal" search; by default 100 and 1,000.
+        steps: The length of an "ste", "anneal" or "learned" search; by default 100, 1,000 and 500.
 
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
     >>> state, inputs, labels = model.state_dict(), torch.randn(8, 4), torch.zeros(8, dtype=torch.long)

@@ -5,6 +5,7 @@ The fit is bias-corrected temperature scaling: one temperature, and one bias for
 
 import math
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -95,9 +96,12 @@ def raw_and_calibrated_scores(
     with evaluating(model):
         if calibration is None:
             return score_logits(objective, logits_of(model, batches)), None
-        scored = list(logits_of(model, batches))
-        raw = score_logits(objective, scored)
-        fitted = list(logits_of(model, calibration)) if _are_class_logits(*scored[0]) else []
+        unread = logits_of(model, batches)
+        scored = list(islice(unread, 1))
+        if not scored or not _are_class_logits(*scored[0]):
+            return score_logits(objective, chain(scored, unread)), None
+        scored += unread
+        raw, fitted = score_logits(objective, scored), list(logits_of(model, calibration))
         if not fitted:
             return raw, None
         calibrator, (logits, labels) = fit_calibrator(*_joined(fitted)), _joined(scored)

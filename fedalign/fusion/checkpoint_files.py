@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -102,8 +103,9 @@ def _unwrapped(content: Any) -> Mapping[str, Tensor]:
     if not isinstance(content, Mapping):
         raise InputError(f"holds a {type(content).__name__}, not a state dict")
     for key in _WRAPPER_KEYS:
-        if isinstance(content.get(key), Mapping) and content[key]:
-            return _unwrapped(content[key])
+        # A key such as "model" may hold settings instead.
+        with suppress(InputError):
+            return _unwrapped(content.get(key))
     tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
     if not tensors:
         keys = ", ".join(map(repr, list(content)[:8])) or "none"

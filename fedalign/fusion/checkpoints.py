@@ -4,7 +4,8 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from fedalign.fusion.states import State
 # DataParallel and Lightning modules prefix every name; torch.compile marks whichever part was compiled.
 _WRAPPER_NAMES = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)(?:_orig_mod\.)+")
 _LISTED = 4
+_ADAPTER = ".lora_"
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
@@ -30,14 +32,25 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
     """
     file, wanted = checkpoint_file(Path(path).expanduser()), model.state_dict(keep_vars=True)
     try:
-        found, extra = _by_own_name(read_weights(file), wanted)
-        state = _fitted(found, wanted, extra)
+        saved = read_weights(file)
+        names = _saved_names(saved, wanted)
+        expected = {name: wanted[own] for own, name in names.items()}
+        found, extra = _by_own_name(saved, expected)
+        fitted = _fitted(found, expected, extra)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     if extra:
-        names = ", ".join(list(extra)[:_LISTED]) + (f" and {len(extra) - _LISTED} more" if len(extra) > _LISTED else "")
-        warnings.warn(f"{file}: left out single values that the model lacks: {names}", stacklevel=1)
-    return state
+        more = f" and {len(extra) - _LISTED} more" if len(extra) > _LISTED else ""
+        listed = ", ".join(list(extra)[:_LISTED]) + more
+        warnings.warn(f"{file}: left out single values that the model lacks: {listed}", stacklevel=1)
+    return {own: fitted[names[own]] if own in names else one.detach().cpu().clone() for own, one in wanted.items()}
+
+
+def _saved_names(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str, Tensor]) -> dict[str, str]:
+    """What the file should call each of the model's tensors. One without LoRA adapters fills the layers under them."""
+    if isinstance(saved, list) or any(_ADAPTER in name for name in saved):
+        return {name: name for name in wanted}
+    return {name: name.replace(".base_layer.", ".") for name in wanted if _ADAPTER not in name}
 
 
 def _by_own_name(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str, Tensor]) -> tuple[State, State]:
@@ -50,8 +63,18 @@ def _by_own_name(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str
         return dict(zip(wanted, saved, strict=True)), {}
     if saved.keys() <= wanted.keys():
         return dict(saved), {}
-    own_names = {_WRAPPER_NAMES.sub("", name): name for name in wanted}
-    bare_names = {name: _WRAPPER_NAMES.sub("", name) for name in saved}
+    # The names as they are come first, since a module may well have a child that is called `model`.
+    as_given = _under_prefix(saved, wanted, str)
+    if len(as_given[0]) == len(wanted):
+        return as_given
+    bare = _under_prefix(saved, wanted, partial(_WRAPPER_NAMES.sub, ""))
+    return max(bare, as_given, key=lambda split: len(split[0]))
+
+
+def _under_prefix(
+    saved: Mapping[str, Tensor], wanted: Collection[str], spelt: Callable[[str], str]
+) -> tuple[State, State]:
+    own_names, bare_names = {spelt(name): name for name in wanted}, {name: spelt(name) for name in saved}
     prefix = _prefix(bare_names.values(), own_names)
     found, extra = {}, {}
     for name, bare in bare_names.items():

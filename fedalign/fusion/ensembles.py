@@ -15,6 +15,7 @@ from fedalign.fusion.states import State, borrowed
 from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
 from fedalign.training import objective_of
+from fedalign.training.objectives import by_position
 
 CALIBRATION_BINS = 15
 
@@ -74,11 +75,13 @@ def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleSco
         objective = objective_of(member)
         with in_mode(member, training=False), torch.no_grad(), true_float32():
             logits = torch.cat([objective.logits(member(inputs.to(device_of(member)))) for inputs, _ in batches])
-        log_sum, count = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=1)), count + 1
+        log_sum, count = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=-1)), count + 1
     if not count:
         raise InputError("an ensemble needs at least one model")
     log_mean = log_sum - math.log(count)
     labels = torch.cat([labels for _, labels in batches]).cpu()
+    if by_position(log_mean, labels):
+        log_mean, labels = log_mean[labels >= 0], labels[labels >= 0]
     confidence, right = log_mean.exp().amax(dim=1), objective.correct(log_mean, labels)
     loss = float(objective.loss(log_mean, labels))
     return EnsembleScore(

@@ -19,7 +19,7 @@ _EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Score:
-    """Mean `loss` (cross-entropy by default), and `accuracy` from 0 to 1, over `examples` examples."""
+    """Mean `loss` (cross-entropy by default), and `accuracy` from 0 to 1, over `examples` examples or tokens."""
 
     loss: float
     accuracy: float

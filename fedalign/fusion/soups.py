@@ -1,7 +1,7 @@
 """The greedy soup (Wortsman et al., "Model soups", arXiv 2203.05482)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -18,6 +18,10 @@ class Soup:
     state: State
     kept: list[int]
     """Which of the given states are in it, best first."""
+    alone: list[float] = field(default_factory=list)
+    """Each state's own validation accuracy."""
+    tried: dict[int, float] = field(default_factory=dict)
+    """In the order that they were tried: each state, and the validation accuracy of the soup with it added."""
 
 
 def greedy_soup(
@@ -48,9 +52,9 @@ def greedy_soup(
 
         alone = [score(load([index]), validation) for index in range(len(states))]
         first, *rest = sorted(range(len(states)), key=lambda index: (-alone[index].accuracy, alone[index].loss))
-        kept, best = [first], alone[first].accuracy
+        kept, tried = [first], {first: alone[first].accuracy}
         for index in rest:
-            accuracy = score(load([*kept, index]), validation).accuracy
-            if accuracy >= best:
-                kept, best = [*kept, index], accuracy
-        return Soup(snapshot(load(kept)), kept)
+            tried[index] = score(load([*kept, index]), validation).accuracy
+            if tried[index] >= tried[kept[-1]]:
+                kept.append(index)
+        return Soup(snapshot(load(kept)), kept, [one.accuracy for one in alone], tried)

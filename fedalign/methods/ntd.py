@@ -24,7 +24,14 @@ class NotTrueDistillation(LocalMethod):
     def loss(self, step: Step, loss: Tensor) -> Tensor:
         with torch.no_grad():
             teacher = step.forward(weights=step.global_weights, training=False)
-        others = torch.arange(teacher.shape[1] - 1, device=teacher.device)
-        others = others + (others >= step.labels[:, None])
-        local, target = ((one.gather(1, others) / self.temperature).log_softmax(1) for one in (step.logits, teacher))
-        return loss + self.beta * self.temperature**2 * kl_div(local, target, reduction="batchmean", log_target=True)
+        others = torch.arange(teacher.shape[-1] - 1, device=teacher.device)
+        others = others + (others >= step.labels[..., None])
+        local, target = ((one.gather(-1, others) / self.temperature).log_softmax(-1) for one in (step.logits, teacher))
+        if step.labels.ndim == 1:
+            divergence = kl_div(local, target, reduction="batchmean", log_target=True)
+        else:
+            counted = step.labels >= 0
+            divergence = (
+                kl_div(local, target, reduction="none", log_target=True).sum(-1) * counted
+            ).sum() / counted.sum()
+        return loss + self.beta * self.temperature**2 * divergence

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedalign.neurons.groups import Site
 from fedalign.neurons.ledger import Layout, Ledger
+from fedalign.neurons.permuting import tensors_in
 
 
 class NotUnderstoodError(Exception):
@@ -16,15 +17,31 @@ class NotUnderstoodError(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    function: str
+    func: Callable[..., Any]
     index: int
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     input_shape: tuple[int, ...]
     """Of the first tensor, before the call, which may have changed it in place."""
-    output: Tensor
+    outputs: Sequence[Tensor]
     ledger: Ledger
-    layouts: Mapping[int, Layout]
+    layouts: dict[int, Layout]
+
+    @property
+    def function(self) -> str:
+        return self.func.__name__
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.function.endswith("_") and not self.function.endswith("__")
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return tensors_in([self.args, self.kwargs])
 
     @property
     def name(self) -> str:
@@ -50,7 +67,7 @@ class Call:
 
 
 Rule = Callable[[Call], Layout | None]
-"""Gives the layout of a call's output, or None if no order of the units changes that output."""
+"""Gives the layout of a call's first output, or None if no order of the units changes that output."""
 
 
 def require(condition: bool) -> None:

@@ -94,7 +94,7 @@ class _Pass:
     """The counting for one mode, since a model may call other functions in training."""
 
     def __init__(self, groups: tuple[UnitGroup, ...]) -> None:
-        self.groups = tuple(group for group in groups if group.post)
+        self.groups = tuple(group for group in groups if group.post and group.has_neurons)
         self.sums: dict[str, Tensor] = {}
         self._waiting: dict[Site, list[Tensor]] = {site: [] for group in self.groups for site in group.post}
         self.sites = list(self._waiting)

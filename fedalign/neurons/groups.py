@@ -10,6 +10,8 @@ Permutations = dict[str, Tensor]
 """For each group's name, an int64 order: unit i of the result is unit `order[i]` of the original."""
 
 Role = Literal["incoming", "bias", "scale", "shift", "mean", "variance", "outgoing"]
+Part = Literal["query", "key", "value"]
+Kind = Literal["units", "recurrent", "stream", "heads"]
 RECTIFIERS = ("relu", "relu6")
 
 
@@ -29,6 +31,10 @@ class Axis:
     block: int = 1
     conv_groups: int = 1
     """Above 1 for a grouped convolution's input axis, where each share of the filters reads its own units."""
+    part: Part | None = None
+    """For attention heads: which of their projections this is. None for the output's."""
+    gain: str | None = None
+    """For a reader or a shift: the tensor that scaled the units last, as a normalisation's gain does."""
 
     @property
     def is_statistic(self) -> bool:
@@ -100,6 +106,13 @@ class UnitGroup:
     """Whether whole blocks may also change places, as under GroupNorm."""
     held: str | None = None
     """Why the units must stay where they are, or None if they may move."""
+    kind: Kind = "units"
+    """A "stream" is what an embedding or attention writes to. In a group of "heads", a unit is a whole head."""
+
+    @property
+    def has_neurons(self) -> bool:
+        """Whether its units are neurons, which can be counted and reset. A stream's axes and heads are not."""
+        return self.kind in ("units", "recurrent")
 
     def with_role(self, *roles: Role) -> tuple[Axis, ...]:
         """The axes that have one of `roles`."""
@@ -131,6 +144,8 @@ class Neurons:
     layers: tuple[Layer, ...]
     unused: tuple[str, ...] = ()
     """Parameters that the traced pass never read, such as a head used only in training."""
+    opaque: tuple[str, ...] = ()
+    """Weights that it did read, in a way that is not understood. Any units inside them are in no group."""
 
     @property
     def free(self) -> tuple[UnitGroup, ...]:
@@ -141,6 +156,8 @@ class Neurons:
     def notes(self) -> list[str]:
         """A sentence for the user about each part of the model that stays fixed."""
         notes = [f"the units of {group.name} are held fixed: {group.held}" for group in self.groups if group.held]
+        if self.opaque:
+            notes.append(f"tracing found no units in these weights, which stay as they are: {', '.join(self.opaque)}")
         if self.unused:
             notes.append(f"these parameters are not used in evaluation and stay as they are: {', '.join(self.unused)}")
         return notes

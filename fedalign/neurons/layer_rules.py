@@ -1,6 +1,7 @@
 """Tracing rules for functions with parameters, and for non-linearities."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -19,6 +20,22 @@ def matmul(call: Call) -> Layout:
     return _layer(call, weight, None, len(call.input_shape) - 1, writes=1)
 
 
+def addmm(call: Call) -> Layout:
+    """A linear layer with its weight transposed, as in GPT-2."""
+    require(len(call.args) == 3 and call.args[0].ndim == 1)
+    bias, inputs, weight = call.args
+    return _layer(replace(call, args=(inputs,), input_shape=tuple(inputs.shape)), weight, bias, 1, writes=1)
+
+
+def embedding(call: Call) -> Layout:
+    table = call.arg(1, "weight")
+    name = call.ledger.name_of(table)
+    require(name is not None and call.output.ndim > 1)
+    layout = call.ledger.new(call.output.ndim - 1, table.shape[1], str(name).removesuffix(".weight"), kind="stream")
+    call.ledger.claim(table, 1, "incoming", layout)
+    return layout
+
+
 def convolution(call: Call) -> Layout:
     weight, bias, groups = call.arg(1, "weight"), call.arg(2, "bias"), call.arg(6, "groups", 1)
     transposed = "transpose" in call.name
@@ -32,7 +49,8 @@ def _layer(call: Call, weight: Tensor, bias: Tensor | None, dim: int, *, writes:
     ledger = call.ledger
     require(ledger.name_of(weight) is not None and weight.ndim > 1 and len(call.input_shape) > 1)
     name = _record_layer(call, weight, bias, dim)
-    read, written = _read(call, dim), ledger.new(dim, call.output.shape[dim], name)
+    read = read_along(call, dim)
+    written = ledger.new(dim, call.output.shape[dim], name, kind="stream" if read.is_heads else "units")
     if groups > 1:
         if not read.is_plain:
             ledger.hold(read, f"the grouped convolution {name} reads them beside other units")
@@ -42,18 +60,23 @@ def _layer(call: Call, weight: Tensor, bias: Tensor | None, dim: int, *, writes:
     ledger.claim(weight, 1 - writes, "outgoing", read, groups)
     ledger.claim(weight, writes, "incoming", written)
     ledger.claim(bias, 0, "bias", written)
+    note_reader(call, read)
+    return _affine(call, written, weight if writes == 0 else None, bias)
+
+
+def note_reader(call: Call, read: Layout) -> None:
+    """Units that no non-linearity has shown are seen where they are read."""
     for offset, segment in read.placed():
         if not segment.activated:
-            site = call.site("input", dim, segment.draft.size, offset=offset, block=segment.block)
+            site = call.site("input", read.dim, segment.draft.size, offset=offset, block=segment.block)
             segment.draft.sites.append(("post", site))
-    return _affine(call, written, weight if writes == 0 else None, bias)
 
 
 def _depthwise(call: Call, weight: Tensor, bias: Tensor | None) -> Layout:
     """Each filter reads one channel, so the units pass through and take their filters along."""
     _record_layer(call, weight, bias, 1)
     multiplier = call.output.shape[1] // call.input_shape[1]
-    segments = (part._replace(block=part.block * multiplier, activated=False) for part in _read(call, 1).segments)
+    segments = (part._replace(block=part.block * multiplier, activated=False) for part in read_along(call, 1).segments)
     layout = Layout(1, tuple(segments))
     call.ledger.claim(weight, 0, "incoming", layout)
     call.ledger.claim(bias, 0, "bias", layout)
@@ -68,7 +91,8 @@ def _record_layer(call: Call, weight: Tensor, bias: Tensor | None, dim: int) -> 
     return name
 
 
-def _read(call: Call, dim: int) -> Layout:
+def read_along(call: Call, dim: int) -> Layout:
+    """The layout of the first argument, for a layer that sums over its dimension `dim`."""
     layout = call.layout_of(call.arg(0, "input"))
     if layout is not None and layout.dim == dim:
         return layout
@@ -113,7 +137,7 @@ def group_norm(call: Call) -> Layout:
 
 
 def _normalized(call: Call, dim: int, weight: Tensor | None, bias: Tensor | None, *statistics: Tensor | None) -> Layout:
-    layout = call.layout
+    layout = call.layout.scaled_by(call.ledger.name_of(weight))
     roles: tuple[Role, ...] = ("scale", "shift", "mean", "variance")
     for role, tensor in zip(roles, (weight, bias, *statistics), strict=False):
         call.ledger.claim(tensor, dim, role, layout)
@@ -141,6 +165,8 @@ def activation(call: Call) -> Layout:
 _NAMES: dict[Rule, str] = {
     linear: "linear",
     matmul: "matmul",
+    addmm: "addmm",
+    embedding: "embedding",
     convolution: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     running_norm: "batch_norm instance_norm",
     layer_norm: "layer_norm rms_norm",

@@ -1,13 +1,13 @@
 """The bookkeeping of a trace: which units each tensor carries, and which groups turned out to be one."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from fedalign.neurons.groups import Axis, Layer, Neurons, Role, Site, UnitGroup
+from fedalign.neurons.groups import Axis, Kind, Layer, Neurons, Role, Site, UnitGroup
 
 Stage = Literal["post", "affine"]
 
@@ -21,6 +21,9 @@ class Draft:
     held: str | None = None
     parent: "Draft | None" = None
     is_output: bool = False
+    kind: Kind = "units"
+    is_divided: bool = False
+    """Its units were cut into attention heads, whose group stands in for it."""
     axes: list[Axis] = field(default_factory=list)
     sites: list[tuple[Stage, Site]] = field(default_factory=list)
     limits: list[tuple[int, bool]] = field(default_factory=list)
@@ -39,6 +42,7 @@ class Segment(NamedTuple):
     block: int = 1
     activated: bool = False
     negated: bool = False
+    gain: str | None = None
 
     @property
     def length(self) -> int:
@@ -63,10 +67,27 @@ class Layout(NamedTuple):
     def is_plain(self) -> bool:
         return len(self.segments) == 1 and self.segments[0].block == 1
 
+    @property
+    def is_heads(self) -> bool:
+        return self.segments[0].draft.kind == "heads"
+
+    def scaled_by(self, gain: str | None) -> "Layout":
+        return self._replace(segments=tuple(segment._replace(gain=gain) for segment in self.segments))
+
+
+class Pieces(NamedTuple):
+    """A tensor cut from one layer's outputs: `units` has its shape, and names the unit behind each entry."""
+
+    draft: Draft
+    units: Tensor
+
 
 class Ledger:
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self.layers: list[Layer] = []
+        self.pieces: dict[int, Pieces] = {}
+        self.stacks: dict[int, list[Layout]] = {}
+        """For a recurrent module's last states: the layout of each layer and direction."""
         self._names: dict[int, list[str]] = {}
         for name, tensor in state.items():
             self._names.setdefault(id(tensor), []).append(name)
@@ -77,9 +98,15 @@ class Ledger:
     def name_of(self, tensor: object) -> str | None:
         return self._names.get(id(tensor), [None])[0]
 
-    def new(self, dim: int, size: int, name: str | None = None, held: str | None = None) -> Layout:
-        self._drafts.append(Draft(size, name, held))
+    def new(
+        self, dim: int, size: int, name: str | None = None, held: str | None = None, kind: Kind = "units"
+    ) -> Layout:
+        self._drafts.append(Draft(size, name, held, kind=kind))
         return Layout(dim, (Segment(self._drafts[-1]),))
+
+    def joined_with(self, draft: Draft) -> list[Draft]:
+        """The drafts that are one group with `draft` so far, itself included."""
+        return [other for other in self._drafts if other.root is draft.root]
 
     def fixed(self, dim: int, size: int) -> Layout:
         """The layout of values that are not units, such as pixels."""
@@ -115,23 +142,27 @@ class Ledger:
             self.join(self._claims[id(tensor), dim], layout)
         else:
             self._claims[id(tensor), dim] = layout
-            for offset, (draft, block, *_) in layout.placed():
-                names = self._names[id(tensor)]
-                draft.axes += [Axis(name, dim, role, draft.size, offset, block, conv_groups) for name in names]
+            for offset, (draft, block, *_, gain) in layout.placed():
+                axis = Axis("", dim, role, draft.size, offset, block, conv_groups)
+                axis = replace(axis, gain=gain) if role in ("outgoing", "shift") else axis
+                draft.axes += [replace(axis, tensor=name) for name in self._names[id(tensor)]]
 
-    def finish(self, unused: tuple[str, ...]) -> Neurons:
+    def finish(self, unused: tuple[str, ...], weights: Iterable[str]) -> Neurons:
+        """`weights` names the matrices and kernels that the pass read."""
         members: dict[Draft, list[Draft]] = {}
         for draft in self._drafts:
             members.setdefault(draft.root, []).append(draft)
         groups = [group for drafts in members.values() if (group := self._merge(drafts))]
-        return Neurons(tuple(groups), tuple(self.layers), unused)
+        named = (drafts for drafts in members.values() if any(draft.name for draft in drafts))
+        known = {axis.tensor for drafts in named for draft in drafts for axis in draft.axes}
+        return Neurons(tuple(groups), tuple(self.layers), unused, tuple(name for name in weights if name not in known))
 
     def _merge(self, drafts: list[Draft]) -> UnitGroup | None:
         name = next((draft.name for draft in drafts if draft.name), None)
         axes = tuple(axis for draft in drafts for axis in draft.axes)
         is_read = any(axis.role == "outgoing" for axis in axes)
         is_output = any(draft.is_output for draft in drafts)
-        if name is None or (is_output and not is_read):
+        if name is None or (is_output and not is_read) or all(draft.is_divided for draft in drafts):
             return None
         reasons = [draft.held for draft in drafts] + [self._pinned.get(axis.tensor) for axis in axes]
         reasons += ["they are among the model's outputs" if is_output else None]
@@ -148,6 +179,7 @@ class Ledger:
             blocks=math.lcm(*(blocks for blocks, _ in limits)),
             blocks_move=len(limits) == 1 and all(moves for _, moves in limits),
             held=next(filter(None, reasons), None),
+            kind=next((draft.kind for draft in drafts if draft.kind != "units"), "units"),
         )
 
 

@@ -59,7 +59,7 @@ def check_unchanged(
     `model` gives the architecture, and is not changed.
     """
     if not same_outputs(outputs_of(model, state, inputs), outputs_of(model, permuted, inputs)):
-        raise RunError(f"permuting the units of {type(model).__name__} changed its outputs, so the result is unsafe")
+        raise RunError(f"aligning the units of {type(model).__name__} changed its outputs, so the result is unsafe")
 
 
 def outputs_of(model: nn.Module, state: Mapping[str, Tensor], inputs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Tracing rules for functions that move, combine or reshape values."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -45,6 +46,7 @@ def elementwise(call: Call) -> Layout:
                 call.ledger.join(result, call.ledger.fixed(result.dim, operand.shape[dim]))
             else:
                 call.ledger.claim(operand, dim, "bias" if "add" in call.name else "scale", result)
+                result = result.scaled_by(call.ledger.name_of(operand)) if is_product else result
     return result
 
 
@@ -113,6 +115,7 @@ def reshape(call: Call) -> Layout:
 
 
 def expansion(call: Call) -> Layout:
+    call = _with_table(call)
     dim = call.layout.dim + call.output.ndim - len(call.input_shape)
     require(call.output.shape[dim] == call.input_shape[call.layout.dim])
     return _moved(call, dim)
@@ -138,6 +141,10 @@ def indexing(call: Call) -> Layout:
     """Slices and integers that take every unit."""
     index = list(call.args[1]) if isinstance(call.args[1], tuple) else [call.args[1]]
     require(all(item is None or item is ... or type(item) in (int, slice) for item in index))
+    if (stack := call.ledger.stacks.get(id(call.args[0]))) and type(index[0]) is int:
+        require(call.output.shape == call.input_shape[1:] and call.output.ndim == 2)
+        return stack[index[0]]
+    call = _with_table(call)
     if ... not in index:
         index.append(...)
     at = index.index(...)
@@ -145,6 +152,16 @@ def indexing(call: Call) -> Layout:
     position = [at for at, item in enumerate(index) if item is not None][call.layout.dim]
     require(index[position] == slice(None))
     return _moved(call, sum(not isinstance(item, int) for item in index[:position]))
+
+
+def _with_table(call: Call) -> Call:
+    """Let a stored tensor, such as a class token or a table of positions, have units along its last dimension."""
+    table = call.arg(0, "input")
+    if call.layout_of(table) or not call.ledger.name_of(table) or table.ndim < 2:
+        return call
+    layout = call.ledger.new(table.ndim - 1, table.shape[-1])
+    call.ledger.claim(table, layout.dim, "bias", layout)
+    return replace(call, layouts={id(table): layout})
 
 
 def _moved(call: Call, dim: int) -> Layout:
@@ -156,7 +173,7 @@ _POOLS = ("max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_
 _NAMES: dict[Rule, str] = {
     unchanged: "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout contiguous clone detach "
     "to type type_as float double half bfloat16 abs exp log sqrt rsqrt square sin cos erf softmax log_softmax "
-    "normalize",
+    "normalize masked_fill",
     negation: "neg negative",
     shape_only: "new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like",
     elementwise: "add radd sub rsub subtract mul rmul multiply div rdiv divide true_divide pow maximum minimum",
@@ -166,7 +183,7 @@ _NAMES: dict[Rule, str] = {
     padding: "pad",
     reduction: "mean sum amax amin max min std var logsumexp",
     reshape: "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze",
-    expansion: "expand expand_as",
+    expansion: "expand expand_as repeat",
     transposition: "permute transpose movedim",
     indexing: "getitem",
 }

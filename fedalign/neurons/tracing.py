@@ -5,6 +5,7 @@ Unlike a symbolic trace this sees shapes and in-place operations as they are, an
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +14,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedalign.errors import InputError
+from fedalign.neurons.attention_rules import ATTENTION_RULES, follow_pieces
 from fedalign.neurons.calls import Call, NotUnderstoodError
 from fedalign.neurons.groups import Neurons
 from fedalign.neurons.layer_rules import LAYER_RULES
 from fedalign.neurons.ledger import Layout, Ledger
 from fedalign.neurons.permuting import outputs_of, permute, random_permutations, same_outputs, tensors_in
+from fedalign.neurons.recurrent_rules import RECURRENT_RULES
 from fedalign.neurons.tensor_rules import TENSOR_RULES
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals, torch_rng
 
-_RULES = LAYER_RULES | TENSOR_RULES
+_RULES = LAYER_RULES | TENSOR_RULES | RECURRENT_RULES
 _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy")
 
 
@@ -86,7 +89,8 @@ def follow(model: nn.Module, example_inputs: Tensor, *, training: bool) -> Neuro
             for segment in layout.segments:
                 segment.draft.is_output = True
     unused = tuple(name for name, parameter in model.named_parameters() if id(parameter) not in follower.seen)
-    return follower.ledger.finish(unused)
+    read = (name for name, parameter in model.named_parameters() if parameter.ndim > 1 and name not in unused)
+    return follower.ledger.finish(unused, filter(model.state_dict().__contains__, read))
 
 
 class _Follower(TorchFunctionMode):
@@ -117,13 +121,12 @@ class _Follower(TorchFunctionMode):
         self.seen.update((id(tensor), tensor) for tensor in (*operands, *outputs))
         if from_inputs:
             self._from_inputs.update(map(id, outputs))
-        call = Call(function, index, args, kwargs, input_shape, outputs[0], self.ledger, self.layouts)
+        call = Call(func, index, args, kwargs, input_shape, outputs, self.ledger, self.layouts)
         try:
-            if call.name not in _RULES:
-                raise NotUnderstoodError
-            layout = _RULES[call.name](call)
+            layout = _apply_rules(call)
         except NotUnderstoodError:
             layout = None
+            follow_pieces(call)
             self._hold_all(operands, func.__self__.__name__ if function == "__get__" else call.name)
         if layout is not None:
             self.layouts[id(call.output)] = layout
@@ -134,5 +137,13 @@ class _Follower(TorchFunctionMode):
     def _hold_all(self, operands: Sequence[Tensor], operation: str) -> None:
         for operand in operands:
             self.ledger.pin(operand, f"goes into a use of `{operation}` that is not understood")
-            if layout := self.layouts.get(id(operand)):
+            for layout in filter(None, [self.layouts.get(id(operand)), *self.ledger.stacks.get(id(operand), ())]):
                 self.ledger.hold(layout, f"they go into a use of `{operation}` that is not understood")
+
+
+def _apply_rules(call: Call) -> Layout | None:
+    for rules in (_RULES, ATTENTION_RULES):
+        if call.name in rules:
+            with suppress(NotUnderstoodError):
+                return rules[call.name](call)
+    raise NotUnderstoodError

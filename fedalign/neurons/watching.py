@@ -43,7 +43,7 @@ class Watch(TorchFunctionMode):
         self._calls[name] += 1
         for site in sites:
             if site.side == "input":
-                self._see(site, site.units(args[0] if args else kwargs["input"]))
+                self._see(site, site.units(args[name == "addmm"] if args else kwargs["input"]))
         result = func(*args, **kwargs)
         for site in sites:
             if site.side == "output":

@@ -48,6 +48,9 @@ PANELS = (
           {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
           "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
           compared=True),
+    Panel("perplexity", "Accuracy", "Perplexity", "Perplexity",
+          {"perplexity": "test", "validation_perplexity": "validation", "ema_perplexity": "moving average"},
+          "e to the power of the mean loss of a token. Lower is better.", per_task="end", compared=True),
     Panel("by-client", "By client", "Accuracy by client", "Accuracy",
           {"client_accuracy.mean": "mean", "client_accuracy.p10": "10th percentile", "client_accuracy.worst": "worst"},
           "Each client's accuracy on its own test examples.", percent=True, per_task="end", compared=True),
@@ -193,9 +196,8 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
 
 
 def _scored_on(series: Sequence[Series]) -> str:
-    """Random labels cannot be predicted, so that stream is scored on its training set."""
-    random = {run.config.stream.name == "random-label" for entry in series for run in entry.runs}
-    return " or ".join("training set" if is_random else "test" for is_random in sorted(random))
+    kinds = {run.config.scores_training_set for entry in series for run in entry.runs}
+    return " or ".join("training set" if on_training else "test" for on_training in sorted(kinds))
 
 
 def _draw(

@@ -15,7 +15,7 @@ from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.partition import add_partition
 from fedalign.report.series import by_round, bytes_sent, keeps_local, last_row_with, latest, lookup
 from fedalign.report.settings import add_settings, experiment_line, run_labels
-from fedalign.report.text import MISSING, counted, duration, percent, show, size
+from fedalign.report.text import MISSING, counted, decimal, duration, percent, show, size
 from fedalign.report.window import Window
 from fedalign.runs.record import PARTITION_FILE, Run
 
@@ -33,8 +33,8 @@ def build_page(runs: Sequence[Run]) -> Page:
     page = Page(f"Run: {labels[0]}" if len(runs) == 1 else f"{len(runs)} runs", experiment_line(configs))
     _add_summary(page, runs, labels)
     page.section("Accuracy")
-    if any(run.config.stream.name == "random-label" for run in runs):
-        page.text("Random labels cannot be predicted, so in that stream the test figures are of the training set.")
+    if any(run.config.scores_training_set for run in runs):
+        page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
     if any(map(keeps_local, runs)):
         page.text("The global model has the clients' weighted mean of the layers that they keep. No client uses it.")
     _add_panels(page, "Accuracy", series)
@@ -110,6 +110,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
     scores["Worst client"] = latest(run, "client_accuracy.worst")
     parameters = lookup(run.summary, "parameters")
     return {name: percent(score) for name, score in scores.items()} | {
+        "Perplexity": decimal(latest(run, "perplexity"), 2),
         "Parameters": MISSING if parameters is None else f"{parameters:,}",
         "Sent": size(bytes_sent(run)),
         "Time": duration(lookup(run.summary, "seconds")),

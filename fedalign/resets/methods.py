@@ -159,11 +159,14 @@ def _selector(settings: UnitResetSettings, client_fraction: float) -> Selector:
 
 
 def _resettable(name: str, neurons: Neurons, trainable: set[str]) -> list[UnitGroup]:
-    reasons = {group.name: group.held for group in neurons.groups if group.held}
-    for group in neurons.free:
-        if not any(axis.tensor in trainable for axis in group.with_role("incoming")):
+    hidden = [group for group in neurons.groups if group.has_neurons]
+    reasons = {group.name: group.held for group in hidden if group.held}
+    for group in (group for group in hidden if not group.held):
+        if not group.post:
+            reasons[group.name] = "their activations cannot be seen"
+        elif not any(axis.tensor in trainable for axis in group.with_role("incoming")):
             reasons[group.name] = "their weights do not train"
-    groups = [group for group in neurons.groups if group.name not in reasons]
+    groups = [group for group in hidden if group.name not in reasons]
     said = "; ".join(f"{group}: {reason}" for group, reason in reasons.items())
     if not groups:
         raise InputError(f"reset {name}: the model has no hidden units that can be reset" + (said and f" ({said})"))

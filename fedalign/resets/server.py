@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedalign.config.plasticity import RESETS, ResetSettings, ScheduleSettings
 from fedalign.errors import InputError
 from fedalign.neurons import Neurons, State, trace
+from fedalign.resets.drawing import Draws
 from fedalign.resets.methods import HeadReset, Method, ShrinkPerturb, UnitReset, UserReset
 from fedalign.resets.step import ResetStep, entries_of
 from fedalign.seeding import seeded_globals, torch_rng
@@ -71,11 +72,12 @@ class Resets:
         fraction: float = 1.0,
         has_tasks: bool = True,
     ) -> None:
-        self._make_model, self._seed = make_model, seed
+        self._seed = seed
         self._scheduled: list[_Scheduled] = []
         if not settings.chosen:
             return
         self._initial = {name: tensor.detach().clone() for name, tensor in initial_state.items()}
+        self._fresh_model = Draws(make_model, seed).model
         model = self._fresh_model("trace")
         self._trace: Callable[[], Neurons] = cache(lambda: trace(model, example_inputs))
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -178,10 +180,6 @@ class Resets:
         if name == "head":
             return HeadReset(self._trace(), self._trainable, self._initial)
         return UnitReset(name, options, self._trace(), self._trainable, fraction, self._initial)
-
-    def _fresh_model(self, *address: int | str) -> nn.Module:
-        with seeded_globals(self._seed, "reset", *address):
-            return self._make_model()
 
     def _step(self, one: _Scheduled, round: int, state: State, sums: Mapping[str, Tensor]) -> ResetStep:
         def draw() -> State:

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from fedalign.backbone import Backbone, weights_fingerprint
 from fedalign.errors import InputError
 from fedalign.files import replacing
 from fedalign.runs.record import FORMAT, check_format
@@ -33,6 +34,19 @@ class Checkpoint:
         if odd := tensors.keys() ^ set(names):
             raise InputError(f"the checkpoint does not match the model, as in {min(odd)!r}; has its code changed?")
         return {name: tensors[name] for name in names}
+
+    def without_backbone(self, backbone: Backbone) -> "Checkpoint":
+        """Refuse any other frozen weights than those of `backbone`, and leave out any copies that were saved."""
+        if not backbone.tensors:
+            return self
+        if "backbone" in self.parts:
+            digest = bytes(self.parts["backbone"]["digest"].tolist()).decode()
+        else:
+            saved = self.parts.get("model", {})
+            digest = weights_fingerprint({name: saved[name] for name in backbone.tensors if name in saved})
+        if digest != backbone.digest:
+            raise InputError("the model's frozen weights have changed since the checkpoint was written")
+        return Checkpoint(self.round, {key: backbone.without(part) for key, part in self.parts.items()})
 
     def write(self, path: Path) -> None:
         tensors = {

@@ -1,14 +1,10 @@
 """Know a run's data, split file and first weights by their content, wherever they now lie."""
 
-import hashlib
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from fedalign.backbone import weights_fingerprint
 from fedalign.config import Config
 from fedalign.config.training import STRATEGIES
 from fedalign.data import Data, Federation, load_data
@@ -16,6 +12,7 @@ from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
 from fedalign.models import build_model
+from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import moved_with
@@ -31,19 +28,21 @@ class Fingerprints:
 
     def data(self, config: Config) -> str:
         """The `data_fingerprint` that a run of `config` would record."""
-        key = config.data.model_dump_json()
+        settings = data_settings(config)
+        key = settings.model_dump_json()
         if key not in self._data:
-            self._data[key] = load_data(config.data)
+            self._data[key] = load_data(settings)
         return with_split_digest(self._data[key].fingerprint, config.partition, self._data[key])
 
     def init(self, config: Config) -> str | None:
         """The `init_fingerprint` that a run of `config` would record."""
-        key = config.model_dump_json(include={"data", "model", "stream"})
+        # Adapters that the file lacks are drawn from the seed.
+        key = config.model_dump_json(include={"data", "model", "stream", *["seed"] * bool(config.model.lora_rank)})
         if config.model.init and key not in self._weights:
-            data = load_data(config.data)
+            data = load_data(data_settings(config))
             classes = Federation(data, config.partition, config.stream, config.seed).num_classes
             with seeded_globals(config.seed, "init"):
-                model = build_model(config.model, data.input_shape, classes)
+                model = build_model(config.model, data.input_shape, classes, data.tokens)
             self._weights[key] = weights_fingerprint(load_checkpoint(config.model.init, model))
         return self._weights.get(key)
 
@@ -53,15 +52,6 @@ class Fingerprints:
             same_data = read_json(folder / SUMMARY_FILE).get("data_fingerprint") == self.data(config)
             return same_data and has_same_init(folder, saved, config, self.init(config))
         return False
-
-
-def weights_fingerprint(state: Mapping[str, Tensor]) -> str:
-    """A digest of the tensors in `state`, which no file format or order affects."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(state.items()):
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def recorded_init(folder: Path, saved: Config) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.identity import all_settings, digest, effective_settings
-from fedalign.config.loading import PATH_KEYS, find_config
+from fedalign.config.loading import PATH_KEYS, find_config, read_overrides
 from fedalign.errors import InputError
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, check_format, read_json
 
@@ -23,18 +23,29 @@ def place_run(
 
     With `resume`, a `source` that is a run's folder is carried on there, with any inputs that moved along with it.
     """
-    config, folder = load_config(source, overrides), None if out is None else Path(out).expanduser()
+    config, folder = load_moved(source, overrides), None if out is None else Path(out).expanduser()
     own = _run_folder(source) if resume else None
     if own and (folder is None or folder.resolve() == own.resolve()):
         saved = load_config(source)
-        before, now = all_settings(saved), all_settings(config)
-        kept = [key for key in PATH_KEYS if key in before and before[key] == now.get(key)]
-        config = load_config(config, {key: moved_with(own, before[key]) for key in kept})
+        is_unset = saved.strategy.min_replies == 1 and "strategy.min_replies" not in read_overrides(overrides)
+        # A run with no record of its plug-ins is from a release that saved the default of 1.
+        if is_unset and "plugins" not in read_json(own / SUMMARY_FILE):
+            config = config.model_copy(update={"strategy": config.strategy.model_copy(update={"min_replies": None})})
         if folder is None and (changes := _changes(saved, config)):
             warnings.warn(f"{own} is not carried on, since {changes}; this is a run of its own", stacklevel=1)
         else:
             folder = folder or own
     return config, folder or default_folder(config, resume=resume)
+
+
+def load_moved(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """`load_config`. If `source` is a run's folder, inputs that moved along with it are taken from where they are."""
+    config = load_config(source, overrides)
+    if (own := _run_folder(source)) is None:
+        return config
+    before, now = all_settings(load_config(source)), all_settings(config)
+    kept = [key for key in PATH_KEYS if key in before and before[key] == now.get(key)]
+    return load_config(config, {key: moved_with(own, before[key]) for key in kept})
 
 
 def moved_with(folder: Path, path: str) -> str:

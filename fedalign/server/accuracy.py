@@ -1,5 +1,6 @@
 """Score the global model, in pieces that nodes work on in parallel."""
 
+import math
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -9,6 +10,7 @@ from fedalign.server.exchange import Exchange, Job
 
 # Fixed, so that sums do not depend on the number of workers.
 _PIECE = 2_500
+_HUGE_LOSS = 700
 
 
 def score_splits(
@@ -38,6 +40,8 @@ def score_round(exchange: Exchange, experiment: Experiment, arrays: ArrayRecord,
     metrics: dict[str, float] = {}
     for prefix, (loss, accuracy) in zip(prefixes.values(), scores, strict=False):
         metrics |= {f"{prefix}accuracy": accuracy, f"{prefix}loss": loss}
+        if experiment.data.predicts_tokens:
+            metrics[f"{prefix}perplexity"] = math.exp(loss) if loss < _HUGE_LOSS else math.inf
     if earlier:
         metrics["earlier_accuracy"] = sum(accuracy for _, accuracy in scores[len(prefixes) :]) / len(earlier)
     return metrics

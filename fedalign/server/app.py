@@ -3,6 +3,7 @@
 import logging
 import shlex
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ def main(grid: Grid, context: Context) -> None:
         Experiment.set_resident(experiment)
         try:
             options = {"resume": resume, "allow_changed_code": bool(request.get("allow-changed-code"))}
-            with RunFolder(out, experiment, server.parameter_count, **options) as folder:
+            start = partial(server.start, out / STATE_FOLDER)
+            with RunFolder(out, experiment, server.parameter_count, start=start, **options) as folder:
                 _play(server, grid, folder, show_progress=request.get("progress", True))
         finally:
             # A traceback may outlive the run, and must not keep its lanes on the card.
@@ -69,7 +71,8 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
     config = server.config
     if folder.already_complete:
         return
-    server.start(folder.path / STATE_FOLDER, folder.resume_point())
+    # The server has taken the checkpoint up, so its tensors can go.
+    folder.resume_point()
     if server.finished_rounds == config.rounds:
         return
     prepare_process(torch.device("cpu"))
@@ -80,7 +83,7 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
         def on_update(update: Update) -> None:
             current = server.strategy.round
             if config.output.keep_clients and current.number == config.rounds:
-                folder.save_client(update.client, update.state, first=current.accepted == 1)
+                folder.save_client(update.client, server.backbone.whole(update.state), first=current.accepted == 1)
             progress.within_round(current.accepted / (len(current.cohort) + 1))
 
         folder.begin_training()
@@ -90,7 +93,9 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
             folder.note_hardware(server.client_hardware.figures())
             folder.log(line)
             if line["round"] == config.rounds or time.monotonic() - saved_at >= config.output.checkpoint_seconds:
-                folder.save(server.model, server.checkpoint())
+                # A backbone is large, so a model that has one is written only at the end.
+                is_due = line["round"] == config.rounds or not server.backbone.tensors
+                folder.save(server.model if is_due else None, server.checkpoint(), server.backbone)
                 server.checkpoint_written()
                 saved_at = time.monotonic()
             progress.round_done(line)

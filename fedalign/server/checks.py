@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from fedalign.backbone import Backbone
 from fedalign.config import Config
+from fedalign.config.training import MODELS
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.extras import require
@@ -22,7 +24,7 @@ _COPIES_PER_WORKER, _SERVER_COPIES = 8, 10
 
 def check_size(experiment: Experiment) -> None:
     """Estimate the memory from a built-in model's shapes, without making its weights."""
-    if ":" not in experiment.config.model.name:
+    if experiment.config.model.name in MODELS and not experiment.config.model.lora_rank:
         with torch.device("meta"):
             _check_memory(experiment, experiment.make_model())
 
@@ -79,7 +81,9 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     device = resolve_device("cpu" if config.engine.device == "cpu" else "auto")
     lanes = min(cohort, config.engine.lanes) if config.engine.lanes != "auto" and device.type == "cpu" else 1
     copies = _SERVER_COPIES + _COPIES_PER_WORKER * max(1, worker_count(config, device)) * lanes
+    frozen = sum(tensor.nbytes for tensor in Backbone(config, model).tensors.values())
     size = sum(weight.nbytes for weight in model.parameters())
+    size = max(size - frozen, sum(weight.nbytes for weight in trainable(model).values()))
     stateful = (config.strategy.chosen_correction in ("scaffold", "feddyn")) + bool(config.strategy.kept_local)
     # Once in memory, and twice more while a checkpoint is written.
     copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
@@ -88,9 +92,9 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
         copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
-    if copies * size > memory_bytes():
+    if (needed := copies * size + (1 + worker_count(config, device)) * frozen) > memory_bytes():
         raise InputError(
-            f"this run needs about {copies * size / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
+            f"this run needs about {needed / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
             f"{size / 1e6:,.0f} MB model, and it may use {memory_bytes() / 1e9:.0f} GB; "
             "use a smaller model, fewer engine.workers, or a lower engine.state_mb"
         )

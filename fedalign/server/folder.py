@@ -4,6 +4,7 @@ import os
 import platform
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedalign import __version__, hardware
+from fedalign.backbone import Backbone, weights_fingerprint
 from fedalign.config import dump_config, load_config
 from fedalign.errors import DivergedError, InputError, RunError, explain
 from fedalign.experiment import Experiment
@@ -22,7 +24,7 @@ from fedalign.files import write_text
 from fedalign.plugins import changed_plugins
 from fedalign.runs import record
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
-from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init, weights_fingerprint
+from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
 from fedalign.runs.tensorboard import TensorBoardLog
@@ -45,9 +47,16 @@ class RunFolder:
     """Locked while it is open. Leaving it records how the run ended, and writes the report."""
 
     def __init__(
-        self, path: Path, experiment: Experiment, parameters: int, *, resume: bool, allow_changed_code: bool = False
+        self,
+        path: Path,
+        experiment: Experiment,
+        parameters: int,
+        *,
+        resume: bool,
+        allow_changed_code: bool = False,
+        start: Callable[[Checkpoint | None], None] = lambda checkpoint: None,
     ) -> None:
-        self._allow_changed_code = allow_changed_code
+        self._allow_changed_code, self._start = allow_changed_code, start
         self.path, self._experiment, self._config, self._resume = path, experiment, experiment.config, resume
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
         self._totals = Totals()
@@ -118,13 +127,16 @@ class RunFolder:
         for board in self._boards:
             board.add(line)
 
-    def save(self, model: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+    def save(self, model: dict[str, Tensor] | None, checkpoint: Checkpoint, backbone: Backbone | None = None) -> None:
         # The checkpoint goes last: it vouches for the metrics and the model up to its round.
         with (self.path / record.METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
-        write_tensors(self.path / record.MODEL_FILE, model)
-        if "ema" in checkpoint.parts:
-            write_tensors(self.path / record.EMA_FILE, checkpoint.parts["ema"])
+        for name, state in ((record.MODEL_FILE, model), (record.EMA_FILE, checkpoint.parts.get("ema"))):
+            if model is None:
+                # An extended run must not keep its shorter self's model.
+                (self.path / name).unlink(missing_ok=True)
+            elif state:
+                write_tensors(self.path / name, backbone.whole(state) if backbone else state)
         checkpoint.write(self.path / record.CHECKPOINT_FILE)
         self._write_summary("running")
 
@@ -163,6 +175,8 @@ class RunFolder:
             self._check_schedule(done)
         if self.already_complete:
             return
+        # Before any write, so that a checkpoint which cannot be used leaves the run as it was.
+        self._start(self._checkpoint)
         for line in kept:
             self._totals.add(line)
         for file in filter(is_partial, path.iterdir()):

@@ -42,9 +42,14 @@ class Server:
         model = experiment.seeded_model()
         checks.check_experiment(experiment, model)
         self.parameter_count = sum(weight.numel() for weight in model.parameters())
-        self._tied, self._batchnorm = tied_names(model), has_batchnorm(model)
+        self.backbone = experiment.backbone(model)
+        if self.backbone.tensors:
+            experiment.entries["backbone"] = self.backbone.digest
+        self._tied = {alias: name for alias, name in tied_names(model).items() if name not in self.backbone.tensors}
+        self._batchnorm = has_batchnorm(model)
         sizes = experiment.federation.client_sizes(0).tolist()
         self.strategy = build_strategy(self.config, list(trainable(model)), sizes, (model, experiment.example_inputs()))
+        self.strategy.kept.names = [name for name in self.strategy.kept.names if name not in self.backbone.tensors]
         checks.check_strategy(self.strategy, list(trainable(model)))
         self.schedule = Schedule(self.config.client, self.config.rounds)
         self.client_hardware = ClientHardware(self.config)
@@ -60,20 +65,22 @@ class Server:
         self._pack: Callable[[State], ArrayRecord] = encode
         self._device = torch.device("cpu")
         self._initial: ArrayRecord
-        self._start_from(self._retied(experiment.initial_state(model)))
+        self._start_from(self._retied(experiment.initial_state(model, self.backbone)))
         self.finished_rounds = 0
         self._arrays = self._scored = self._initial
 
     @property
     def model(self) -> State:
         """The global model that the last round's metrics describe, from before any reset."""
-        return decode(self._scored)
+        return self.backbone.whole(decode(self._scored))
 
     def checkpoint(self) -> Checkpoint:
         parts = {"model": decode(self._arrays), "initial": decode(self._initial)}
         for owner, part in self._stateful().items():
             parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.checkpoint().items()}
         parts |= {"ema": self.average.state} if self.average else {}
+        if self.backbone.tensors:
+            parts["backbone"] = {"digest": torch.tensor(list(self.backbone.digest.encode()), dtype=torch.uint8)}
         return Checkpoint(self.finished_rounds, parts | {"resets": self._resets.state_dict() if self._resets else {}})
 
     def checkpoint_written(self) -> None:
@@ -90,7 +97,7 @@ class Server:
             self.restore(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        names = list(self._initial)
+        names, checkpoint = list(self._initial), checkpoint.without_backbone(self.backbone)
         self._start_from(checkpoint.model("initial", names))
         self._arrays = self._scored = encode(checkpoint.model("model", names))
         for owner, part in self._stateful().items():
@@ -166,12 +173,13 @@ class Server:
             experiment, config = self.experiment, self.config
             # A client that drops out is as absent as one that is not sampled.
             present = config.strategy.fraction * (1 - config.strategy.dropout)
+            present = 1.0 if config.strategy.name == "centralised" else present
             inputs = experiment.example_inputs()
             self._resets = resets.Resets(
                 config.reset,
                 experiment.make_model,
                 inputs,
-                initial,
+                self.backbone.whole(initial),
                 seed=config.seed,
                 fraction=present,
                 has_tasks=config.stream.name != "none",
@@ -250,7 +258,7 @@ class Server:
             return {}
         federation = self.experiment.federation
         state, activations = _moved(decode(self._arrays), "cpu", copy=True), _moved(activations, "cpu")
-        kept, ends_task = self.strategy.kept, federation.ends_task(number)
+        state, kept, ends_task = self.backbone.whole(state), self.strategy.kept, federation.ends_task(number)
         outcome = self._resets.apply(
             number, state, activations or None, ends_task=ends_task, protected=self._fixed or None, tracked=kept.names
         )
@@ -261,7 +269,7 @@ class Server:
             part.forget(cleared)
         kept.follow_reset(state, outcome.state, outcome.retained)
         # A copy, since a reset of the user's may keep these tensors.
-        self._arrays = self._pack(self._retied(_moved(outcome.state, self._device, copy=True)))
+        self._arrays = self._pack(self._retied(_moved(self.backbone.without(outcome.state), self._device, copy=True)))
         reset: dict[str, Any] = {"details": outcome.details}
         if loss is not None and _same(self._arrays, self._scored):
             reset["loss_jump"] = 0.0

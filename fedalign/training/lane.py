@@ -95,17 +95,21 @@ class Lane:
                 self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
-        state = step.model.state_dict()
+        state = self._travelling(task)
         if self.graphs.enabled:
             self._check_unmoved(state, methods)
         self._state = state
         return Trained(_snapshot(state), tally, step.counter.take_on_device() if step.counter else {}, outputs)
 
+    def _travelling(self, task: Task) -> State:
+        """The model's live tensors, but for a backbone that `task` leaves out."""
+        return {name: tensor for name, tensor in self.step.model.state_dict().items() if name in task.weights}
+
     def _load(self, task: Task) -> None:
         step = self.step
         self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
-        if not self.graphs.enabled:
-            self._state = step.model.state_dict()
+        if not self.graphs.enabled or len(self._state) != len(task.weights):
+            self._state = self._travelling(task)
         torch._foreach_copy_(list(self._state.values()), [task.weights[name] for name in self._state])
         for name, first in self._unsaved.items():
             if (buffer := step.model.get_buffer(name)).shape == first.shape:

@@ -1,16 +1,23 @@
 """The objective: how a model and a batch become logits, a loss and a count of right answers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedalign.data.tokens import IGNORED
+
+AUXILIARY_WEIGHT = 0.3
+"""GoogLeNet's (Szegedy et al., arXiv 1409.4842)."""
+
 
 class Objective:
-    """Classification by cross-entropy. Training, scoring, barriers, matching and diagnostics all go through it.
+    """Cross-entropy. Training, scoring, barriers, matching and diagnostics all go through it.
 
-    A model that needs another loss, or returns more than its logits, carries a subclass as its attribute `objective`.
+    Logits of (examples, positions, classes) take a target for each position, and one of −100 counts for nothing.
+    A model that needs another loss carries a subclass as its attribute `objective`.
 
     >>> model, inputs, labels = nn.Identity(), torch.tensor([[0.0, 0.0], [0.0, 9.0]]), torch.tensor([1, 1])
     >>> objective = objective_of(model)
@@ -23,22 +30,46 @@ class Objective:
         return self.loss(self.logits(model(inputs)), labels, reduction)
 
     def logits(self, output: Any) -> Tensor:
-        """The logits in a model's `output`, in float32 or wider."""
+        """The logits in a model's `output`, in float32 or wider: itself, its `logits`, or the first of a tuple."""
+        if isinstance(output, Mapping):
+            output = output.get("logits", output)
+        elif not isinstance(output, Tensor):
+            output = getattr(output, "logits", output[0] if isinstance(output, tuple) and output else output)
         return output.float() if isinstance(output, Tensor) and output.dtype != torch.float64 else output
 
+    def auxiliary_loss(self, output: Any, labels: Tensor) -> Tensor | None:
+        """What training adds for the heads that `output` names `aux_logits…`, as torchvision's do; else None."""
+        heads = [getattr(output, name) for name in getattr(output, "_fields", ()) if name.startswith("aux_logits")]
+        losses = [self.loss(head.float(), labels) for head in heads if head is not None]
+        return AUXILIARY_WEIGHT * torch.stack(losses).sum() if losses else None
+
     def loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
-        """The examples' losses, reduced as in PyTorch: "mean", "sum" or "none"."""
-        return cross_entropy(logits, labels, reduction=reduction)
+        """The losses of the examples or targets that count, reduced as in PyTorch: "mean", "sum" or "none"."""
+        if not by_position(logits, labels):
+            return cross_entropy(logits, labels, reduction=reduction)
+        losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction=reduction, ignore_index=IGNORED)
+        return losses[labels.flatten() != IGNORED] if reduction == "none" else losses
 
     def correct(self, logits: Tensor, labels: Tensor) -> Tensor:
         """True for each right answer. An output that is not a number is wrong."""
-        return (logits.argmax(dim=1) == labels) & ~logits.isnan().any(dim=1)
+        classes = 2 if by_position(logits, labels) else 1
+        return (logits.argmax(dim=classes) == labels) & ~logits.isnan().any(dim=classes)
 
 
 _CLASSIFICATION = Objective()
 
 
 def objective_of(model: nn.Module) -> Objective:
-    """The objective that `model` carries, or else classification."""
+    """The objective that `model` carries, or else cross-entropy."""
     own = getattr(model, "objective", None)
     return own if isinstance(own, Objective) else _CLASSIFICATION
+
+
+def by_position(logits: Tensor, labels: Tensor) -> bool:
+    """Whether `labels` has a target for each position of `logits`, and not one class for each example."""
+    return isinstance(logits, Tensor) and logits.ndim == 3 and labels.shape == logits.shape[:2]
+
+
+def count_targets(labels: Tensor) -> Tensor | int:
+    """How many of `labels` a summed loss is over."""
+    return (labels != IGNORED).sum() if labels.ndim == 2 and not labels.is_floating_point() else len(labels)

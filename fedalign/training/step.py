@@ -87,14 +87,17 @@ class Step:
             weights: Tensors to use in place of the model's own, such as `step.global_weights`.
             training: False gives evaluation mode, with no dropout and with running statistics.
         """
-        inputs, state = self.inputs if inputs is None else inputs, dict(weights or {})
+        return self.objective.logits(self._output(self.inputs if inputs is None else inputs, weights, training))
+
+    def _output(self, inputs: Tensor, weights: dict[str, Tensor] | None = None, training: bool = True) -> Any:
+        state = dict(weights or {})
         if unknown := state.keys() - self.model.state_dict().keys():
             raise KeyError(f"the model has no tensor {min(unknown)!r}")
         if training:
             state |= {name: state.get(name, buffer).clone() for name, buffer in self.model.named_buffers()}
         mode = nullcontext() if training else in_mode(self.model, training=False)
         with mode, self._precision(), _lone_example(self.model) if len(inputs) == 1 else nullcontext():
-            return self.objective.logits(call_with(self.model, state, inputs))
+            return call_with(self.model, state, inputs)
 
     def compute_gradients(self) -> dict[str, Tensor]:
         """From a `gradients` hook: the gradients that it would be given on this batch at the weights as they are now.
@@ -104,7 +107,8 @@ class Step:
         weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         own_logits, own_gradients, running = self.logits, [weight.grad for weight in weights.values()], self._running
         with torch.enable_grad():
-            found = torch.autograd.grad(self._loss(self.forward()), list(weights.values()), allow_unused=True)
+            loss = self._loss(self._output(self.inputs))
+            found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
         self.gradients = {name: one for name, one in zip(weights, found, strict=True) if one is not None}
         self._edit_gradients(running)
         edited, self.logits, self._running = dict(self.gradients), own_logits, running
@@ -164,15 +168,16 @@ class Step:
         with torch.enable_grad():
             with self._precision(), _lone_example(self.model) if len(self.labels) == 1 else nullcontext():
                 output, activations = counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
-            self._loss(self.objective.logits(output)).backward()
+            self._loss(output).backward()
         self.logits = self.logits.detach()
         return activations
 
-    def _loss(self, logits: Tensor) -> Tensor:
-        self.logits = logits
+    def _loss(self, output: Any) -> Tensor:
+        self.logits = logits = self.objective.logits(output)
         # A hook may edit its argument in place, and the reported loss is the model's own.
         logits = self._through("logits", logits.clone()) if self._hooks["logits"] else logits
-        return self._through("loss", self.objective.loss(logits, self.labels))
+        loss, auxiliary = self.objective.loss(logits, self.labels), self.objective.auxiliary_loss(output, self.labels)
+        return self._through("loss", loss if auxiliary is None else loss + auxiliary)
 
     def _through(self, name: str, value: Tensor) -> Tensor:
         for hook, context in self._hooks[name]:

@@ -211,6 +211,9 @@ def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch,
     soup = torch.load("soup.pt")
     assert any(torch.equal(soup["head.bias"], state["head.bias"]) for state in models.states)
     assert models.accuracy(soup) > models.accuracy(average(models.states))
+    rows = re.findall(r"(yes|no) +([\d.]+)% +([\d.]+)%", printed.out)
+    assert [kept for kept, _, _ in rows] == ["yes", "no", "no"] and rows[0][1] == rows[0][2]
+    assert all(float(added) < float(alone) <= float(rows[0][1]) for _, alone, added in rows[1:])
 
 
 def test_star_learns_and_repeats(models, fedalign):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -182,3 +183,49 @@ def test_a_flower_partitioner_gives_its_own_partition(tmp_path):
         federation(data, name=path + "IidPartitioner", alpha=0.1)
     with pytest.raises(InputError, match="cannot make ShardPartitioner"):
         federation(data, name=path + "ShardPartitioner", args={"shards": 2})
+
+
+@pytest.mark.parametrize("rival", [{"category_id": ROWS % 2}, {"target": ROWS / 2}])
+def test_a_label_column_with_a_rival_is_not_guessed(tmp_path, rival):
+    with pytest.raises(InputError, match=r"data\.label_column"):
+        load_data(DataSettings(name="folder", root=str(femnist(tmp_path, declared=False, **rival))))
+
+
+def test_a_test_split_without_labels_gives_way_to_a_held_out_share(tmp_path):
+    femnist(femnist(tmp_path), "test", ROWS[:9], character=np.full(9, -1))
+    data = load_data(DataSettings(name="folder", root=str(tmp_path)))
+    assert (data.size("train"), data.size("test")) == (108, 12)
+
+
+@pytest.mark.parametrize("form", ["parquet", "folders"])
+def test_a_class_that_only_the_test_split_has_comes_last(tmp_path, form):
+    for split, names in (("train", ["bee", "cod"]), ("test", ["ant", "cod"])):
+        if form == "parquet":
+            femnist(tmp_path, split, ROWS[:2], declared=False, label=names)
+        else:
+            for name in names:
+                write(tmp_path / split / name / "a.png", png(IMAGES[0]))
+    with pytest.warns(UserWarning, match="no training example of class 'ant'"):
+        data = load_data(DataSettings(name="folder", root=str(tmp_path)))
+    assert (data.classes, sorted(data.examples("test").labels)) == (["bee", "cod", "ant"], [1, 2])
+
+
+def test_each_client_may_name_its_splits_in_its_own_way(tmp_path):
+    for client, splits in {"a": ("train", "test"), "b": ("train", "val"), "c": ("training", "testing")}.items():
+        for split in splits:
+            for label in "xy":
+                write(tmp_path / client / split / label / "1.png", png(IMAGES[0]))
+    clients = federation(load_data(DataSettings(name="folder", root=str(tmp_path), layout="client/split/class")))
+    assert clients.client_sizes(0).tolist() == clients.held_out_sizes("test", 0).tolist() == [2, 2, 2]
+
+
+def test_versions_in_a_hugging_face_cache_are_never_mixed(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    for rows in (ROWS[:30], ROWS[:60]):
+        source = femnist(femnist(tmp_path / "toy", rows=rows), "test", ROWS[100:])
+        loaded = datasets.load_dataset(str(source), cache_dir=str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=r"choose one with data\.subset"):
+        load_data(DataSettings(name="huggingface", root=str(tmp_path / "cache" / "toy")))
+    newest = Path(loaded["train"].cache_files[0]["filename"]).parent
+    data = load_data(DataSettings(name="huggingface", root=str(newest)))
+    assert (data.size("train"), data.size("test")) == (60, 20)

@@ -165,3 +165,11 @@ def test_shards_with_their_index(tmp_path):
         index.write_text(json.dumps({"weight_map": places | {"0.bias": shard}}))
         with pytest.raises(InputError, match=message):
             load_checkpoint(tmp_path, make())
+
+
+def test_a_prefix_before_a_child_called_model_and_settings_under_that_word(tmp_path):
+    model = torch.nn.ModuleDict({"model": torch.nn.Linear(2, 3), "head": torch.nn.Linear(3, 2)})
+    state = dict(model.state_dict())
+    for content in ({f"net.{name}": one for name, one in state.items()}, {"model": {"name": "mlp"}, "net": state}):
+        torch.save(content, tmp_path / "a.pt")
+        torch.testing.assert_close(load_checkpoint(tmp_path / "a.pt", model), state)

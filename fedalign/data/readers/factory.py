@@ -1,7 +1,7 @@
 """A user's own torch Datasets, from a "package.module:factory" path."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,8 +19,17 @@ from fedalign.errors import InputError
 from fedalign.imports import load_object
 from fedalign.seeding import seeded_globals
 
+Example = tuple[NDArray[Any], Any, str]
+
 
 def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
+    pair = called_factory(path, root, resources)
+    classes, test = matched_labels(pair, _examples(pair[1], f"{path} (test)"), path)
+    return Decoded(classes, in_chunks(_examples(pair[0], f"{path} (train)")), in_chunks(test))
+
+
+def called_factory(path: str, root: str | None, resources: ExitStack) -> Sequence[Any]:
+    """The training and test Datasets that the factory at `path` returns."""
     # One seed for every run, so that a factory's random_split is the same split in all of them.
     factory = load_object(path, "data.name")
     resources.enter_context(seeded_globals(0, "data factory"))
@@ -29,14 +38,29 @@ def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
         pair = factory(root=root) if takes_root else factory()
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InputError(f"data.name: {path} should return (training Dataset, test Dataset), not {type(pair).__name__}")
-    train, test = _examples(pair[0], f"{path} (train)"), _examples(pair[1], f"{path} (test)")
+    return pair
+
+
+def matched_labels(
+    pair: Sequence[Any], test: Iterable[Example], path: str
+) -> tuple[list[str] | None, Iterable[Example]]:
+    """The training set's class names, and the `test` examples labelled by those."""
     classes, test_classes = map(_class_names, pair)
     # A target_transform is how a user makes the two agree already.
     if classes and test_classes not in (None, classes) and not getattr(_whole(pair[1]), "target_transform", None):
         held = list(test)
         label_of = match_classes(test_classes or [], {label for _, label, _ in held}, classes, f"{path} (test)")
         test = ((image, label_of.get(label, label), origin) for image, label, origin in held)
-    return Decoded(classes, in_chunks(train), in_chunks(test))
+    return classes, test
+
+
+def items_of(dataset: Any, name: str) -> Iterator[tuple[Any, str]]:
+    """Each item of `dataset`, with a name for errors."""
+    indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+    with _blaming(name):
+        items: Iterable[Any] = map(dataset.__getitem__, range(len(dataset))) if indexed else dataset
+        for index, item in enumerate(items):
+            yield item, f"{name}, example {index}"
 
 
 @contextmanager
@@ -61,12 +85,9 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
 
 
-def _examples(dataset: Any, name: str) -> Iterator[tuple[NDArray[Any], Any, str]]:
-    indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+def _examples(dataset: Any, name: str) -> Iterator[Example]:
     with _blaming(name):
-        items: Iterable[Any] = map(dataset.__getitem__, range(len(dataset))) if indexed else dataset
-        for index, item in enumerate(items):
-            origin = f"{name}, example {index}"
+        for item, origin in items_of(dataset, name):
             if isinstance(item, Mapping) and "label" in item:
                 item = (item.get("image", item.get("img")), item["label"])
             if not isinstance(item, tuple | list) or len(item) != 2:

@@ -71,12 +71,17 @@ def described_folders(layout: str, folder: Node, wanted: Wanted) -> Found:
                     f'{loose[0]} is in no {level} folder, which data.layout = "{layout}" says it should be'
                 )
         places = [(inner, names | {level: clean_name(inner.name)}) for one, names in places for inner in one.folders()]
-    splits: dict[str, list[tuple[Node, dict[str, str]]]] = {name: [] for name in (*TRAIN_NAMES, *TEST_NAMES)}
+    owners: dict[str | None, dict[str, list[tuple[Node, dict[str, str]]]]] = {}
     for place, names in places:
+        splits = owners.setdefault(names.get("client"), {name: [] for name in (*TRAIN_NAMES, *TEST_NAMES)})
         if names["split"].lower() not in splits:
             raise InputError(f'{place}: by data.layout = "{layout}", {names["split"]!r} should be train, test or val')
         splits[names["split"].lower()] += [(file, names) for file in _images(place)]
-    train, test = (next(filter(None, map(splits.get, kinds)), []) for kinds in (TRAIN_NAMES, TEST_NAMES))
+    # Each client may have its own words for the two splits.
+    train, test = (
+        [image for splits in owners.values() for image in next(filter(None, map(splits.get, kinds)), [])]
+        for kinds in (TRAIN_NAMES, TEST_NAMES)
+    )
     if not train:
         raise InputError(f'{folder} holds no training images in folders laid out as data.layout = "{layout}"')
 
@@ -101,7 +106,7 @@ def _found(train_folder: Node, test: Labelled, wanted: Wanted, lists: Sequence[N
             if clean_name(folder.name) not in known:
                 raise InputError(f"{folder} holds no images")
         for file, name in test:
-            if name not in known:
+            if name not in known and (wanted.num_classes or wanted.name == "tiny-imagenet"):
                 raise InputError(f"{file} is of class {name!r}, which has no folder in {train_folder}")
         if loose := [file for file in train_folder.files() if _is_image(file)]:
             log.warning("Left out %d image(s) that are in no class folder, such as %s", len(loose), loose[0])
@@ -115,14 +120,15 @@ def _decoded(train: Labelled, test: Labelled, names: list[str], origin: Node, wa
 
     names = sorted_names(names)
     classes, labels = label_classes(names, wanted, origin, numbered=False)
-    label_of = dict(zip(names, labels, strict=True))
+    unseen = sorted({name for _, name in test} - set(names))
+    label_of = dict(zip([*names, *unseen], [*labels, *range(len(names), len(names) + len(unseen))], strict=True))
 
     def encoded(files: Labelled) -> Iterator[Encoded]:
         return ((file.read(), label_of[name], file.path) for file, name in files)
 
     shape = choose_shape(encoded(train), wanted)
     splits = decode(encoded(train), shape, wanted), decode(encoded(test), shape, wanted)
-    return Decoded(classes, *splits, len(train) + len(test))
+    return Decoded(classes + unseen, *splits, len(train) + len(test))
 
 
 def _annotated(files: list[Node], annotations: Node) -> Labelled:

@@ -53,7 +53,19 @@ def _load(dataset: str | None, subset: str | None, root: str | None) -> Any:
         return saved if isinstance(saved, dict) else {"train": saved}
     if (revision := folder / "refs" / "main").exists():
         folder = folder / "snapshots" / revision.read_text().strip()
+    elif prepared := sorted({file.parent for file in folder.rglob("*.arrow")}):
+        return datasets.load_dataset(str(_only_version(prepared, folder, subset)))
     return datasets.load_dataset(str(folder), subset)
+
+
+def _only_version(prepared: list[Path], folder: Path, subset: str | None) -> Path:
+    """The library's cache keeps every subset and revision side by side, and loading them all would mix their splits."""
+    versions = [one for one in prepared if (one / "dataset_info.json").exists()] or [folder]
+    chosen = [one for one in versions if subset is None or subset in one.parts]
+    if len(chosen) != 1:
+        listed = ", ".join(str(one.relative_to(folder)) for one in versions)
+        raise ValueError(f"it holds {listed}; choose one with data.subset, or set data.root to it")
+    return chosen[0]
 
 
 def _cells(split: Any, column: str) -> Iterator[Any]:

@@ -28,10 +28,10 @@ log = logging.getLogger(__name__)
 
 def choose_shape(training: Iterable[Encoded], wanted: Wanted) -> tuple[int, int, int]:
     """The published shape, else the commonest size, in colour unless all images are grey. `resize` sets the size."""
+    sizes: Counter[tuple[int, int]] = Counter()
     if wanted.shape:
         height, width, channels = wanted.shape
     else:
-        sizes: Counter[tuple[int, int]] = Counter()
         channels = 1
         for content, _, origin in training:
             with _opened(content, origin) as image:
@@ -39,6 +39,8 @@ def choose_shape(training: Iterable[Encoded], wanted: Wanted) -> tuple[int, int,
                 sizes[image.size if turned else (image.height, image.width)] += 1
                 channels = max(channels, count_channels(image))
         height, width = max(sizes, key=sizes.__getitem__, default=(1, 1))
+    if len(sizes) < 2 and limits.stays_small(height, width, wanted.resize):
+        return height, width, channels
     return wanted.resize or height, wanted.resize or width, channels
 
 
@@ -63,7 +65,7 @@ def decode(files: Iterable[Encoded], shape: tuple[int, int, int], wanted: Wanted
             yield pixels, label, origin
 
     yield from in_chunks(examples())
-    if odd_sizes and not wanted.resize:
+    if odd_sizes and (height, width) != (wanted.resize, wanted.resize):
         log.warning(
             "Resized %d image(s) of other sizes to %d×%d, such as %s; data.resize chooses the size",
             *(len(odd_sizes), height, width, odd_sizes[0]),

@@ -15,6 +15,7 @@ from fedalign.errors import InputError
 IMAGE_COLUMNS = ("img", "image")
 LABEL_COLUMNS = ("fine_label", "label", "labels")
 ROWS_AT_ONCE = 256
+_IDS = re.compile(r"((client|user|writer|hsf|image)_)?id|client|__.*")
 # Columns that hold one name or whole number a row, by which examples may be divided.
 _PLAIN_TYPES = re.compile(r"(dictionary<values=)?(u?int\d+|bool|(large_)?string(_view)?)(, .*)?")
 
@@ -45,7 +46,7 @@ def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], want
     """The first of `tests` that has labels is the test split. With none, the data set has no test split."""
     from fedalign.data.readers.pictures import Encoded, choose_shape, decode
 
-    test = _test_split(tests, _label_column(train[0], wanted))
+    test = _test_split(tests, _label_column(train[0], wanted), wanted.num_classes is not None)
     labels = {shard: _labels(shard, _label_column(shard, wanted)) for shard in train + test}
     classes, labels_of = _numbering(labels, train, wanted)
 
@@ -75,7 +76,7 @@ def _column(shards: list[Shard], name: str) -> list[Any]:
     return [cell for shard in shards for cell in cells(shard)]
 
 
-def _test_split(tests: list[Callable[[], list[Shard]]], column: str) -> list[Shard]:
+def _test_split(tests: list[Callable[[], list[Shard]]], column: str, is_published: bool) -> list[Shard]:
     """The Hub withholds a split's labels as −1, as nulls, or by leaving the column out."""
 
     def is_labelled(shard: Shard) -> bool:
@@ -87,7 +88,9 @@ def _test_split(tests: list[Callable[[], list[Shard]]], column: str) -> list[Sha
             if place:
                 warnings.warn(f"{tests[0]()[0]} has no labels, so {shards[0]} stands in for it", stacklevel=1)
             return shards
-    return tests[0]() if tests else []
+    if tests and is_published:
+        return tests[0]()
+    return []
 
 
 def _numbering(
@@ -106,6 +109,8 @@ def _numbering(
     known, labels_of = list(names), {}
     for shard, found in labels.items():
         own = (listed_in(shard) or listed) if not all(isinstance(label, str) for label in found) else []
+        if wanted.num_classes is None:
+            known += sorted({label for label in found if isinstance(label, str)} - set(known))
         places: dict[Any, int] = {name: place for place, name in enumerate(known)}
         places |= match_classes(own, set(found), known, shard) if own else {}
         labels_of[shard] = {label: renumbered[at] if at < len(names) else at for label, at in places.items()}
@@ -127,8 +132,10 @@ def _image_column(shard: Shard, wanted: Wanted) -> str:
 
 def _label_column(shard: Shard, wanted: Wanted) -> str:
     declared = [name for name, feature in shard.features.items() if "names" in feature and name in shard.schema.names]
-    plain = [name for name in shard.plain_columns if not re.fullmatch(r"(.*_)?id|client|__.*", name)]
-    return _choose(shard, "label", wanted.label_column, LABEL_COLUMNS, declared or plain)
+    # Any other column could be the label, so one is guessed only if it has no rival.
+    rivals = [one.name for one in shard.schema if "binary" not in str(one.type) and not _IDS.fullmatch(one.name)]
+    only = rivals if set(rivals) <= set(shard.plain_columns) else []
+    return _choose(shard, "label", wanted.label_column, LABEL_COLUMNS, declared or only)
 
 
 def _choose(shard: Shard, kind: str, named: str | None, usual: Sequence[str], others: Sequence[str]) -> str:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.fusion.matching.orders import better_order, unchanged
+from fedalign.fusion.matching.weights import WeightMatcher
 from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State
-from fedalign.neurons import Neurons, Permutations, Site, Watch
+from fedalign.neurons import Neurons, Permutations, Site, Watch, permute
 from fedalign.neurons.watching import in_mode
 
 
@@ -41,8 +42,11 @@ class _Correlation:
 def match_activations(
     model: nn.Module, neurons: Neurons, reference: State, other: State, batches: Batches
 ) -> Permutations:
-    """One assignment for each group. A group seen at several places, as a residual stream is, sums their matrices."""
-    sites = {group.name: group.post or group.affine for group in neurons.free}
+    """One assignment for each group. A group seen at several places, as a residual stream is, sums their matrices.
+
+    Attention heads, and units whose values cannot be seen, are then matched on their weights.
+    """
+    sites = {group.name: () if group.kind == "heads" else group.post or group.affine for group in neurons.free}
     correlations = {site: _Correlation() for places in sites.values() for site in places}
     held: dict[Site, Tensor] = {}
 
@@ -64,4 +68,7 @@ def match_activations(
         matrices = [correlations[site].matrix() for site in sites[group.name]]
         if matrices and (order := better_order(group, torch.stack(matrices).sum(dim=0))) is not None:
             permutations[group.name] = order
+    if unseen := tuple(group for group in neurons.free if not sites[group.name]):
+        matcher = WeightMatcher(Neurons(unseen, ()), reference)
+        permutations |= matcher.match(permute(other, neurons, permutations), seed=0).permutations
     return permutations

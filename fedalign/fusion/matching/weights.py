@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedalign.fusion.matching.heads import head_similarity
 from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
 from fedalign.fusion.states import State
 from fedalign.neurons import Axis, Neurons, Permutations, UnitGroup, permute
@@ -28,12 +29,14 @@ class WeightMatcher:
 
     def __init__(self, neurons: Neurons, reference: State) -> None:
         self._neurons = neurons
-        self._axes = {group.name: [axis for axis in group.axes if not axis.is_statistic] for group in neurons.free}
-        # For each scored tensor, the group on each of its axes that can move.
+        # Attention's weights depend on the basis inside each head, so only the heads themselves are scored on them.
+        self._attention = {axis.tensor for group in neurons.groups if group.kind == "heads" for axis in group.axes}
+        self._axes = {group.name: self._scored_axes(group) for group in neurons.free}
+        # For each tensor that matters, the group on each of its axes that can move.
         self._movers: dict[str, list[tuple[str, int]]] = {}
-        for name, axes in self._axes.items():
-            for axis in axes:
-                self._movers.setdefault(axis.tensor, []).append((name, axis.dim))
+        for group in neurons.free:
+            for axis in (axis for axis in group.axes if not axis.is_statistic):
+                self._movers.setdefault(axis.tensor, []).append((group.name, axis.dim))
         self._reference = {name: reference[name].detach().float() for name in self._movers}
         self._rows = {axis: axis.read(self._reference[axis.tensor]) for axes in self._axes.values() for axis in axes}
 
@@ -48,7 +51,8 @@ class WeightMatcher:
         if all(map(torch.equal, present.permutations.values(), layered.permutations.values())):
             return present
         layered = self.descend(layered, seed)
-        nearer = self._distance(layered.state, self._movers) < self._distance(present.state, self._movers)
+        scored = [name for name in self._movers if name not in self._attention]
+        nearer = self._distance(layered.state, scored) < self._distance(present.state, scored)
         return layered if nearer else present
 
     def start(self, other: State) -> Match:
@@ -68,7 +72,7 @@ class WeightMatcher:
                 if group.name in stale:
                     stale.remove(group.name)
                     if self._improve(match, group, self._axes[group.name]):
-                        stale.update(*map(self._across, self._axes[group.name]))
+                        stale.update(*(self._across(axis) for axis in group.axes if not axis.is_statistic))
                         improved = True
             if not improved:
                 break
@@ -83,12 +87,18 @@ class WeightMatcher:
         match.sweeps = 1
         return match
 
+    def _scored_axes(self, group: UnitGroup) -> list[Axis]:
+        axes = [axis for axis in group.axes if not axis.is_statistic]
+        return [axis for axis in axes if axis.tensor not in self._attention] or axes
+
     def _across(self, axis: Axis) -> set[str]:
         """The groups on the tensor's other axes."""
         return {name for name, dim in self._movers[axis.tensor] if dim != axis.dim}
 
     def _improve(self, match: Match, group: UnitGroup, axes: list[Axis]) -> bool:
         similarity = torch.zeros(group.size, group.size, dtype=torch.float64)
+        if group.kind == "heads":
+            similarity, axes = head_similarity(group, self._reference, match.state), []
         for axis in axes:
             similarity += (self._rows[axis] @ axis.read(match.state[axis.tensor]).T).cpu()
         order = better_order(group, similarity)

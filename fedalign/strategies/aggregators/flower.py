@@ -67,6 +67,12 @@ class FlowerAggregator(StoringAggregator):
         entries = _entries_by_client(tasks)
         first = next(iter(entries.values()), {})
         if all(own == first for own in entries.values()):
+            if set(current.cohort) - entries.keys():
+                warnings.warn(
+                    f"{type(self.strategy).__name__}'s own sampling, such as fraction_train, does nothing: "
+                    "fedalign samples the clients, by strategy.fraction",
+                    stacklevel=1,
+                )
             return first
         if left_out := set(current.cohort) - entries.keys():
             raise RunError(

@@ -1,0 +1,41 @@
+"""A run that is carried on later: after its state was deleted, by a newer release, or in another place."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import fedalign
+from fedalign.errors import RunError
+from fedalign.runs.resuming import load_moved
+from tests import toys
+
+
+def test_an_extension_that_cannot_start_leaves_the_run_as_it_was(tmp_path):
+    settings = {"strategy.name": "scaffold", "engine.state_mb": 0}
+    toys.run(tmp_path, settings)
+    shutil.rmtree(tmp_path / "state")
+    before = {file.name: file.read_bytes() for file in tmp_path.glob("[a-z]*")}
+    with pytest.raises(RunError, match="is missing"):
+        toys.run(tmp_path, settings, {"rounds": 5}, resume=True)
+    assert {file.name: file.read_bytes() for file in tmp_path.glob("[a-z]*")} == before
+
+
+def test_the_default_that_an_old_run_saved_does_not_stop_it_at_an_empty_round(tmp_path):
+    with pytest.raises(RunError, match="min_replies"):
+        toys.run(tmp_path, {"strategy.dropout": 0.9, "strategy.min_replies": 1, "rounds": 6})
+    with pytest.raises(RunError, match="min_replies"):
+        fedalign.run(tmp_path, resume=True)
+    summary = json.loads((tmp_path / "summary.json").read_bytes())
+    (tmp_path / "summary.json").write_text(json.dumps({key: summary[key] for key in summary.keys() - {"plugins"}}))
+    assert fedalign.run(tmp_path, resume=True).summary["status"] == "completed"
+
+
+def test_a_runs_config_finds_the_data_that_moved_with_it(tmp_path):
+    (tmp_path / "old").mkdir()
+    images, labels = np.zeros((8, 4, 4), np.uint8), np.arange(8) % 2
+    np.savez(tmp_path / "old/d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    toys.run(tmp_path / "old/run", {"data.name": "npz", "data.root": str(tmp_path / "old/d.npz"), "rounds": 1})
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert load_moved(tmp_path / "new/run").data.root == str(tmp_path / "new/d.npz")

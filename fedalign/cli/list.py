@@ -14,7 +14,7 @@ def command() -> None:
     choices = {
         "data.name": data.DATA_SETS,
         "partition.name": data.PARTITIONS,
-        "model.name": (*training.MODELS, *training.HUBS),
+        "model.name": (*training.BUILT_IN_MODELS, *training.HUBS),
         "strategy.name": training.STRATEGIES,
         "strategy.correction": training.CORRECTIONS,
         "strategy.aggregator": training.AGGREGATORS,

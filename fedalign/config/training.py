@@ -6,7 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
 
-MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11", "vit", "gpt", "lstm")
+MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11")
+SEQUENCE_MODELS = ("vit", "gpt", "lstm")
+BUILT_IN_MODELS = (*MODELS, *SEQUENCE_MODELS)
 HUBS = ("timm", "huggingface")
 NORMS = ("none", "batch", "group", "layer")
 ACTIVATIONS = ("relu", "leaky-relu", "tanh", "identity", "crelu")
@@ -22,7 +24,7 @@ Patterns = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class ModelSettings(Section):
-    name: Annotated[str, OneOf((*MODELS, *HUBS), importable=True)] = "cnn"
+    name: Annotated[str, OneOf((*BUILT_IN_MODELS, *HUBS), importable=True)] = "cnn"
     """The architecture. A factory is called with whichever of `num_classes` and `input_shape` it accepts, and for
     text of `vocabulary` and `pad_token`."""
     pretrained: str | None = None

@@ -7,7 +7,7 @@ from fedalign.config.data import TEXTS
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RANKINGS, RESETS, SnrSettings, UnitResetSettings
 from fedalign.config.schema import Config
-from fedalign.config.training import HUBS, MODELS, STRATEGIES
+from fedalign.config.training import BUILT_IN_MODELS, HUBS, MODELS, SEQUENCE_MODELS, STRATEGIES
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,15 @@ def _data(config: Config) -> Iterator[Use]:
 
 def _model(config: Config) -> Iterator[Use]:
     name = config.model.name
-    yield _use("model", "width dropout", "name", name in MODELS)
-    yield _use("model", "norm", "name", name in MODELS and name not in ("vit", "gpt", "lstm"))
-    yield _use("model", "activation", "name", name in MODELS and name != "lstm")
-    yield _use("model", "depth", "name", name in ("mlp", "resnet20", "resnet18", "vit", "gpt", "lstm"))
+    yield _use("model", "width dropout", "name", name in BUILT_IN_MODELS)
+    yield _use("model", "norm", "name", name in MODELS)
+    yield _use("model", "activation", "name", name in BUILT_IN_MODELS and name != "lstm")
+    yield _use("model", "depth", "name", name in ("mlp", "resnet20", "resnet18", *SEQUENCE_MODELS))
     yield _use("model", "heads mlp_ratio", "name", name in ("vit", "gpt"))
     yield _use("model", "patch", "name", name == "vit")
     yield _use("model", "pretrained", "name", name in HUBS)
     yield _spare("model", "lora_alpha lora_layers", "lora_rank", config.model.lora_rank is not None)
-    yield _use("model", "args", "name", name not in MODELS)
+    yield _use("model", "args", "name", name not in BUILT_IN_MODELS)
 
 
 def _strategy(config: Config) -> Iterator[Use]:

@@ -5,6 +5,7 @@ carries the index of the unit behind every entry, and attention reads from those
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def follow_pieces(call: Call) -> None:
     if call.name in _KEEPS and call.output.shape == pieces.units.shape:
         call.ledger.pieces[id(call.output)] = pieces
     elif call.name in (*_MOVES, "view") and call.args and len(call.operands) == 1 and not call.is_in_place:
-        move = Tensor.reshape if call.name == "view" else call.func
+        move: Any = Tensor.reshape if call.name == "view" else call.func
         results = move(pieces.units, *call.args[1:], **call.kwargs)
         for output, units in zip(call.outputs, [results] if isinstance(results, Tensor) else results, strict=True):
             call.ledger.pieces[id(output)] = Pieces(pieces.draft, units)

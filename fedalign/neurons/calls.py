@@ -17,27 +17,22 @@ class NotUnderstoodError(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    func: Callable[..., Any]
+    function: str
     index: int
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     input_shape: tuple[int, ...]
     """Of the first tensor, before the call, which may have changed it in place."""
-    outputs: Sequence[Tensor]
+    output: Tensor
     ledger: Ledger
     layouts: dict[int, Layout]
-
-    @property
-    def function(self) -> str:
-        return self.func.__name__
+    outputs: Sequence[Tensor] = ()
+    """`output` and any that follow it."""
+    func: Callable[..., Any] | None = None
 
     @property
     def is_in_place(self) -> bool:
         return self.function.endswith("_") and not self.function.endswith("__")
-
-    @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
 
     @property
     def operands(self) -> list[Tensor]:

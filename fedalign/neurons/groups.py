@@ -1,6 +1,6 @@
 """The description of a model's neurons: which tensor axes move together, and where their values can be seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -33,7 +33,7 @@ class Axis:
     """Above 1 for a grouped convolution's input axis, where each share of the filters reads its own units."""
     part: Part | None = None
     """For attention heads: which of their projections this is. None for the output's."""
-    gain: str | None = None
+    gain: str | None = field(default=None, compare=False)
     """For a reader or a shift: the tensor that scaled the units last, as a normalisation's gain does."""
 
     @property

@@ -21,13 +21,13 @@ class Draft:
     held: str | None = None
     parent: "Draft | None" = None
     is_output: bool = False
-    kind: Kind = "units"
-    is_divided: bool = False
-    """Its units were cut into attention heads, whose group stands in for it."""
     axes: list[Axis] = field(default_factory=list)
     sites: list[tuple[Stage, Site]] = field(default_factory=list)
     limits: list[tuple[int, bool]] = field(default_factory=list)
     """Each constraint's number of blocks, and whether whole blocks may move."""
+    kind: Kind = "units"
+    is_divided: bool = False
+    """Its units were cut into attention heads, whose group stands in for it."""
 
     @property
     def root(self) -> "Draft":
@@ -147,7 +147,7 @@ class Ledger:
                 axis = replace(axis, gain=gain) if role in ("outgoing", "shift") else axis
                 draft.axes += [replace(axis, tensor=name) for name in self._names[id(tensor)]]
 
-    def finish(self, unused: tuple[str, ...], weights: Iterable[str]) -> Neurons:
+    def finish(self, unused: tuple[str, ...], weights: Iterable[str] = ()) -> Neurons:
         """`weights` names the matrices and kernels that the pass read."""
         members: dict[Draft, list[Draft]] = {}
         for draft in self._drafts:

@@ -121,7 +121,7 @@ class _Follower(TorchFunctionMode):
         self.seen.update((id(tensor), tensor) for tensor in (*operands, *outputs))
         if from_inputs:
             self._from_inputs.update(map(id, outputs))
-        call = Call(func, index, args, kwargs, input_shape, outputs, self.ledger, self.layouts)
+        call = Call(function, index, args, kwargs, input_shape, outputs[0], self.ledger, self.layouts, outputs, func)
         try:
             layout = _apply_rules(call)
         except NotUnderstoodError:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fedalign.backbone import Backbone
 from fedalign.config import Config
-from fedalign.config.training import MODELS
+from fedalign.config.training import BUILT_IN_MODELS
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.extras import require
@@ -24,7 +24,7 @@ _COPIES_PER_WORKER, _SERVER_COPIES = 8, 10
 
 def check_size(experiment: Experiment) -> None:
     """Estimate the memory from a built-in model's shapes, without making its weights."""
-    if experiment.config.model.name in MODELS and not experiment.config.model.lora_rank:
+    if experiment.config.model.name in BUILT_IN_MODELS and not experiment.config.model.lora_rank:
         with torch.device("meta"):
             _check_memory(experiment, experiment.make_model())
 

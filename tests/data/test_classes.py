@@ -7,7 +7,6 @@ import pyarrow.parquet
 import pytest
 from torchvision.datasets import ImageFolder
 
-from fedalign.errors import InputError
 from tests.data import layouts
 from tests.data.layouts import contents, examples, load, npz, png
 
@@ -65,8 +64,9 @@ def test_names_that_match_none_keep_their_numbers_with_a_warning(tmp_path):
 def test_validation_stands_in_for_an_unlabelled_test_split(tmp_path, withheld):
     shard(tmp_path / "train.parquet", [0, 1, 2], NAMES)
     shard(tmp_path / "test.parquet", withheld, NAMES)
-    with pytest.raises(InputError, match=r"test\.parquet.*label"):
-        load("folder", tmp_path)
+    with pytest.warns(UserWarning) as warned:
+        assert load("folder", tmp_path).holds_out_test
+    assert "no test split" in str(warned[0].message)
     for labels, expected in ([2, 1], ["cod", "bee"]), ([0], ["ant"]):
         shard(tmp_path / "validation.parquet", labels, NAMES)
         with pytest.warns(UserWarning, match=r"has no labels, so .*validation\.parquet stands in"):

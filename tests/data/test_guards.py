@@ -98,8 +98,8 @@ def test_data_past_a_limit_is_refused(tmp_path, monkeypatch, limit, value, name,
 
 
 def test_a_huge_resize_is_refused_before_any_resizing():
-    settings = {"name": "fashion-mnist-sample", "root": ".", "resize": 1_024}
+    settings = {"name": "fashion-mnist-sample", "root": ".", "resize": 90}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="once decoded"):
-        patch.setattr(limits, "MAX_DISK_BYTES", 2**30)
+        patch.setattr(limits, "MAX_DISK_BYTES", 2**22)
         patch.setattr(Image.Image, "resize", lambda *_: pytest.fail("resized"))
         load(**settings)

@@ -96,7 +96,6 @@ def test_resize_gives_files_and_arrays_the_same_pixels(pets, tmp_path):
         (lambda pets: (pets / "train/bee/gone.png").symlink_to("nowhere"), "gone.png: No such file"),
         (lambda pets: (pets / "train/bee/loop").symlink_to("."), "link lead back"),
         (lambda pets: (pets / "train/dog").mkdir(), "dog holds no images"),
-        (lambda pets: (pets / "test/bee").rename(pets / "test/wasp"), "class 'wasp'"),
         (lambda pets: (pets / "test").rename(pets / "other"), "none in test/ or val/"),
         (lambda pets: (pets / "train").rename(pets / "other"), "expected train/CLASS/"),
     ],

@@ -47,6 +47,9 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
     assert_agree(toys.weights(result), expected, rough=case in ("bfloat16", "demanding", "adam-dropout"))
     line, released = toys.without_times(result.metrics)[-1], METRICS["last"][case]
     same = released.keys() if rounds_alike() else ["round", "clients", "lr", "bytes_down", "bytes_up"]
+    if case == "tied-pruned":
+        # Its frozen parameters do not travel: 136 bytes for each of 4 clients.
+        released = released | {key: released[key] - 4 * 136 for key in ("bytes_down", "bytes_up")}
     assert {key: without_additions(line[key], released[key]) for key in same} == {key: released[key] for key in same}
 
 

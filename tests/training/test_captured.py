@@ -10,7 +10,7 @@ import fedalign
 from fedalign.cli import main
 from fedalign.methods import LocalMethod, wasserstein
 from fedalign.training import lanes
-from tests import toys
+from tests import texts, toys
 from tests.methods.examples import paths
 from tests.processes import config_file
 from tests.toys import assert_same
@@ -29,6 +29,10 @@ CASES = {
     "published": CONVNET
     | {"local.name": ["logit-adjust", "centre", "ntd", "sam", "fedacg"], "strategy.name": "fedpfn"}
     | {"eval.ema": 0.5, "client.epochs": 1},
+    "gpt": texts.GPT
+    | {"data.name": "tests.texts:counting", "data.tokens": True, "model.dropout": 0.1}
+    | {"strategy.name": "fedpfn", "local.name": ["logit-adjust", "ntd"], "client.optimizer": "sgd"},
+    "lora": {"model.name": "vit", "model.depth": 1, "model.lora_rank": 2, "barrier.every": 3},
     "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
     "pruned": {"model.name": "tests.toys:Awkward", "client.regularizer": "l2", "client.independent_init": True}
@@ -37,7 +41,10 @@ CASES = {
 
 
 @pytest.fixture
-def simulated(monkeypatch):
+def simulated(monkeypatch, request):
+    if "lora" in request.node.name:
+        # Its annotations need the real CUDA classes.
+        pytest.importorskip("peft")
     monkeypatch.setattr(wasserstein, "_sorts_in_numpy", lambda values: False)
     with simulated_card.install(monkeypatch) as card:
         yield card

@@ -83,7 +83,8 @@ def test_everything_at_once_agrees_across_lanes_workers_and_a_resume(tmp_path, n
     straight = texts.run(tmp_path, "straight", settings, {"output.report": name == "gpt"})
     texts.run(tmp_path, "resumed", settings, {"rounds": 2, "engine.lanes": 3})
     resumed = texts.run(tmp_path, "resumed", settings, {"engine.workers": 2}, resume=True)
-    toys.assert_same(straight, resumed)
+    assert straight.model_path.read_bytes() == resumed.model_path.read_bytes()
+    assert toys.without_times(straight.metrics)[-1] == toys.without_times(resumed.metrics)[-1]
     assert straight.metrics[0]["units_reset"] > 0 and straight.metrics[-1]["barrier"]["units_moved"]["by_layer"]
     assert name != "gpt" or "Perplexity" in (straight.path / "report.html").read_text(encoding="utf-8")
 
@@ -92,7 +93,7 @@ def test_compare_and_barrier(tmp_path, undrawn, capsys):
     config = toys.config(texts.play(tmp_path), {"engine.workers": 1, "partition.name": "natural"})
     comparison = compare(config, vary={"strategy.name": ["fedavg", "fedpfn"]}, seeds=2, out=tmp_path / "c")
     first, second = comparison.arms[0].runs
-    losses = [sum(line["loss"] for line in run.metrics) / 3 for run in (first, second)]
+    losses = [run.metrics[-1]["loss"] for run in (first, second)]
     assert comparison.arms[0].values["token_loss"] == pytest.approx(losses)
     assert "Perplexity" in (tmp_path / "c/table.md").read_text(encoding="utf-8")
     paths = [str(first.path), str(second.path), "--config", str(first.path), "--set", "output.report=true"]

@@ -19,7 +19,7 @@ from fedalign.training import objective_of
 
 LEARNED_STEPS = 500
 _BATCH = 32
-_RATE, _ORDER_RATE = 0.01, 0.03
+_RATE, _ORDER_RATE = 0.02, 0.06
 _AROUND_THE_MIDPOINT = (0.4, 0.6)
 
 

@@ -13,6 +13,7 @@ import fedalign
 from fedalign.cli import main
 from fedalign.runs.record import load_run
 from tests.strategies.test_own_apps import ShufflingGrid
+from tests.texts import PLAY
 from tests.toys import ROOT
 
 SHORT = ["rounds=2", "data.train_size=200", "data.test_size=50", "model.width=8", "engine.workers=0"]
@@ -34,9 +35,9 @@ def page(tmp_path, monkeypatch):
     return read
 
 
-def succeed(arguments):
+def succeed(arguments, *more):
     with pytest.raises(SystemExit) as stop:
-        main([*arguments, *(word for setting in SHORT for word in ("--set", setting))])
+        main([*arguments, *(word for setting in (*SHORT, *more) for word in ("--set", setting))])
     assert stop.value.code == 0
 
 
@@ -65,6 +66,37 @@ def test_the_tutorial_ends_in_a_table(page, tmp_path):
     assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)[-1], {})
     assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
+
+
+def test_the_text_recipes(page, tmp_path):
+    (tmp_path / "play.txt").write_text(PLAY * 10)
+    *plays, own = page("text.md")
+    for command in plays:
+        succeed(command, "data.root=play.txt", "data.context=8")
+        assert load_run(command[-1]).metrics[-1]["perplexity"] > 1
+    succeed(own)
+    assert load_run(own[-1]).summary["status"] == "completed"
+
+
+@pytest.mark.filterwarnings("ignore:model.width does nothing")
+def test_the_pretrained_recipes(page):
+    pytest.importorskip("timm"), pytest.importorskip("peft")
+    tiny = [
+        "model.pretrained=test_resnet.r160_in1k",
+        "model.args.pretrained=false",
+        "data.resize=16",
+        "barrier.every=0",
+    ]
+    for command in page("pretrained.md"):
+        succeed(command, *tiny)
+    assert load_run("runs/lora").metrics[0]["bytes_up"] < load_run("runs/whole").metrics[0]["bytes_up"] / 10
+
+
+def test_the_transformer_recipe(page, capsys):
+    for command in (one for one in page("fusion.md") if "tna-vit" in one):
+        succeed(command, "data.name=fashion-mnist-sample", "model.patch=7", "barrier.every=0")
+    printed = capsys.readouterr()
+    assert "aligned" in printed.out and "only permuted" not in printed.err
 
 
 def test_the_flower_app_learns(page):

@@ -61,7 +61,8 @@ class Aligner:
             return self.apply(other, match_activations(self._model, self.neurons, reference, other, batches), 1)
         ends = [{name: tensor.to(self._inputs.device) for name, tensor in end.items()} for end in (reference, other)]
         if method in ("rotation", "learned"):
-            rotated = self._rotated(*ends, batches, seed, steps=(steps or LEARNED_STEPS) * (method == "learned"))
+            steps = (steps or LEARNED_STEPS) if method == "learned" else 0
+            rotated = self._rotated(ends[0], ends[1], batches, seed, steps=steps)
             return replace(rotated, state={name: rotated.state[name].to(one.device) for name, one in other.items()})
         search, usual = (straight_through, STE_STEPS) if method == "ste" else (anneal, ANNEAL_STEPS)
         midpoint = Midpoint(self._model, self.neurons, ends[0], ends[1], batches)

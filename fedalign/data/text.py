@@ -1,6 +1,7 @@
 """Plain text as windows for next-token prediction: Tiny Shakespeare by speaker, or a user's files."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def _by_file(root: Path) -> Mapping[str, str]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"data.root: cannot read {path} as UTF-8 text: {error}") from None
 

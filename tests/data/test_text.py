@@ -52,7 +52,7 @@ def test_every_character_but_the_first_is_a_target_once(tmp_path, content):
 
 def test_a_folder_has_a_client_for_each_file_and_no_window_spans_two(tmp_path):
     (tmp_path / "more").mkdir()
-    for name, text in {"b.txt": "é" * 31, "more/a.md": "x" * 61, ".DS_Store": "hidden"}.items():
+    for name, text in {"b.txt": "e\u0301" * 31, "more/a.md": "x" * 61, ".DS_Store": "hidden"}.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     clients = federation(own(tmp_path), name="natural")
     assert clients.client_names == ["b.txt", "more/a.md"]

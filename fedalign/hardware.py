@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -18,6 +18,7 @@ from fedalign.errors import InputError
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 NO_GPU_HINT = 'Under flwr run, clients get none without --federation-config "client-resources-num-gpus=1"'
 _SCORED_VALUES = 1 << 22
+_HAS_FP32_PRECISION = hasattr(torch.backends.cudnn, "conv")  # since PyTorch 2.9
 
 
 def core_count() -> int:
@@ -74,19 +75,27 @@ def true_float32() -> Iterator[None]:
     """Switch off TF32, which by default rounds a convolution's inputs to 10 bits on NVIDIA cards since Ampere."""
     backends: Any = torch.backends
     cudnn, matmul = backends.cudnn, backends.cuda.matmul
-    before = {kernels: kernels.fp32_precision for kernels in (cudnn.conv, cudnn.rnn, matmul)}
+    newer = (cudnn.conv, cudnn.rnn, matmul) if _HAS_FP32_PRECISION else ()
+    before = _allows_tf32("conv"), _allows_tf32("matmul"), [kernels.fp32_precision for kernels in newer]
 
-    def choose(precisions: dict[Any, str]) -> None:
-        # PyTorch has an older and a newer switch, and refuses to read them while they disagree.
-        cudnn.allow_tf32, matmul.allow_tf32 = precisions[cudnn.conv] == "tf32", precisions[matmul] == "tf32"
-        for kernels, precision in precisions.items():
+    def choose(convolutions: bool, products: bool, precisions: list[str]) -> None:
+        # PyTorch refuses to read its older and its newer switches while they disagree.
+        cudnn.allow_tf32, matmul.allow_tf32 = convolutions, products
+        for kernels, precision in zip(newer, precisions, strict=True):
             kernels.fp32_precision = precision
 
     try:
-        choose(dict.fromkeys(before, "ieee"))
+        choose(False, False, ["ieee"] * len(newer))
         yield
     finally:
-        choose(before)
+        choose(*before)
+
+
+def _allows_tf32(kernels: Literal["conv", "matmul"]) -> bool:
+    backends: Any = torch.backends
+    if _HAS_FP32_PRECISION:
+        return (backends.cudnn.conv if kernels == "conv" else backends.cuda.matmul).fp32_precision == "tf32"
+    return (backends.cudnn if kernels == "conv" else backends.cuda.matmul).allow_tf32
 
 
 def prepare_process(device: torch.device, *, deterministic: bool = True) -> None:
@@ -111,9 +120,9 @@ def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> in
 
 def convolution_precision(device: torch.device, precision: str) -> str:
     """What training's convolutions really compute in on `device`, when `engine.precision` is `precision`."""
-    cudnn: Any = torch.backends.cudnn
-    has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported() and cudnn.conv.fp32_precision == "tf32"
-    return "tf32" if has_tf32 and precision == "float32" else precision
+    # The cards that have TF32 are those with bfloat16 in hardware.
+    has_tf32 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "tf32" if has_tf32 and _allows_tf32("conv") and precision == "float32" else precision
 
 
 def describe(device: torch.device) -> dict[str, Any]:

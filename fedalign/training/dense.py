@@ -7,7 +7,11 @@ call, in its order, so the gradients are the same bytes. `Step` uses it only whe
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.nn.modules.module import _has_any_global_hook
+
+_GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 
 
 class DenseBackprop:
@@ -20,7 +24,7 @@ class DenseBackprop:
         """For a built-in model only: a user's may have hooks, or frozen or tied weights."""
         kinds = [type(layer) for layer in model.children()]
         is_plain = kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
-        return is_plain and not _has_any_global_hook()
+        return is_plain and not any(_GLOBAL_HOOKS)
 
     def __call__(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Set each weight's `grad` for the mean cross-entropy. Returns the logits and each ReLU's output.

@@ -1,8 +1,10 @@
+import io
 import sys
 
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from fedalign.errors import InputError
@@ -22,7 +24,9 @@ def folder(root, files, suffix):
 
 
 def tiff(pixels, **options):
-    return imagecodecs.tiff_encode(np.ascontiguousarray(pixels.squeeze()), **options)
+    content = io.BytesIO()
+    tifffile.imwrite(content, pixels.squeeze(), **options)
+    return content.getvalue()
 
 
 @pytest.mark.parametrize(

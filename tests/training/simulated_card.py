@@ -113,6 +113,12 @@ def install(monkeypatch):
         return SimpleNamespace(device=CARD, device_index=0, wait_stream=lambda other: None, synchronize=lambda: None)
 
     class Graph:
+        def __init__(self):
+            self._registered = []
+
+        def register_generator_state(self, generator):
+            self._registered.append(generator)
+
         def capture_begin(self, pool):
             self._graph, self._generator = RecordedGraph(), card.generator
             self._states = [(generator, generator.get_state()) for generator in card.generators]
@@ -122,6 +128,9 @@ def install(monkeypatch):
             self._graph.__exit__(None, None, None)
             self._graph.undo()
             for generator, state in self._states:
+                # A graph finds the default generator itself, and the others only since PyTorch 2.14.
+                is_known = torch.__version__ >= "2.14" or generator in (self._generator, *self._registered)
+                assert is_known or torch.equal(generator.get_state(), state)
                 generator.set_state(state)
             card.captures += 1
 
@@ -137,7 +146,7 @@ def install(monkeypatch):
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "get_device_name": lambda device: "Simulated",
-        "is_tf32_supported": lambda: True,
+        "is_bf16_supported": lambda including_emulation=True: True,
         "Stream": new_stream,
         "current_stream": new_stream,
         "set_stream": lambda stream: None,

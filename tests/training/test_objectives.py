@@ -40,13 +40,17 @@ def test_a_models_own_objective_trains_scores_matches_and_diagnoses(tmp_path):
 
 
 def test_scoring_switches_tf32_off_and_back_on():
+    def switches():
+        cudnn = torch.backends.cudnn
+        return {cudnn.allow_tf32, cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32}
+
     class Noting(nn.Linear):
         def forward(self, inputs):
-            seen.append((torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32))
+            seen.append(switches())
             return super().forward(inputs)
 
     seen = []
     score = fusion.score(Noting(2, 2), [(torch.zeros(1, 2), torch.tensor([0]))])
     assert score.examples == 1
-    assert seen == [("ieee", False)]
-    assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", True)
+    assert seen == [{False}]
+    assert switches() == {True}

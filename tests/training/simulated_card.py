@@ -151,6 +151,7 @@ def install(monkeypatch):
         "current_stream": new_stream,
         "set_stream": lambda stream: None,
         "CUDAGraph": Graph,
+        "is_current_stream_capturing": lambda: False,
         "graph_pool_handle": lambda: (0, 1),
         "default_generators": [default],
         "get_rng_state": lambda device: card.generator.get_state(),

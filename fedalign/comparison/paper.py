@@ -7,7 +7,7 @@ from fedalign.comparison.results import Comparison
 from fedalign.report.text import MISSING, Table
 
 _FIGURES = {
-    "accuracy": ("Test accuracy", "Accuracy"),
+    "accuracy": ("{split} accuracy", "Accuracy"),
     "by_client_mean": ("The clients' mean accuracy on their own test examples", "Mean client"),
     "by_client_worst": ("The worst client's accuracy on its own test examples", "Worst client"),
 }
@@ -17,14 +17,24 @@ def paper_tables(comparison: Comparison) -> list[Table]:
     """With several settings, a table for each figure. With one, the figures are the columns of a single table."""
     names = [name for name in _FIGURES if any(name in arm.values for arm in comparison.arms)]
     groups = list(comparison.groups())
+    split = " or ".join("training" if one else "test" for one in _scores_training_set(comparison)).capitalize()
     if len(groups) == 1:
-        subject = "Test accuracy" + ", overall and on each client's own examples" * (len(names) > 1)
+        subject = f"{split} accuracy" + ", overall and on each client's own examples" * (len(names) > 1)
         columns = {_FIGURES[name][1]: (groups[0], name) for name in names}
         return [_table(comparison, subject, "", columns)] if names else []
     return [
-        _table(comparison, _FIGURES[name][0], name.removeprefix("accuracy"), {one: (one, name) for one in groups})
+        _table(
+            comparison,
+            _FIGURES[name][0].format(split=split),
+            name.removeprefix("accuracy"),
+            {one: (one, name) for one in groups},
+        )
         for name in names
     ]
+
+
+def _scores_training_set(comparison: Comparison) -> list[bool]:
+    return sorted({run.config.scores_training_set for arm in comparison.arms for run in arm.runs})
 
 
 def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> Table:
@@ -45,7 +55,8 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
     caption += f", as mean ± standard deviation over {seeds} seeds." if seeds > 1 else ", on one seed."
     caption += " The highest mean of each column is in bold, whether or not its lead is clear." * bool(bold)
     if tuned := sorted({key for arm in comparison.arms if arm.tuning.chosen for key in arm.tuning.chosen.values}):
-        caption += f" Tuned on a validation split: {', '.join(tuned)}."
+        where = "other seeds" if any(_scores_training_set(comparison)) else "a validation split"
+        caption += f" Tuned on {where}: {', '.join(tuned)}."
     if any(name == "accuracy" for _, name in columns.values()):
         caption += accuracy_notes(comparison)
     if any(name.startswith("by_client") for _, name in columns.values()):

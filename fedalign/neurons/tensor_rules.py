@@ -176,7 +176,7 @@ _NAMES: dict[Rule, str] = {
     "normalize masked_fill",
     negation: "neg negative",
     shape_only: "new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like",
-    elementwise: "add radd sub rsub subtract mul rmul multiply div rdiv divide true_divide pow maximum minimum",
+    elementwise: "add radd sub rsub subtract mul rmul multiply div rdiv divide true_divide pow maximum minimum where",
     concatenation: "cat concat concatenate",
     pooling: " ".join(f"{pool}{dims}d" for pool in _POOLS for dims in (1, 2, 3)),
     resizing: "interpolate",

@@ -9,6 +9,7 @@ from fedalign.comparison import compare, load_comparison
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import claim
 from fedalign.comparison.page import build_page
+from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.tables import make_tables
 from fedalign.comparison.terminal import print_comparison
 from fedalign.errors import InputError, RunError
@@ -104,7 +105,11 @@ def test_a_bound_that_rounds_to_zero_keeps_its_sign(scripted):
 
 @pytest.mark.parametrize(("stream", "split"), [("permuted", "test"), ("random-label", "training set")])
 def test_random_label_accuracy_is_not_called_test_accuracy(scripted, stream, split):
-    comparison = scripted(lambda config: tasks([0.5] * 4), overrides={"stream": stream}, seeds=1)
+    options = {"seeds": 1, "tune": {"client.lr": [0.01, 0.1]}}
+    comparison = scripted(lambda config: tasks([0.5] * 4, validation_accuracy=0.5), TINY, {"stream": stream}, **options)
+    [paper] = paper_tables(comparison)
+    assert paper.title == f"{split.split()[0].capitalize()} accuracy"
+    assert ("Tuned on a validation split" in paper.caption) == (split == "test")
     assert build_page(comparison)[1]["accuracy"].title == f"Accuracy: {split}"
     assert ("training set" in make_tables(comparison)[0].caption) == (stream == "random-label")
 

@@ -71,6 +71,13 @@ def arithmetic():
     return hashlib.sha256(weights + f"{cpu} {torch.__version__}".encode()).hexdigest()[:16]
 
 
+def dropout_draws():
+    """The units that a seeded dropout keeps. Releases of PyTorch draw them differently."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return torch.nn.functional.dropout(torch.ones(16)).nonzero().flatten().tolist()
+
+
 def arguments(function):
     return [name for name in inspect.signature(function).parameters if name != "self"]
 
@@ -115,7 +122,8 @@ def record(folder):
         tensors = {f"{case}|{name}": one for case, run in runs.items() for name, one in toys.weights(run).items()}
         save_file(tensors, folder / "models.safetensors")
     lines = {case: toys.without_times(run.metrics)[-1] for case, run in runs.items()}
-    (folder / "metrics.json").write_text(json.dumps({"arithmetic": arithmetic(), "last": lines}) + "\n")
+    metrics = {"arithmetic": arithmetic(), "dropout": dropout_draws(), "last": lines}
+    (folder / "metrics.json").write_text(json.dumps(metrics) + "\n")
     names = ",\n".join(f"{json.dumps(module)}: {json.dumps(found)}" for module, found in public_names().items())
     (folder / "names.json").write_text(f"{{\n{names}\n}}\n")
     for name, settings in FOLDERS.items():

@@ -29,6 +29,12 @@ def assert_agree(found, expected, rough=False):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
+def skip_if_dropout_differs(settings):
+    has_dropout = "model.dropout" in settings or settings.get("model.name") == cases.CONVNET["model.name"]
+    if has_dropout and cases.dropout_draws() != METRICS["dropout"]:
+        pytest.skip("this PyTorch drops other units than the recording one did")
+
+
 def without_additions(found, released):
     """`found` without the keys, at any depth, that the release did not write."""
     if isinstance(found, dict) and isinstance(released, dict):
@@ -41,6 +47,7 @@ def without_additions(found, released):
 @pytest.mark.filterwarnings("ignore:diagnostics leave out")
 @pytest.mark.parametrize("case", cases.CASES)
 def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
+    skip_if_dropout_differs(cases.CASES[case])
     result, saved = toys.run(tmp_path, cases.CASES[case]), load_file(RELEASE / "models.safetensors")
     expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{case}|")}
     # Adam and its kin magnify rounding wherever a gradient is zero but for noise.
@@ -59,6 +66,7 @@ def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     old = fedalign.load_run(shutil.copytree(RELEASE / name, tmp_path / "old"))
     extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True)
     assert extended.metrics[:2] == old.metrics
+    skip_if_dropout_differs(cases.FOLDERS[name])
     fresh = toys.run(tmp_path / "fresh", cases.FOLDERS[name], {"rounds": 4})
     assert_agree(toys.weights(extended), toys.weights(fresh), rough=name == "scaffold")
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from fedalign._kernels import choose_kernels
 from fedalign.cgroups import cpu_limit, memory_limit
 from fedalign.config import Config
 from fedalign.config.data import MAX_CLIENTS
@@ -106,11 +107,7 @@ def prepare_process(device: torch.device, *, deterministic: bool = True) -> None
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     if device.type == "cuda":
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
-        # The fused attention kernels add up their gradients in no fixed order.
-        cuda = torch.backends.cuda
-        for enable in (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp):
-            enable(not deterministic)
+        choose_kernels(deterministic=deterministic)
 
 
 def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> int:

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedalign import messages
 from fedalign.clients import scoring
 from fedalign.clients.workbench import Workbench
+from fedalign.data.batching import send
 from fedalign.experiment import trainable
 from fedalign.messages import State, decode, encode, slot_record
 from fedalign.methods import ServerContext
 from fedalign.seeding import numpy_rng
 from fedalign.training.lane import MethodTask, Task, Trained
+from fedalign.training.tally import _means_of
 
 Pack = Callable[[State], ArrayRecord]
 
@@ -39,7 +40,9 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
         return placed.get(id(record), {})
 
     tasks = [_task(bench, content, received) for content in contents]
-    return [_reply(bench, *pair, pack) for pair in zip(tasks, bench.lanes.train(tasks), strict=True)]
+    results = bench.lanes.train(tasks)
+    means = _means_of([trained.tally for trained in results]) if results else []
+    return [_reply(bench, *parts, pack) for parts in zip(tasks, results, means, strict=True)]
 
 
 def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict, str], State]) -> Task:
@@ -74,7 +77,7 @@ def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict,
 
     @cache
     def class_counts() -> Tensor:
-        return torch.from_numpy(federation.client_class_counts(client, task)).float().to(bench.device)
+        return send(federation.client_class_counts(client, task), bench.device).float()
 
     examples = federation.client_size(client, task)
     states = messages.CLIENT_STATE, messages.SERVER_STATE
@@ -100,11 +103,12 @@ def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict,
     )
 
 
-def _reply(bench: Workbench, task: Task, trained: Trained, pack: Pack) -> RecordDict:
-    loss, accuracy = trained.tally.means()
+def _reply(bench: Workbench, task: Task, trained: Trained, means: tuple[float, float], pack: Pack) -> RecordDict:
+    loss, accuracy = means
     metrics = MetricRecord({messages.EXAMPLES: task.examples, "train_loss": loss, "online_accuracy": accuracy})
     reply = RecordDict({messages.ARRAYS: pack(trained.weights), messages.METRICS: metrics})
-    reply[messages.HARDWARE] = ConfigRecord({"json": json.dumps(bench.describe())})
+    steps = {"steps": task.steps, "eager-steps": trained.eager_steps} if bench.device.type == "cuda" else {}
+    reply[messages.HARDWARE] = ConfigRecord({"json": json.dumps(bench.describe()), **steps})
     if trained.activations:
         reply[messages.ACTIVATIONS] = pack(trained.activations)
     for slot, outputs in zip(bench.methods(task.config), trained.outputs, strict=True):

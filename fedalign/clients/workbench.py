@@ -10,6 +10,7 @@ from flwr.app import Context, Message
 from torch import nn
 
 from fedalign import hardware
+from fedalign._foreach import copy_all
 from fedalign.data.batching import Batch, Passes
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
@@ -41,7 +42,9 @@ class Workbench:
         self.channels_last = self._try_channels_last()
         self.backbone = experiment.backbone(self.model)
         inputs = experiment.example_inputs(self.device)
-        self.lanes = Lanes(self._new_step, inputs, engine.lanes, deterministic=engine.deterministic)
+        self.lanes = Lanes(
+            self._new_step, inputs, engine.lanes, deterministic=engine.deterministic, capture=engine.capture
+        )
         self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
         self._configured = configured_methods(self.config)
         for method in self._configured.values():
@@ -60,7 +63,7 @@ class Workbench:
     def load(self, state: State) -> None:
         """Put `state` into the model that scores."""
         live = self.model.state_dict()
-        torch._foreach_copy_([live[name] for name in self.check(state)], list(state.values()))
+        copy_all([live[name] for name in self.check(state)], list(state.values()))
 
     def like_weights(self, state: State | None) -> State:
         """`state` on the device. An entry with a weight's name and shape is laid out as that weight is."""
@@ -97,7 +100,8 @@ class Workbench:
     def describe(self) -> dict[str, Any]:
         """Where and how this process has trained."""
         lanes = self.lanes
-        return self._hardware | {"lanes": len(lanes), "captured": lanes.captured, "eager-because": lanes.eager_because}
+        used = {"lanes": len(lanes), "captured": lanes.captured, "eager-because": lanes.eager_because}
+        return self._hardware | used | {"repeats": lanes.repeats}
 
     @cached_property
     def counter(self) -> ActivationCounter:

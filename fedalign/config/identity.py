@@ -11,7 +11,8 @@ from fedalign.config.training import PERSONALISED
 from fedalign.config.usage import unused
 
 FAULT_KEYS = ("strategy.timeout", "strategy.min_replies")
-OPERATING_PREFIXES = ("engine.name", "engine.workers", "engine.lanes", "engine.state_mb", "output.", *FAULT_KEYS)
+_ENGINE_KEYS = ("engine.name", "engine.workers", "engine.lanes", "engine.capture", "engine.state_mb")
+OPERATING_PREFIXES = (*_ENGINE_KEYS, "output.", *FAULT_KEYS)
 """They say how a run is carried out, and change no result."""
 
 

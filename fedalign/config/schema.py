@@ -59,7 +59,9 @@ class EngineSettings(Section):
     """The type of training's forward pass. On recent NVIDIA cards `float32` convolutions train in TF32. Weights and
     scoring are true float32."""
     deterministic: bool = True
-    """If false, cuDNN may choose faster kernels, whose sums can differ between runs."""
+    """If false, a GPU may use faster kernels, whose sums can differ between runs."""
+    capture: bool = True
+    """If false, a GPU runs every step from Python, not as a CUDA graph. That is slower, with the same result."""
     state_mb: Float = Field(256.0, ge=0)
     """Megabytes of clients' state that a method may hold in memory. Past that it lives in the run's `state/` folder.
     The result does not depend on it."""

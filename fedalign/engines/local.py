@@ -6,6 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedalign._kernels import restoring_kernels
 from fedalign.engines.pool import Pool
 from fedalign.engines.worker import answer_all
 from fedalign.messages import array_records, record_bytes
@@ -33,13 +35,16 @@ def run_local(request: dict[str, Any], workers: int, device: torch.device) -> No
     """Run the ServerApp with the run config `request`, and its clients in so many `workers` on `device`."""
     grid = LocalGrid(workers, device, _lanes(request, workers, device))
     try:
-        app(grid, Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), request))
+        with restoring_kernels():
+            app(grid, Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), request))
     finally:
         grid.close()
         if device.type == "cuda" and not workers:
             # This process may live on, as a comparison's or a notebook's does, and the next run sizes its lanes anew.
             gc.collect()
-            torch.cuda.empty_cache()
+            # After a failed capture this can raise (pytorch#180395), though the run went on eagerly and is whole.
+            with suppress(RuntimeError):
+                torch.cuda.empty_cache()
 
 
 def _lanes(request: dict[str, Any], workers: int, device: torch.device) -> int | Literal["auto"]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fedalign._kernels import without_cudnn_rnn
 from fedalign.neurons.groups import Site
 
 
@@ -53,11 +54,12 @@ class Watch(TorchFunctionMode):
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Switch the mode, then give every submodule its own back."""
+    """Switch the mode, then give every submodule its own back. Meanwhile a recurrent model runs without cuDNN."""
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)
     try:
-        yield
+        with without_cudnn_rnn(model):
+            yield
     finally:
         for module, was_training in modes:
             module.training = was_training

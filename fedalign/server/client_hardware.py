@@ -18,15 +18,20 @@ _logger = logging.getLogger("fedalign")
 class ClientHardware:
     def __init__(self, config: Config) -> None:
         self._wants_a_card = config.engine.device == "auto" and torch.cuda.is_available()
+        self._engine = config.engine
+        self._steps = self._eager_steps = 0
         self._seen: list[dict[str, Any]] = []
         self._said: set[str] = set()
 
     def watch(self, replies: Iterable[Message]) -> Iterator[Message]:
         for reply in replies:
             record: Any = reply.content.get(messages.HARDWARE) if reply.has_content() else None
-            if record is not None and (entries := json.loads(record["json"])) not in self._seen:
-                self._seen.append(entries)
-                self._warn(entries)
+            if record is not None:
+                self._steps += record.get("steps", 0)
+                self._eager_steps += record.get("eager-steps", 0)
+                if (entries := json.loads(record["json"])) not in self._seen:
+                    self._seen.append(entries)
+                    self._warn(entries)
             yield reply
 
     def figures(self) -> dict[str, Any]:
@@ -36,14 +41,24 @@ class ClientHardware:
         values = {key: sorted({entries[key] for entries in self._seen} - {""}) for key in self._seen[0]}
         figures: dict[str, Any] = {key: "+".join(values[key]) for key in ("device", "convolutions")}
         figures |= {"gpus": values["gpu"], "lanes": values["lanes"][-1], "captured": values["captured"] == [True]}
+        if self._steps:
+            figures["eager_share"] = round(self._eager_steps / self._steps, 4)
+        if False in values["repeats"]:
+            figures["repeats"] = False
         return figures | ({"eager_because": "; ".join(values["eager-because"])} if values["eager-because"] else {})
 
     def _warn(self, entries: dict[str, Any]) -> None:
-        warning = ""
-        if entries["eager-because"]:
-            warning = f"Steps run eagerly, which is slower than on captured lanes: {entries['eager-because']}"
-        elif self._wants_a_card and entries["device"] == "cpu":
-            warning = f"This machine has a GPU, but clients train on the CPU. {NO_GPU_HINT}"
-        if warning and warning not in self._said:
+        if (reason := entries["eager-because"]) and self._engine.capture:
+            self._say(f"Steps run eagerly, which is slower than on captured lanes: {reason}")
+        if self._wants_a_card and entries["device"] == "cpu":
+            self._say(f"This machine has a GPU, but clients train on the CPU. {NO_GPU_HINT}")
+        if self._engine.deterministic and not entries["repeats"]:
+            self._say(
+                "This run will not repeat exactly: one client, trained twice, gave two results. "
+                "The model or a local method uses a kernel that has no deterministic form, or keeps hidden state"
+            )
+
+    def _say(self, warning: str) -> None:
+        if warning not in self._said:
             self._said.add(warning)
             _logger.warning(warning)

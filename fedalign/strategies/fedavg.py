@@ -19,7 +19,7 @@ from fedalign.strategies.flower_options import FlowerOptions
 from fedalign.strategies.nodes import find_nodes, follow_nodes
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
-from fedalign.strategies.updates import NOT_FINITE, BadReplyError, Round, Update, all_finite, reply_metrics
+from fedalign.strategies.updates import NOT_FINITE, Round, Update, all_finite, reply_metrics
 
 _logger = logging.getLogger("fedalign")
 
@@ -168,14 +168,7 @@ class FedAvg(Strategy):
         if not current.cohort and self._allows_empty_rounds and self.min_replies == 1:
             return self._pack(current.start), MetricRecord()
         reported = []
-        for client, reply in self._in_order(replies):
-            try:
-                if reply is None:
-                    raise BadReplyError("it did not reply in time")
-                update = current.read(client, reply)
-            except BadReplyError as error:
-                current.rejected[client] = str(error)
-                continue
+        for reply, update in current._read_all(self._in_order(replies)):
             # A real client would keep its own state, not send it.
             records = messages.array_records(reply.content).items()
             kept = f"/{messages.CLIENT_STATE}"

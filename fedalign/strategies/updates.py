@@ -1,8 +1,10 @@
 """A round's replies: each is checked, added to the weighted mean and dropped."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,10 +12,13 @@ from flwr.app import Message, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedalign import messages
+from fedalign._foreach import apply_all, map_all
 from fedalign.masks import Mask
 from fedalign.messages import State, decode
 
 NOT_FINITE = "its update is not finite"
+# The most replies, and bytes of their deltas, that a GPU checks together.
+_GROUP, _GROUP_BYTES = 256, 1 << 28
 
 
 class BadReplyError(Exception):
@@ -68,6 +73,34 @@ class Round:
     """The names in a reply of its model's record, and of its weight in the mean."""
 
     def read(self, client: int, reply: Message) -> Update:
+        [update] = self._measured([self._unpacked(client, reply)])
+        if isinstance(update, BadReplyError):
+            raise update
+        return update
+
+    def _read_all(self, replies: Iterator[tuple[int, Message | None]]) -> Iterator[tuple[Message, Update]]:
+        """The good `replies` with their updates; the others go to `rejected`. A GPU is read once for many of them."""
+        size = sum(tensor.nbytes for tensor in self.start.values())
+        on_cpu = all(tensor.device.type == "cpu" for tensor in self.start.values())
+        while group := list(islice(replies, 1 if on_cpu else max(1, min(_GROUP, _GROUP_BYTES // size)))):
+            read: dict[int, Update | BadReplyError] = {}
+            for client, reply in group:
+                try:
+                    read[client] = self._unpacked(client, reply)
+                except BadReplyError as error:
+                    read[client] = error
+            unpacked = {client: update for client, update in read.items() if isinstance(update, Update)}
+            read.update(zip(unpacked, self._measured(list(unpacked.values())), strict=True))
+            for client, reply in group:
+                if isinstance(update := read.pop(client), Update) and reply is not None:
+                    yield reply, update
+                else:
+                    self.rejected[client] = str(update)
+
+    def _unpacked(self, client: int, reply: Message | None) -> Update:
+        """The update in `reply`, with its norm not yet known."""
+        if reply is None:
+            raise BadReplyError("it did not reply in time")
         if reply.has_error():
             raise BadReplyError(f"it failed: {reply.error.reason}")
         metrics = reply_metrics(reply.content)
@@ -82,28 +115,39 @@ class Round:
         state = extras.pop(model_key if model_key in extras else next(iter(extras), ""), {})
         _check_shapes(state, self.start)
         state, extras = self._here(state), {key: self._here(extra) for key, extra in extras.items()}
-        starts = [_widen(start) for start in self.start.values()]
-        delta = dict(
-            zip(self.start, torch._foreach_sub([_widen(state[name]) for name in self.start], starts), strict=True)
-        )
-        squares = dict(zip(delta, _square_norms(list(delta.values())), strict=True))
-        for name in (name for name, square in squares.items() if not math.isfinite(square)):
-            # A constant buffer may hold −inf, as an attention mask does.
-            if name in self.parameters or not torch.equal(state[name], self.start[name]):
-                raise BadReplyError(NOT_FINITE)
-            delta[name].zero_()
+        starts, ends = ([_widen(model[name]) for name in self.start] for model in (self.start, state))
+        delta = dict(zip(self.start, map_all(torch._foreach_sub, ends, starts), strict=True))
+        return Update(client, examples, state, delta, math.nan, metrics, extras)
+
+    def _measured(self, updates: Sequence[Update]) -> list[Update | BadReplyError]:
+        """Each of `updates` with its norm, or the reason why it is refused."""
+        squares = iter(_square_norms([delta for update in updates for delta in update.change.values()]))
         # A user's method may well keep −inf, as the logarithm of a zero count.
-        ours = [extra for key, extra in extras.items() if not key.startswith("local.")]
-        if not all_finite([tensor for extra in ours for tensor in extra.values()]):
-            raise BadReplyError(NOT_FINITE)
-        return Update(client, examples, state, delta, sum(squares[name] for name in self.parameters), metrics, extras)
+        extras = [
+            [one for key, extra in update.extras.items() if not key.startswith("local.") for one in extra.values()]
+            for update in updates
+        ]
+        all_sound = all_finite([tensor for tensors in extras for tensor in tensors])
+        measured: list[Update | BadReplyError] = []
+        for update, tensors in zip(updates, extras, strict=True):
+            own = {name: next(squares) for name in update.change}
+            infinite = [name for name, square in own.items() if not math.isfinite(square)]
+            # A constant buffer may hold −inf, as an attention mask does.
+            moved = (name in self.parameters or not update.state[name].equal(self.start[name]) for name in infinite)
+            if any(moved) or not (all_sound or all_finite(tensors)):
+                measured.append(BadReplyError(NOT_FINITE))
+                continue
+            for name in infinite:
+                update.change[name].zero_()
+            measured.append(replace(update, square_norm=sum(own[name] for name in self.parameters)))
+        return measured
 
     def add(self, update: Update) -> None:
         # Summing deltas, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
         if not self._change_sum:
             self._change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
         deltas = [update.change[name] for name in self._change_sum]
-        torch._foreach_add_(list(self._change_sum.values()), deltas, alpha=update.examples)
+        apply_all(partial(torch._foreach_add_, alpha=update.examples), list(self._change_sum.values()), deltas)
         self._square_norm_sum += update.examples * update.square_norm
         for key, value in update.metrics.items():
             if isinstance(value, int | float):
@@ -171,5 +215,5 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _square_norms(tensors: list[Tensor]) -> list[float]:
     if tensors and tensors[0].device.type != "cpu":
-        return [norm * norm for norm in torch.stack(torch._foreach_norm(tensors)).tolist()]
+        return [norm * norm for norm in torch.stack(map_all(torch._foreach_norm, tensors)).tolist()]
     return [torch.dot(tensor.reshape(-1), tensor.reshape(-1)).item() for tensor in tensors]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedalign.training.streams import Captured, Stream
 
-# Padding a short last batch would be wrong under BatchNorm, so a size that recurs has a graph of its own.
-_SHAPES_KEPT = 8
+# No further shape is captured once the GPU's free memory is under this share of what the process holds.
+_FREE_SHARE = 0.25
 # Libraries set themselves up in a shape's first run, which capture forbids. The second is watched for read-backs.
 EAGER_RUNS = 2
 
@@ -20,7 +20,10 @@ class CaptureError(Exception):
 
 
 class Graphs:
-    """The graphs of `model`'s step on `stream`, which may also draw from `generators`."""
+    """The graphs of `model`'s step on `stream`, which may also draw from `generators`.
+
+    Padding a short last batch would be wrong under BatchNorm, so each size that recurs has a graph of its own.
+    """
 
     def __init__(self, stream: Stream, model: nn.Module, generators: Sequence[torch.Generator] = ()) -> None:
         self._stream, self._model, self._generators = stream, model, generators
@@ -28,7 +31,14 @@ class Graphs:
         self._runs: Counter[Hashable] = Counter()
         self._forms: dict[Hashable, object] = {}
         self._hooks = self._hook_count()
+        self._is_full = False
         self.enabled = stream.can_capture
+        self._eager_steps = 0
+        self._runs_anywhere: Counter[Hashable] = Counter()
+
+    def _share_warm_up(self, other: "Graphs") -> None:
+        """Count `other`'s eager runs of a shape as this one's. Libraries set themselves up once for a process."""
+        self._runs_anywhere = other._runs_anywhere
 
     def clear(self) -> None:
         """Drop every graph, because a tensor that they use has been replaced."""
@@ -36,6 +46,7 @@ class Graphs:
             self._stream.release()
         self._graphs.clear()
         self._runs.clear()
+        self._is_full = False
 
     def follow_model(self, variant: Hashable) -> None:
         """Capture afresh if a method has changed a mode, a number or what trains since `variant` last ran."""
@@ -60,11 +71,17 @@ class Graphs:
             self._stream.take_generators()
             # Kernels are chosen by alignment too, so an eager step's inputs are fresh tensors, as a graph's are.
             own, runs = [tensor.clone() for tensor in inputs], self._runs[variant, shapes]
+            if graphs:
+                # This stream's workspaces exist by now, so the shape alone is new.
+                runs = max(runs, self._runs_anywhere[variant, shapes])
             self._runs[variant, shapes] += self.enabled
-            if not self.enabled or not runs or len(graphs) == _SHAPES_KEPT:
+            self._runs_anywhere[variant, shapes] += self.enabled
+            if not self.enabled or not runs or (graphs and not self._has_room()):
+                self._eager_steps += 1
                 return function(*own)
             try:
                 if runs < EAGER_RUNS:
+                    self._eager_steps += 1
                     return self._watched(function, own)
                 graphs[shapes] = own, self._stream.capture(lambda: function(*own), self._generators)
             except Exception as error:
@@ -72,6 +89,13 @@ class Graphs:
         replay, outputs = graphs[shapes][1]
         replay()
         return [output.clone() for output in outputs]
+
+    def _has_room(self) -> bool:
+        # No graph is dropped to make room: that would free the stream's cuBLAS workspace (pytorch#193402).
+        if not self._is_full:
+            held, free = self._stream.memory()
+            self._is_full = free < _FREE_SHARE * held
+        return not self._is_full
 
     def _watched(self, function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
         draws, numbers = self._stream.host_draws(), self._numbers()
@@ -99,13 +123,22 @@ class Graphs:
 
 
 def disagreement(captured: Sequence[Tensor], eager: Sequence[Tensor], again: Sequence[Tensor], exact: bool) -> bool:
-    """Whether `captured` results differ from `eager` ones by more than `again`, a second eager run, can explain."""
+    """Whether `captured` results differ from `eager` ones by more than `again`, a second eager run, can explain.
 
-    def distance(first: Tensor, second: Tensor) -> float:
-        return float((first.double() - second.double()).nan_to_num(0, 0, 0).norm())
-
+    With `exact`, equal values are demanded if the two eager runs have them in every tensor. One tensor of a step that
+    does not repeat may still match by chance.
+    """
+    exact = exact and _repeats(eager, again)
     for found, expected, repeated in zip(captured, eager, again, strict=True):
-        noise = 10 * distance(repeated, expected) + (0 if exact else 1e-3 * distance(expected, 0 * expected) + 1e-6)
-        if distance(found, expected) > noise or not torch.equal(found.isfinite(), expected.isfinite()):
+        noise = 10 * _distance(repeated, expected) + (0 if exact else 1e-3 * _distance(expected, 0 * expected) + 1e-6)
+        if _distance(found, expected) > noise or not torch.equal(found.isfinite(), expected.isfinite()):
             return True
     return False
+
+
+def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return not any(_distance(*pair) for pair in zip(first, second, strict=True))
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first.double() - second.double()).nan_to_num(0, 0, 0).norm())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedalign._foreach import copy_all
 from fedalign.masks import Mask
 from fedalign.neurons import ActivationCounter
 from fedalign.seeding import derive_seed
@@ -61,6 +62,8 @@ class Trained:
     activations: State
     outputs: list[Outputs]
     """For each of the task's methods."""
+    eager_steps: int = 0
+    """On a device that can capture, the steps that did not run as a graph."""
 
 
 class Lane:
@@ -83,7 +86,7 @@ class Lane:
         step = self.step
         self._load(task)
         methods = self._begin(task)
-        batches, tally = task.batches(task.steps), Tally(step.objective)
+        batches, tally, eager_before = task.batches(task.steps), Tally(step.objective), self.graphs._eager_steps
         for phase, steps in enumerate(step.phases(task.steps)):
             variant = phase, task.count_activations
             if step.has_own_methods:
@@ -99,7 +102,8 @@ class Lane:
         if self.graphs.enabled:
             self._check_unmoved(state, methods)
         self._state = state
-        return Trained(_snapshot(state), tally, step.counter.take_on_device() if step.counter else {}, outputs)
+        activations = step.counter.take_on_device() if step.counter else {}
+        return Trained(_snapshot(state), tally, activations, outputs, self.graphs._eager_steps - eager_before)
 
     def _travelling(self, task: Task) -> State:
         """The model's live tensors, but for a backbone that `task` leaves out."""
@@ -110,7 +114,7 @@ class Lane:
         self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
         if not self.graphs.enabled or len(self._state) != len(task.weights):
             self._state = self._travelling(task)
-        torch._foreach_copy_(list(self._state.values()), [task.weights[name] for name in self._state])
+        copy_all(list(self._state.values()), [task.weights[name] for name in self._state])
         for name, first in self._unsaved.items():
             if (buffer := step.model.get_buffer(name)).shape == first.shape:
                 buffer.copy_(first)
@@ -188,8 +192,7 @@ class Lane:
         if _forms(old) != _forms(new):
             self.graphs.clear()
             return _map(lambda tensor: tensor.to(self.step.device, copy=True), given)
-        if old:
-            torch._foreach_copy_(list(old.values()), list(new.values()))
+        copy_all(list(old.values()), list(new.values()))
         return owned
 
     def _check_unmoved(self, state: State, methods: list[tuple[LocalMethod, ClientContext]]) -> None:

@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedalign._kernels import without_benchmarking, without_cudnn_rnn
 from fedalign.training import streams
-from fedalign.training.graphs import EAGER_RUNS, CaptureError, disagreement
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, _repeats, disagreement
 from fedalign.training.lane import Lane, Task, Trained
 from fedalign.training.step import Step
 
@@ -31,6 +32,7 @@ class Lanes:
         example_inputs: A few inputs, on the device that trains.
         count: The most lanes. "auto" is as many as fit the device's free memory where steps are captured, else one.
         deterministic: Whether a captured step must give an eager one's bits, and not only values near them.
+        capture: False keeps every step eager.
     """
 
     def __init__(
@@ -40,14 +42,17 @@ class Lanes:
         count: int | Literal["auto"] = "auto",
         *,
         deterministic: bool = True,
+        capture: bool = True,
     ) -> None:
         self._new_step, self._example_inputs, self._deterministic = new_step, example_inputs, deterministic
         self._count, self._fitting = count, MOST_LANES
         self._lanes: list[Lane] = []
         self._checked: set[object] = set()
         self._stream = streams.new_stream(example_inputs.device)
-        self.eager_because = ""
+        self.eager_because = "engine.capture is false" if self._stream.can_capture and not capture else ""
         """Why steps are not captured, on a device that could."""
+        self.repeats = True
+        """False once the start-up check has seen two eager runs of one client differ."""
 
     def __len__(self) -> int:
         return len(self._lanes)
@@ -58,12 +63,13 @@ class Lanes:
 
     def train(self, tasks: Sequence[Task]) -> list[Trained]:
         """The tasks' results, in their order, once all of the device's work on them is done."""
+        if not tasks:
+            return []
         try:
             if self.captured:
                 self._check(tasks)
-            most = self._count if self._count != "auto" else self._fitting if self.captured else 1
-            most = min(most, MOST_LANES) if self._stream.can_capture else most
-            return _interleave(self._first_lanes(min(most, len(tasks))), tasks)
+            with without_benchmarking():
+                return _interleave(self._first_lanes(min(self._most(), len(tasks))), tasks)
         except CaptureError as error:
             self._lanes, self.eager_because = [], str(error)
         except BaseException:
@@ -71,6 +77,10 @@ class Lanes:
             self._lanes = []
             raise
         return self.train(tasks)
+
+    def _most(self) -> int:
+        most = self._count if self._count != "auto" else self._fitting if self.captured else 1
+        return min(most, MOST_LANES) if self._stream.can_capture else most
 
     def _first_lanes(self, count: int) -> list[Lane]:
         while len(self._lanes) < count:
@@ -84,41 +94,56 @@ class Lanes:
                 Lane(step, streams.new_stream(step.device), self._example_inputs, is_first=not self._lanes)
             )
             self._lanes[-1].graphs.enabled = self.captured
+            self._lanes[-1].graphs._share_warm_up(self._lanes[0].graphs)
         return self._lanes[:count]
 
     def _check(self, tasks: Sequence[Task]) -> None:
-        """Before a kind of step is first used, capture it for one client, and hold it to eager steps for another."""
+        """Before a kind of step is first used, capture it for one client, and hold it to eager steps for another.
+
+        That second client is tried alone, and then beside the first on two lanes.
+        """
         kinds: dict[tuple[object, ...], list[Task]] = defaultdict(list)
         for task in tasks:
             methods = tuple(type(sent.method) for sent in task.methods)
             kinds[methods, bool(task.frozen), task.count_activations].append(task)
         for kind, alike in kinds.items():
             if kind not in self._checked:
-                held, _ = self._stream.memory()
-                self._try(alike[0], alike[:2][-1])
+                self._try(alike[0], alike[:2][-1], side_by_side=len(tasks) > 1)
                 self._checked.add(kind)
-                now, free = self._stream.memory()
-                fitting = len(self._lanes) + _MEMORY_SHARE * free // (max(0, now - held) + _BATCHES_BYTES)
-                self._fitting = min(self._fitting, int(fitting))
 
-    def _try(self, first: Task, second: Task) -> None:
+    def _try(self, first: Task, second: Task, *, side_by_side: bool) -> None:
+        held, _ = self._stream.memory()
         [lane] = self._first_lanes(1)
         if not lane.step.optimizer.is_built_in:
             raise CaptureError("an optimiser given by path is not captured")
         if eager_only := [type(sent.method).__name__ for sent in second.methods if not sent.method.capturable]:
             raise CaptureError(f"{eager_only[0]} does not set capturable = True")
-
-        def trial(task: Task, *, captured: bool) -> list[Tensor]:
-            lane.graphs.enabled = captured
-            [trained] = _interleave([lane], [replace(task, steps=_TRIAL_STEPS)])
-            parts = [part or {} for outputs in trained.outputs for part in (outputs.keep, outputs.send)]
-            tensors = [tensor for part in (trained.weights, trained.activations, *parts) for tensor in part.values()]
-            return [*tensors, torch.tensor(trained.tally.means())]
-
-        eager, again = trial(second, captured=False), trial(second, captured=False)
-        trial(replace(first, seed=first.seed + 1, lr=first.lr / 2), captured=True)
-        if disagreement(trial(second, captured=True), eager, again, self._deterministic):
+        first = replace(first, seed=first.seed + 1, lr=first.lr / 2)
+        eager, again = _trial([lane], [second], captured=False), _trial([lane], [second], captured=False)
+        self.repeats &= _repeats(eager, again)
+        _trial([lane], [first], captured=True)
+        if disagreement(_trial([lane], [second], captured=True), eager, again, self._deterministic):
             raise CaptureError("a captured step's result differs from an eager one's")
+
+        now, free = self._stream.memory()
+        fitting = len(self._lanes) + _MEMORY_SHARE * free // (max(0, now - held) + _BATCHES_BYTES)
+        self._fitting = min(self._fitting, int(fitting))
+        if side_by_side and len(pair := self._first_lanes(min(2, self._most()))) == 2:
+            # The new lane captures in the first trial, so in the second both only replay, and overlap the most.
+            for order in (pair, pair[::-1]):
+                if disagreement(_trial(order, [first, second], captured=True), eager, again, self._deterministic):
+                    self._count = 1
+                    raise CaptureError("a client's result beside another differs from its result alone")
+
+
+def _trial(lanes: Sequence[Lane], tasks: Sequence[Task], *, captured: bool) -> list[Tensor]:
+    """Train each of `tasks` for a few steps. Returns all that the last one gives."""
+    for lane in lanes:
+        lane.graphs.enabled = captured
+    trained = _interleave(lanes, [replace(task, steps=_TRIAL_STEPS) for task in tasks])[-1]
+    parts = [part or {} for outputs in trained.outputs for part in (outputs.keep, outputs.send)]
+    tensors = [tensor for part in (trained.weights, trained.activations, *parts) for tensor in part.values()]
+    return [*tensors, torch.tensor(trained.tally.means())]
 
 
 def _interleave(lanes: Sequence[Lane], tasks: Sequence[Task]) -> list[Trained]:
@@ -135,7 +160,7 @@ def _interleave(lanes: Sequence[Lane], tasks: Sequence[Task]) -> list[Trained]:
                 error.add_note(f"while client {task.client} trained in round {task.round}")
                 raise
 
-    with torch.no_grad(), ExitStack() as sessions:
+    with torch.no_grad(), without_cudnn_rnn(lanes[0].step.model), ExitStack() as sessions:
         for lane in lanes:
             sessions.enter_context(lane.stream.session())
         running = deque((lane, work(lane)) for lane in lanes)

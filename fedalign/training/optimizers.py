@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedalign._foreach import by_dtype
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct, load_object
@@ -52,9 +53,7 @@ class LocalOptimizer:
         self._moments = [torch.zeros_like(weight) for weight in weights if self.is_built_in]
         self._squares = [torch.zeros_like(weight) for weight in weights if is_adam]
         self._counts = [torch.zeros((), device=weight.device) for weight in weights if is_adam]
-        self._by_type: dict[torch.dtype, list[int]] = {}
-        for index, weight in enumerate(weights):
-            self._by_type.setdefault(weight.dtype, []).append(index)
+        self._by_type = by_dtype(weights)
         self._imported: torch.optim.Optimizer | None = None
 
     def clear(self) -> None:
@@ -75,7 +74,7 @@ class LocalOptimizer:
             return
         settings = self._settings
         options: dict[str, Any] = {"lr": lr, "weight_decay": settings.weight_decay, "maximize": False}
-        for indices in self._by_type.values():
+        for indices in self._by_type:
             stepped = [index for index in indices if self._weights[index].grad is not None]
             if not stepped:
                 continue

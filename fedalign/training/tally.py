@@ -1,5 +1,8 @@
 """A client's training loss and online accuracy."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,6 +38,15 @@ class Tally:
 
     def means(self) -> tuple[float, float]:
         """The mean loss and the accuracy."""
-        self.reduce()
-        loss, correct = torch.stack(self._sums).cpu().double().sum(0).tolist()
-        return loss / int(self._examples), correct / int(self._examples)
+        return _means_of([self])[0]
+
+
+def _means_of(tallies: Sequence[Tally]) -> list[tuple[float, float]]:
+    """Each tally's mean loss and accuracy, read back from the device together."""
+    for tally in tallies:
+        tally.reduce()
+    sums = torch.stack([pair for tally in tallies for pair in tally._sums]).cpu().double()
+    counts: list[Any] = [tally._examples for tally in tallies]
+    counts = torch.stack(counts).tolist() if isinstance(counts[0], Tensor) else counts
+    totals = [part.sum(0).tolist() for part in sums.split([len(tally._sums) for tally in tallies])]
+    return [(loss / count, correct / count) for (loss, correct), count in zip(totals, counts, strict=True)]

@@ -1,0 +1,43 @@
+"""Operations on many tensors at once. One tensor of another type would cost such a call a GPU kernel for each."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The positions in `tensors`, grouped by type.
+
+    >>> by_dtype([torch.zeros(2), torch.tensor(1), torch.ones(3)])
+    [[0, 2], [1]]
+    """
+    groups: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault(tensor.dtype, []).append(index)
+    return list(groups.values())
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each of `sources` into its target."""
+    apply_all(torch._foreach_copy_, targets, sources)
+
+
+def apply_all(operation: Callable[..., object], *lists: Sequence[Tensor]) -> None:
+    """Call an in-place `torch._foreach` operation on `lists`, once for each type in the first."""
+    for group in by_dtype(lists[0]):
+        operation(*([tensors[index] for index in group] for tensors in lists))
+
+
+def map_all(operation: Callable[..., Sequence[Tensor]], *lists: Sequence[Tensor]) -> list[Tensor]:
+    """As `apply_all`, for an operation that returns new tensors. They come in the order of `lists`.
+
+    >>> map_all(torch._foreach_neg, [torch.ones(1), torch.tensor(2), torch.tensor(3.0)])
+    [tensor([-1.]), tensor(-2), tensor(-3.)]
+    """
+    results = list(lists[0])
+    for group in by_dtype(results):
+        made = operation(*([tensors[index] for index in group] for tensors in lists))
+        for index, tensor in zip(group, made, strict=True):
+            results[index] = tensor
+    return results

@@ -12,7 +12,7 @@ import typer
 from fedalign.errors import InputError, RunError
 
 # Each is a module of this package, with the function `command`.
-_COMMANDS = ("demo", "run", "compare", "report", "partition", "barrier", "fuse", "star", "list")
+_COMMANDS = ("demo", "run", "compare", "report", "partition", "barrier", "fuse", "star", "doctor", "list")
 _INTERRUPTED = 130
 
 

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+from torch import nn
+
+from fedalign._doctor import checks
+from fedalign.cli import main
+
+
+class CountsItsCopies(nn.Linear):
+    """Its results depend on how many have been built, so on the lanes."""
+
+    built = 0
+
+    def __init__(self, num_classes):
+        super().__init__(3 * 32 * 32, num_classes)
+        CountsItsCopies.built += 1
+        self.scale = 1 / CountsItsCopies.built
+
+    def forward(self, images):
+        return self.scale * super().forward(images.flatten(1))
+
+
+@pytest.fixture
+def doctor(monkeypatch, capsys):
+    for device in checks.SIZES:
+        small = {"rounds": 2, "partition.clients": 2, "data.train_size": 24, "client.epochs": 1}
+        monkeypatch.setitem(checks.SIZES, device, small)
+
+    def examine(*options, models=None):
+        if models:
+            monkeypatch.setattr(checks, "MODELS", models)
+        with pytest.raises(SystemExit) as stop:
+            main(["doctor", *options])
+        return stop.value.code, capsys.readouterr().out
+
+    return examine
+
+
+def test_a_sound_machine_passes_with_one_digest_for_each_model(doctor):
+    status, printed = doctor("--json")
+    found = json.loads(printed)
+    assert (status, found["passed"]) == (0, True)
+    trained = [check for check in found["checks"] if check["mode"] != "on the CPU"]
+    assert {check["mode"] for check in trained} >= {"eager", "many lanes", "resumed"}
+    assert [check["lanes"] for check in trained if check["mode"] == "many lanes"] == [2] * 4
+    assert len({(check["model"], check["digest"]) for check in trained}) == len({one["digest"] for one in trained}) == 4
+
+
+def test_a_mismatch_and_a_crash_are_named_and_exit_with_1(doctor):
+    mlp = checks.MODELS["MLP"]
+    models = {
+        "Unsteady": mlp | {"model.name": f"{__name__}:CountsItsCopies"},
+        "Absent": mlp | {"model.name": "no:such"},
+    }
+    status, printed = doctor(models=models)
+    assert status == 1
+    assert "- Unsteady, many lanes: its model differs from that of eager steps" in printed
+    assert "- Absent, eager: model.name" in printed
+
+
+def test_a_gpu_is_held_to_the_cpu_and_a_fallback_is_no_failure(doctor, simulated, monkeypatch):
+    by_path = {"model.width": 4, "client.optimizer": "torch.optim:SGD"}
+    status, printed = doctor(models={"MLP": checks.MODELS["MLP"] | by_path})
+    assert status == 0
+    assert printed.startswith("Simulated;") and printed.endswith("All 5 checks passed.\n")
+    assert "- MLP, captured: its steps ran eagerly: an optimiser given by path is not captured" in printed
+    gpu, cpu = (checks.Check("MLP", "", loss=loss) for loss in (2.0, 2.1))
+    assert checks._near(gpu, cpu).problem == "its test loss is 2.1000, and the GPU's is 2.0000"

@@ -23,6 +23,34 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def simulated(monkeypatch, request):
+    """A simulated GPU. A test must leave it on its default stream, and drop no graph that may still be running."""
+    from fedalign._kernels import restoring_kernels
+    from fedalign.methods import wasserstein
+    from tests.training import simulated_card
+
+    if "lora" in request.node.name:
+        # Its annotations need the real CUDA classes.
+        pytest.importorskip("peft")
+    monkeypatch.setattr(wasserstein, "_sorts_in_numpy", lambda values: False)
+    with restoring_kernels(), simulated_card.install(monkeypatch) as card:
+        yield card
+    assert card.order.current is card.order.default
+    assert not card.dropped_running
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.cuda)])
+def card(request):
+    """The simulated GPU, and then None for a real one."""
+    return request.getfixturevalue("simulated") if request.param == "simulated" else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs cuda")
+
+
+@pytest.fixture
 def undrawn(monkeypatch):
     """Skip drawing, which takes most of a small comparison's time."""
     from fedalign.report.chart import Chart

@@ -93,7 +93,7 @@ def test_bfloat16_stays_near_float32(tmp_path):
     torch.testing.assert_close(rough, exact, rtol=0, atol=0.02)
 
 
-@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda), "mps"])
 def test_an_accelerator_agrees_with_the_cpu(tmp_path, device):
     if not torch.get_device_module(device).is_available():
         pytest.skip(f"needs {device}")

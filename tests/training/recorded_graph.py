@@ -37,6 +37,15 @@ class RecordedGraph(TorchDispatchMode):
             self.calls.append((kernel, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
         return result
 
+    def written(self):
+        """The tensors that the kernels make or change."""
+        found = []
+        for kernel, args, kwargs, result in self.calls:
+            given = dict(zip((one.name for one in kernel._schema.arguments), args, strict=False)) | kwargs
+            found += [given.get(one.name) for one in kernel._schema.arguments if one.is_write]
+            found += [] if kernel.is_view else [result]
+        return tensors(found)
+
     def undo(self):
         with torch._C.DisableTorchFunction():
             for storage, saved in self._before.values():

@@ -1,5 +1,6 @@
 """The CUDA path. It runs on a simulated card everywhere, and on a real one too where there is one."""
 
+import json
 import random
 
 import pytest
@@ -8,13 +9,13 @@ from torch import nn
 
 import fedalign
 from fedalign.cli import main
-from fedalign.methods import LocalMethod, wasserstein
+from fedalign.methods import LocalMethod
+from fedalign.server.rounds import Server
 from fedalign.training import lanes
 from tests import texts, toys
 from tests.methods.examples import paths
 from tests.processes import config_file
 from tests.toys import assert_same
-from tests.training import simulated_card
 
 CUDA = {"engine.device": "cuda", "engine.workers": "auto", "rounds": 2, "client.epochs": 2}
 CONVNET = {"model.name": "tests.toys:normalised_convnet"}
@@ -32,6 +33,8 @@ CASES = {
     "gpt": texts.GPT
     | {"data.name": "tests.texts:counting", "data.tokens": True, "model.dropout": 0.1}
     | {"strategy.name": "fedpfn", "local.name": ["logit-adjust", "ntd"], "client.optimizer": "sgd"},
+    "lstm": {"model.name": "lstm", "model.width": 8, "model.dropout": 0.1, "partition.name": "iid", "barrier.every": 2}
+    | {"data.name": "tests.texts:counting", "data.tokens": True, "local.name": "ntd", "diagnostics.every": 2},
     "lora": {"model.name": "vit", "model.depth": 1, "model.lora_rank": 2, "barrier.every": 3},
     "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
@@ -40,38 +43,20 @@ CASES = {
 }
 
 
-@pytest.fixture
-def simulated(monkeypatch, request):
-    if "lora" in request.node.name:
-        # Its annotations need the real CUDA classes.
-        pytest.importorskip("peft")
-    monkeypatch.setattr(wasserstein, "_sorts_in_numpy", lambda values: False)
-    with simulated_card.install(monkeypatch) as card:
-        yield card
-
-
-@pytest.fixture(params=["simulated", "real"])
-def card(request):
-    if request.param == "real" and not torch.cuda.is_available():
-        pytest.skip("needs cuda")
-    return request.getfixturevalue("simulated") if request.param == "simulated" else None
-
-
-def eagerly(monkeypatch, *arguments):
-    with monkeypatch.context() as patch:
-        patch.setattr(lanes.Lanes, "captured", False)
-        return toys.run(*arguments)
+def eagerly(*arguments):
+    return toys.run(*arguments, {"engine.capture": False, "engine.lanes": 1})
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, monkeypatch, card, case):
+def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, card, case):
     captured = toys.run(tmp_path / "captured", CUDA, CASES[case])
     used = captured.summary["hardware"]
     assert (used["device"], used["captured"], used.get("eager_because")) == ("cuda", True, None)
     assert used["lanes"] == captured.metrics[0]["clients"]
-    assert_same(captured, eagerly(monkeypatch, tmp_path / "eager", CUDA, CASES[case]))
+    assert_same(captured, eagerly(tmp_path / "eager", CUDA, CASES[case]))
     if card:
         assert card.replays > card.captures > 0
+        assert not card.cudnn_rnn_calls
         # Its arithmetic and its draws are the CPU's, but for a learning rate in single precision.
         on_cpu = toys.run(tmp_path / "cpu", CUDA, CASES[case], {"engine.device": "cpu", "engine.workers": 0})
         torch.testing.assert_close(toys.weights(captured), toys.weights(on_cpu), rtol=1e-3, atol=1e-4)
@@ -91,18 +76,56 @@ def test_lanes_fit_the_free_memory_and_tf32_is_recorded(tmp_path, simulated):
     assert (used["lanes"], used["gpus"], used["convolutions"]) == (2, ["Simulated"], "tf32")
 
 
-def test_no_step_waits_for_the_card_and_no_weights_leave_it(tmp_path, simulated, monkeypatch):
-    from fedalign.server.rounds import Server
+def test_every_size_of_short_batch_is_captured_while_memory_lasts(tmp_path, simulated):
+    # Fifteen clients of fifteen sizes, each smaller than a batch. A size runs eagerly twice, on any lanes.
+    sizes = list(range(1, 16))
+    rows = [list(range(sum(sizes[:client]), sum(sizes[: client + 1]))) for client in range(len(sizes))]
+    (tmp_path / "split.json").write_text(json.dumps(rows))
+    settings = CUDA | {"partition.name": "file", "partition.file": str(tmp_path / "split.json"), "engine.lanes": 2}
+    settings |= {"partition.clients": 15, "client.batch_size": 16, "client.epochs": 2, "rounds": 3}
+    roomy = toys.run(tmp_path / "roomy", settings)
+    # The start-up check has warmed up the two largest.
+    assert roomy.summary["hardware"]["eager_share"] == pytest.approx(13 * 2 / (15 * 6), abs=1e-4)
+    simulated.held_bytes, captures = 5 * simulated.free_bytes, simulated.captures
+    full = toys.run(tmp_path / "full", settings)
+    assert (simulated.captures - captures, full.summary["hardware"]["captured"]) == (2, True)
+    assert full.summary["hardware"]["eager_share"] > 0.85
+    assert_same(roomy, full)
 
+
+@pytest.mark.cuda
+def test_many_unequal_clients_are_captured_and_give_an_eager_steps_bytes(tmp_path):
+    settings = CUDA | {"data.name": "fedalign._doctor.samples:images", "partition.clients": 60, "rounds": 4}
+    settings |= {"model.name": "cnn", "model.norm": "batch", "client.batch_size": 32, "engine.lanes": 4}
+    captured = toys.run(tmp_path / "captured", settings)
+    assert captured.summary["hardware"]["eager_share"] < 0.1
+    assert_same(captured, eagerly(tmp_path / "eager", settings))
+
+
+def counted_read_backs(card, monkeypatch):
+    """A list that gains, for each round, the number of read-backs and of the values in them."""
     play, counts = Server.play_round, []
 
     def counted(*arguments):
-        before = simulated.read_backs, simulated.values_read_back
+        before = card.read_backs, card.values_read_back
         line = play(*arguments)
-        counts.append((simulated.read_backs - before[0], simulated.values_read_back - before[1]))
+        counts.append((card.read_backs - before[0], card.values_read_back - before[1]))
         return line
 
     monkeypatch.setattr(Server, "play_round", counted)
+    return counts
+
+
+def test_read_backs_do_not_grow_with_the_clients(tmp_path, simulated, monkeypatch):
+    counts = counted_read_backs(simulated, monkeypatch)
+    for clients in (2, 6):
+        settings = {"partition.clients": clients, "strategy.name": "scaffold", "local.name": "logit-adjust"}
+        toys.run(tmp_path / str(clients), CUDA, CONVNET, settings, {"engine.lanes": 2, "client.steps": 2})
+    assert counts[1][0] == counts[3][0]
+
+
+def test_no_step_waits_for_the_card_and_no_weights_leave_it(tmp_path, simulated, monkeypatch):
+    counts = counted_read_backs(simulated, monkeypatch)
     for steps in (2, 12):
         result = toys.run(tmp_path / str(steps), CUDA, CONVNET, {"client.steps": steps, "strategy.name": "scaffold"})
     assert counts[1] == counts[3]
@@ -202,14 +225,12 @@ def misbehaving(fault):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_step_that_cannot_be_captured_says_why_once_and_runs_eagerly(
-    tmp_path, monkeypatch, caplog, card, settings, reason
-):
+def test_a_step_that_cannot_be_captured_says_why_once_and_runs_eagerly(tmp_path, caplog, card, settings, reason):
     result = toys.run(tmp_path / "a", CUDA, settings)
     assert reason in result.summary["hardware"]["eager_because"]
     assert result.summary["hardware"]["captured"] is False
     assert [reason in record.message for record in caplog.records] == [True]
-    assert_same(result, eagerly(monkeypatch, tmp_path / "b", CUDA, settings))
+    assert_same(result, eagerly(tmp_path / "b", CUDA, settings))
 
 
 def test_a_capture_that_fails_late_loses_nothing(tmp_path, monkeypatch, simulated):
@@ -220,10 +241,52 @@ def test_a_capture_that_fails_late_loses_nothing(tmp_path, monkeypatch, simulate
         if simulated.captures == 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
+    def refuse():
+        raise RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED")
+
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", run_out_of_memory)
+    monkeypatch.setattr(torch.cuda, "empty_cache", refuse)
     result = toys.run(tmp_path / "a", CUDA, CONVNET)
     assert result.summary["hardware"]["eager_because"] == "CUDA out of memory"
-    assert_same(result, eagerly(monkeypatch, tmp_path / "b", CUDA, CONVNET))
+    assert_same(result, eagerly(tmp_path / "b", CUDA, CONVNET))
+
+
+class FailsInCapture(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(36, num_classes)
+
+    def forward(self, images):
+        if images.is_cuda and torch.cuda.is_current_stream_capturing():
+            images.sum().item()
+        return nn.functional.dropout(super().forward(images.flatten(1)), 0.2, self.training)
+
+
+@pytest.mark.cuda
+def test_a_capture_that_cuda_refuses_loses_nothing_and_spoils_no_later_run(tmp_path):
+    settings = {"model.name": f"{__name__}:FailsInCapture"}
+    result = toys.run(tmp_path / "a", CUDA, settings)
+    assert result.summary["hardware"]["captured"] is False
+    assert_same(result, eagerly(tmp_path / "b", CUDA, settings))
+    assert toys.run(tmp_path / "c", CUDA, CONVNET).summary["hardware"]["captured"] is True
+
+
+class Poisons(LocalMethod):
+    capturable = True
+
+    def begin(self, client):
+        return {"scale": torch.tensor(float("nan") if client.id == 1 else 1.0)}
+
+    def loss(self, step, loss):
+        return step.context["scale"] * loss
+
+
+def test_a_bad_reply_among_good_ones_is_left_out_as_on_a_cpu(tmp_path, card):
+    settings = CUDA | {"local.name": f"{__name__}:Poisons", "strategy.name": "scaffold", "rounds": 1}
+    found = toys.run(tmp_path / "gpu", settings)
+    assert found.metrics[0]["rejected"] == [{"client": 1, "reason": "its update is not finite"}]
+    expected = toys.run(tmp_path / "cpu", settings, {"engine.device": "cpu", "engine.workers": 0})
+    torch.testing.assert_close(toys.weights(found), toys.weights(expected), rtol=1e-3, atol=1e-4)
+    assert found.metrics[0]["train_loss"] == pytest.approx(expected.metrics[0]["train_loss"], rel=1e-4)
 
 
 def test_the_file_commands_run_on_the_card(tmp_path, monkeypatch, caplog, card):

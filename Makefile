@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-floors lint bench docs check-wheel
+.PHONY: demo test test-floors lint bench gpu-check docs check-wheel
 
 demo: $(VENV)/.base
 	$(BIN)/fedalign demo
@@ -24,6 +24,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 docs: $(VENV)/.base
 	$(BIN)/python -m fedalign.config.reference > docs/config.md

@@ -49,10 +49,10 @@ def parse_options() -> argparse.Namespace:
     add("--tools", nargs="*", choices=TOOLS, help="name none to measure only the overheads")
     add("--pfl-processes", type=int, help="for pfl-per-core (default: one a core, or 5 on a card)")
     add("--repeats", type=int, default=3, help="runs of each tool on each workload (default: 3)")
-    add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp; 5 on a card)")
+    add("--rounds", type=int, help="timed rounds a run (default: 1 cross-silo, 3 cross-device, 5 mlp)")
     add("--turns", type=int, default=8, help="timed rounds of each overhead variant; 0 skips them (default: 8)")
     add("--drop-slower-pfl", action="store_true", help="repeat only pfl's faster process mode on each workload")
-    add("--one-start", nargs="+", choices=("fedalign", "flower"), default=[], help="run all repeats inside one start")
+    add("--one-start", nargs="+", choices=TOOLS, default=[], help="run all repeats inside one start")
     add("--tuned-peers", action="store_true", help="give the peers channels-last, pooling before ReLU and fused SGD")
     add("--toy", action="store_true", help="shrink the workloads to 640 images, to try the harness")
     add("--json", type=Path, default=Path("runs/benchmarks/speed.json"), help="raw results (default: %(default)s)")
@@ -63,7 +63,7 @@ def parse_options() -> argparse.Namespace:
         options.tools = [tool for tool in TOOLS if tool != ("flower" if on_card else "fedalign-bfloat16")]
     options.pfl_processes = options.pfl_processes or (5 if on_card else cores())
     if on_card:
-        options.rounds, options.turns = options.rounds or 5, 0
+        options.turns = 0
         if not torch.cuda.is_available() or "flower" in options.tools:
             parser.error("--device cuda needs a CUDA card, and does not run the flower tool")
     if options.repeats < 1 or (options.rounds is not None and options.rounds < 1):

@@ -20,7 +20,7 @@ _SPEED_HEADER = (
 )
 _OVERHEAD_HEADER = ("Workload", "Variant", "Clients a round", "Turns", "Seconds a round", "Over FedAvg (quartiles)")
 _SPEED_NOTES = """\
-- Figures are medians over the runs. Each run is a fresh start, and gives the mean of its timed rounds ({rounds}).
+- Figures are medians over the runs. Each run gives the mean of its timed rounds ({rounds}).
 - The first round is never timed. The peers cut it to one step a client; fedalign trains it in full, so losses are
   not comparable. fedalign's last round includes scoring 10 images; saving its checkpoints is not timed.
 - Start-up runs from the command to the start of the first round, on decoded data. Flower starts Ray's actors and loads
@@ -29,13 +29,20 @@ _SPEED_NOTES = """\
   share one float32 copy of the images.
 - Test loss is that of the common initial weights, then of the tool's final ones, scored by the harness.
 - {peers}"""
+_GPU_NOTES = """\
+- Figures are medians over the runs. Each run gives the mean of its timed rounds ({rounds}).
+- Every tool has its data on the GPU. The first round, in which fedalign captures its steps, is never timed, and nor
+  is fedalign's last, which is scored. pfl cuts its first to one step a client, so losses are not comparable.
+- Start-up runs from the command to the start of the first round, on decoded data. Memory is the host's, not the GPU's.
+- Test loss is that of the common initial weights, then of the tool's final ones, scored by the harness.
+- {peers}"""
 _STOCK_PEERS = """\
 The peers run the models as usually written. fedalign's lead includes its channels-last layout, pooling before ReLU,
   fused SGD and written-out MLP gradients; `--tuned-peers` gives the first three to the peers too."""
 _TUNED_PEERS = "The peers are not stock: they have channels-last layout, pooling before ReLU and fused SGD."
 _ONE_START = """
-- {tool} is the exception: it started once a workload, and its runs are consecutive rounds of that start. Its start-up
-  and memory are single measurements, and its loss comes after all of those rounds."""
+- These started once a workload, so their runs are consecutive rounds of that start: {tools}.
+  Their start-up and memory are single measurements, and their loss comes after all of those rounds."""
 _OVERHEAD_NOTES = """\
 The variants take turns, a round each, while the others are suspended; the overhead is the median ratio to FedAvg's
 round of the same turn. Cross-silo rounds are cut to one whole client a core, which can only overstate costs that come
@@ -49,16 +56,21 @@ def seconds_per_round(run: dict[str, Any]) -> float:
 def render(results: dict[str, Any]) -> str:
     parts = [
         heading(results),
-        f"Matrix-multiply peak (float32, the CPUs, the best seen): {max(results['peak_flops']) / 1e9:.0f} GFLOP/s. "
-        f"`fedalign --help`: {median(results['help_seconds']):.2f} s.",
     ]
+    on_card = results["device"] == "cuda"
+    if not on_card:
+        parts.append(
+            f"Matrix-multiply peak (float32, the CPUs, the best seen): {max(results['peak_flops']) / 1e9:.0f} GFLOP/s. "
+            f"`fedalign --help`: {median(results['help_seconds']):.2f} s."
+        )
     if results["toy"]:
         parts.append("**Toy workloads: these figures only show that the harness works.**")
     if results["runs"]:
         rounds = ", ".join(f"{name}: {workload['timed_rounds']}" for name, workload in results["workloads"].items())
-        notes = _SPEED_NOTES.format(rounds=rounds, peers=_TUNED_PEERS if results["tuned_peers"] else _STOCK_PEERS)
-        notes += "".join(_ONE_START.format(tool=TOOLS[tool]) for tool in results["one_start"])
-        on_card = results["device"] == "cuda"
+        peers = _TUNED_PEERS if results["tuned_peers"] else _STOCK_PEERS
+        notes = (_GPU_NOTES if on_card else _SPEED_NOTES).format(rounds=rounds, peers=peers)
+        if results["one_start"]:
+            notes += _ONE_START.format(tools="; ".join(TOOLS[tool].format(**results) for tool in results["one_start"]))
         header = ["Aim on an H100" if on_card and title == "Share of peak" else title for title in _SPEED_HEADER]
         parts += [markdown_table(header, _speed_rows(results)), notes]
     if results["overheads"]:

@@ -62,15 +62,16 @@ def test_lanes_that_disturb_each_other_are_found_and_take_turns(tmp_path, card, 
     toys.assert_same(result, eagerly(tmp_path / "b", settings))
 
 
-class FreezesForOddClients(LocalMethod):
+class FreezesForLaterClients(LocalMethod):
     capturable = True
 
     def begin(self, client):
-        client.model.fc1.requires_grad_(client.id % 2 == 0)
+        client.model.fc1.requires_grad_(client.id < 2)
 
 
 def test_a_lane_drops_its_graphs_between_clients_only_once_they_have_run(tmp_path, card):
-    settings = CUDA | {"local.name": f"{__name__}:FreezesForOddClients", "engine.lanes": 1, "rounds": 1}
+    settings = CUDA | {"local.name": f"{__name__}:FreezesForLaterClients", "engine.lanes": 2, "rounds": 1}
+    settings |= {"partition.name": "iid", "partition.clients": 3}
     result = toys.run(tmp_path / "a", settings)
     assert result.summary["hardware"]["captured"] is True
     assert not card or (card.captures > 2 and not card.dropped_running)

@@ -23,6 +23,8 @@ from fedalign.files import write_text
 _SECONDS = 9 * 60
 _STOP_SECONDS = 10
 _INTRODUCTION = "# GPU check\n\n`make gpu-check` writes this page. [GPUs](gpu.md) says what the checks cover."
+# Collecting the other folders would take longer than these tests do.
+_TESTS = ("-m", "cuda", "tests/training", "tests/engines")
 # pfl's five processes are its faster mode on a GPU; `make bench` also times one.
 _TOOLS = ("fedalign", "fedalign-bfloat16", "pfl-per-core")
 
@@ -70,14 +72,14 @@ def main() -> int:
 
     def test_lines(output: str) -> str:
         failed = [line for line in output.splitlines()[:-1] if line.startswith(("FAILED", "ERROR"))]
-        return "\n".join(["```", "$ pytest -m cuda", *failed, *output.splitlines()[-1:], "```"])
+        return "\n".join(["```", f"$ pytest {' '.join(_TESTS)}", *failed, *output.splitlines()[-1:], "```"])
 
     def speed_table(output: str) -> str:
         return render(json.loads(raw.read_bytes())) if raw.exists() else ""
 
     check = Check(options.page, options.logs, _SECONDS)
     check.step("Doctor", ["-m", "fedalign", "doctor"], str)
-    tests = ["-m", "cuda", "-q", "--numprocesses", str(min(8, cores())), "--dist", "worksteal"]
+    tests = [*_TESTS, "-q", "--numprocesses", str(min(8, cores())), "--dist", "worksteal"]
     check.step("CUDA tests", ["-m", "pytest", *tests], test_lines)
     speed = ["--tools", *_TOOLS, "--one-start", *_TOOLS, "--tuned-peers", "--json", os.path.relpath(raw, REPOSITORY)]
     toy = ["--toy", "--workloads", "mlp", "--turns", "0"] if options.toy else []

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
+from pathlib import Path
 
 from fedalign.comparison.cells import STOP_SECONDS, Job, train_on
 from fedalign.comparison.folder import CELLS_FOLDER
@@ -20,7 +21,6 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     import torch
 
     from fedalign.engines.pool import Pool
-    from fedalign.plugins import plugin_digests
 
     has_gpu = torch.cuda.is_available()
     # A cell then trains inside its card's process, which keeps CUDA and its libraries loaded for the next.
@@ -38,22 +38,12 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
                 if name in alone and running:
                     break
                 share = cores if name in alone else 1 if by_card else max(1, free // (len(waiting) + undecided))
-                # A timeout needs a worker process to end, even for a cell with one core.
-                own_workers = share if share > 1 or config.strategy.has_timeout else 0
-                workers = config.engine.workers if name in alone else own_workers
-                config = load_config(config, {"engine.workers": workers, "output.report": False})
-                job = Job(name, config, outcomes[name].path, share, plugin_digests(config))
+                job = _job(name, config, outcomes[name].path, share, alone=name in alone)
                 running[pool.submit(partial(train_on, job))] = job
                 waiting.pop(0)
             ended = wait(running, 1.0, FIRST_COMPLETED).done
             for future in ended:
-                name = running.pop(future).name
-                outcomes.forget(name)
-                if outcomes[name].status == "unfinished":
-                    plan.failures[name] = _brief(future.result() or "it stopped before its last round", name)
-                    outcomes.forget(name)
-                    progress.show_traceback(future.result() or "")
-                progress.finished(name, outcomes[name])
+                _record_end(running.pop(future).name, future.result(), plan, outcomes, progress)
             if ended:
                 waiting, undecided = _waiting(plan, outcomes)
                 waiting = [name for name in waiting if all(job.name != name for job in running.values())]
@@ -66,6 +56,26 @@ def usable_cores(config: Config) -> int:
     from fedalign.hardware import core_count
 
     return core_count() if config.engine.workers == "auto" else max(1, config.engine.workers)
+
+
+def _job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> Job:
+    """A cell on so many `cores`. One that runs `alone` keeps its engine's own workers."""
+    from fedalign.plugins import plugin_digests
+
+    # A timeout needs a worker process to end, even for a cell with one core.
+    own_workers = cores if cores > 1 or config.strategy.has_timeout else 0
+    workers = config.engine.workers if alone else own_workers
+    config = load_config(config, {"engine.workers": workers, "output.report": False})
+    return Job(name, config, path, cores, plugin_digests(config))
+
+
+def _record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, progress: Progress) -> None:
+    outcomes.forget(name)
+    if outcomes[name].status == "unfinished":
+        plan.failures[name] = _brief(error or "it stopped before its last round", name)
+        outcomes.forget(name)
+        progress.show_traceback(error or "")
+    progress.finished(name, outcomes[name])
 
 
 def _waiting(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:

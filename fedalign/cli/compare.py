@@ -40,6 +40,7 @@ def command(
     """Compare arms over seeds, with tuning and 95% intervals.
 
     The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
+    With RAY_ADDRESS set, the runs spread over that Ray cluster, whose nodes must share --out.
     """
     grids = {"vary": vary or [], "tune": tune or []}
     options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target, "holm": holm}

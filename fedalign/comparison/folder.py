@@ -15,6 +15,7 @@ from fedalign.runs.record import check_format, read_json
 PLAN_FILE = "comparison.json"
 CELLS_FOLDER = "cells"
 _LOCK_FILE = ".comparison.lock"
+_ROLL_PREFIX = ".nodes-"
 # The workers of a killed comparison hold its lock for a moment longer.
 _LOCK_SECONDS = 2
 
@@ -46,7 +47,7 @@ def check_usable(folder: Path) -> None:
         read_plan(folder)
     elif folder.is_dir():
         # A comparison killed at its very start leaves only these.
-        if any(not entry.name.startswith((_LOCK_FILE, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
+        if any(not entry.name.startswith((_LOCK_FILE, _ROLL_PREFIX, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
             raise InputError(f"{folder} holds files that are not a comparison's; choose another folder with --out")
     elif blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise InputError(f"{blocker} is a file; --out needs a folder")

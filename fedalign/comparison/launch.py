@@ -3,9 +3,11 @@
 import importlib
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedalign.comparison._cluster import cluster_address, joined
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
@@ -14,7 +16,7 @@ from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import make_plan
 from fedalign.comparison.progress import Progress
 from fedalign.comparison.results import Comparison, load_comparison
-from fedalign.comparison.schedule import run_cells, usable_cores
+from fedalign.comparison.schedule import _waiting, run_cells, usable_cores
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config, read_overrides
 from fedalign.errors import InputError
@@ -41,7 +43,8 @@ def compare(
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
     Cells that `out` already holds are reused or resumed, unless their code or their `model.init` has changed. A cell
-    that diverges or fails raises nothing: it is shown so in the result.
+    that diverges or fails raises nothing: it is shown so in the result. With RAY_ADDRESS set, the cells run on that
+    Ray cluster, whose nodes must share `out`.
 
     Args:
         config, overrides: As for `fedalign.run`.
@@ -84,30 +87,52 @@ def compare(
     outdated, notes = find_outdated(folder, cells, fingerprints)
     accept_saved_configs(folder, plan, cells, outdated)
     plan.notes += notes
-    _check_cells(plan, cells, Outcomes(folder, plan), outdated, fingerprints)
+    address = cluster_address(cells.values())
+    _check_cells(plan, cells, Outcomes(folder, plan), outdated, fingerprints, on_cluster=bool(address))
     with claim(folder):
-        for cell in outdated:
-            set_aside(folder, cell)
-        write_plan(folder, plan)
-        cores = usable_cores(base)
-        with Progress(plan, shown=progress) as display:
+        with Progress(plan, shown=progress) as display, ExitStack() as stack:
             display.say(f"Comparing {counted(len(plan.rows), 'arm')} over {counted(seeds, 'seed')} in {folder}")
             for note in plan.notes:
                 display.say(note)
-            run_cells(plan, cells, Outcomes(folder, plan), cores, display)
+            cluster = None
+            if address and (pending := _pending(plan, cells, Outcomes(folder, plan), outdated)):
+                cluster = stack.enter_context(joined(address, folder, plan, pending, display))
+            for cell in outdated:
+                set_aside(folder, cell)
+            write_plan(folder, plan)
+            cores = usable_cores(base)
+            if cluster:
+                cluster.run_cells(Outcomes(folder, plan), None if base.engine.workers == "auto" else cores)
+            else:
+                run_cells(plan, cells, Outcomes(folder, plan), cores, display)
         write_plan(folder, plan)
         comparison = load_comparison(folder)
         write_results(comparison)
     return comparison
 
 
+def _pending(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str]) -> dict[str, Config]:
+    """The cells that may yet be trained; none if the comparison is finished."""
+    if not outdated and not _waiting(plan, outcomes)[0]:
+        return {}
+    return {name: config for name, config in cells.items() if name in outdated or outcomes[name].status == "unfinished"}
+
+
 def _check_cells(
-    plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str], fingerprints: "Fingerprints"
+    plan: Plan,
+    cells: Mapping[str, Config],
+    outcomes: Outcomes,
+    outdated: set[str],
+    fingerprints: "Fingerprints",
+    *,
+    on_cluster: bool,
 ) -> None:
     """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
     launch = importlib.import_module("fedalign.engines.launch")
     checked: set[str] = set()
+    # This machine needs neither the device nor the workers of a cell that runs elsewhere.
+    here = {"engine.device": "cpu", "engine.workers": 0}
     for row in plan.rows:
         for candidate in row.candidates:
             for names in (candidate.reported, candidate.tuning):
@@ -115,7 +140,7 @@ def _check_cells(
                 try:
                     if pending and pending[0] not in checked:
                         checked.add(pending[0])
-                        launch.check(cells[pending[0]])
+                        launch.check(load_config(cells[pending[0]], here) if on_cluster else cells[pending[0]])
                     for name in (name for name in names if name not in pending):
                         _check_reusable(cells[name], outcomes[name], fingerprints)
                 except InputError as error:

@@ -44,6 +44,8 @@ def quiet_environment(scratch: Path) -> dict[str, str]:
     kept = {"XDG_CACHE_HOME": str(home / ".cache"), "PYTHONUSERBASE": str(home / ".local")}
     environment = kept | dict(os.environ) | {"HOME": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
     environment |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    # A cluster's head reports even that statistics are off, unless it has no URL to send that to.
+    environment["RAY_USAGE_STATS_REPORT_URL"] = "off"
     if "RAY_ADDRESS" not in environment:
         # Keeps Ray on loopback. It would also forbid joining a cluster.
         environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(scratch)}

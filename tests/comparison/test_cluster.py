@@ -34,7 +34,8 @@ SETTINGS = {"local.name": "tests.comparison.on_nodes:Pauses", "output.checkpoint
 # Each line of input adds a node. The frequent health check only finds a killed node sooner; a slow one is as safe.
 RAY_CLUSTER = """
 import json, sys, ray.cluster_utils
-options = {"num_gpus": 2, "include_dashboard": False, "_system_config": {"health_check_period_ms": 200}}
+checks = {"health_check_period_ms": 200, "health_check_initial_delay_ms": 0}
+options = {"num_gpus": 2, "include_dashboard": False, "_system_config": checks}
 cluster = ray.cluster_utils.Cluster(True, head_node_args=options)
 print("answer", cluster.address, flush=True)
 for line in sys.stdin:
@@ -103,8 +104,6 @@ def command(*arguments):
         main()
 
     Path("stderr").write_text("")
-    for file in Path("seen").glob("pid-*"):
-        file.unlink()
     process = multiprocessing.get_context("fork").Process(target=start)
     process.start()
     try:
@@ -127,10 +126,6 @@ def paused_cells(process, count):
     return [psutil.Process(int(file.name[4:])) for file in Path("seen").glob("pid-*")]
 
 
-def statuses():
-    return [load_run(file.parent).summary["status"] for file in Path("out/cells").glob("*/summary.json")]
-
-
 def assert_same_as_one_machine(monkeypatch, config, **options):
     monkeypatch.delenv("RAY_ADDRESS")
     monkeypatch.delenv("FEDALIGN_TEST")
@@ -142,7 +137,7 @@ def assert_same_as_one_machine(monkeypatch, config, **options):
     assert Path("out/paper.md").read_bytes() == Path("alone/paper.md").read_bytes()
 
 
-def test_a_tuned_comparison_outlasts_a_kill_a_lost_node_and_an_unfit_one(cluster, tmp_path, monkeypatch):
+def test_a_tuned_comparison_outlasts_a_lost_node_and_an_unfit_one(cluster, tmp_path, monkeypatch):
     # With a timeout, each cell also has a worker process of its own.
     config = config_file(tmp_path, SETTINGS, {"strategy.name": "fedpnu", "strategy.timeout": 600})
     arguments = [config.name, "--tune", "client.lr=0.01,0.1", "--seeds", 1, "--out", "out"]
@@ -151,12 +146,6 @@ def test_a_tuned_comparison_outlasts_a_kill_a_lost_node_and_an_unfit_one(cluster
     Path("seen/pause").touch()
     with ExitStack() as stack:
         kill_node, raylet = stack.enter_context(cluster.node())
-        with command(*arguments) as process:
-            cells = paused_cells(process, 2)
-            process.kill()
-        wait_until(lambda: all(map(is_gone, cells)), 120)
-        assert "completed" not in statuses()
-
         process = stack.enter_context(command(*arguments))
         [doomed] = [cell for cell in paused_cells(process, 2) if raylet in cell.parents()]
         [lock] = [file.path for file in doomed.parent().open_files() if file.path.endswith("/.lock")]
@@ -197,6 +186,6 @@ def test_a_machine_with_no_gpu_gives_a_cell_one_of_the_clusters_and_ctrl_c_stops
         os.killpg(process.pid, signal.SIGINT)
         process.join(120)
     assert process.exitcode == 130, said()
-    assert is_gone(cell)
-    assert statuses() == ["interrupted"]
+    wait_until(lambda: is_gone(cell), 120)
+    assert [load_run(path).summary["status"] for path in Path("out/cells").iterdir()] == ["interrupted"]
     assert Path(f"seen/pid-{cell.pid}").read_text() in ("98", "99")

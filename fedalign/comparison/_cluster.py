@@ -72,7 +72,6 @@ class Cluster:
         self._nodes: dict[str, _ray.Node] = {}
         self._unfit: set[str] = set()
         self._running: dict[str, Job] = {}
-        self._models: set[str] = set()
 
     def check_nodes(self) -> None:
         """Refuse the cluster if a node that would get cells is unfit. One that joins later checks itself."""
@@ -108,8 +107,6 @@ class Cluster:
                 waiting, undecided = _waiting(self._plan, outcomes)
                 waiting = [name for name in waiting if name not in self._running]
             self._progress.refresh(list(self._running.values()))
-        if len(models := sorted(self._models - {""})) > 1:
-            self._plan.notes.append(f"The runs' hardware differs, and may round differently: {'; '.join(models)}.")
 
     def _study(self) -> Study:
         from fedalign.plugins import plugin_digests
@@ -160,10 +157,6 @@ class Cluster:
         elif not answer.was_withdrawn:
             if not answer.error:
                 _await_files(job, outcomes)
-            if answer.node and node:
-                with suppress(OSError):
-                    cpu = (self._roll / answer.node).read_text(encoding="utf-8")
-                    self._models.add(node.gpu_model if job.name in self._on_gpu else cpu)
             _record_end(job.name, answer.error, self._plan, outcomes, self._progress)
 
 

@@ -33,7 +33,7 @@ class Study:
     """What every node is told of a comparison."""
 
     roll: Path
-    """A new folder inside the comparison's. Each node that is fit leaves a file there, which names its CPU."""
+    """A new folder inside the comparison's. Each node that is fit leaves a file there."""
     directory: Path
     environment: dict[str, str]
     """Variables for a node that does not set them itself."""
@@ -91,10 +91,6 @@ def _in_child(call: Callable[["WorkerProcess"], Any]) -> Any:
 
 def _admit(study: Study, node: str, has_gpu: bool) -> str | None:
     """Enter this node in the roll, or say why not."""
-    import torch
-
-    from fedalign.hardware import describe
-
     # The machine that starts the comparison has shown the same ones.
     warnings.simplefilter("ignore")
     try:
@@ -106,7 +102,7 @@ def _admit(study: Study, node: str, has_gpu: bool) -> str | None:
     if study.uses_gpus and has_gpu and not _finds_gpu():
         return 'Ray counts a GPU there, but PyTorch finds none; install a CUDA build, or set engine.device = "cpu"'
     try:
-        (study.roll / node).write_text(describe(torch.device("cpu"))["cpu"], encoding="utf-8")
+        (study.roll / node).touch()
     except OSError as error:
         return f"it cannot write in {study.roll.parent}: {error.strerror}"
     return None

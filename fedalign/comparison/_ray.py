@@ -26,7 +26,6 @@ class Node:
     label: str
     cores: int
     gpus: int
-    gpu_model: str
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,6 @@ def nodes() -> dict[str, Node]:
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
             cores,
             int(node["Resources"].get("GPU", 0)),
-            node["Labels"].get("ray.io/accelerator-type", ""),
         )
         for node in ray.nodes()
         if node["Alive"] and (cores := int(node["Resources"].get("CPU", 0)))

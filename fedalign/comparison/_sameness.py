@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fedalign
+from fedalign.comparison.outcomes import Outcome
 from fedalign.config import Config
 from fedalign.config.training import HUBS
 from fedalign.errors import InputError
@@ -55,6 +56,18 @@ def check_inputs(expected: Inputs) -> None:
     for (_, theirs), (_, own) in zip(expected, read_inputs(config for config, _ in expected), strict=True):
         if differing := [name for name in theirs | own if theirs.get(name) != own.get(name)]:
             raise InputError(f"{differing[0]} differs there from this machine's")
+
+
+def hardware_notes(outcomes: Iterable[Outcome]) -> list[str]:
+    """A warning if the runs were trained on several models of CPU, or of GPU."""
+    used = [outcome.run.summary.get("hardware", {}) for outcome in outcomes if outcome.run]
+    cpus = {one["cpu"] for one in used if one.get("device") == "cpu"}
+    gpus = {name for one in used for name in one.get("gpus", [])}
+    return [
+        f"The runs were trained on different {kind}, which may round differently: {'; '.join(sorted(models))}."
+        for kind, models in (("CPUs", cpus), ("GPUs", gpus))
+        if len(models) > 1
+    ]
 
 
 @cache

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedalign.comparison._cluster import cluster_address, joined
+from fedalign.comparison._sameness import hardware_notes
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
@@ -100,11 +101,13 @@ def compare(
             for cell in outdated:
                 set_aside(folder, cell)
             write_plan(folder, plan)
-            cores = usable_cores(base)
+            cores, outcomes = usable_cores(base), Outcomes(folder, plan)
             if cluster:
-                cluster.run_cells(Outcomes(folder, plan), None if base.engine.workers == "auto" else cores)
+                cluster.run_cells(outcomes, None if base.engine.workers == "auto" else cores)
             else:
-                run_cells(plan, cells, Outcomes(folder, plan), cores, display)
+                run_cells(plan, cells, outcomes, cores, display)
+        if address:
+            plan.notes += hardware_notes(outcomes[name] for name in cells)
         write_plan(folder, plan)
         comparison = load_comparison(folder)
         write_results(comparison)

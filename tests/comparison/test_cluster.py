@@ -101,6 +101,7 @@ def command(*arguments):
         os.setsid()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.argv, sys.stderr = ["fedalign", "compare", *map(str, arguments)], Path("stderr").open("w", buffering=1)  # noqa: SIM115
+        os.dup2(sys.stderr.fileno(), 2)
         main()
 
     Path("stderr").write_text("")

@@ -155,13 +155,12 @@ class PretendRay:
         pass
 
     def nodes(self):
-        return {name: _ray.Node(name, cores, 0, "") for name, cores in self.sizes.items()}
+        return {name: _ray.Node(name, cores, 0) for name, cores in self.sizes.items()}
 
     def share(self, search_path, releases, study):
         self.study = pickle.loads(study)
 
     def check(self, node):
-        (self.study.roll / node).write_text(f"CPU {node}")
         self.checks.append(_ray.Answer(node, node))
 
     def train(self, job, gpus, avoided):
@@ -182,8 +181,10 @@ class PretendRay:
         job = self.tasks[0]
         if not (fitting := [name for name, cores in self.sizes.items() if cores >= job.cores]):
             return []
-        fedalign.run(self.tasks.pop(0).config, {"engine.workers": 0}, out=job.path)
-        return [_ray.Answer(job.name, fitting[job.config.seed % len(fitting)])]
+        node = fitting[job.config.seed % len(fitting)]
+        with mock.patch("fedalign.hardware.describe", lambda device: {"cpu": f"CPU {node}", "gpus": []}):
+            fedalign.run(self.tasks.pop(0).config, {"engine.workers": 0}, out=job.path)
+        return [_ray.Answer(job.name, node)]
 
 
 @pytest.fixture
@@ -217,8 +218,8 @@ def test_a_cluster_with_no_node_left_is_given_up(pretend):
 
 
 def test_nodes_with_different_cpus_are_named_in_the_warnings(pretend):
-    assert not any("hardware" in text for text in compare(toys.config(AUTO), seeds=1, out="one").warnings())
-    assert any("CPU a; CPU b" in text for text in compare(toys.config(AUTO), seeds=2, out="two").warnings())
+    assert not any("CPU" in text for text in compare(toys.config(AUTO), seeds=1, out="out").warnings())
+    assert any("CPU a; CPU b" in text for text in compare(toys.config(AUTO), seeds=2, out="out").warnings())
 
 
 def test_a_cell_whose_files_show_late_has_not_failed(pretend, monkeypatch):

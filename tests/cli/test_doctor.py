@@ -3,7 +3,7 @@ import json
 import pytest
 from torch import nn
 
-from fedalign._doctor import checks
+from fedalign._doctor import checks, samples
 from fedalign.cli import main
 
 
@@ -23,6 +23,7 @@ class CountsItsCopies(nn.Linear):
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
+    monkeypatch.setattr(samples, "_TRAIN", 24)
     for device in checks.SIZES:
         small = {"rounds": 2, "partition.clients": 2, "data.train_size": 24, "client.epochs": 1}
         monkeypatch.setitem(checks.SIZES, device, small)

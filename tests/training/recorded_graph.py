@@ -6,11 +6,14 @@ those kernels again, and no Python. So a number, a branch or a rebound tensor st
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 
 def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    # Every simulated call comes through here, and PyTorch's `tree_leaves` would take most of the tests' time.
+    if isinstance(tree, list | tuple | dict):
+        return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 def reads_back(kernel, args):

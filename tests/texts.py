@@ -38,3 +38,24 @@ def counting():
     """Each token is the last plus one, modulo 7."""
     rows = (torch.arange(48)[:, None] + torch.arange(7)) % 7
     return TensorDataset(rows[:, :-1], rows[:, 1:]), TensorDataset(rows[:14, :-1], rows[:14, 1:])
+
+
+WORDS = ["[PAD]", "[UNK]", "<s>", "</s>", "the", "cat", "sat", "a", "dog", "ran", "on", "mat"]
+
+
+def save_tokeniser(folder, *, pad="[PAD]", single="<s> $A </s>", types=False, **options):
+    """A tokeniser of `WORDS`, which puts special tokens around a text as in `single`."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.post_processor = tokenizers.processors.TemplateProcessing(
+        single, f"{single} $B:1 </s>:1", [("<s>", 2), ("</s>", 3)]
+    )
+    names = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token=pad, bos_token="<s>", eos_token="</s>", model_input_names=names, **options
+    )
+    made.save_pretrained(folder)
+    return str(folder)

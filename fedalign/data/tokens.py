@@ -13,6 +13,7 @@ from fedalign.data.sampling import Indices
 
 IGNORED = -100
 """The target of a position that counts towards no loss, as in PyTorch and Hugging Face."""
+_VALUES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,25 @@ class Tokens:
         vocabulary: The number of token ids.
         has_targets: Each position has a target, as in next-token prediction. Otherwise a sequence has one class.
         pad: The id that fills a sequence out, if one is set aside for that.
+        own_pad: What a pretrained model is given in its place: its tokeniser's own padding, which texts may hold too.
+        segments: The number of token types, as for a pair of texts. An input is its id + its type × `vocabulary`.
+        alphabet, tokenizer: For text, the characters in the order of their ids, or else the tokeniser's name.
+        longest: For texts to classify, the number of tokens that they are cut to.
     """
 
     vocabulary: int
     has_targets: bool
     pad: int | None = None
+    own_pad: int | None = None
+    segments: int = 1
+    alphabet: str | None = None
+    tokenizer: str | None = None
+    longest: int | None = None
+
+
+def id_type(count: int) -> np.dtype[np.signedinteger]:
+    """The smallest type that holds `count` ids, and `IGNORED`."""
+    return np.dtype(np.int8 if count < 2**7 else np.int16 if count < 2**15 else np.int32)
 
 
 def stacked(inputs: Sequence[Indices], targets: Sequence[Indices] | None, length: int, pad: int) -> NDArray[np.int32]:
@@ -43,8 +58,16 @@ def stacked(inputs: Sequence[Indices], targets: Sequence[Indices] | None, length
 def digest_of(*parts: NDArray[np.integer]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(repr(part.shape).encode() + part.astype("<i8").tobytes())
+        digest.update(repr(part.shape).encode())
+        for block in _blocks(part):
+            digest.update(block.astype("<i8").tobytes())
     return digest.hexdigest()
+
+
+def _blocks(array: NDArray[np.integer]) -> Iterator[NDArray[np.integer]]:
+    """`array` a few rows at a time, so that working on it in int64 takes little memory."""
+    step = max(1, _VALUES_AT_ONCE * len(array) // max(1, array.size))
+    return (array[start : start + step] for start in range(0, len(array), step))
 
 
 class TokenBatcher(Batcher):

@@ -52,12 +52,20 @@ class Examples:
     labels: Indices
     pixel_order: Indices | None = None
     token_order: Indices | None = None
+    targets: NDArray[np.float32] | None = None
+    """In regression, the numbers to predict."""
+
+    @property
+    def answers(self) -> NDArray[Any]:
+        """What a batch gives beside the inputs: the targets if there are any, else the labels."""
+        return self.labels if self.targets is None else self.targets
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
-        return replace(self, rows=self.rows[which], labels=self.labels[which])
+        targets = None if self.targets is None else self.targets[which]
+        return replace(self, rows=self.rows[which], labels=self.labels[which], targets=targets)
 
 
 class Batcher:
@@ -117,7 +125,7 @@ class Batcher:
         device = torch.device(where or "cpu")
         channels, height, width = self.stored_shape
         images = examples.images.on(device)
-        rows, labels = send(examples.rows, device), send(examples.labels, device)
+        rows, labels = send(examples.rows, device), send(examples.answers, device)
         if moves is not None and device not in self._movers:
             self._movers[device] = _Mover(self.stored_shape, "constant" if self._zero_padded else "reflect", device)
         windows = None if moves is None else send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
@@ -186,6 +194,6 @@ def _with_channels(pixels: Indices, channels: int) -> Indices:
     return (pixels[..., None] * channels + np.arange(channels)).reshape(*pixels.shape[:-1], -1)
 
 
-def send(array: Indices, device: torch.device) -> Tensor:
+def send(array: NDArray[Any], device: torch.device) -> Tensor:
     """For use on the present stream alone: on CUDA the host does not wait for the copy."""
     return torch.from_numpy(np.array(array)).to(device, non_blocking=device.type == "cuda")

@@ -81,7 +81,7 @@ class TokenBatcher(Batcher):
         self, examples: Examples, moves: Indices | None, batch_size: int, where: Device, channels_last: bool
     ) -> Iterator[Batch]:
         device = torch.device(where or "cpu")
-        stored, rows, labels = examples.images.on(device), send(examples.rows, device), send(examples.labels, device)
+        stored, rows, labels = examples.images.on(device), send(examples.rows, device), send(examples.answers, device)
         renamed = None if examples.token_order is None else send(examples.token_order, device)
         for chosen, classes in zip(rows.split(batch_size), labels.split(batch_size), strict=True) if len(rows) else ():
             batch = stored.index_select(0, chosen).long()

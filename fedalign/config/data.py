@@ -1,12 +1,13 @@
 """Settings for the data, its split among clients and its stream of tasks."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
 
 TEXTS = ("shakespeare", "text")
+TABLES = ("table", "leaf")
 DATA_SETS = (
     "cifar10",
     "cifar100",
@@ -21,8 +22,18 @@ DATA_SETS = (
 )
 PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file", "natural")
 STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")
+_FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
+
+
+def _name(value: Any) -> Any:
+    """A column may be called 2020, which TOML and the command line take for a number."""
+    return str(value) if type(value) is int else value
+
+
+def _names(value: Any) -> Any:
+    return list(map(_name, as_list(value)))
 
 
 class DataSettings(Section):
@@ -39,8 +50,24 @@ class DataSettings(Section):
     """For `folder`: what each level of folders names, such as `client/class` or `client/split/class`."""
     image_column: str | None = None
     """For parquet and `huggingface`: the column of images. Unset: `img`, `image`, or the only one of images."""
-    label_column: str | None = None
-    """Likewise the column of labels. Unset: `fine_label`, `label`, `labels`, or the only one of classes."""
+    label_column: Annotated[str, BeforeValidator(_name)] | None = None
+    """For those and `table`: the column of labels. Unset: `label` or `labels`; with images also `fine_label`, or the
+    only one of classes."""
+    text_column: Annotated[list[str], BeforeValidator(_names), Field(max_length=2)] = []
+    """For `table`: the column of texts, or a pair of them. Empty: the other columns are features."""
+    client_column: Annotated[str, BeforeValidator(_name)] | None = None
+    """The column that names an example's client; `auto` is whichever of `client`, `client_id`, `user_id` and
+    `writer_id` the data has. It is no feature, and each client keeps a training example. Unset: the partition's."""
+    ignore_columns: Annotated[list[str], BeforeValidator(_names)] = []
+    """For `table`: columns that are not features."""
+    task: Annotated[str, OneOf(("classification", "regression"))] = "classification"
+    """Whether a label is a class, or a number to predict."""
+    encoding: str = "utf-8"
+    """For `table`: the encoding of CSV, TSV and JSON-lines files, such as `cp1252` or `utf-16`."""
+    decimal: Literal[".", ","] = "."
+    """For `table`: the decimal mark."""
+    quoted: bool = True
+    """For `table`: a cell of a CSV or TSV file may stand in double quotes. If false, quotes are ordinary text."""
     test_share: Float = Field(0.1, gt=0, lt=1)
     """The share held out for testing, if the data has no test split. The same for every seed."""
     train_size: Int | None = Field(None, ge=1)
@@ -61,24 +88,41 @@ class DataSettings(Section):
     """Channel standard deviations. Unset: those of the data set's whole training split."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
+    interpolation: Annotated[str, OneOf(_FILTERS)] | None = None
+    """Pillow's filter for `resize`. Unset: `bilinear`, or a pretrained model's own."""
+    bgr: bool | None = None
+    """Give the model the channels in reverse order; `mean` and `std` are then in that order. Unset: no, or as a
+    pretrained model has them."""
     channels: Int | None = Field(None, ge=1, le=4)
     """Repeat grey images to this many channels, for a colour model. Unset: the data's own."""
     classes: list[Int | str] | None = None
     """Keep only these classes, by name or number. Unset: all."""
     context: Int = Field(128, ge=1, le=1_000_000)
-    """For `shakespeare` and `text`: the tokens in a window, which is one example."""
+    """For `shakespeare` and `text`: the tokens in a window, which is one example. For a table's texts: the most
+    tokens that one keeps."""
     tokenizer: str | None = None
     """For those too: a Hugging Face tokeniser's name or folder. Unset: characters, or a pretrained model's own."""
+    alphabet: str | None = None
+    """For text as characters: all the characters, in the order of their ids. Unset: those of the `model.init` run, else
+    the text's own, sorted."""
     tokens: bool = False
     """The factory's examples are sequences of token ids, not images."""
     vocabulary: Int | None = Field(None, ge=1, le=10_000_000)
     """With `tokens`: the number of ids. Unset: up to the highest in the data."""
     pad_token: Int | None = Field(None, ge=0, lt=10_000_000)
     """With `tokens`: the id that stands for padding."""
+    legacy: bool = False
+    """Read, divide and prepare the data as release fd8f702 did, with a warning where that is wrong. Resuming one of
+    its runs sets this."""
 
     @property
     def is_text(self) -> bool:
-        return self.name in TEXTS or (self.tokens and ":" in self.name)
+        has_texts = self.name in TABLES and bool(self.text_column)
+        return self.name in TEXTS or has_texts or (self.tokens and ":" in self.name)
+
+    @property
+    def is_regression(self) -> bool:
+        return self.task == "regression"
 
 
 class PartitionSettings(Section):
@@ -97,13 +141,26 @@ class PartitionSettings(Section):
     """For `labels`: how many classes each client holds."""
     file: str | None = None
     """For `file`: a JSON file of each client's indices into the whole training set, counted from 0."""
-    column: str | None = None
-    """For `natural`: the column that names an example's client. Unset: whichever of `client`, `client_id`, `user_id`
-    and `writer_id` the data has."""
+    column: Annotated[str, BeforeValidator(_name)] | None = None
+    """For `natural`: the column that names an example's client. Unset: `data.client_column`, or whichever of `client`,
+    `client_id`, `user_id` and `writer_id` the data has. For a partitioner given by path: its `partition_by`."""
     max_clients: Int | None = Field(None, ge=1)
     """For `natural`: use a seeded sample of this many clients. Unset: all."""
     args: dict[str, Any] = {}
     """Keyword arguments for a partitioner given by path."""
+
+
+def with_client_column(data: DataSettings, partition: PartitionSettings) -> DataSettings:
+    """`data`, in which an unset `client_column` is the column that `partition` takes its clients from."""
+    if data.client_column:
+        return data
+    if partition.name == "natural" or partition.name.endswith("NaturalIdPartitioner"):
+        column = partition.args.get("partition_by") if ":" in partition.name else None
+        column = column or partition.column or "auto"
+    else:
+        # A table keeps the same features when only the partition's name is changed.
+        column = partition.column if data.name == "table" else None
+    return data.model_copy(update={"client_column": column})
 
 
 class StreamSettings(Section):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fedalign.config.data import TEXTS
+from fedalign.config.data import TABLES, TEXTS
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RANKINGS, RESETS, SnrSettings, UnitResetSettings
 from fedalign.config.schema import Config
@@ -46,12 +46,19 @@ def _data(config: Config) -> Iterator[Use]:
     source = config.data.name
     yield _use("data", "dataset subset", "name", source == "huggingface")
     yield _use("data", "layout", "name", source == "folder")
-    yield _use("data", "test_share", "name", source in ("folder", "huggingface", *TEXTS))
-    yield _use("data", "context tokenizer", "name", source in TEXTS)
+    yield _use("data", "test_share", "name", source in ("folder", "huggingface", *TEXTS, *TABLES))
+    yield _use("data", "context tokenizer alphabet", "name", source in (*TEXTS, *TABLES))
+    yield _use("data", "context tokenizer alphabet", "text_column", source != "table" or config.data.is_text)
+    yield _use("data", "text_column", "name", source in TABLES)
+    yield _use("data", "ignore_columns encoding decimal quoted", "name", source == "table")
+    yield _use("data", "client_column", "name", source in ("folder", "huggingface", *TEXTS, *TABLES))
+    # A run that is resumed with it is still the same run.
+    yield _spare("data", "legacy", "legacy", False)
     yield _use("data", "tokens", "name", ":" in source)
     yield _use("data", "vocabulary pad_token", "tokens", config.data.tokens and ":" in source)
-    yield _use("data", "normalize", "name", not config.data.is_text)
-    yield _use("data", "image_column label_column", "name", source in ("folder", "huggingface"))
+    yield _use("data", "normalize", "name", not config.data.is_text or config.data.is_regression)
+    yield _use("data", "image_column", "name", source in ("folder", "huggingface"))
+    yield _use("data", "label_column", "name", source in ("folder", "huggingface", "table"))
     yield _use("data", "pad_mode", "augment", "crop" in config.data.augment)
     yield _use("data", "mean std", "normalize", config.data.normalize)
     yield _spare("partition", "alpha", "name", split in ("dirichlet", "quantity") or ":" in split)
@@ -60,7 +67,8 @@ def _data(config: Config) -> Iterator[Use]:
     yield _spare("partition", "labels_per_client", "name", split == "labels")
     yield _use("partition", "file", "name", split == "file")
     yield _use("partition", "clients", "name", split != "natural")
-    yield _use("partition", "column max_clients", "name", split == "natural")
+    yield _use("partition", "column", "name", split == "natural" or ":" in split or source == "table")
+    yield _use("partition", "max_clients", "name", split == "natural")
     yield _use("partition", "args", "name", ":" in split)
     yield _spare("stream", "rounds_per_task earlier_tasks", "name", config.stream.name != "none")
     yield _spare("stream", "task_size", "name", config.stream.name == "permuted")

@@ -45,7 +45,8 @@ class Stored:
 def open_cached(source: Source, resize: int | None) -> Stored:
     """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
     size = f"up to {resize}" if stays_small(1, 1, resize) else resize
-    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, size, *source.options])
+    options = [*source.options, *[source.interpolation] * (source.interpolation != "bilinear")]
+    home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, size, *options])
     stamp = None if source.files is None else _stamp(source.files)
     if stamp and (stored := _open(home / stamp)):
         return stored
@@ -85,7 +86,8 @@ def _decode(source: Source, resize: int | None, folder: Path, **options: bool) -
     """Start again in a more costly form if the images turn out to differ."""
     try:
         with ExitStack() as resources:
-            write_decoded(source.read(resources), source.location, resize, folder, **options)
+            decoded = source.read(resources)
+            write_decoded(decoded, source.location, resize, folder, interpolation=source.interpolation, **options)
     except MixedDepthsError:
         _decode(source, resize, folder, **options, deep=True)
     except MixedSizesError:

@@ -31,13 +31,20 @@ class MixedSizesError(InputError):
 
 
 def write_decoded(
-    decoded: Decoded, location: str, resize: int | None, folder: Path, *, deep: bool = False, enlarge: bool = False
+    decoded: Decoded,
+    location: str,
+    resize: int | None,
+    folder: Path,
+    *,
+    deep: bool = False,
+    enlarge: bool = False,
+    interpolation: str = "bilinear",
 ) -> None:
     """Fill `folder`. `location` names the data set in errors.
 
     `deep` stores 8-bit images like 16-bit ones, and `enlarge` stores even small images at the size `resize`.
     """
-    writer = _Writer(decoded, resize, folder, deep, enlarge)
+    writer = _Writer(decoded, resize, folder, deep, enlarge, interpolation)
     with _progress(decoded.examples) as counted:
         labels = {"train": writer.write("train", counted(decoded.train))}
         if decoded.test is not None:
@@ -81,8 +88,11 @@ def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk
 
 
 class _Writer:
-    def __init__(self, decoded: Decoded, resize: int | None, folder: Path, deep: bool, enlarge: bool) -> None:
+    def __init__(
+        self, decoded: Decoded, resize: int | None, folder: Path, deep: bool, enlarge: bool, interpolation: str
+    ) -> None:
         self._folder, self._resize, self._deep, self._enlarge = folder, resize, deep, enlarge
+        self._interpolation = interpolation
         self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
@@ -155,7 +165,7 @@ class _Writer:
             if shape[:2] != (height, width):
                 from fedalign.data.readers.pictures import resize_arrays
 
-                images = resize_arrays(images, shape[0])
+                images = resize_arrays(images, shape[0], self._interpolation)
             yield images
 
 

@@ -24,15 +24,22 @@ _OTHER_FOLDERS = 'For a folder of each client, set data.layout, as in "client/cl
 
 
 def find_source(settings: DataSettings) -> Source:
-    source = _find(settings)
+    interpolation = settings.interpolation or "bilinear"
+    wanted = Wanted(
+        settings.name,
+        resize=settings.resize,
+        image_column=settings.image_column,
+        label_column=settings.label_column,
+        interpolation=interpolation,
+    )
+    source = replace(_find(settings, wanted), interpolation=interpolation)
     if settings.name not in ("folder", "huggingface"):
         return source
     return replace(source, options=(settings.layout, settings.image_column, settings.label_column))
 
 
-def _find(settings: DataSettings) -> Source:
+def _find(settings: DataSettings, own: Wanted) -> Source:
     name = settings.name
-    own = Wanted(name, resize=settings.resize, image_column=settings.image_column, label_column=settings.label_column)
     if name == "huggingface":
         return huggingface_source(settings, own)
     if name == "fashion-mnist-sample":
@@ -50,7 +57,7 @@ def _find(settings: DataSettings) -> Source:
         return _described(root, settings.layout, own)
     if name == "folder":
         return _own_folder(root, own)
-    return _published(root, CATALOG[name], settings.resize)
+    return _published(root, CATALOG[name], own)
 
 
 def factory_root(settings: DataSettings) -> str | None:
@@ -104,8 +111,8 @@ def _own_folder(root: Path, wanted: Wanted) -> Source:
     return replace(inside[0], root=str(root))
 
 
-def _published(root: Path, published: Published, resize: int | None) -> Source:
-    wanted = replace(published.wanted, resize=resize)
+def _published(root: Path, published: Published, own: Wanted) -> Source:
+    wanted = replace(published.wanted, resize=own.resize, interpolation=own.interpolation)
     if root.exists():
         top = on_disk(root)
         if source := _search(top, wanted, published.layouts):

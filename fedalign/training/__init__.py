@@ -1,5 +1,5 @@
 """A client's training in plain PyTorch: the objective, optimisers, schedules, the step and its lanes."""
 
-from fedalign.training.objectives import Objective, objective_of
+from fedalign.training.objectives import Objective, SquaredError, objective_of
 
-__all__ = ["Objective", "objective_of"]
+__all__ = ["Objective", "SquaredError", "objective_of"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 
 from fedalign.data.tokens import IGNORED
 
@@ -24,6 +24,9 @@ class Objective:
     >>> round(objective(model, inputs, labels).item(), 3), objective.correct(inputs, labels).tolist()
     (0.347, [False, True])
     """
+
+    has_accuracy = True
+    """False where no answer is simply right or wrong. Runs then log no accuracy."""
 
     def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
         """The loss of one forward pass."""
@@ -54,6 +57,27 @@ class Objective:
         """True for each right answer. An output that is not a number is wrong."""
         classes = 2 if by_position(logits, labels) else 1
         return (logits.argmax(dim=classes) == labels) & ~logits.isnan().any(dim=classes)
+
+
+class SquaredError(Objective):
+    """Regression: the squared difference between a model's one output and the label.
+
+    >>> SquaredError()(nn.Identity(), torch.tensor([[1.0], [2.0]]), torch.tensor([1.0, 4.0])).item()
+    2.0
+    """
+
+    has_accuracy = False
+
+    def logits(self, output: Any) -> Tensor:
+        """The predictions in a model's `output`, as (examples, 1)."""
+        predictions = super().logits(output)
+        return predictions[:, None] if isinstance(predictions, Tensor) and predictions.ndim == 1 else predictions
+
+    def loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+        return mse_loss(logits.reshape(labels.shape), labels.to(logits.dtype), reduction=reduction)
+
+    def correct(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return torch.zeros_like(labels, dtype=torch.bool)
 
 
 _CLASSIFICATION = Objective()

@@ -232,3 +232,16 @@ def test_a_factory_is_seeded_and_never_stale(from_factory, tmp_path):
 def test_a_bad_factory_is_explained(from_factory, factory, message):
     with pytest.raises(InputError, match=message):
         from_factory(factory)
+
+
+@pytest.mark.parametrize("name", ["folder", "npz"])
+def test_images_are_resized_with_the_chosen_filter(tmp_path, name):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    for folder in ("train/a", "train/b", "test/a"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.fromarray(pixels).save(tmp_path / folder / "0.png")
+    np.savez(tmp_path / "mine.npz", x_train=[pixels] * 2, y_train=[0, 1], x_test=[pixels], y_test=[0])
+    for chosen, pillow in ((None, Image.Resampling.BILINEAR), ("bicubic", Image.Resampling.BICUBIC)):
+        data = load_data(DataSettings(name=name, root=str(tmp_path), resize=5, interpolation=chosen))
+        stored = data.examples("test").images.on(torch.device("cpu"))[0]
+        assert np.array_equal(stored, Image.fromarray(pixels).resize((5, 5), pillow))

@@ -25,6 +25,7 @@ class Wanted:
     resize: int | None = None
     image_column: str | None = None
     label_column: str | None = None
+    interpolation: str = "bilinear"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Source:
     files: Sequence[str] | None
     read: Callable[[ExitStack], Decoded]  # what it opens stays open until the stack closes
     options: Sequence[str | None] = ()  # the settings that `read` goes by
+    interpolation: str = "bilinear"  # Pillow's filter for any resizing
 
 
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:

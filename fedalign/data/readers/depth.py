@@ -27,13 +27,20 @@ def deep_pixels(image: Image.Image, content: bytes | None = None) -> NDArray[Any
     return np.dstack([np.asarray(ImageOps.exif_transpose(plane)) for plane in planes])
 
 
-def fitted(pixels: NDArray[Any], shape: tuple[int, int, int]) -> NDArray[Any]:
+def fitted(pixels: NDArray[Any], shape: tuple[int, int, int], interpolation: str = "bilinear") -> NDArray[Any]:
     """Deep `pixels` with the size and channels of `shape`, in their own dtype."""
     height, width, channels = shape
     values = (pixels @ _LUMA)[..., None] if pixels.shape[2] > channels else pixels
     planes = [Image.fromarray(plane) for plane in np.moveaxis(values, -1, 0).astype(np.float32)]
-    values = np.dstack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes])
-    return np.broadcast_to(values.round() if pixels.dtype == np.uint16 else values, shape).astype(pixels.dtype)
+    values = np.dstack([resized(plane, width, height, interpolation) for plane in planes])
+    # Sharper filters overshoot.
+    values = values.round().clip(0, WHITE) if pixels.dtype == np.uint16 else values
+    return np.broadcast_to(values, shape).astype(pixels.dtype)
+
+
+def resized(image: Image.Image, width: int, height: int, interpolation: str) -> NDArray[Any]:
+    """The pixels of `image` at another size, by Pillow's filter of that name."""
+    return np.asarray(image.resize((width, height), Image.Resampling[interpolation.upper()]))
 
 
 def _deep_colour(image: Any, content: bytes) -> NDArray[Any] | None:

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedalign.data import limits
 from fedalign.data.readers.base import Chunk, Wanted, in_chunks
-from fedalign.data.readers.depth import deep_pixels, fitted
+from fedalign.data.readers.depth import deep_pixels, fitted, resized
 from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
 
@@ -53,13 +53,13 @@ def decode(files: Iterable[Encoded], shape: tuple[int, int, int], wanted: Wanted
             limits.check_shape(*shape, origin)
             with _opened(content, origin) as opened:
                 if (deep := deep_pixels(opened, content)) is not None:
-                    size, pixels = deep.shape[1::-1], fitted(deep, shape)
+                    size, pixels = deep.shape[1::-1], fitted(deep, shape, wanted.interpolation)
                 else:
                     if "exif" in opened.info:
                         ImageOps.exif_transpose(opened, in_place=True)
                     image = with_channels(opened, channels)
                     size = image.size
-                    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
+                    pixels = resized(image, width, height, wanted.interpolation).reshape(shape)
             if size != (width, height):
                 odd_sizes.append(origin)
             yield pixels, label, origin
@@ -83,13 +83,13 @@ def with_channels(image: Image.Image, channels: int) -> Image.Image:
     return image.convert("L" if channels == 1 else "RGB")
 
 
-def resize_arrays(images: NDArray[Any], side: int) -> NDArray[Any]:
+def resize_arrays(images: NDArray[Any], side: int, interpolation: str = "bilinear") -> NDArray[Any]:
     """Resize (N, H, W, C) arrays exactly as their image files would be."""
-    resized = np.empty((len(images), side, side, images.shape[3]), images.dtype)
+    result = np.empty((len(images), side, side, images.shape[3]), images.dtype)
     for index, channel in np.ndindex(len(images), images.shape[3]):
         plane = Image.fromarray(images[index, :, :, channel])
-        resized[index, :, :, channel] = plane.resize((side, side), Image.Resampling.BILINEAR)
-    return resized
+        result[index, :, :, channel] = resized(plane, side, side, interpolation)
+    return result
 
 
 @contextmanager

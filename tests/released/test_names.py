@@ -1,15 +1,17 @@
-"""Every name that release 3b8e727 defined is where it was, and takes the arguments that it took."""
+"""What a release offered is where it was, and takes the arguments that it took.
+
+For 3b8e727 that is every name that it defined. For later ones it is every module, and what they export or document.
+"""
 
 import importlib
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 
-from tests.released.cases import arguments
-
-NAMES = json.loads((Path(__file__).with_name("3b8e727") / "names.json").read_bytes())
+import fedalign
+from fedalign.config.identity import all_settings
+from tests.released.recording import ROOT, arguments, flags, members
 
 
 def faults(value, shape, name):
@@ -22,16 +24,27 @@ def faults(value, shape, name):
         for member, inner in shape.items():
             if hasattr(value, member):
                 yield from faults(getattr(value, member), inner, f"{name}.{member}")
-            else:
+            elif member not in members(value):
                 yield f"{name}.{member} is gone"
 
 
-def test_released_names_and_arguments_remain():
+@pytest.mark.parametrize("release", ["3b8e727", "fd8f702"])
+def test_released_names_and_arguments_remain(release):
+    names = json.loads((ROOT / release / "names.json").read_bytes())
     assert [
-        fault for name, shape in NAMES.items() for fault in faults(importlib.import_module(name), shape, name)
+        fault for name, shape in names.items() for fault in faults(importlib.import_module(name), shape, name)
     ] == []
 
 
 @pytest.mark.parametrize("shape", [{"gone": None}, {"dumps": ["text"]}, {"dump": ["obj"]}])
 def test_the_check_finds_a_lost_name_a_renamed_argument_and_a_new_required_one(shape):
     assert len(list(faults(json, shape, "json"))) == 1
+
+
+def test_released_flags_and_config_keys_remain():
+    released, now = json.loads((ROOT / "fd8f702/settings.json").read_bytes()), flags()
+    assert [
+        (command, flag) for command, had in released["flags"].items() for flag in had if flag not in now[command]
+    ] == []
+    # A run is known by the settings that differ from their defaults, so those may not change either.
+    assert all_settings(fedalign.load_config(released["defaults"])) == all_settings(fedalign.load_config({}))

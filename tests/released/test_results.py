@@ -1,9 +1,9 @@
-"""Today's code gives the results of release 3b8e727, and carries on what that release wrote."""
+"""Today's code gives the results of each release, and carries on what that release wrote."""
 
 import json
+import re
 import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,27 +11,43 @@ from safetensors.torch import load_file
 
 import fedalign
 from fedalign.comparison import compare, load_comparison
+from fedalign.comparison.export import write_results
+from fedalign.errors import InputError
 from tests import toys
-from tests.released import cases
+from tests.released import recording
+from tests.released.recording import ROOT
 
-RELEASE = Path(__file__).with_name("3b8e727")
-METRICS = json.loads((RELEASE / "metrics.json").read_bytes())
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+FIRST, SECOND = "3b8e727", "fd8f702"
+RELEASES = {release: recording.cases_of(release) for release in (FIRST, SECOND)}
+METRICS = {release: json.loads((ROOT / release / "metrics.json").read_bytes()) for release in RELEASES}
+arithmetic = cache(recording.arithmetic)
 
 
-@cache
-def rounds_alike():
-    return cases.arithmetic() == METRICS["arithmetic"]
+def rounds_alike(release, needs=()):
+    has_libraries = not needs or recording.libraries() == METRICS[release]["libraries"]
+    return arithmetic() == METRICS[release]["arithmetic"] and has_libraries
 
 
-def assert_agree(found, expected, rough=False):
+def required(case):
+    """The optional libraries that a case runs on. It is skipped without them."""
+    needs = RELEASES[SECOND].NEEDS.get(case, [])
+    for library in needs:
+        pytest.importorskip(library, minversion="1.0.16" if library == "timm" else None)
+    return needs
+
+
+def assert_agree(found, expected, settings, exactly):
     """Bit for bit on a machine that rounds as the recording one did, and closely on any other."""
-    tolerance = 0 if rounds_alike() else 3e-2 if rough else 1e-3
+    # Adam and its kin magnify rounding wherever a gradient is zero but for noise.
+    is_rough = settings.keys() & {"client.optimizer", "engine.precision"} or "fedadam" in settings.values()
+    tolerance = 0 if exactly else 3e-2 if is_rough else 1e-3
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 def skip_if_dropout_differs(settings):
-    has_dropout = "model.dropout" in settings or settings.get("model.name") == cases.CONVNET["model.name"]
-    if has_dropout and cases.dropout_draws() != METRICS["dropout"]:
+    has_dropout = "model.dropout" in settings or settings.get("model.name") == "tests.toys:normalised_convnet"
+    if has_dropout and recording.dropout_draws() != METRICS[FIRST]["dropout"]:
         pytest.skip("this PyTorch drops other units than the recording one did")
 
 
@@ -44,40 +60,80 @@ def without_additions(found, released):
     return found
 
 
-@pytest.mark.filterwarnings("ignore:diagnostics leave out")
-@pytest.mark.parametrize("case", cases.CASES)
-def test_a_config_gives_the_released_model_and_metrics(tmp_path, case):
-    skip_if_dropout_differs(cases.CASES[case])
-    result, saved = toys.run(tmp_path, cases.CASES[case]), load_file(RELEASE / "models.safetensors")
+def assert_as_recorded(result, release, case, settings):
+    exactly, saved = rounds_alike(release, required(case)), load_file(ROOT / release / "models.safetensors")
     expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{case}|")}
-    # Adam and its kin magnify rounding wherever a gradient is zero but for noise.
-    assert_agree(toys.weights(result), expected, rough=case in ("bfloat16", "demanding", "adam-dropout"))
-    line, released = toys.without_times(result.metrics)[-1], METRICS["last"][case]
-    same = released.keys() if rounds_alike() else ["round", "clients", "lr", "bytes_down", "bytes_up"]
+    assert_agree(recording.models_of(result), expected, settings, exactly)
+    line, released = toys.without_times(result.metrics)[-1], METRICS[release]["last"][case]
+    same = released.keys() if exactly else ["round", "clients", "lr", "bytes_down", "bytes_up"]
     if case == "tied-pruned":
         # Its frozen parameters do not travel: 136 bytes for each of 4 clients.
         released = released | {key: released[key] - 4 * 136 for key in ("bytes_down", "bytes_up")}
     assert {key: without_additions(line[key], released[key]) for key in same} == {key: released[key] for key in same}
 
 
-@pytest.mark.filterwarnings("ignore:.*no record of its code")
-@pytest.mark.parametrize("name", cases.FOLDERS)
+@pytest.mark.parametrize(("release", "case"), [(name, case) for name in RELEASES for case in RELEASES[name].CASES])
+def test_a_config_gives_the_released_model_and_metrics(tmp_path, monkeypatch, release, case):
+    settings = RELEASES[release].CASES[case]
+    skip_if_dropout_differs(settings)
+    required(case)
+    monkeypatch.chdir(ROOT / release)
+    assert_as_recorded(toys.run(tmp_path, settings), release, case, settings)
+
+
+@pytest.mark.parametrize("name", RELEASES[FIRST].FOLDERS)
 def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
-    old = fedalign.load_run(shutil.copytree(RELEASE / name, tmp_path / "old"))
+    settings = RELEASES[FIRST].FOLDERS[name]
+    old = fedalign.load_run(shutil.copytree(ROOT / FIRST / name, tmp_path / "old"))
     extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True)
     assert extended.metrics[:2] == old.metrics
-    skip_if_dropout_differs(cases.FOLDERS[name])
-    fresh = toys.run(tmp_path / "fresh", cases.FOLDERS[name], {"rounds": 4})
-    assert_agree(toys.weights(extended), toys.weights(fresh), rough=name == "scaffold")
+    skip_if_dropout_differs(settings)
+    fresh = toys.run(tmp_path / "fresh", settings, {"rounds": 4})
+    assert_agree(toys.weights(extended), toys.weights(fresh), settings, rounds_alike(FIRST))
 
 
-def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn):
-    folder = shutil.copytree(RELEASE / "comparison", tmp_path / "old")
+@pytest.mark.parametrize("name", RELEASES[SECOND].FOLDERS)
+def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, monkeypatch, name):
+    needs = required(name)
+    for part in ("inputs", name):
+        shutil.copytree(ROOT / SECOND / part, tmp_path / part)
+    monkeypatch.chdir(tmp_path)
+    old = fedalign.load_run(name)
+    try:
+        # Twice, since the folder must still say how the run began once today's code has written to it.
+        *_, extended = [fedalign.run(name, {"rounds": rounds}, resume=True) for rounds in (3, 4)]
+    except InputError as error:
+        if "frozen weights have changed" in str(error) and not rounds_alike(SECOND, needs):
+            pytest.skip("its frozen weights were drawn at random, and are drawn otherwise here")
+        raise
+    assert extended.path == old.path.resolve() and extended.metrics[:2] == old.metrics
+    assert_as_recorded(extended, SECOND, name, RELEASES[SECOND].FOLDERS[name])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, release):
+    cases, folder = RELEASES[release], shutil.copytree(ROOT / release / "comparison", tmp_path / "old")
     before = {file: file.read_bytes() for file in folder.glob("cells/*/*")}
-    opened = load_comparison(folder)
-    assert [arm.verdict() for arm in opened.arms] == ["baseline", "no claim: one seed"]
-    extended = compare(toys.config(cases.COMPARED), **cases.COMPARISON, seeds=2, out=folder)
-    assert [arm.values["accuracy"][:1] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
-    assert [len(arm.runs) for arm in extended.arms] == [2, 2]
-    assert len(list(folder.glob("cells/*"))) == 8
+    opened, seeds = load_comparison(folder), cases.COMPARISON["seeds"]
+    if release == FIRST:
+        assert [arm.verdict() for arm in opened.arms] == ["baseline", "no claim: one seed"]
+    extended = compare(toys.config(cases.COMPARED), **cases.COMPARISON | {"seeds": seeds + 1}, out=folder)
+    assert [arm.values["accuracy"][:seeds] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
+    assert [len(arm.runs) for arm in extended.arms] == [seeds + 1] * 2
+    assert len(list(folder.glob("cells/*"))) == len({file.parent for file in before}) + 2
     assert all(file.read_bytes() == content for file, content in before.items())
+
+
+def test_a_released_comparison_gives_the_tables_that_it_gave(tmp_path, undrawn):
+    released = ROOT / SECOND / "comparison"
+    tables = [file for file in released.iterdir() if file.suffix in (".csv", ".md", ".tex")]
+    folder = shutil.copytree(released, tmp_path / "old", ignore=lambda *_: [file.name for file in tables])
+    write_results(load_comparison(folder))
+    assert len(tables) > 3
+    for file in tables:
+        assert rounded((folder / file.name).read_bytes()) == rounded(file.read_bytes()), file.name
+
+
+def rounded(table):
+    """The last digits of a statistic depend on SciPy's release."""
+    return re.sub(r"\d\.\d{10,}", lambda number: f"{float(number[0]):.8f}", table.decode())

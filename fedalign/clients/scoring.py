@@ -10,9 +10,11 @@ from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import Passes
 from fedalign.fusion import Score
 from fedalign.fusion.calibration import calibration_span, raw_and_calibrated_scores
+from fedalign.fusion.scoring import Batches, evaluating, logits_of, score_logits
 from fedalign.hardware import true_float32
 from fedalign.messages import EXAMPLES, State
 from fedalign.seeding import derive_seed
+from fedalign.training import objective_of
 
 
 @true_float32()
@@ -25,7 +27,8 @@ def barrier_score(bench: Workbench, task: int) -> Score:
 def own_metrics(bench: Workbench, task: int) -> dict[str, float]:
     """What a client reports on a barrier round: the raw and calibrated scores of the model on `bench`, in `task`."""
     scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
-    return {f"{name}_{key}": getattr(score, key) for name, score in scores if score for key in ("loss", "accuracy")}
+    keys = ("loss", "accuracy") if objective_of(bench.model).has_accuracy else ("loss",)
+    return {f"{name}_{key}": getattr(score, key) for name, score in scores if score for key in keys}
 
 
 @true_float32()
@@ -37,10 +40,11 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
         case "client":
             return _client_score(bench, job["client"], task)
         case "clients":
-            return {"accuracy": [_client_score(bench, one, task, job["split"])["accuracy"] for one in job["clients"]]}
+            key = "rmse" if bench.experiment.data.is_regression else "accuracy"
+            return {key: [_client_score(bench, one, task, job["split"])[key] for one in job["clients"]]}
         case "score":
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
-            return _as_dict(fusion.score(bench.model, batches))
+            return _scored(bench, batches)
         case "barrier-score":
             raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
             return _as_dict(raw) | ({"calibrated": _as_dict(calibrated)} if calibrated else {})
@@ -56,12 +60,25 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
 
 
 def _client_score(bench: Workbench, client: int, task: int, split: str = "test") -> dict[str, Any]:
+    key = "rmse" if bench.experiment.data.is_regression else "accuracy"
     examples = bench.experiment.federation.client_test_examples(client, task, split)
     if not len(examples):
-        return {"loss": 0.0, "accuracy": 0.0, EXAMPLES: 0}
+        return {"loss": 0.0, key: 0.0, EXAMPLES: 0}
     batches = bench.experiment.data.batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last)
-    score = fusion.score(bench.model, batches)
-    return {"loss": score.loss, "accuracy": score.accuracy, EXAMPLES: score.examples}
+    score = _scored(bench, batches)
+    return {"loss": score["loss"], key: score[key], EXAMPLES: score["examples"]}
+
+
+def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
+    """The score on `batches`. In regression it has the errors too, in the label's units, whatever the loss is."""
+    schema = bench.experiment.data.schema
+    if schema is None or schema.target is None:
+        return _as_dict(fusion.score(bench.model, batches))
+    with evaluating(bench.model):
+        pairs = list(logits_of(bench.model, batches))
+    errors = torch.cat([logits.flatten() - labels for logits, labels in pairs]).cpu().double() * schema.target[1]
+    found = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
+    return _as_dict(score_logits(objective_of(bench.model), pairs)) | found
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:

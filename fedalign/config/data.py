@@ -19,6 +19,7 @@ DATA_SETS = (
     "npz",
     "huggingface",
     *TEXTS,
+    *TABLES,
 )
 PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file", "natural")
 STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from fedalign.config._regression import check_regression
 from fedalign.config.base import nearest, squash
 from fedalign.config.keys import all_keys, canonical_key, flatten, nest
 from fedalign.config.schema import Config
@@ -53,6 +54,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     except ValidationError as error:
         raise InputError(_describe(error)) from None
     _check_arguments(settings)
+    check_regression(config)
     if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
         return load_config(config, {"partition.clients": len(read_split_file(Path(config.partition.file)))})
     return config

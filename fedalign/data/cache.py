@@ -6,13 +6,14 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.data._schema import TableSchema
 from fedalign.data.columns import Column
 from fedalign.data.decoding import MixedDepthsError, MixedSizesError, write_decoded
 from fedalign.data.limits import cache_folder, stays_small
@@ -28,6 +29,8 @@ FORMAT = 4  # raise it when a reader's output changes
 class StoredSplit:
     images: NDArray[Any]
     labels: Indices
+    targets: NDArray[np.float64] | None = None
+    """In regression, the numbers to predict."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,14 @@ class Stored:
     digest: str
     columns: Mapping[str, Path | Column] = field(default_factory=dict)
     tokens: Tokens | None = None
+    schema: TableSchema | None = None
 
 
 def open_cached(source: Source, resize: int | None) -> Stored:
     """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
     size = f"up to {resize}" if stays_small(1, 1, resize) else resize
     options = [*source.options, *[source.interpolation] * (source.interpolation != "bilinear")]
+    options += ["regression"] * source.is_regression
     home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, size, *options])
     stamp = None if source.files is None else _stamp(source.files)
     if stamp and (stored := _open(home / stamp)):
@@ -86,7 +91,7 @@ def _decode(source: Source, resize: int | None, folder: Path, **options: bool) -
     """Start again in a more costly form if the images turn out to differ."""
     try:
         with ExitStack() as resources:
-            decoded = source.read(resources)
+            decoded = replace(source.read(resources), is_regression=source.is_regression)
             write_decoded(decoded, source.location, resize, folder, interpolation=source.interpolation, **options)
     except MixedDepthsError:
         _decode(source, resize, folder, **options, deep=True)
@@ -108,7 +113,8 @@ def _read(entry: Path) -> Stored:
     for split, count in about["sizes"].items():
         # Copy-on-write, because PyTorch has no read-only tensors. Nothing writes, so the pages stay shared.
         images = np.memmap(entry / f"{split}-images", about["dtype"], "c", shape=(count, *about["shape"]))
-        splits[split] = StoredSplit(images, np.fromfile(entry / f"{split}-labels", "<i8").reshape(count))
+        labels = np.fromfile(entry / f"{split}-labels", "<i8" if about["classes"] else "<f8")
+        splits[split] = StoredSplit(images, labels.reshape(count))
     columns = {name: (entry / f"column-{place}").resolve(strict=True) for place, name in enumerate(about["columns"])}
     facts = about["classes"], about["mean"], about["std"], about["digest"]
     return Stored(splits["train"], splits.get("test"), *facts, columns)

@@ -1,15 +1,17 @@
 """What a source says of each example besides its image and label, such as who wrote it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedalign.config.base import squash
 from fedalign.data.sampling import Indices
 
+CLIENT_COLUMNS = ("client", "client_id", "user_id", "writer_id")
 SourceColumns = Mapping[str, tuple[Sequence[Any], Sequence[Any]]]
 """By name, a column's values in the training and the test split. None is a missing value."""
 
@@ -23,10 +25,23 @@ class Column:
     test: Indices
 
 
-def encode_column(train: Sequence[Any], test: Sequence[Any]) -> bytes:
+def column_of(train: Sequence[Any], test: Sequence[Any]) -> Column:
     values = sorted({*train, *test} - {None}, key=lambda value: (isinstance(value, str), value))
     code_of = {value: code for code, value in enumerate(values)}
-    return json.dumps([values, *([code_of.get(value, -1) for value in split] for split in (train, test))]).encode()
+    return Column(values, *(np.array([code_of.get(one, -1) for one in split], np.int64) for split in (train, test)))
+
+
+def encode_column(train: Sequence[Any], test: Sequence[Any]) -> bytes:
+    column = column_of(train, test)
+    return json.dumps([column.values, column.train.tolist(), column.test.tolist()]).encode()
+
+
+def find_clients(columns: Collection[str], name: str | None) -> str | None:
+    """The one of `columns` that `name` stands for. With None or "auto", the only one with a client's usual name."""
+    wanted = CLIENT_COLUMNS if name in (None, "auto") else [str(name)]
+    found = [column for column in columns if column in wanted]
+    found = found or [column for column in columns if squash(column) in map(squash, wanted)]
+    return found[0] if len(found) == 1 else None
 
 
 def read_column(file: Path | Column) -> Column:

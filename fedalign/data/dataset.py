@@ -9,43 +9,56 @@ from typing import Any
 
 import numpy as np
 
-from fedalign.config.base import nearest, squash
-from fedalign.config.data import TEXTS, DataSettings
+from fedalign.config.data import TABLES, TEXTS, DataSettings
+from fedalign.data._rows import RowBatcher, warn_of_mixed_units
+from fedalign.data._schema import TableSchema, moments
+from fedalign.data._selection import SPLITS as SPLITS
+from fedalign.data._selection import divided, kept_classes
+from fedalign.data._targets import with_ranges
 from fedalign.data.batching import Batch, Device, Examples, Images
-from fedalign.data.cache import Stored, StoredSplit, open_cached
-from fedalign.data.columns import read_column
+from fedalign.data.cache import Stored, open_cached
+from fedalign.data.columns import find_clients, read_column
 from fedalign.data.preprocessing import batcher_for
-from fedalign.data.sampling import Indices, stratified_order
-from fedalign.data.sources import find_source
+from fedalign.data.sampling import Indices
+from fedalign.data.sources import data_root, find_source
 from fedalign.data.text import read_text
 from fedalign.data.token_factory import read_tokens
 from fedalign.errors import InputError
-from fedalign.seeding import numpy_rng
 
-SPLITS = ("train", "validation", "test")
 _MOST_LOGITS = 2**25
 
 
-def load_data(settings: DataSettings) -> "Data":
+def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Data":
     """Load the data set that `settings`, the config's `data` section, describes, decoding it unless it is cached.
 
-    No seed affects the splits, so that no run is scored on examples that another trained on.
+    No seed affects the splits, so that no run is scored on examples that another trained on. With `schema`, an earlier
+    run's, a table's rows are read and standardised as they were in that run.
     """
-    stored, root = _open(settings)
-    data = Data(stored, settings, root)
-    if data.holds_out_test and not data.tokens:
+    stored, root = _open(settings, schema)
+    data = Data(with_ranges(stored) if settings.is_regression else stored, settings, root)
+    if settings.name == "npz" or (":" in settings.name and not data.tokens):
+        warn_of_mixed_units(stored.train.images, root if settings.name == "npz" and root else settings.name)
+    if data.holds_out_test and not data.predicts_tokens:
         warnings.warn(
             f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
             stacklevel=1,
         )
     counts = np.bincount(data.examples("train").labels, minlength=len(data.classes))
-    if unseen := [repr(data.classes[label]) for label in np.flatnonzero(counts == 0)]:
+    unseen = [repr(data.classes[label]) for label in np.flatnonzero(counts == 0)]
+    if unseen and not settings.is_regression:
         more = f" and {len(unseen) - 5:,} more" if len(unseen) > 5 else ""
         warnings.warn(f"there is no training example of class {', '.join(unseen[:5])}{more}", stacklevel=1)
     return data
 
 
-def _open(settings: DataSettings) -> tuple[Stored, str | None]:
+def _open(settings: DataSettings, schema: TableSchema | None) -> tuple[Stored, str | None]:
+    if settings.name in TABLES:
+        # Imported late, so that other data does not wait for Arrow.
+        from fedalign.data._leaf import read_leaf
+        from fedalign.data._table import read_table
+
+        root = data_root(settings)
+        return (read_leaf if settings.name == "leaf" else read_table)(root, settings, schema), str(root)
     if settings.is_text:
         return read_text(settings) if settings.name in TEXTS else read_tokens(settings)
     source = find_source(settings)
@@ -64,14 +77,19 @@ class Data:
     """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
-        self.batcher = batcher_for(stored, settings)
-        kept = _kept_classes(stored.classes, settings.classes)
+        has_features = bool(stored.schema and stored.schema.features)
+        self.batcher = (
+            RowBatcher(stored.train.images.shape[1], settings) if has_features else batcher_for(stored, settings)
+        )
+        kept = kept_classes(stored.classes, settings.classes)
         self.root = root
         self.input_shape = self.batcher.input_shape
-        """One input's (channels, height, width), or for text (positions,)."""
+        """One input's (channels, height, width), for text (positions,), or for a table's rows (features,)."""
         self.tokens = stored.tokens
         """For text, its vocabulary and kind of target; else None."""
         self.classes = [stored.classes[index] for index in kept]
+        """The name of each label. In regression, ranges of the number to predict."""
+        self.is_regression = settings.is_regression
         self.is_plain_text = settings.name in TEXTS
         self.source_size = len(stored.train.labels)
         self.holds_out_test = stored.test is None
@@ -84,15 +102,43 @@ class Data:
 
         label_of = np.full(len(stored.classes), -1)
         label_of[kept] = np.arange(len(kept))
-        train_split, test_split = (stored.train, stored.test) if stored.test else _hold_out(stored.train, settings)
-        train = _select(train_split, label_of, settings.train_size, "train")
-        boundary = len(train) - _validation_size(settings.validation, len(train))
-        test = _select(test_split, label_of, settings.test_size, "test")
-        test = replace(test, images=train.images) if self.holds_out_test else test
-        self._splits = dict(zip(SPLITS, (train[:boundary], train[boundary:], test), strict=True))
-        selection = (stored.digest, kept, [self.size(split) for split in SPLITS])
-        held_out = repr(settings.test_share) * self.holds_out_test
-        self.fingerprint = hashlib.sha256((repr(selection) + held_out).encode()).hexdigest()[:16]
+        self.legacy = settings.legacy
+        self.client_column = find_clients(self.columns, settings.client_column) if settings.client_column else None
+        """The column whose clients each keep a training example, if the settings name one."""
+        if self.columns and settings.client_column not in (None, "auto") and not self.client_column:
+            raise InputError(
+                f"partition.column should name the clients' column, among {', '.join(self.columns)}, and so should "
+                "any data.client_column"
+            )
+        self._splits = divided(stored, label_of, settings, None)
+        selection = repr((stored.digest, kept, [self.size(split) for split in SPLITS]))
+        selection += repr(settings.test_share) * self.holds_out_test
+        if self.client_column and not settings.legacy:
+            clients, plain = self._read_column(self.client_column).train, self._splits["train"].rows
+            self._splits = divided(stored, label_of, settings, clients)
+            if not np.array_equal(plain, self._splits["train"].rows):
+                selection += hashlib.sha256(clients.tobytes()).hexdigest()
+        self.fingerprint = hashlib.sha256(selection.encode()).hexdigest()[:16]
+        self.schema = stored.schema and self._standardise(stored, stored.schema, normalize=settings.normalize)
+        """For a table or a regression: its columns, and how its values are standardised. Else None."""
+
+    def _standardise(self, stored: Stored, schema: TableSchema, *, normalize: bool) -> TableSchema:
+        """Standardise features and targets by the "train" split alone, unless `schema` already says how."""
+        trained, own_test = self._splits["train"].rows, stored.test or stored.train
+        if schema.features:
+            schema = schema if schema.mean else schema.fitted(stored.train.images[trained], normalize=normalize)
+            train = Images(schema.standardised(stored.train.images))
+            images = train, train, Images(schema.standardised(stored.test.images)) if stored.test else train
+            self._splits = {
+                name: replace(self._splits[name], images=one) for name, one in zip(SPLITS, images, strict=True)
+            }
+        if stored.train.targets is None or own_test.targets is None:
+            return schema.model_copy(update={"classes": self.classes})
+        mean, std = schema.target or (moments(stored.train.targets[trained]) if normalize else (0, 1))
+        for name, examples in self._splits.items():
+            targets = (own_test.targets if name == "test" else stored.train.targets)[examples.rows]
+            self._splits[name] = replace(examples, targets=((targets - mean) / std).astype(np.float32))
+        return schema.model_copy(update={"target": (float(mean), float(std))})
 
     @property
     def predicts_tokens(self) -> bool:
@@ -113,6 +159,11 @@ class Data:
         """For these `rows` of `split`: each one's place among the column's sorted values, or −1; and those values."""
         column = self._read_column(name)
         return (column.test if split == "test" and not self.holds_out_test else column.train)[rows], column.values
+
+    def target_variance(self, split: str) -> float:
+        """In regression, the variance of the labels of `split`, in their own units."""
+        assert self.schema and self.schema.target
+        return float(self._splits[split].answers.var(dtype=np.float64)) * self.schema.target[1] ** 2
 
     def size(self, split: str) -> int:
         """The number of examples in `split`."""
@@ -138,62 +189,3 @@ class Data:
         """
         train = self._splits["train"]
         return self.batcher.shuffled(train, batch_size, -(-len(train) // batch_size), rng, device)
-
-
-def _kept_classes(names: list[str], wanted: list[int | str] | None) -> list[int]:
-    """In the data set's order, however they were listed."""
-    if wanted is None:
-        return list(range(len(names)))
-    kept = sorted(_class_index(names, entry) for entry in wanted)
-    if len(set(kept)) < len(kept):
-        raise InputError(f"data.classes = {wanted} names a class twice")
-    if len(kept) < 2:
-        raise InputError(f"data.classes = {wanted} should name at least two classes")
-    return kept
-
-
-def _class_index(names: list[str], entry: int | str) -> int:
-    if isinstance(entry, str):
-        if entry in names:
-            return names.index(entry)
-        alike = [index for index, name in enumerate(names) if squash(name) == squash(entry)]
-        if len(alike) == 1:
-            return alike[0]
-        if not entry.isdecimal():
-            guess = nearest(entry, names)
-            hint = f"did you mean {guess!r}?" if guess else f"the classes begin {', '.join(names[:10])}"
-            raise InputError(f"data.classes: there is no class {entry!r}; {hint}")
-    if not 0 <= int(entry) < len(names):
-        raise InputError(f"data.classes: there is no class {entry}; they are numbered 0 to {len(names) - 1}")
-    return int(entry)
-
-
-def _hold_out(whole: StoredSplit, settings: DataSettings) -> tuple[StoredSplit, StoredSplit]:
-    """A training and a test view of `whole`, in each of which the other's examples have the label −1."""
-    count = min(max(1, round(settings.test_share * len(whole.labels))), len(whole.labels) - 1)
-    is_test = np.zeros(len(whole.labels), bool)
-    is_test[stratified_order(whole.labels, numpy_rng(0, "order", "held out"))[:count]] = True
-    train, test = (replace(whole, labels=np.where(hidden, -1, whole.labels)) for hidden in (is_test, ~is_test))
-    return train, test
-
-
-def _select(stored: StoredSplit, label_of: Indices, size: int | None, split: str) -> Examples:
-    labels = np.where(stored.labels < 0, -1, label_of[stored.labels])
-    rows = np.flatnonzero(labels >= 0)
-    if not len(rows):
-        raise InputError(f"data.classes: none of these classes has a {split} example")
-    if size is not None and size > len(rows):
-        raise InputError(f"data.{split}_size = {size:,} is more than the {len(rows):,} {split} examples that there are")
-    rows = rows[stratified_order(labels[rows], numpy_rng(0, "order", split))[:size]]
-    return Examples(Images(stored.images), rows, labels[rows])
-
-
-def _validation_size(setting: float, available: int) -> int:
-    if setting >= 1 and setting != int(setting):
-        raise InputError(f"data.validation = {setting} should be a share under 1 or a whole count")
-    size = max(1, round(setting * available)) if 0 < setting < 1 else int(setting)
-    if size >= available:
-        raise InputError(
-            f"data.validation = {setting:g} leaves none of the {available:,} training examples to train on"
-        )
-    return size

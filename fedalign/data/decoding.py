@@ -52,13 +52,11 @@ def write_decoded(
     for split, found in labels.items():
         if not len(found):
             raise InputError(f"{location} holds no {split} examples")
-    classes = decoded.classes or [str(label) for label in range(1 + max(found.max() for found in labels.values()))]
-    if len(classes) < 2:
-        raise InputError(f"{location} has only one class; a classifier needs at least two")
+    classes = _classes(decoded, labels.values(), location)
     mean, std = writer.statistics(len(labels["train"]))
     about = {
         "source": location,
-        "classes": list(classes),
+        "classes": classes,
         "sizes": {split: len(found) for split, found in labels.items()},
         "shape": writer.shape,
         "dtype": writer.dtype,
@@ -70,6 +68,17 @@ def write_decoded(
     for place, values in enumerate(decoded.columns.values()):
         _write(folder / f"column-{place}", [encode_column(*values)])
     _write(folder / "about.json", [json.dumps(about).encode()])
+
+
+def _classes(decoded: Decoded, labels: Iterable[Indices], location: str) -> list[str]:
+    if decoded.is_regression:
+        if decoded.classes:
+            raise InputError(f'{location} names classes, but data.task = "regression" needs numbers to predict')
+        return []
+    classes = decoded.classes or [str(label) for label in range(1 + max(found.max() for found in labels))]
+    if len(classes) < 2:
+        raise InputError(f"{location} has only one class; a classifier needs at least two")
+    return list(classes)
 
 
 @contextmanager
@@ -92,7 +101,7 @@ class _Writer:
         self, decoded: Decoded, resize: int | None, folder: Path, deep: bool, enlarge: bool, interpolation: str
     ) -> None:
         self._folder, self._resize, self._deep, self._enlarge = folder, resize, deep, enlarge
-        self._interpolation = interpolation
+        self._interpolation, self._is_regression = interpolation, decoded.is_regression
         self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
@@ -107,7 +116,7 @@ class _Writer:
 
         def pieces() -> Iterator[bytes]:
             for chunk in chunks:
-                found.append(_checked_labels(chunk, self._num_classes))
+                found.append(_checked_labels(chunk, None if self._is_regression else self._num_classes))
                 for images in self._checked_images(self._scaled(chunk)):
                     if split == "train":
                         self._sums += _channel_sums(images)
@@ -116,7 +125,10 @@ class _Writer:
 
         _write(self._folder / f"{split}-images", pieces())
         labels = np.concatenate(found)
-        _write(self._folder / f"{split}-labels", [content := labels.astype("<i8").tobytes()])
+        _write(
+            self._folder / f"{split}-labels",
+            [content := labels.astype("<f8" if self._is_regression else "<i8").tobytes()],
+        )
         self.digest.update(content + repr((self.shape, self.dtype)).encode())
         return labels
 
@@ -169,15 +181,22 @@ class _Writer:
             yield images
 
 
-def _checked_labels(chunk: Chunk, num_classes: int) -> Indices:
+def _checked_labels(chunk: Chunk, num_classes: int | None) -> NDArray[Any]:
+    """With no `num_classes`, they are numbers to predict."""
     labels = chunk.labels
     if labels.shape != (len(chunk.images),):
         raise InputError(f"{chunk.origin} has {len(chunk.images):,} images but {_describe(labels.shape) or 1} labels")
     if labels.dtype.kind not in "biuf":
         raise InputError(f"{chunk.origin}: labels should be whole numbers, not {labels.dtype}")
+    if num_classes is None:
+        if not (finite := np.isfinite(labels)).all():
+            raise InputError(f"{chunk.origin}: the label at index {finite.argmin()} is {labels[finite.argmin()]}")
+        return labels.astype(np.float64)
     valid = (labels >= 0) & (labels < np.int64(num_classes)) & (labels == np.floor(labels))
     if not valid.all():
-        raise InputError(f"{chunk.origin}: label {labels[~valid][0]} is not a whole number from 0 to {num_classes - 1}")
+        label = labels[~valid][0]
+        hint = '; to predict a number, set data.task = "regression"' * bool(label > np.floor(label))
+        raise InputError(f"{chunk.origin}: label {label} is not a whole number from 0 to {num_classes - 1}{hint}")
     return labels.astype(np.int64)
 
 

@@ -46,7 +46,9 @@ class Federation:
         self._stream = make_stream(data, stream, seed)
         self._labels = len(self._stream.class_names(0))
         self.num_classes = data.tokens.vocabulary if data.tokens and data.predicts_tokens else self._labels
-        """The number of logits."""
+        """The number of logits. In regression, 1."""
+        if data.is_regression:
+            self.num_classes = 1
         self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
         self._divided = lru_cache(2)(self._divide)
         self._pool = lru_cache(2)(self._pool_of)
@@ -82,7 +84,7 @@ class Federation:
         examples = self._examples("train", task)[self._trained(task).of(client)]
         if self.data.predicts_tokens:
             return target_counts(examples, self.num_classes)
-        return np.bincount(examples.labels, minlength=self.num_classes)
+        return np.bincount(examples.labels, minlength=self._labels)
 
     def client_test_examples(self, client: int, task: int, split: str = "test") -> Examples:
         """The client's own examples of `split`, "test" or "validation".

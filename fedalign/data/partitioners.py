@@ -7,6 +7,8 @@ import numpy as np
 
 from fedalign.config.data import PartitionSettings
 from fedalign.data.batching import Examples
+from fedalign.data.columns import CLIENT_COLUMNS as CLIENT_COLUMNS
+from fedalign.data.columns import find_clients
 from fedalign.data.dataset import Data
 from fedalign.data.partitions import Shares
 from fedalign.data.sampling import Indices
@@ -15,7 +17,6 @@ from fedalign.extras import require
 from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.seeding import derive_seed, numpy_rng, seeded_globals
 
-CLIENT_COLUMNS = ("client", "client_id", "user_id", "writer_id")
 _POSITION = "fedalign_position"
 
 
@@ -41,9 +42,8 @@ class NaturalClients:
 
 
 def client_column(data: Data, settings: PartitionSettings) -> str:
-    found = [name for name in ([settings.column] if settings.column else CLIENT_COLUMNS) if name in data.columns]
-    if len(found) == 1:
-        return found[0]
+    if found := find_clients(data.columns, settings.column or data.client_column):
+        return found
     if not data.columns:
         raise InputError(
             'partition.name = "natural" needs data that names its clients: parquet or Hugging Face data with such a '

@@ -31,8 +31,9 @@ def find_source(settings: DataSettings) -> Source:
         image_column=settings.image_column,
         label_column=settings.label_column,
         interpolation=interpolation,
+        legacy=settings.legacy,
     )
-    source = replace(_find(settings, wanted), interpolation=interpolation)
+    source = replace(_find(settings, wanted), interpolation=interpolation, is_regression=settings.is_regression)
     if settings.name not in ("folder", "huggingface"):
         return source
     return replace(source, options=(settings.layout, settings.image_column, settings.label_column))
@@ -112,7 +113,7 @@ def _own_folder(root: Path, wanted: Wanted) -> Source:
 
 
 def _published(root: Path, published: Published, own: Wanted) -> Source:
-    wanted = replace(published.wanted, resize=own.resize, interpolation=own.interpolation)
+    wanted = replace(published.wanted, resize=own.resize, interpolation=own.interpolation, legacy=own.legacy)
     if root.exists():
         top = on_disk(root)
         if source := _search(top, wanted, published.layouts):

@@ -43,6 +43,8 @@ class Curve:
     @property
     def accuracy_barrier(self) -> float:
         """The accuracy's largest relative drop, max over α of 1 − A(w(α)) / chord. A zero chord counts as no drop."""
+        if math.isnan(self.accuracy[0]):
+            return math.nan
         pairs = zip(self.accuracy, self._chord(self.accuracy), strict=True)
         return max([0.0, *(1 - accuracy / chord for accuracy, chord in pairs if chord > 0)])
 

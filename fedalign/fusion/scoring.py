@@ -1,5 +1,6 @@
-"""A classifier's loss and accuracy."""
+"""A model's loss and accuracy."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ _EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Score:
-    """Mean `loss` (cross-entropy by default), and `accuracy` from 0 to 1, over `examples` examples or tokens."""
+    """Mean `loss` (cross-entropy by default), and `accuracy` from 0 to 1, over `examples` examples or tokens.
+
+    In regression the accuracy is NaN.
+    """
 
     loss: float
     accuracy: float
@@ -80,4 +84,4 @@ def score_logits(objective: Objective, batches: Batches) -> Score:
     if not examples:
         raise InputError("there are no examples to score the model on")
     loss = float(torch.cat(losses).cpu().double().mean())
-    return Score(loss, int(torch.cat(hits).sum()) / examples, examples)
+    return Score(loss, int(torch.cat(hits).sum()) / examples if objective.has_accuracy else math.nan, examples)

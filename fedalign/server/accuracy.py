@@ -17,6 +17,12 @@ def score_splits(
     exchange: Exchange, experiment: Experiment, arrays: ArrayRecord, splits: list[tuple[str, int]]
 ) -> list[tuple[float, float]]:
     """Loss and accuracy on each (split, task)."""
+    return [(one["loss"], one.get("accuracy", math.nan)) for one in _metrics(exchange, experiment, arrays, splits)]
+
+
+def _metrics(
+    exchange: Exchange, experiment: Experiment, arrays: ArrayRecord, splits: list[tuple[str, int]]
+) -> list[dict[str, float]]:
     jobs, owners = [], []
     for owner, (split, task) in enumerate(splits):
         size = experiment.federation.size(split, task)
@@ -27,7 +33,7 @@ def score_splits(
     pieces: list[list[dict[str, Any]]] = [[] for _ in splits]
     for owner, result in zip(owners, exchange.measure(jobs), strict=True):
         pieces[owner].append(result)
-    return [_pooled(results) for results in pieces]
+    return [_pooled(results, experiment, split) for results, (split, _) in zip(pieces, splits, strict=True)]
 
 
 def score_round(exchange: Exchange, experiment: Experiment, arrays: ArrayRecord, round_number: int) -> dict[str, float]:
@@ -36,18 +42,27 @@ def score_round(exchange: Exchange, experiment: Experiment, arrays: ArrayRecord,
     prefixes = {"test": ""} | ({"validation": "validation_"} if federation.size("validation", task) else {})
     earlier = range(max(0, task - stream.earlier_tasks), task) if federation.ends_task(round_number) else range(0)
     splits = [(split, task) for split in prefixes] + [("test", old) for old in earlier]
-    scores = score_splits(exchange, experiment, arrays, splits)
+    scores = _metrics(exchange, experiment, arrays, splits)
     metrics: dict[str, float] = {}
-    for prefix, (loss, accuracy) in zip(prefixes.values(), scores, strict=False):
-        metrics |= {f"{prefix}accuracy": accuracy, f"{prefix}loss": loss}
-        if experiment.data.predicts_tokens:
-            metrics[f"{prefix}perplexity"] = math.exp(loss) if loss < _HUGE_LOSS else math.inf
+    for prefix, score in zip(prefixes.values(), scores, strict=False):
+        metrics |= {f"{prefix}{key}": value for key, value in score.items()}
     if earlier:
-        metrics["earlier_accuracy"] = sum(accuracy for _, accuracy in scores[len(prefixes) :]) / len(earlier)
+        key = "rmse" if experiment.data.is_regression else "accuracy"
+        metrics[f"earlier_{key}"] = sum(score[key] for score in scores[len(prefixes) :]) / len(earlier)
     return metrics
 
 
-def _pooled(results: list[dict[str, Any]]) -> tuple[float, float]:
-    examples = sum(result["examples"] for result in results)
+def _pooled(results: list[dict[str, Any]], experiment: Experiment, split: str) -> dict[str, float]:
+    data, examples = experiment.data, sum(result["examples"] for result in results)
+
+    def mean(key: str, power: int = 1) -> float:
+        return sum(result[key] ** power * result["examples"] for result in results) / examples
+
+    loss = mean("loss")
+    if data.is_regression:
+        variance, squared = data.target_variance(split), mean("rmse", power=2)
+        r2 = 1 - squared / variance if variance else math.nan
+        return {"rmse": math.sqrt(squared), "mae": mean("mae"), "r2": r2, "loss": loss}
     correct = sum(round(result["accuracy"] * result["examples"]) for result in results)
-    return sum(result["loss"] * result["examples"] for result in results) / examples, correct / examples
+    perplexity = {"perplexity": math.exp(loss) if loss < _HUGE_LOSS else math.inf} if data.predicts_tokens else {}
+    return {"accuracy": correct / examples, "loss": loss, **perplexity}

@@ -23,10 +23,11 @@ def score_clients(
     """The entries for a round's line of metrics. `kept` gives what a client lays over the global model `arrays`."""
     federation, line = experiment.federation, dict[str, Any]()
     task = federation.task_of(round_number)
-    for split, key in (("test", "client_accuracy"), ("validation", "client_validation_accuracy")):
+    metric = "rmse" if experiment.data.is_regression else "accuracy"
+    for split, key in (("test", f"client_{metric}"), ("validation", f"client_validation_{metric}")):
         if not federation.size(split, task):
             continue
-        counts, accuracies = federation.held_out_sizes(split, task), []
+        counts, scores = federation.held_out_sizes(split, task), []
         clients, job = np.flatnonzero(counts).tolist(), {"kind": "clients", "split": split, "task": task}
         groups = [clients[start : start + _CLIENTS] for start in range(0, len(clients), _CLIENTS)]
         waves = (
@@ -35,15 +36,15 @@ def score_clients(
             else [[Job(job | {"clients": group}, arrays) for group in groups]]
         )
         for wave in waves:
-            accuracies += [accuracy for result in exchange.measure(wave) for accuracy in result["accuracy"]]
-        line[key] = _figures(accuracies) if accuracies else None
+            scores += [score for result in exchange.measure(wave) for score in result[metric]]
+        line[key] = _spread(np.array(scores), are_errors=metric == "rmse") if scores else None
         if split == "test" and round_number == experiment.config.rounds:
-            line["by_client"] = {"clients": clients, "examples": counts[clients].tolist(), "accuracy": accuracies}
+            line["by_client"] = {"clients": clients, "examples": counts[clients].tolist(), metric: scores}
     return line
 
 
-def _figures(accuracies: list[float]) -> dict[str, float]:
+def _spread(scores: np.ndarray, *, are_errors: bool) -> dict[str, float]:
     """Every client counts the same, whatever its size."""
-    scores = np.array(accuracies)
-    figures = {"mean": scores.mean(), "worst": scores.min(), "p10": np.percentile(scores, 10), "std": scores.std()}
-    return {name: float(figure) for name, figure in figures.items()}
+    worst, tail = (scores.max(), 90) if are_errors else (scores.min(), 10)
+    spread = {"mean": scores.mean(), "worst": worst, f"p{tail}": np.percentile(scores, tail), "std": scores.std()}
+    return {name: float(value) for name, value in spread.items()}

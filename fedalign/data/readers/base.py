@@ -26,6 +26,7 @@ class Wanted:
     image_column: str | None = None
     label_column: str | None = None
     interpolation: str = "bilinear"
+    legacy: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Decoded:
     test: Iterable[Chunk] | None  # None if the source has no test split
     examples: int = 0  # in both splits, if that is known beforehand
     columns: SourceColumns = field(default_factory=dict)
+    is_regression: bool = False  # the labels are any numbers, and there are no classes
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Source:
     read: Callable[[ExitStack], Decoded]  # what it opens stays open until the stack closes
     options: Sequence[str | None] = ()  # the settings that `read` goes by
     interpolation: str = "bilinear"  # Pillow's filter for any resizing
+    is_regression: bool = False
 
 
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:

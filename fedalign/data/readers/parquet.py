@@ -1,10 +1,10 @@
 """Find parquet files as the Hugging Face Hub names them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from fedalign.data.readers._split_names import splits_of, warn_of_wrong_split, whole_shards, words_of
 from fedalign.data.readers.base import Found, Wanted
 from fedalign.data.readers.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.tables import IMAGE_COLUMNS as IMAGE_COLUMNS
@@ -12,43 +12,41 @@ from fedalign.data.readers.tables import LABEL_COLUMNS as LABEL_COLUMNS
 from fedalign.data.readers.tables import ROWS_AT_ONCE, Shard, read_tables
 from fedalign.data.readers.tree import Node, reading
 from fedalign.errors import InputError
-from fedalign.extras import require
 
 
 def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
-    trains, tests = _splits(folder, TRAIN_NAMES), _splits(folder, TEST_NAMES)
+    trains, tests = _splits(folder, TRAIN_NAMES, wanted), _splits(folder, TEST_NAMES, wanted)
     if not trains and not tests:
         return None
     # A published data set's test split is part of what its name promises.
     if not trains or (not tests and wanted.name != "folder"):
         raise InputError(f"{folder} has parquet files, but none of a {'test' if trains else 'train'} split")
-    files = [file for shards in (_whole(trains[0]), *map(_whole, tests[:1]), *tests[1:]) for file in shards]
+    files = [file for shards in (whole_shards(trains[0]), *map(whole_shards, tests[:1]), *tests[1:]) for file in shards]
     return Found(files, lambda: read_tables(_opened(trains[0]), [partial(_opened, test) for test in tests], wanted))
 
 
-def _splits(folder: Node, split_names: Sequence[str]) -> list[list[Node]]:
+def _splits(folder: Node, split_names: Sequence[str], wanted: Wanted) -> list[list[Node]]:
     """The shards of each of these splits that is there."""
-    splits = []
+    splits, files = [], _parquet_in(folder)
+    own = dict(zip(files, splits_of([file.name for file in files]), strict=True))
     for split in split_names:
-        named = [file for file in folder.files() if split in re.split(r"[\W_]", file.name.lower())]
-        nested = folder.children[split].files() if split in folder.children else []
-        splits.append([file for file in named + nested if file.name.lower().endswith(".parquet")])
+        named = [file for file in files if split in words_of(file.name)]
+        if (wrong := [file for file in named if own[file] != split]) and wanted.legacy:
+            warn_of_wrong_split(wrong[0], split)
+        named = [file for file in named if wanted.legacy or file not in wrong]
+        splits.append(named + (_parquet_in(folder.children[split]) if split in folder.children else []))
     return [shards for shards in splits if shards]
 
 
-def _whole(shards: list[Node]) -> list[Node]:
-    numbered = re.search(r"\d+-of-(\d+)", shards[0].name)
-    if numbered and int(numbered[1]) != len(shards):
-        raise InputError(f"{shards[0]} is one of {int(numbered[1])} files, but {len(shards)} are there")
-    return shards
+def _parquet_in(folder: Node) -> list[Node]:
+    return [file for file in folder.files() if file.name.lower().endswith(".parquet")]
 
 
 def _opened(files: list[Node]) -> list[Shard]:
-    require("pyarrow", f"reading {files[0]}")
     from pyarrow.parquet import read_schema
 
     shards = []
-    for file in _whole(files):
+    for file in whole_shards(files):
         with reading(file), file.open() as stream:
             shards.append(Shard(str(file), read_schema(stream), partial(_cells, file)))
     return shards

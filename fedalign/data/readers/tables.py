@@ -34,12 +34,17 @@ class Shard:
     @property
     def features(self) -> Mapping[str, Any]:
         with reading(self):
-            about = json.loads((self.schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-            return {name: one for name, one in about.get("features", {}).items() if isinstance(one, dict)}
+            return declared_features(self.schema)
 
     @property
     def plain_columns(self) -> list[str]:
         return [field.name for field in self.schema if _PLAIN_TYPES.fullmatch(str(field.type))]
+
+
+def declared_features(schema: Any) -> Mapping[str, Any]:
+    """What the `datasets` library noted of each column in an Arrow `schema`, such as the names of its classes."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+    return {name: one for name, one in about.get("features", {}).items() if isinstance(one, dict)}
 
 
 def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], wanted: Wanted) -> Decoded:

@@ -7,6 +7,7 @@ import numpy as np
 BASE = {
     "data.name": "table",
     "partition.name": "natural",
+    "partition.clients": 20,  # the default, which natural clients leave unused
     "client.lr": 0.05,
 }
 

@@ -10,6 +10,8 @@ from fedalign.cli.report import PageOption, page_path
 if TYPE_CHECKING:
     import numpy as np
 
+    from fedalign.data._schema import Feature
+
 _CLIENTS_PRINTED = 50
 _CLASS_COLUMNS = 10
 _LARGEST_CLASSES = 4
@@ -27,6 +29,7 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     from fedalign.models.pretrained import data_settings
     from fedalign.report.page import Page
     from fedalign.report.partition import add_partition, partition_facts
+    from fedalign.report.text import printable
 
     data = load_data(data_settings(experiment))
     federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
@@ -36,6 +39,8 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     _print(header, rows, rest)
     for fact, value in partition_facts(counts).items():
         print(f"{fact}: {value}")
+    if data.schema and data.schema.features:
+        print(printable(f"Features: {', '.join(map(_described, data.schema.features))}"))
 
     task = "" if experiment.stream.name == "none" else " · first task"
     page = Page(
@@ -45,6 +50,11 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     page.table(header, rows, f"Training examples of each client. {rest}", title="Clients")
     page.write(path)
     print(f"Drawing: {path}")
+
+
+def _described(feature: "Feature") -> str:
+    kind = "categories" if feature.categories else "numbers"
+    return f"{feature.column} ({feature.width} {kind})" if feature.categories or feature.width > 1 else feature.column
 
 
 def _holdings(counts: "np.ndarray", classes: Sequence[str]) -> tuple[list[str], list[list[str]]]:

@@ -1,6 +1,7 @@
 """Turn a table's columns into vectors: numbers as they are, and words as one input for each category."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 
@@ -45,12 +46,13 @@ def feature_rows(tables: Sequence[Table], features: Sequence[Feature], decimal: 
 
 
 def warn_of_lookalikes(names: Iterable[str], table: Table, column: str) -> None:
-    """Warn if two of a column's `names` differ only in case, inner spaces or leading zeros."""
+    """Warn if two of a column's `names` differ only in case, width, inner spaces, leading zeros or a full stop."""
     seen: dict[str, str] = {}
     for name in names:
         # Single letters are classes of their own in handwriting and in text.
-        other = seen.setdefault(" ".join(name.casefold().lstrip("0").split()), name)
-        if other != name and max(len(name), len(other)) > 1:
+        plain = unicodedata.normalize("NFKC", name).casefold().lstrip("0").rstrip(".\0")
+        other = seen.setdefault(" ".join(plain.split()), name)
+        if other != name and not (len(name) == 1 and other == name.swapcase()):
             warnings.warn(f"{table.name}: {column!r} has both {other!r} and {name!r}, which count as two", stacklevel=1)
             return
 

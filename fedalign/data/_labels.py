@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,7 +16,8 @@ from fedalign.errors import InputError
 
 _WHOLE = re.compile(r"-?\d+")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?|[-+]?\d+[eE][-+]\d+")
-_FEW_CLASSES = 20
+_NO_CLASS = re.compile(r"\?|[-+]?(inf|Inf|Infinity)|#[A-Z/0]+[!?]")
+_FEW_CLASSES, _WELL_FILLED = 20, 10
 _HINT = 'To predict a number, set data.task = "regression"'
 
 
@@ -40,7 +42,17 @@ def targets_of(tables: Sequence[Table], column: str, decimal: str) -> NDArray[np
 
 def class_names_of(tables: Sequence[Table], column: str) -> list[str]:
     """The class of each row of `tables`."""
-    return [name for table in tables for name in _class_names(table, table.column(column))]
+    found = [_class_names(table, table.column(column)) for table in tables]
+    counts = Counter(name for names in found for name in names)
+    lone = [name for name, count in counts.items() if count == 1]
+    # A class of one row is likely a slip if the others are well filled, or if it is the only word among numbers.
+    words = [name for name in counts if not _WHOLE.fullmatch(name)]
+    if lone and (counts.total() >= _WELL_FILLED * len(counts) or words == lone[:1]):
+        place = next(
+            table.place(names.index(lone[0])) for table, names in zip(tables, found, strict=True) if lone[0] in names
+        )
+        warnings.warn(f"{place}: no other row has the class {lone[0]!r}", stacklevel=1)
+    return [name for names in found for name in names]
 
 
 def ordered_classes(names: Sequence[str], table: Table, column: str) -> list[str]:
@@ -61,7 +73,7 @@ def _class_names(table: Table, column: str) -> list[str]:
     names, declared = _cells.names(table, column), _declared(table, column)
     meaning = {str(label): name for label, name in enumerate(declared)}
     for name in dict.fromkeys(names):
-        if name == "?" or (declared and name not in meaning):
+        if _NO_CLASS.fullmatch(name) or (declared and name not in meaning):
             raise InputError(f"{table.place(names.index(name))}: {column!r} is {name}, which is no class")
         if _FRACTION.fullmatch(name):
             raise InputError(f"{table.place(names.index(name))}: {column!r} is {name}, which is no class. {_HINT}")

@@ -22,6 +22,7 @@ from fedalign.data.readers import _cells
 from fedalign.data.readers._table_files import Table, arrow_table
 from fedalign.data.readers._table_splits import files_by_split
 from fedalign.data.readers.base import Chunk, Decoded, Source
+from fedalign.data.readers.classes import clean_name
 from fedalign.data.readers.tree import Node, on_disk, reading
 from fedalign.errors import InputError
 
@@ -84,7 +85,8 @@ def _read(file: Node) -> _File:
         content = json.loads(file.read())
     if not isinstance(content, dict) or not isinstance(by_user := content.get("user_data"), dict):
         raise InputError(f'{file} is not one of LEAF\'s files, which have "users", "num_samples" and "user_data"')
-    listed = [str(user) for user in content.get("users", by_user)]
+    by_user = {clean_name(user): examples for user, examples in by_user.items()}
+    listed = [clean_name(str(user)) for user in content.get("users", by_user)]
     if odd := sorted({*listed} ^ {*by_user}):
         raise InputError(f'{file}: user {odd[0]!r} is in only one of "users" and "user_data"')
     stated = dict(zip(listed, content.get("num_samples", ()), strict=False))

@@ -93,6 +93,7 @@ def test_files_as_people_save_them(tmp_path, text, settings):
         ("2,b", "2, ", {}, "row 3: 'kind' is missing"),
         ("2,b,yes", "2,b,", {}, "row 3: 'label' is missing"),
         ("2,b,yes", "2,b,?", {}, r"row 3: 'label' is \?"),
+        ("2,b,yes", "2,b,#DIV/0!", {}, "row 3: 'label' is #DIV/0!"),
         ("\n2,", "\ninf,", {}, "row 3: 'size' is infinite"),
         ("\n2,", "\ntwo,", {}, "row 3: 'size' should be a plain number, not 'two'"),
         ("\n2,", '\n"2,5",', {}, "row 3: .*'2,5'.*data.decimal"),
@@ -102,7 +103,7 @@ def test_files_as_people_save_them(tmp_path, text, settings):
         ("2,b", '2,"b', {}, "row 3: a cell opens with a double quote"),
         ("kind", "size", {}, "two columns called 'size'"),
         ("", "", {"label_column": "lable"}, "no column 'lable'; did you mean 'label'"),
-        ("label", "outcome", {}, "its columns are 'size', 'kind', 'outcome'.*data.label_column"),
+        ("label", "outcome", {}, "its first row names 'size', 'kind', 'outcome'.*data.label_column"),
         ("", "", {"ignore_columns": "weight"}, "no column 'weight'.*data.ignore_columns"),
         ("", "", {"text_column": "words"}, "no column 'words'.*data.text_column"),
         ("", "", {"client_column": "site"}, "no column 'site'.*partition.column"),
@@ -142,10 +143,12 @@ def test_a_fault_in_json_lines_is_named_with_its_line(tmp_path, line, message):
 
 
 def test_numbered_classes_go_by_value_and_lookalikes_are_told(tmp_path):
-    labels = ["10", "-1", "2.0", "2", "1.000000000000000000e+01", "-1.0"]
+    labels = ["10", "-1", "2.0", "2E+00", "1.000000000000000000e+01", "-1.0"]
     assert load(write_csv(tmp_path / "a.csv", {"x": range(6), "label": labels})).classes == ["-1", "2", "10"]
     with pytest.warns(UserWarning, match="both 'Yes' and 'yes'"):
         load(text_file(tmp_path, PLAIN + "5,a,Yes\n"))
+    with pytest.warns(UserWarning, match="row 42: no other row has the class 'yse'"):
+        load(write_csv(tmp_path / "a.csv", {"x": range(41), "label": ["no", "yes"] * 20 + ["yse"]}))
 
 
 def test_what_would_give_the_label_away_or_swamp_the_features(tmp_path):
@@ -275,6 +278,7 @@ def test_leaf_has_a_client_for_each_user(tmp_path, inputs, labels, shape, classe
     [
         ({"x": [[1], [None]], "y": [0, 1]}, "user 'b', example 2: 'x' is missing"),
         ({"x": [[1], [2]], "y": [None, 1]}, "user 'b', example 1: 'y' is missing"),
+        ({"x": [["1"], ["one"]], "y": [0, 1]}, "user 'b', example 2: 'x' should be a plain number"),
         ({"x": [[1]], "y": [0, 1]}, "user 'b' has 1 inputs and 2 labels"),
         ({"x": ["001.jpg"], "y": [0]}, "CelebA"),
     ],

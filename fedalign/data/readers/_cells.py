@@ -18,9 +18,9 @@ _MISSING = frozenset(pyarrow.csv.ConvertOptions().null_values)
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # Also what is meant as a number, but has separators, a currency, a percent sign or a unit.
 _LIKE_NUMBER = r"^[-+−('$€£\s]*[.,]?\d[\d.,'’\s\x{a0}\x{202f}]*([eE][+-]?\d+|[%)$€£-]|\s[^\d\s]{1,4})?$"
-_WHOLE_WITH_POINT = re.compile(r"[+-]?\d{1,30}(\.\d+([eE]\+?\d\d?)?|,00?)|\+[1-9]", re.ASCII)
+_WHOLE_WITH_POINT = re.compile(r"[+-]?\d{1,30}(\.\d+|,00?|(\.\d+)?[eE]\+\d\d?)|\+[1-9]", re.ASCII)
 _LARGEST = float(np.finfo(np.float32).max)
-_SAMPLE = 1_000
+_SAMPLE = 2_000
 
 
 def is_nested(table: Table, column: str) -> bool:
@@ -34,8 +34,8 @@ def holds_numbers(table: Table, column: str) -> bool:
     cells = table.cells[column]
     if _is_list(cells) or _is_numeric(cells):
         return True
-    texts = _trimmed(table, column)
-    given = texts.filter(pc.invert(pc.is_in(texts, pa.array(_MISSING))))[:_SAMPLE]
+    texts = _trimmed(table, column, _SAMPLE)
+    given = texts.filter(pc.invert(pc.is_in(texts, pa.array(_MISSING))))
     return 2 * (pc.sum(pc.match_substring_regex(given, _LIKE_NUMBER)).as_py() or 0) >= len(given)
 
 
@@ -50,8 +50,10 @@ def numbers(table: Table, column: str, decimal: str) -> NDArray[np.float64]:
             row = int((lengths != width).argmax())
             raise InputError(f"{table.place(row)}: {column!r} has {lengths[row]} values, where most rows have {width}")
         cells = pc.list_flatten(cells)
+        if pa.types.is_string(cells.type):
+            cells = _parsed(table, column, pc.utf8_trim_whitespace(cells.fill_null("")), decimal)
     elif not _is_numeric(cells):
-        cells = _parsed(table, column, decimal)
+        cells = _parsed(table, column, _trimmed(table, column), decimal)
     if not (_is_numeric(cells) or pa.types.is_boolean(cells.type)):
         raise InputError(f"{table.name}: the lists in {column!r} should hold numbers, not {cells.type}")
     values = cells.cast(pa.float64(), safe=False).to_numpy().reshape(len(table), width)
@@ -88,18 +90,20 @@ def _spelled(cell: str) -> str | None:
     return cell.lower() if cell.lower() in ("true", "false") else unicodedata.normalize("NFC", cell)
 
 
-def _parsed(table: Table, column: str, decimal: str) -> Any:
-    written = _trimmed(table, column)
+def _parsed(table: Table, column: str, written: Any, decimal: str) -> Any:
+    """The numbers in the texts `written`, of which each row has equally many."""
     # With a decimal comma, a point separates thousands or is a mistake. Either way the cell is refused.
     plain = written if decimal == "." else pc.replace_substring(pc.replace_substring(written, ".", "?"), ",", ".")
     try:
         return plain.cast(pa.float64())
     except pa.ArrowInvalid:
-        row = pc.index(pc.match_substring_regex(plain, _NUMBER), False).as_py()
-    if (cell := written[row].as_py()) in _MISSING:
-        _refuse_missing(table, column, pc.is_in(written, pa.array(_MISSING)).to_numpy())
+        at = pc.index(pc.match_substring_regex(plain, _NUMBER), False).as_py()
+    row, cell = at * len(table) // len(written), written[at].as_py()
+    if cell in _MISSING:
+        missing = pc.is_in(written, pa.array(_MISSING)).to_numpy()
+        _refuse_missing(table, column, missing.reshape(len(table), -1).any(axis=1))
     other = "," if decimal == "." else "."
-    hint = f'If "{other}" is the decimal mark, set data.decimal = "{other}". ' * (other in cell)
+    hint = f'If "{other}" is the decimal mark, set data.decimal = "{other}". ' * (other in cell and decimal not in cell)
     raise InputError(
         f"{table.place(row)}: {column!r} should be a plain number, not {cell[:40]!r}. {hint}"
         "Write numbers without units or thousands separators, or name the column in data.ignore_columns"
@@ -115,8 +119,8 @@ def _refuse_missing(table: Table, column: str, missing: NDArray[np.bool_]) -> No
     raise InputError(f"{table.place(int(missing.argmax()))}: {column!r} is missing{others}. {hint}")
 
 
-def _trimmed(table: Table, column: str) -> Any:
-    cells = table.cells[column]
+def _trimmed(table: Table, column: str, rows: int | None = None) -> Any:
+    cells = table.cells[column][:rows]
     try:
         return pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
     except pa.ArrowException:

@@ -25,7 +25,7 @@ from fedalign.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
 # A file is held as bytes, as text, as cells and as numbers.
-_COPIES = 5
+_COPIES = 7
 _BLOCK_BYTES = 2**24
 
 
@@ -67,7 +67,7 @@ class Table:
             return found
         guess = nearest(name, self.columns)
         listed = ", ".join(map(repr, self.columns[:12])) + ", …" * (len(self.columns) > 12)
-        problem = f"did you mean {guess!r}?" if guess else f"its columns are {listed}."
+        problem = f"did you mean {guess!r}?" if guess else f"its first row names {listed}."
         raise InputError(f"{self.name} has no column {name!r}; {problem} {hint}".strip())
 
 
@@ -115,11 +115,16 @@ def named(table: Table) -> Table:
 def arrow_table(columns: Mapping[str, Sequence[Any]]) -> Any:
     """A table of Python's values. A column of mixed types becomes text, as it would be in a CSV file."""
 
+    def text(value: Any) -> str | None:
+        return value if isinstance(value, str | None) else json.dumps(value, default=str)
+
     def array(values: Sequence[Any]) -> Any:
         try:
             return pa.array(values)
         except (pa.ArrowException, OverflowError):
-            return pa.array([one if isinstance(one, str | None) else json.dumps(one) for one in values])
+            if any(isinstance(one, list) for one in values):
+                return pa.array([list(map(text, one if isinstance(one, list) else [one])) for one in values])
+            return pa.array(list(map(text, values)))
 
     return pa.table({name: array(values) for name, values in columns.items()})
 
@@ -193,6 +198,8 @@ def _delimited(text: str, path: Path, *, quoted: bool) -> Table:
     kept = np.zeros(len(cells), bool)
     for name, column in zip(header, cells.columns, strict=True):
         kept |= pc.and_(_filled(column), pc.not_equal(column, name)).to_numpy()
+        if kept[1:].all():
+            break
     return Table(str(path), cells.rename_columns(header), numbers).where(kept)
 
 

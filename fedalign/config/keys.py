@@ -1,6 +1,7 @@
 """Dotted keys: their right spelling, and moving between them and nested tables."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from fedalign.config.base import Section, nearest, squash
@@ -21,6 +22,8 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]
             yield prefix + name
 
 
+# Every load of a config asks for each of its keys, and a run loads its config several times.
+@lru_cache(maxsize=4096)
 def canonical_key(key: str) -> str:
     """Spell a dotted key as the schema does. A table that has a `name` stands for it: `strategy` is `strategy.name`."""
     section = Config

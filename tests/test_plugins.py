@@ -164,11 +164,11 @@ def test_a_method_in_the_script_itself_reaches_a_comparisons_fresh_worker(tmp_pa
 
 def test_an_edit_to_a_packages_init_is_noticed(tmp_path, monkeypatch):
     (tmp_path / "own_package").mkdir()
-    (tmp_path / "own_package/nets.py").write_text("from tests.toys import Awkward")
+    (tmp_path / "own_package/nets.py").write_text("from torch.nn import Linear")
     monkeypatch.syspath_prepend(tmp_path)
     digests = []
     for text in ("SCALE = 1", "SCALE = 2"):
         (tmp_path / "own_package/__init__.py").write_text(text)
         forget_edited_plugins()
-        digests.append(plugin_digests(toys.config({"model.name": "own_package.nets:Awkward"}))["own_package"])
+        digests.append(plugin_digests(toys.config({"model.name": "own_package.nets:Linear"}))["own_package"])
     assert digests[0] != digests[1]

@@ -20,7 +20,7 @@ def command(
     ] = None,
     tune: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B", help="Give each arm its best value, by validation accuracy. May be repeated."),
+        typer.Option(metavar="KEY=A,B", help="Give each arm its best value, on validation data. May be repeated."),
     ] = None,
     seeds: SeedsOption = 3,
     tune_seeds: Annotated[int, typer.Option(metavar="N", help="Tune on N seeds, none of them reported.")] = 1,
@@ -29,7 +29,9 @@ def command(
     ] = None,
     target: Annotated[
         float | None,
-        typer.Option(metavar="ACCURACY", help="Count rounds to this accuracy, as in 0.55. Default: the baseline's."),
+        typer.Option(
+            metavar="SCORE", help="Count rounds to this accuracy, as in 0.55, or RMSE. Default: the baseline's."
+        ),
     ] = None,
     settings: SetOption = None,
     out: OutOption = None,

@@ -15,8 +15,7 @@ from fedalign.comparison._connection import Connection
 from fedalign.comparison._node import Study
 from fedalign.comparison._sameness import read_inputs, releases
 from fedalign.comparison.cells import Job
-from fedalign.comparison.folder import _ROLL_PREFIX
-from fedalign.comparison.outcomes import Outcomes
+from fedalign.comparison.folder import _ROLL_PREFIX, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.progress import Progress
 from fedalign.comparison.schedule import _job, _record_end, _waiting

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fedalign
-from fedalign.comparison.outcomes import Outcome
+from fedalign.comparison.folder import Outcome
 from fedalign.config import Config
 from fedalign.config.training import HUBS
 from fedalign.errors import InputError

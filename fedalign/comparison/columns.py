@@ -1,12 +1,12 @@
-"""Columns of figures with a row for each arm, and the table that they make."""
+"""Columns with a row for each arm, and the table that they make."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from fedalign._metrics import METRICS, Metric
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.statistics import Difference
-from fedalign.report.text import MISSING, Table, decimal
+from fedalign.report.text import MISSING, Table
 
 PARTIAL = "†"
 
@@ -44,30 +44,32 @@ def by_client_note(comparison: Comparison) -> str:
     return " Figures by client are those of the global model itself, never of its moving average." * averaged
 
 
-def number_column(title: str, name: str, *, digits: int = 3, scale: int = 1) -> Column:
+def mean_column(metric: Metric | str, title: str = "", *, digits: int | None = None) -> Column:
+    """The mean ± standard deviation over the seeds of a metric, or of the one so named, by default under its label."""
+    shown = METRICS[metric] if isinstance(metric, str) else metric
+    number = (shown.format if digits is None else replace(shown.format, digits=digits)).number
+
     def cell(arm: ArmResult) -> str:
-        if (estimate := arm.estimate(name)) is None:
+        if (estimate := arm.estimate(shown.name)) is None:
             return MISSING
-        spread = "" if estimate.sd is None else f" ± {decimal(scale * estimate.sd, digits)}"
-        return decimal(scale * estimate.mean, digits) + spread + PARTIAL * (estimate.count < len(arm.outcomes))
+        spread = "" if estimate.sd is None else f" ± {number(estimate.sd, like=estimate.mean)}"
+        return number(estimate.mean) + spread + PARTIAL * (estimate.count < len(arm.outcomes))
 
-    return Column(title, cell)
-
-
-def share_column(title: str, name: str) -> Column:
-    return number_column(f"{title} (%)", name, digits=1, scale=100)
+    return Column((title or shown.label) + " (%)" * shown.format.is_share, cell)
 
 
-def difference_column(title: str, name: str, *, scale: int, digits: int) -> Column:
-    def bound(value: float) -> str:
+def difference_column(name: str) -> Column:
+    """The paired difference from the baseline in the metric so named, with its interval."""
+    number = METRICS[name].format.number
+
+    def cell(arm: ArmResult) -> str:
+        difference, estimate = arm.difference(name), arm.estimate(name)
+        if difference is None or estimate is None:
+            return MISSING
+        mean = number(difference.mean, like=estimate.mean, signed=True)
         # A bound that rounds to zero keeps its sign, which says whether the interval holds zero.
-        return ("-" if value < 0 else "+") + decimal(abs(value), digits)
-
-    def text(difference: Difference | None) -> str:
-        if difference is None:
-            return MISSING
-        mean = decimal(scale * difference.mean, digits, signed=True)
-        interval = [bound(scale * value) for value in (difference.low, difference.high) if value is not None]
+        bounds = [value for value in (difference.low, difference.high) if value is not None]
+        interval = [("-" if value < 0 else "+") + number(abs(value), like=estimate.mean) for value in bounds]
         return f"{mean} [{', '.join(interval)}]" if interval else mean
 
-    return Column(title, lambda arm: text(arm.difference(name)))
+    return Column("Difference", cell)

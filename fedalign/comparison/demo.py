@@ -1,9 +1,11 @@
 """The demo: two small comparisons, and one page with a picture of each."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from fedalign._metrics import METRICS
 from fedalign.comparison.launch import compare
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.config import Overrides, ready_configs
@@ -42,23 +44,26 @@ def run_demo(folder: Path, overrides: Overrides, seeds: int) -> tuple[dict[str, 
 
 
 def _barrier_line(arm: ArmResult) -> str:
-    figures = [arm.estimate(name) for name in ("pair_end_accuracy", "pair_midpoint_accuracy", "pair_loss_barrier")]
-    known = [figure.mean for figure in [*figures, arm.estimate("units_moved")] if figure]
-    if arm.problem or len(known) < 4:
+    names = ("pair_end_accuracy", "pair_midpoint_accuracy", "pair_loss_barrier", "units_moved")
+    known = [METRICS[name].format.text(estimate.mean) for name in names if (estimate := arm.estimate(name))]
+    if arm.problem or len(known) < len(names):
         return f"{arm.row.label}: {arm.problem or 'no barrier was measured'}."
-    text = "the models score {:.1%} and their average {:.1%}; loss barrier {:.3f}; {:.1%} of the units moved"
+    text = "the models score {} and their average {}; loss barrier {}; {} of the units moved"
     return f"{arm.row.label}: {text.format(*known)}."
 
 
 def _skew_line(arm: ArmResult) -> str:
-    accuracy, difference = arm.estimate(), arm.difference()
-    if arm.problem or accuracy is None:
+    estimate, difference, written = arm.estimate(), arm.difference(), arm.score.format
+    if arm.problem or estimate is None:
         return f"{arm.row.label}: {arm.problem}."
-    text = f"{arm.row.label}: {accuracy.mean:.1%}"
+    text, signed = (
+        f"{arm.row.label}: {written.text(estimate.mean)}",
+        partial(written.number, like=estimate.mean, signed=True),
+    )
     if difference and arm.baseline:
-        text += f", {100 * difference.mean:+.1f} points against {arm.baseline.row.label}"
+        text += f", {signed(difference.mean)}{' points' * written.is_share} against {arm.baseline.row.label}"
         if difference.low is not None and difference.high is not None:
-            text += f" (95% interval {100 * difference.low:+.1f} to {100 * difference.high:+.1f})"
+            text += f" (95% interval {signed(difference.low)} to {signed(difference.high)})"
     return f"{text}."
 
 
@@ -77,7 +82,9 @@ def _barrier_chart(comparison: Comparison) -> Chart:
 
 def _skew_chart(comparison: Comparison) -> Chart:
     caption = f"The combination is logit adjustment, centred weights and server momentum. {_BANDS}"
-    chart = Chart(_SKEW, caption, "Round", "Accuracy", percent=True, whole_x=True)
+    chart = Chart(
+        _SKEW, caption, "Round", comparison.score.label, percent=comparison.score.format.is_share, whole_x=True
+    )
     for index, arm in enumerate(comparison.arms):
         _draw(chart, index, arm, [dict(by_round(run, judged_path(run)).items()) for run in arm.runs])
     return chart

@@ -52,7 +52,7 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
             "window": comparison.window.name(),
             "target": arm.target,
             "moving_average": arm.by_moving_average,
-            "holm_p": arm.holm.get("accuracy"),
+            "holm_p": arm.holm.get(comparison.score.name),
         }
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from fedalign.comparison._cluster import cluster_address, joined
 from fedalign.comparison._sameness import hardware_notes
 from fedalign.comparison.export import write_results
-from fedalign.comparison.folder import check_usable, claim, write_plan
+from fedalign.comparison.folder import Outcome, Outcomes, check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
-from fedalign.comparison.outcomes import Outcome, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import make_plan
 from fedalign.comparison.progress import Progress
@@ -50,10 +49,10 @@ def compare(
     Args:
         config, overrides: As for `fedalign.run`.
         vary: Keys with lists of values to run, as a mapping or as "key=a,b" strings.
-        tune: Likewise, the values among which each arm gets its best, by validation accuracy.
+        tune: Likewise, the values among which each arm gets its best, by validation accuracy or RMSE.
         seeds, tune_seeds: How many seeds to report, and how many others to tune on.
         baseline: The arm that the others are compared with; by default the first.
-        target: Count the rounds to this accuracy; by default to the baseline's last.
+        target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
         holm: Correct the verdicts for their number, by Holm's method.
@@ -74,11 +73,12 @@ def compare(
         source=config,
     )
     plan.holm = holm
+    if os.environ.get("WANDB_RUN_ID") and any(cell.output.wandb for cell in cells.values()):
+        raise InputError("WANDB_RUN_ID would log every run of the comparison as one; unset it")
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
-    from fedalign.comparison.outdated import find_outdated, set_aside
-    from fedalign.comparison.reuse import accept_saved_configs, adopt_cells
+    from fedalign.comparison.reuse import accept_saved_configs, adopt_cells, find_outdated, set_aside
     from fedalign.plugins import forget_edited_plugins
     from fedalign.runs.inputs import Fingerprints
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedalign._metrics import Metric
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
@@ -51,8 +52,8 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
     )
     for table in paper_tables(comparison) if len(comparison.groups()) > 1 else ():
         _add_table(page, table)
-    accuracy, *details = make_tables(comparison)[len(overview) :]
-    _add_table(page, accuracy)
+    main, *details = make_tables(comparison)[len(overview) :]
+    _add_table(page, main)
     if chart := _differences(comparison):
         charts["differences"] = chart
         page.chart(chart)
@@ -60,7 +61,7 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
         bands = "Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
         page.section(f"Curves: {group}" if group else "Curves", bands if len(plan.seeds) > 1 else "")
-        for name, chart in _curves(arms[:MAX_ARMS_DRAWN]).items():
+        for name, chart in _curves(arms[:MAX_ARMS_DRAWN], comparison.score).items():
             charts[f"{name}-{number}" if group else name] = chart
             page.chart(chart)
     if len(groups) > MAX_GROUPS_DRAWN or any(len(arms) > MAX_ARMS_DRAWN for arms in groups.values()):
@@ -86,36 +87,40 @@ def _add_table(page: Page, table: Table) -> None:
     )
 
 
-def _curves(arms: Sequence[ArmResult]) -> dict[str, Chart]:
+def _curves(arms: Sequence[ArmResult], score: Metric) -> dict[str, Chart]:
     series = [Series(f"{arm.row.arm} ({arm.problem})" if arm.problem else arm.row.arm, arm.runs) for arm in arms]
     panels = [panel for panel in PANELS if panel.compared and (panel.section != "Tasks" or drawn_by_task(series))]
     drawn = {panel.name: draw_panel(panel, series, first_line_only=True) for panel in panels}
-    drawn = {"accuracy": drawn["accuracy"], "bytes": _by_bytes(series), "each-client": spread_chart(series)} | drawn
-    return {name: chart for name, chart in drawn.items() if chart}
+    first = {
+        score.name: drawn[score.name],
+        "bytes": _by_bytes(series, score),
+        "each-client": spread_chart(series, score),
+    }
+    return {name: chart for name, chart in (first | drawn).items() if chart}
 
 
-def _by_bytes(series: Sequence[Series]) -> Chart | None:
+def _by_bytes(series: Sequence[Series], score: Metric) -> Chart | None:
     caption = (
         "Sent is all that has travelled so far, down and up. A line further to the left learns more from each byte."
     )
-    chart = Chart("Accuracy against bytes", caption, "Sent (MB)", "Accuracy", percent=True)
+    chart = Chart(f"{score.label} against bytes", caption, "Sent (MB)", score.label, percent=score.format.is_share)
     for index, entry in enumerate(series):
-        curves = [_bytes_and_accuracy(run) for run in entry.runs]
+        curves = [_bytes_and_score(run) for run in entry.runs]
         if curves and len(steps := sorted(set.intersection(*map(set, curves)))) > 1:
             steps = steps[::-1][:: -(-len(steps) // MAX_POINTS)][::-1]
-            sent, accuracy = np.array([[curve[step] for step in steps] for curve in curves]).transpose(2, 0, 1)
-            band = (accuracy.min(0), accuracy.max(0)) if len(curves) > 1 else None
+            sent, scores = np.array([[curve[step] for step in steps] for curve in curves]).transpose(2, 0, 1)
+            band = (scores.min(0), scores.max(0)) if len(curves) > 1 else None
             if sent.any():
                 style: dict[str, Any] = {"colour": colour(index), "dash": dash(index), "band": band}
-                chart.line(sent.mean(0) / 1e6, accuracy.mean(0), entry.label, **style)
+                chart.line(sent.mean(0) / 1e6, scores.mean(0), entry.label, **style)
     return chart if chart.keys else None
 
 
-def _bytes_and_accuracy(run: Run) -> dict[int, tuple[float, float]]:
-    accuracy = by_round(run, judged_path(run))
+def _bytes_and_score(run: Run) -> dict[int, tuple[float, float]]:
+    scores = by_round(run, judged_path(run))
     totals = accumulate(line.get("bytes_down", 0) + line.get("bytes_up", 0) for line in run.metrics)
     rounds = (line["round"] for line in run.metrics)
-    return {step: (total, accuracy[step]) for step, total in zip(rounds, totals, strict=True) if step in accuracy}
+    return {step: (total, scores[step]) for step, total in zip(rounds, totals, strict=True) if step in scores}
 
 
 def _differences(comparison: Comparison) -> Chart | None:
@@ -127,22 +132,24 @@ def _differences(comparison: Comparison) -> Chart | None:
     ][:MAX_ARMS_DRAWN]
     if not paired or len(comparison.plan.seeds) == 1:
         return None
+    score, scale = comparison.score, comparison.score.format.scale
     chart = Chart(
         "Differences from the baseline",
-        "Dots are means, bars 95% intervals and ticks single seeds. A bar that crosses zero shows no clear difference.",
-        f"Accuracy, {comparison.window.name()}, minus the baseline's (points)",
+        "Dots are means, bars 95% intervals and ticks single seeds. A bar that crosses zero shows no clear difference."
+        + " Left of zero is better." * (score.better == "lower"),
+        f"{score.label}, {comparison.window.name()}, minus the baseline's ({score.format.difference_unit})",
         wide=True,
         height=1.0 + 0.32 * len(paired),
         grid=False,
     )
     for position, (arm, difference, shade) in enumerate(paired):
         assert arm.baseline is not None
-        seeds = zip(arm.values["accuracy"], arm.baseline.values["accuracy"], strict=True)
-        points = [100 * (own - base) for own, base in seeds if own is not None and base is not None]
+        seeds = zip(arm.values[score.name], arm.baseline.values[score.name], strict=True)
+        points = [scale * (own - base) for own, base in seeds if own is not None and base is not None]
         chart.axes.plot(points, [position] * len(points), "|", color=shade, markersize=11, alpha=0.6)
-        chart.axes.plot(100 * difference.mean, position, "o", color=shade)
+        chart.axes.plot(scale * difference.mean, position, "o", color=shade)
         if difference.low is not None and difference.high is not None:
-            chart.axes.hlines(position, 100 * difference.low, 100 * difference.high, color=shade, linewidth=2)
+            chart.axes.hlines(position, scale * difference.low, scale * difference.high, color=shade, linewidth=2)
     labels = [printable(arm.row.label) for arm, _, _ in paired]
     labels = [label if len(label) <= _LONGEST_TICK else f"{label[:30]}…{label[-17:]}" for label in labels]
     chart.axes.set_yticks(range(len(paired)), labels, color="#1f2937")

@@ -1,9 +1,13 @@
 """What a comparison consists of. It is saved as comparison.json, and results are read through it."""
 
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from fedalign._metrics import SCORES
 from fedalign.config import Config
 from fedalign.config.identity import OPERATING_PREFIXES, changed_settings, digest, effective_settings
 from fedalign.config.local import LOCAL_METHODS
@@ -13,6 +17,8 @@ from fedalign.runs.record import FORMAT
 
 CELL_NAME = r"^[0-9a-f]+-seed\d+$"
 CellName = Annotated[str, Field(pattern=CELL_NAME)]
+# A plan keeps only each group's label, in which a number is written in full.
+_SWEPT_LABEL = re.compile(r"([\w.-]+)=(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
 class Candidate(BaseModel):
@@ -47,6 +53,26 @@ class Plan(BaseModel):
     failures: dict[CellName, str] = {}
     signatures: dict[CellName, str] = {}
     holm: bool = False
+    score: Annotated[str, Field(pattern=f"^({'|'.join(SCORES)})$")] = "accuracy"
+    """The metric by which the arms are tuned and judged."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A comparison whose groups are the `values` of one numeric `key`, here as text from the lowest to the highest."""
+
+    key: str
+    values: dict[str, str]
+
+
+def find_sweep(groups: Iterable[str]) -> Sweep | None:
+    """The sweep that these labels of `groups` spell, if there are at least two and they vary one number."""
+    labels = set(groups)
+    matches = [match for match in map(_SWEPT_LABEL.fullmatch, labels) if match]
+    if len(matches) < max(2, len(labels)) or len({match[1] for match in matches}) > 1:
+        return None
+    matches.sort(key=lambda match: (float(match[2]), match[2]))
+    return Sweep(matches[0][1], {match[0]: match[2] for match in matches})
 
 
 def cell_name(config: Config, *, by_root: bool = False) -> str:

@@ -1,10 +1,12 @@
 """Turn a config, its arms and the grids into rows and the distinct cells that they need."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fedalign._metrics import main_score
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
 from fedalign.comparison.plan import Candidate, Plan, Row, cell_name, signature
 from fedalign.config import Config, ConfigSource, load_config
@@ -46,7 +48,7 @@ def make_plan(
 
     `overridden` are the keys that the user changed with --set to make `config`, and `source` is what they changed.
     """
-    _check_request(vary, tune, seeds, tune_seeds, target)
+    _check_request(vary, tune, seeds, tune_seeds)
     base = config.model_copy(update={"arm": []})
     notes: list[str] = []
     arms = _config_arms(config, vary, notes)
@@ -72,6 +74,10 @@ def make_plan(
     cells: dict[str, Config] = {}
     rows: dict[tuple[str, str], Row] = {}
     variants = [(point, arm, _configs(base, arm, point)) for point in points(groups) for arm in arms]
+    for point in points(groups):
+        _check_comparable([one for at, _, configs in variants if at == point for one in configs], variants[0][2][0])
+    plan.score = main_score(variants[0][2][0]).name
+    _check_target(target, variants[0][2][0])
     sources = {(one.data.name, one.data.root) for *_, configs in variants for one in configs}
     name_of = partial(cell_name, by_root=len(sources) > len(dict(sources)))
     for point, arm, configs in variants:
@@ -107,15 +113,30 @@ def _configs(base: Config, arm: _Arm, point: dict[str, Any]) -> list[Config]:
         raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
 
 
-def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int, target: float | None) -> None:
+def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int) -> None:
     for option, count in (("--seeds", seeds), ("--tune-seeds", tune_seeds)):
         if not 1 <= count <= MAX_SEEDS:
             raise InputError(f"{option} must be between 1 and {MAX_SEEDS:,}, not {count}")
-    if target is not None and not 0 < target <= 1:
-        raise InputError(f"--target is an accuracy above 0 and at most 1, as in 0.55, not {target}")
     if both := vary.keys() & tune.keys():
         raise InputError(f"{min(both)} is in both --vary and --tune; choose one")
     _check_size(grid_size(vary) * seeds)
+
+
+def _check_comparable(group: list[Config], first: Config) -> None:
+    """A comparison has one score, and the arms of a `group` must have it in the same units."""
+    if any(config.data.task != first.data.task for config in group):
+        raise InputError("data.task differs between runs, and an accuracy cannot be set against an error")
+    if first.data.is_regression and len({config.data.label_column for config in group}) > 1:
+        raise InputError("data.label_column differs between arms, whose errors would be in different units")
+
+
+def _check_target(target: float | None, config: Config) -> None:
+    if target is None:
+        return
+    if config.data.is_regression and not 0 < target < math.inf:
+        raise InputError(f"--target is an RMSE above 0, in the label's units, not {target}")
+    if not config.data.is_regression and not 0 < target <= 1:
+        raise InputError(f"--target is an accuracy above 0 and at most 1, as in 0.55, not {target}")
 
 
 def _check_size(count: int) -> None:

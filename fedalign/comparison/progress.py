@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedalign.comparison.cells import Job
-from fedalign.comparison.outcomes import Outcome
+from fedalign.comparison.folder import Outcome
 from fedalign.comparison.plan import Plan
 from fedalign.progress import Bar
 from fedalign.report.text import describe, duration, printable

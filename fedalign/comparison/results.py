@@ -6,20 +6,19 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 from typing import Any
 
-from fedalign.comparison.folder import read_plan
+from fedalign._metrics import LABEL_UNITS, METRICS, Metric, client_metrics
+from fedalign.comparison.folder import Outcome, Outcomes, read_plan
 from fedalign.comparison.measures import measure
-from fedalign.comparison.outcomes import Outcome, Outcomes
-from fedalign.comparison.plan import Plan, Row
+from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
 from fedalign.comparison.statistics import Difference, Estimate, estimate, holm, paired_difference
-from fedalign.comparison.sweep import Sweep, find_sweep
 from fedalign.comparison.tuning import Tuning, choose
 from fedalign.extras import require
-from fedalign.report.series import has_moving_average, judged_path, keeps_local
+from fedalign.report.series import Window, has_moving_average, judged_path, keeps_local
 from fedalign.report.text import show
-from fedalign.report.window import Window
 from fedalign.runs.record import Run
 
 
@@ -35,6 +34,8 @@ class ArmResult:
     target: float | None = None
     holm: dict[str, float] = field(default_factory=dict)
     """Under `--holm`, the adjusted p-value of each measure's difference from the baseline."""
+    score: Metric = METRICS["accuracy"]
+    """The measure that `estimate`, `difference` and `verdict` go by unless they are given another's name."""
 
     @property
     def runs(self) -> list[Run]:
@@ -43,7 +44,7 @@ class ArmResult:
 
     @property
     def by_moving_average(self) -> bool:
-        """Whether its accuracy is that of `eval.ema`."""
+        """Whether its score is that of `eval.ema`."""
         return any(map(has_moving_average, self.runs))
 
     @property
@@ -75,15 +76,18 @@ class ArmResult:
             status if count == total else f"{count} of {total} {status}" for status, count in counts.items()
         )
 
-    def estimate(self, name: str = "accuracy") -> Estimate | None:
-        return estimate(self.values.get(name, []))
+    def estimate(self, name: str = "") -> Estimate | None:
+        return estimate(self.values.get(name or self.score.name, []))
 
-    def difference(self, name: str = "accuracy") -> Difference | None:
+    def difference(self, name: str = "") -> Difference | None:
+        name = name or self.score.name
         if self.baseline is None or name not in self.values or name not in self.baseline.values:
             return None
         return paired_difference(self.values[name], self.baseline.values[name])
 
-    def verdict(self, name: str = "accuracy") -> str:
+    def verdict(self, name: str = "") -> str:
+        """How the arm compares with its baseline. An error's verdict says so, lest "higher" be read as better."""
+        name = name or self.score.name
         if self.problem:
             return self.problem
         if self.baseline is None:
@@ -98,7 +102,8 @@ class ArmResult:
             return "no claim: one seed"
         if not difference.is_clear or self.holm.get(name, 0) >= 0.05:
             return "no clear difference"
-        return "higher" if difference.mean > 0 else "lower"
+        is_error = name in METRICS and METRICS[name].format == LABEL_UNITS
+        return ("higher" if difference.mean > 0 else "lower") + " error" * is_error
 
 
 def _same_model(first: Run, second: Run) -> bool:
@@ -112,6 +117,11 @@ class Comparison:
     plan: Plan
     window: Window
     arms: list[ArmResult]
+
+    @property
+    def score(self) -> Metric:
+        """The metric by which the arms are tuned and judged: accuracy, or in regression RMSE."""
+        return METRICS[self.plan.score]
 
     def groups(self) -> dict[str, list[ArmResult]]:
         groups: dict[str, list[ArmResult]] = {}
@@ -134,7 +144,9 @@ class Comparison:
         require("pandas", "frame()")
         import pandas
 
-        return pandas.DataFrame(self.seed_records())
+        frame = pandas.DataFrame(self.seed_records())
+        frame.attrs["labels"] = {name: METRICS[name].label for name in frame if name in METRICS}
+        return frame
 
     def seed_records(self) -> Iterator[dict[str, object]]:
         """The rows of `frame` and of seeds.csv."""
@@ -153,7 +165,7 @@ class Comparison:
     def warnings(self) -> list[str]:
         """What a reader must know before quoting the table."""
         warnings, sweep = list(self.plan.notes), self.sweep
-        unscored = [arm for arm in self.arms if arm.runs and "by_client_mean" not in arm.values]
+        unscored = [arm for arm in self.arms if arm.runs and client_metrics(self.score)[0].name not in arm.values]
         if unscored and any(arm.keeps_local for arm in self.arms):
             warnings.append(
                 "Personalised arms are best judged by client; set eval.clients = true to score all arms so."
@@ -190,9 +202,8 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
     arms = []
     for row in plan.rows:
         tuning = choose(row, outcomes)
-        arms.append(
-            ArmResult(row, tuning, [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else [])
-        )
+        reported = [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else []
+        arms.append(ArmResult(row, tuning, reported, score=METRICS[plan.score]))
     comparison = Comparison(folder, plan, Window.common_to([run for arm in arms for run in arm.runs]), arms)
     for group in comparison.groups().values():
         baseline = next((arm for arm in group if arm.row.baseline), group[0])
@@ -210,6 +221,10 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
 
 
 def _default_target(baseline: ArmResult, window: Window) -> float | None:
-    """The highest whole percentage at which every seed of the baseline ends."""
+    """The worst score at which a seed of the baseline ends, eased to a whole percentage or to three digits."""
     scores = [score for run in baseline.runs if (score := window.last(run, judged_path(run))) is not None]
-    return math.floor(100 * min(scores) + 1e-9) / 100 if scores else None
+    if not scores:
+        return None
+    if baseline.score.better == "lower":
+        return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(max(scores))))
+    return math.floor(100 * min(scores) + 1e-9) / 100

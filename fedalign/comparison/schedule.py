@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fedalign.comparison.cells import STOP_SECONDS, Job, train_on
-from fedalign.comparison.folder import CELLS_FOLDER
-from fedalign.comparison.outcomes import Outcomes
+from fedalign.comparison.folder import CELLS_FOLDER, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.progress import Progress
 from fedalign.comparison.tuning import choose

@@ -46,7 +46,8 @@ def paired_difference(arm: Sequence[float | None], baseline: Sequence[float | No
     if not differences or len(differences) < len(arm):
         return None
     mean, count = fmean(differences), len(differences)
-    if count == 1 or stdev(differences) < 1e-12:
+    # Relative, since an error is in the units of the data.
+    if count == 1 or stdev(differences) <= 1e-12 * max(abs(value or 0) for value in (*arm, *baseline)):
         return Difference(mean)
     error = stdev(differences) / math.sqrt(count)
     margin = float(stdtrit(count - 1, 0.975)) * error

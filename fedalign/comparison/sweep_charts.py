@@ -5,16 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedalign._metrics import METRICS
+from fedalign.comparison.plan import Sweep
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.sweep import Sweep
 from fedalign.report.chart import Chart, colour, dash
 
-# For each file name: the measure, its title, and whether it is a share.
 SWEPT = {
-    "sweep-accuracy": ("accuracy", "Accuracy", True),
-    "sweep-units-moved": ("units_moved", "Units moved", True),
-    "sweep-calibrated-barrier": ("calibrated_loss_barrier", "Calibrated loss barrier", False),
+    "sweep-accuracy": METRICS["accuracy"],
+    "sweep-rmse": METRICS["rmse"],
+    "sweep-units-moved": METRICS["units_moved"],
+    "sweep-calibrated-barrier": METRICS["calibrated_loss_barrier"],
 }
+"""The metric that each file draws."""
 _MAX_TICKS = 10
 _STRIP_ROW = 0.05
 _MAX_STRIP = 0.3
@@ -25,20 +27,22 @@ def sweep_charts(comparison: Comparison, sweep: Sweep, most_arms: int) -> dict[s
     lines = dict(itertools.islice(comparison.along(sweep).items(), most_arms))
     cells = [cell for line in lines.values() for cell in line]
     x, charts = np.array(list(sweep.values.values()), dtype=float), {}
-    for file, (name, title, is_share) in SWEPT.items():
+    for file, metric in SWEPT.items():
+        name, title, is_score = metric.name, metric.label, metric is comparison.score
         if not any(name in cell.values for cell in cells):
             continue
-        caption = f"In the {comparison.window.name()}." if name == "accuracy" else "Between clients, as last measured."
-        if name == "accuracy" and any(cell.by_moving_average for cell in cells):
+        caption = f"In the {comparison.window.name()}." if is_score else "Between clients, as last measured."
+        if is_score and any(cell.by_moving_average for cell in cells):
             caption += " An arm with eval.ema is drawn by its moving average."
         if len(comparison.plan.seeds) > 1:
             caption += " Dots are means, and bars reach from the lowest seed to the highest."
-        chart = charts[file] = Chart(f"{title} against {sweep.key}", caption, sweep.key, title, percent=is_share)
+        chart = Chart(f"{title} against {sweep.key}", caption, sweep.key, title, percent=metric.format.is_share)
+        charts[file] = chart
         _set_x_axis(chart, x, list(sweep.values.values()))
         hollow = [_draw(chart, x, line, name, index) for index, line in enumerate(lines.values())]
         if any(hollow):
             chart.caption += " A hollow dot lacks some seeds, so it may flatter."
-        if name != "accuracy":
+        if not is_score:
             chart.zero_line()
         _mark_diverged(chart, x, list(lines.values()))
     return charts

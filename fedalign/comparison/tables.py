@@ -1,19 +1,14 @@
 """A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
 
+from dataclasses import replace
+
+from fedalign._metrics import METRICS, SCORES, Metric, client_metrics
 from fedalign.comparison.columns import PARTIAL as PARTIAL
-from fedalign.comparison.columns import (
-    Column,
-    arm_table,
-    by_client_note,
-    difference_column,
-    number_column,
-    partial_note,
-    share_column,
-)
+from fedalign.comparison.columns import Column, arm_table, by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.measures import MOVED_IN
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.series import last_row_with, moved_notes
-from fedalign.report.text import MISSING, Table, counted, describe, duration, percent, printable, size
+from fedalign.report.text import MISSING, Table, counted, describe, printable
 
 AT_EDGE = "‡"
 REJECTED = "§"
@@ -25,53 +20,56 @@ _MANY_ARMS = 5
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
-    scores = (_accuracy, _text, _by_client, course)
+    scores = (_main_score, _other_scores, _text, _by_client, course)
     builders = (*scores, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
 def sweep_tables(comparison: Comparison) -> list[Table]:
-    """For a sweep, its accuracy and units moved at a glance: a row for each arm and a column for each value."""
+    """For a sweep, its main score and units moved at a glance: a row for each arm and a column for each value."""
     if (sweep := comparison.sweep) is None:
         return []
     tables = []
     spread = ", as mean ± standard deviation over the seeds" * (len(comparison.plan.seeds) > 1)
-    for title, name, when in (
-        ("Accuracy", "accuracy", f"in the {comparison.window.name()}"),
-        ("Units moved", "units_moved", "between clients in the last round"),
+    score = comparison.score
+    for metric, when in (
+        (score, f"in the {comparison.window.name()}"),
+        (METRICS["units_moved"], "between clients in the last round"),
     ):
-        if not any(name in arm.values for arm in comparison.arms):
+        if not any(metric.name in arm.values for arm in comparison.arms):
             continue
-        figure, rows, caption = share_column(title, name).cell, [], f"In %, {when}{spread}."
+        figure, rows, caption = mean_column(metric).cell, [], f"In {metric.format.unit}, {when}{spread}."
         for label, cells in comparison.along(sweep).items():
-            averaged = name == "accuracy" and any(cell.by_moving_average for cell in cells)
+            averaged = metric is score and any(cell.by_moving_average for cell in cells)
             texts = ["diverged" if cell.diverged and not cell.runs else figure(cell) for cell in cells]
             rows.append([label + f" {AVERAGED}" * averaged, *texts])
-        if name == "accuracy" and any(arm.by_moving_average for arm in comparison.arms):
+        if metric is score and any(arm.by_moving_average for arm in comparison.arms):
             caption += f" {AVERAGED} Judged by its moving average."
         caption += partial_note(text for row in rows for text in row[1:])
-        tables.append(Table(f"{title} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
+        tables.append(Table(f"{metric.label} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
     return tables
 
 
-def _accuracy(comparison: Comparison) -> Table:
-    seeds, accuracy = len(comparison.plan.seeds), share_column(f"Accuracy, {comparison.window.name()}", "accuracy")
+def _main_score(comparison: Comparison) -> Table:
+    score, seeds = comparison.score, len(comparison.plan.seeds)
+    means = mean_column(score, f"{score.label}, {comparison.window.name()}")
     columns = [
         Column("Tuned", _tuned),
-        Column(accuracy.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + accuracy.cell(arm)),
-        difference_column("Difference", "accuracy", scale=100, digits=1),
-        _holm_column("accuracy"),
+        Column(means.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + means.cell(arm)),
+        difference_column(score.name),
+        _holm_column(score.name),
         Column("Verdict", lambda arm: arm.verdict() + REJECTED * bool(arm.rejected_replies)),
     ]
-    subject = "Accuracy at the ends of tasks" if comparison.window.tasks else "Accuracy of the global model"
+    subject = f"{score.label} {'at the ends of tasks' if comparison.window.tasks else 'of the global model'}"
     caption = (
-        f"{subject}, as mean ± standard deviation over {seeds} seeds. Differences from the baseline are in points, "
-        "paired by seed, with 95% t-intervals."
+        f"{subject}, as mean ± standard deviation over {seeds} seeds. Differences from the baseline are in "
+        f"{score.format.difference_unit}, paired by seed, with 95% t-intervals."
         if seeds > 1
         else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
     )
-    if tested := sum("accuracy" in arm.holm for arm in comparison.arms):
+    caption += " Lower is better." * (score.better == "lower")
+    if tested := sum(score.name in arm.holm for arm in comparison.arms):
         caption += f" Verdicts, but not intervals, are corrected by Holm's method for {counted(tested, 'comparison')}."
     elif seeds > 1 and sum(arm.baseline is not None for arm in comparison.arms) >= _MANY_ARMS:
         caption += " Among this many, a difference may look clear by chance; --holm corrects the verdicts for that."
@@ -81,44 +79,53 @@ def _accuracy(comparison: Comparison) -> Table:
         caption += " Under random labels and on permuted text, accuracy is that of the training set."
     if any(arm.by_moving_average for arm in comparison.arms):
         caption += (
-            f" {AVERAGED} Judged by the moving average of the global model (eval.ema): its accuracy, best round, "
+            f" {AVERAGED} Judged by the moving average of the global model (eval.ema): its {score.noun}, best round, "
             "curves, rounds to target and tuning score are that average's."
         )
     if any(arm.tuning.edges() for arm in comparison.arms):
         caption += f" {AT_EDGE} A tuned value lies at its grid's edge."
     if any(arm.rejected_replies for arm in comparison.arms):
         caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
-    return arm_table(comparison, "Accuracy", columns, caption)
+    return arm_table(comparison, score.label, columns, caption)
+
+
+def _other_scores(comparison: Comparison) -> Table:
+    others = SCORES[comparison.score.name][1:]
+    columns = [column for one in others for column in (mean_column(one), difference_column(one.name))]
+    directions = " ".join(f"A {one.better} {one.label} is better." for one in others)
+    title = " and ".join(one.label for one in others)
+    return arm_table(comparison, title, columns, f"In the {comparison.window.name()}. {directions}")
 
 
 def _text(comparison: Comparison) -> Table:
     window = comparison.window
     columns = [
-        number_column(f"Loss, {window.name('first')}", "first_tasks_token_loss"),
-        number_column(f"Loss, {window.name()}", "token_loss"),
-        difference_column("Difference", "token_loss", scale=1, digits=3),
-        number_column("Perplexity", "perplexity", digits=2),
+        mean_column("first_tasks_token_loss", f"Loss, {window.name('first')}"),
+        mean_column("token_loss", f"Loss, {window.name()}"),
+        difference_column("token_loss"),
+        mean_column("perplexity"),
     ]
     caption = f"The mean loss of a predicted token, and the perplexity in the {window.name()}. Lower is better."
     return arm_table(comparison, "Text", columns, caption)
 
 
 def _by_client(comparison: Comparison) -> Table:
-    name = "by_client_mean"
+    score = comparison.score
+    mean, worst, tail, spread = client_metrics(score)
     columns = [
-        share_column("Mean", name),
-        difference_column("Difference", name, scale=100, digits=1),
-        _holm_column(name),
-        Column("Verdict", lambda arm: arm.verdict(name) if name in arm.values else MISSING),
-        share_column("Worst", "by_client_worst"),
-        share_column("10th percentile", "by_client_p10"),
-        share_column("Spread", "by_client_std"),
+        mean_column(mean),
+        difference_column(mean.name),
+        _holm_column(mean.name),
+        Column("Verdict", lambda arm: arm.verdict(mean.name) if mean.name in arm.values else MISSING),
+        mean_column(worst),
+        mean_column(tail),
+        mean_column(spread, "Spread"),
     ]
     caption = (
-        f"Each client's accuracy on its own test examples, in the {comparison.window.name()}. Every client counts "
-        "the same. Spread is the standard deviation between clients, and ± that between seeds."
+        f"Each client's {score.noun} on its own test examples, in the {comparison.window.name()}. Every client "
+        "counts the same. Spread is the standard deviation between clients, and ± that between seeds."
     )
-    return arm_table(comparison, "Accuracy by client", columns, caption + by_client_note(comparison))
+    return arm_table(comparison, f"{score.label} by client", columns, caption + by_client_note(comparison))
 
 
 def _holm_column(name: str) -> Column:
@@ -132,9 +139,9 @@ def _tuned(arm: ArmResult) -> str:
 
 def _cost(comparison: Comparison) -> Table:
     columns = [
-        share_column("Accuracy, best round", "best_accuracy"),
-        Column("Target", lambda arm: percent(arm.target)),
-        Column("Rounds to target", _rounds_to_target),
+        mean_column(f"best_{comparison.score.name}"),
+        Column("Target", lambda arm: comparison.score.format.text(arm.target)),
+        Column(METRICS["rounds_to_target"].label, _rounds_to_target),
         *_spending(),
     ]
     caption = "The best round is picked on the test set, so it flatters. Time depends on what shared the machine."
@@ -142,31 +149,35 @@ def _cost(comparison: Comparison) -> Table:
 
 
 def _tasks(comparison: Comparison) -> Table:
+    score, window = comparison.score, comparison.window
     columns = [
-        share_column(comparison.window.name("first").capitalize(), "first_tasks_accuracy"),
-        share_column(comparison.window.name().capitalize(), "accuracy"),
-        share_column("Earlier tasks", "earlier_tasks_accuracy"),
-        share_column("Dead units", "dead_share"),
+        mean_column(f"first_tasks_{score.name}", window.name("first").capitalize()),
+        mean_column(score, window.name().capitalize()),
+        mean_column(f"earlier_tasks_{score.name}", "Earlier tasks"),
+        mean_column("dead_share"),
         *_spending(),
     ]
+    change, worse = ("fall", "lower") if score.better == "higher" else ("rise", "higher")
     caption = (
-        "A fall from the first tasks to the last is lost plasticity. Earlier tasks is the accuracy on those just "
-        f"before the current one, over the {comparison.window.name()}: the lower, the more is forgotten."
+        f"A {change} from the first tasks to the last is lost plasticity. Earlier tasks is the {score.noun} on those "
+        f"just before the current one, over the {window.name()}: the {worse}, the more is forgotten."
     )
     return arm_table(comparison, "Tasks", columns, caption)
 
 
 def _fusion(comparison: Comparison) -> Table:
     columns = [
-        number_column("Loss barrier", "fusion_loss_barrier"),
-        number_column("Calibrated", "calibrated_fusion_loss_barrier"),
-        share_column("Accuracy barrier", "fusion_accuracy_barrier"),
-        share_column("Local models' accuracy", "client_accuracy"),
-        number_column("Clients' distance", "client_distance", digits=2),
+        mean_column("fusion_loss_barrier", "Loss barrier"),
+        mean_column("calibrated_fusion_loss_barrier", "Calibrated"),
+        mean_column("fusion_accuracy_barrier", "Accuracy barrier"),
+        mean_column("client_accuracy"),
+        mean_column("client_loss"),
+        mean_column("client_distance", digits=2),
     ]
+    score = "accuracy" if comparison.score.format.is_share else "loss"
     caption = (
         "In the last round. A negative barrier means that the averaged model beats its clients. Worse clients also "
-        "make it more negative, so read it with their accuracy and their distance from the global model."
+        f"make it more negative, so read it with their {score} and their distance from the global model."
     )
     if any("calibrated_fusion_loss_barrier" in arm.values for arm in comparison.arms):
         caption += " Calibrated is the loss barrier without each model's class bias and overconfidence."
@@ -175,11 +186,11 @@ def _fusion(comparison: Comparison) -> Table:
 
 def _pairs(comparison: Comparison) -> Table:
     columns = [
-        number_column("Loss barrier", "pair_loss_barrier"),
-        difference_column("Difference", "pair_loss_barrier", scale=1, digits=3),
-        number_column("Midpoint loss gap", "pair_midpoint_loss_gap"),
-        share_column("End accuracy", "pair_end_accuracy"),
-        share_column("Midpoint accuracy", "pair_midpoint_accuracy"),
+        mean_column("pair_loss_barrier", "Loss barrier"),
+        difference_column("pair_loss_barrier"),
+        mean_column("pair_midpoint_loss_gap"),
+        mean_column("pair_end_accuracy"),
+        mean_column("pair_midpoint_accuracy"),
     ]
     caption = "In the last round, on the line between two clients. A barrier is never negative; the gap is signed."
     barriers = [last_row_with(run, "barrier").get("barrier") or {} for arm in comparison.arms for run in arm.runs]
@@ -190,16 +201,20 @@ def _pairs(comparison: Comparison) -> Table:
 
 def _alignment(comparison: Comparison) -> Table:
     columns = [
-        share_column("Units moved", "units_moved"),
-        number_column("Calibrated loss barrier", "calibrated_loss_barrier"),
-        difference_column("Difference", "calibrated_loss_barrier", scale=1, digits=3),
-        number_column("Calibrated midpoint gap", "calibrated_midpoint_loss_gap"),
+        mean_column("units_moved"),
+        mean_column("calibrated_loss_barrier"),
+        difference_column("calibrated_loss_barrier"),
+        mean_column("calibrated_midpoint_loss_gap"),
     ]
+    runs = [run for arm in comparison.arms for run in arm.runs]
     caption = (
         "The same pairs. Units moved is the share of hidden units that weight matching moves: zero means aligned. "
-        "Calibration fits a temperature and class biases at every point, which takes out what label skew adds. "
-        + moved_notes([run for arm in comparison.arms for run in arm.runs])
     )
+    if not any(run.config.data.is_regression for run in runs):
+        caption += (
+            "Calibration fits a temperature and class biases at every point, which takes out what label skew adds. "
+        )
+    caption += moved_notes(runs)
     return arm_table(comparison, "Alignment between pairs of clients", columns, caption.strip())
 
 
@@ -207,9 +222,8 @@ def _layers(comparison: Comparison) -> Table:
     """Left out if no unit moved anywhere."""
     moved = any(any(arm.values.get("units_moved", [])) for arm in comparison.arms)
     names = list(dict.fromkeys(name for arm in comparison.arms for name in arm.values if name.startswith(MOVED_IN)))
-    columns = [
-        number_column(printable(name.removeprefix(MOVED_IN)), name, digits=1, scale=100) for name in names if moved
-    ]
+    cells = {name: mean_column(replace(METRICS["units_moved"], name=name)).cell for name in names if moved}
+    columns = [Column(printable(name.removeprefix(MOVED_IN)), cell) for name, cell in cells.items()]
     caption = "In % of each layer's units."
     if len(columns) > _MOST_LAYERS:
         caption += f" These are the first {_MOST_LAYERS} layers; table.csv has all {len(columns)}."
@@ -218,10 +232,10 @@ def _layers(comparison: Comparison) -> Table:
 
 def _aligned(comparison: Comparison) -> Table:
     columns = [
-        number_column("Loss barrier", "aligned_loss_barrier"),
-        difference_column("Difference", "aligned_loss_barrier", scale=1, digits=3),
-        share_column("Midpoint accuracy", "aligned_midpoint_accuracy"),
-        number_column("Sweeps", "aligned_sweeps", digits=1),
+        mean_column("aligned_loss_barrier", "Loss barrier"),
+        difference_column("aligned_loss_barrier"),
+        mean_column("aligned_midpoint_accuracy", "Midpoint accuracy"),
+        mean_column("aligned_sweeps"),
     ]
     caption = "The same pairs after matching their neurons. Fewer sweeps mean that they were nearer to aligned."
     return arm_table(comparison, "Barrier after alignment", columns, caption)
@@ -229,12 +243,12 @@ def _aligned(comparison: Comparison) -> Table:
 
 def _diagnostics(comparison: Comparison) -> Table:
     columns = [
-        *([] if comparison.window.tasks else [share_column("Dead units", "dead_share")]),
-        share_column("Dormant units", "dormant_share"),
-        number_column("Feature rank", "feature_rank", digits=0),
-        number_column("Curvature rank", "curvature_rank", digits=0),
-        number_column("Fisher rank", "fisher_rank", digits=0),
-        number_column("Units reset", "units_reset", digits=0),
+        *([] if comparison.window.tasks else [mean_column("dead_share")]),
+        mean_column("dormant_share"),
+        mean_column("feature_rank"),
+        mean_column("curvature_rank"),
+        mean_column("fisher_rank"),
+        mean_column("units_reset"),
     ]
     return arm_table(comparison, "Diagnostics", columns, "As last measured. Units reset are summed over the run.")
 
@@ -244,28 +258,28 @@ def _tuning(comparison: Comparison) -> Table:
         [
             arm.row.label if trial is arm.tuning.trials[0] else "",
             describe(trial.candidate.values),
-            trial.status if trial.score is None else percent(trial.score, 2),
+            trial.status if trial.score is None else comparison.score.format.text(trial.score, fine=True),
             "chosen" if trial.candidate is arm.tuning.chosen else "",
         ]
         for arm in comparison.arms
         for trial in arm.tuning.trials
     ]
     judged_by = "; ".join(dict.fromkeys(arm.tuning.judged_by for arm in comparison.arms if arm.tuning.judged_by))
+    judged_by = judged_by or f"validation {comparison.score.noun}"
     caption = (
-        f"Scored by {judged_by or 'validation accuracy'}, on {counted(len(comparison.plan.tune_seeds), 'seed')} "
+        f"Scored by {judged_by}, on {counted(len(comparison.plan.tune_seeds), 'seed')} "
         "that the other tables do not use. The test set plays no part."
     )
     return Table("Tuning", ["Arm", "Candidate", "Score", "Choice"], rows, caption, text_columns=2)
 
 
 def _spending() -> list[Column]:
-    def mean(arm: ArmResult, name: str) -> float | None:
-        return estimate.mean if (estimate := arm.estimate(name)) else None
+    def column(metric: Metric) -> Column:
+        return Column(
+            metric.label, lambda arm: metric.format.text(one.mean if (one := arm.estimate(metric.name)) else None)
+        )
 
-    return [
-        Column("Sent", lambda arm: size(mean(arm, "bytes_sent"))),
-        Column("Time", lambda arm: duration(mean(arm, "seconds"))),
-    ]
+    return [column(METRICS["bytes_sent"]), column(METRICS["seconds"])]
 
 
 def _rounds_to_target(arm: ArmResult) -> str:

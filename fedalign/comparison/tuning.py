@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from fedalign.comparison.outcomes import Outcome, Outcomes
+from fedalign._metrics import client_metrics, main_score
+from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Row
-from fedalign.report.series import judged_path, keeps_local
-from fedalign.report.window import Window
+from fedalign.report.series import Window, judged_path, keeps_local
 from fedalign.runs.record import Run
 
 
@@ -50,10 +50,11 @@ def choose(row: Row, outcomes: Outcomes) -> Tuning:
     scored = [trial for trial in trials if trial.score is not None]
     if not scored or any(trial.status in ("failed", "unfinished") for trial in trials):
         return Tuning(trials, None, outcomes=cells)
-    best = max(scored, key=lambda trial: trial.score or 0)
-    split = "training" if _judged_on(runs[0]) == "accuracy" else "validation"
+    score = main_score(runs[0].config)
+    best = max(scored, key=lambda trial: score.sign * (trial.score or 0))
+    split = "training" if _judged_on(runs[0]) == score.path else "validation"
     split = f"the clients' mean {split}" if _judged_on(runs[0]).startswith("client") else split
-    return Tuning(trials, best.candidate, f"{split} accuracy, {window.name()}", cells)
+    return Tuning(trials, best.candidate, f"{split} {score.noun}, {window.name()}", cells)
 
 
 def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Trial:
@@ -67,7 +68,8 @@ def _trial(candidate: Candidate, seeds: Sequence[Outcome], window: Window) -> Tr
 
 
 def _judged_on(run: Run) -> str:
+    score = main_score(run.config)
     if run.config.scores_training_set:
-        return "accuracy"
+        return score.path
     # No client uses the mean of layers that each keeps.
-    return "client_validation_accuracy.mean" if keeps_local(run) else "validation_accuracy"
+    return client_metrics(score, "validation_")[0].path if keeps_local(run) else f"validation_{score.path}"

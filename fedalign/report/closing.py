@@ -1,39 +1,43 @@
-"""The figures that are printed when a run ends."""
+"""The lines that are printed when a run ends."""
 
-from fedalign.report.series import keeps_local, latest, lookup
-from fedalign.report.text import decimal, percent
-from fedalign.report.window import LAST_ROUNDS, Window
+from fedalign._metrics import METRICS, SCORES, client_metrics, main_score
+from fedalign.report.series import LAST_ROUNDS, Window, final, keeps_local, latest
 from fedalign.runs.record import Run
 
 _BARRIERS = {
-    "fusion": "fusion",
-    "pairs": "between clients",
-    "calibrated": "calibrated",
-    "aligned": "aligned",
-    "to_global": "to global",
+    "fusion_loss_barrier": "fusion",
+    "pair_loss_barrier": "between clients",
+    "calibrated_loss_barrier": "calibrated",
+    "aligned_loss_barrier": "aligned",
+    "global_loss_barrier": "to global",
 }
 
 
 def closing_lines(run: Run) -> list[str]:
-    """The accuracy of a finished `run`, that of its moving average, and its last barriers."""
+    """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
+    score, summary, last = main_score(run.config), run.summary, run.metrics[-1]
 
-    def accuracy(last: float | None, mean: float | None) -> str:
-        return percent(last, 2) + ("" if mean is None else f" (mean of the last {LAST_ROUNDS}: {percent(mean, 2)})")
+    def with_mean(value: float | None, mean: float | None) -> str:
+        shown, mean_shown = (score.format.text(one, fine=True) for one in (value, mean))
+        return shown if mean is None else f"{shown} (mean of the last {LAST_ROUNDS}: {mean_shown})"
 
-    summary, last = run.summary, run.metrics[-1]
-    reached = accuracy(summary["accuracy"], summary["accuracy_last5"])
-    lines = [f"Accuracy after {summary['rounds']} rounds of {run.config.strategy.name}: {reached}"]
-    if "ema_accuracy" in last:
-        mean = Window(LAST_ROUNDS, tasks=False).last(run, "ema_accuracy")
-        lines.append(f"Accuracy of its moving average: {accuracy(lookup(last, 'ema_accuracy'), mean)}")
+    def listed(words: dict[str, str]) -> str:
+        values = {METRICS[name]: value for name in words if (value := final(run, METRICS[name].path)) is not None}
+        return ", ".join(f"{words[one.name]} {one.format.text(value)}" for one, value in values.items())
+
+    reached = with_mean(summary[score.name], summary[f"{score.name}_last5"])
+    lines = [f"{score.label} after {summary['rounds']} rounds of {run.config.strategy.name}: {reached}"]
     if keeps_local(run):
         lines[0] += ", with the clients' mean of the layers that they keep"
-    if figures := last.get("client_accuracy"):
-        text = "By client: mean {mean}, worst {worst}, 10th percentile {p10}, standard deviation {std}"
-        lines.append(text.format(**{key: percent(value) for key, value in figures.items()}))
-    losses = {name: lookup(last, f"barrier.{key}.loss") for key, name in _BARRIERS.items()}
-    if known := [f"{name} {decimal(loss)}" for name, loss in losses.items() if loss is not None]:
-        lines.append(f"Loss barriers: {', '.join(known)}")
-    if (moved := latest(run, "barrier.units_moved.share")) is not None:
-        lines.append(f"Units moved between clients: {percent(moved)}")
+    if others := listed({one.name: one.label for one in SCORES[score.name][1:]}):
+        lines.append(others)
+    if (averaged := f"ema_{score.path}") in last:
+        mean = Window(LAST_ROUNDS, tasks=False).last(run, averaged)
+        lines.append(f"{score.label} of its moving average: {with_mean(final(run, averaged), mean)}")
+    if by_client := listed({one.name: one.noun for one in client_metrics(score)}):
+        lines.append(f"By client: {by_client}")
+    if barriers := listed(_BARRIERS):
+        lines.append(f"Loss barriers: {barriers}")
+    if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
+        lines.append(f"{moved.label} between clients: {moved.format.text(share)}")
     return lines

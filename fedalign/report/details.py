@@ -1,12 +1,14 @@
 """Charts of a run that are not curves by round: paths between models, layers, and ranks against the error."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from fedalign._metrics import METRICS, Metric
 from fedalign.report.chart import Chart, colour, dash
-from fedalign.report.series import last_moved, last_row_with, lookup
+from fedalign.report.series import last_moved, last_row_with, lookup, main_scores
 from fedalign.report.text import printable
 from fedalign.runs.record import Run
 
@@ -22,7 +24,7 @@ _READINGS = {
     "loss": "A hump above the straight line between the ends is a barrier; a dip means that mixing helps.",
     "accuracy": "A dip below the straight line between the ends is a barrier; a hump means that mixing helps.",
 }
-_RANKS = {"feature_rank": "Feature rank", "curvature_rank": "Curvature rank", "fisher_rank": "Fisher rank"}
+_RANKS = [METRICS[name] for name in ("feature_rank", "curvature_rank", "fisher_rank")]
 
 
 def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
@@ -34,8 +36,10 @@ def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
         if not any(curves):
             continue
         for metric, reading in _READINGS.items():
-            name = metric.capitalize()
-            chart = Chart(f"{name} {subject}", f"Round {rounds}. {reading}", xlabel, name, percent=metric == "accuracy")
+            name, is_share = METRICS[metric].label, METRICS[metric].format.is_share
+            if all(value is None for paths in curves for curve in paths for value in curve[metric]):
+                continue
+            chart = Chart(f"{name} {subject}", f"Round {rounds}. {reading}", xlabel, name, percent=is_share)
             if len(runs) == 1:
                 _draw_paths(chart, curves[0], metric)
             else:
@@ -114,15 +118,16 @@ def layer_charts(run: Run, by_task: bool) -> Iterator[Chart]:
 
 
 def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
-    for key, name in _RANKS.items():
-        points = [_rank_and_error(run, key) for run in runs]
+    for score, rank in product(main_scores(runs), _RANKS):
+        points = [_rank_and_error(run, rank, score) for run in runs]
         if not any(points):
             continue
         caption = (
             "One dot for each measurement, darker for later ones. If the error rises as the rank falls, lost rank "
             "goes with lost plasticity; that does not show which is the cause."
         )
-        chart = Chart(f"{name} against the error", caption, name, "Error", percent=True, whole_x=True)
+        title, error = f"{rank.label} against the error", "Error" if score.format.is_share else score.label
+        chart = Chart(title, caption, rank.label, error, percent=score.format.is_share, whole_x=True)
         for index, (pairs, label) in enumerate(zip(points, labels, strict=True)):
             if pairs:
                 ranks, errors = zip(*pairs[:: -(-len(pairs) // _MAX_POINTS)], strict=True)
@@ -133,11 +138,10 @@ def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
         yield chart
 
 
-def _rank_and_error(run: Run, key: str) -> list[tuple[float, float]]:
+def _rank_and_error(run: Run, rank: Metric, score: Metric) -> list[tuple[float, float]]:
     """In a stream, each rank is set against the error at the end of its task, when there has been time to learn."""
-    ends = {row["task"]: lookup(row, "accuracy") for row in run.metrics if row.get("task_end")}
+    ends = {row["task"]: lookup(row, score.path) for row in run.metrics if row.get("task_end")}
     pairs = [
-        (lookup(row, f"diagnostics.{key}"), ends.get(row.get("task")) if ends else lookup(row, "accuracy"))
-        for row in run.metrics
+        (lookup(row, rank.path), ends.get(row.get("task")) if ends else lookup(row, score.path)) for row in run.metrics
     ]
-    return [(rank, 1 - accuracy) for rank, accuracy in pairs if rank is not None and accuracy is not None]
+    return [(x, 1 - y if score.better == "higher" else y) for x, y in pairs if x is not None and y is not None]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fedalign._metrics import METRICS
 from fedalign.report.partition import label_skew
 from fedalign.report.series import by_round, last_row_with, lookup
 from fedalign.report.text import counted, decimal, percent, printable
@@ -12,6 +13,8 @@ from fedalign.runs.record import PARTITION_FILE, Run
 _FEW_UNITS = 0.01
 _EVEN_MIX = 0.1
 _NEAR_CHANCE = 1.1
+# The label is standardised, so predicting its mean has a loss of about 1.
+_NEAR_CONSTANT = 0.95
 # A smaller loss is shown as 0.000.
 _NO_LOSS = 0.0005
 
@@ -24,10 +27,16 @@ def findings(run: Run) -> list[str]:
         return [f"{cause}, so this run says nothing about alignment or fusion."]
     if row.get("clients", run.config.partition.clients) == 1:
         return [f"Round {row['round']} had the model of only one client, so there was nothing to align or to fuse."]
-    barrier = row["barrier"]
     counts = np.array(run.partition()["counts"]) if (run.path / PARTITION_FILE).is_file() else None
-    alignment = _alignment(run, row) + _between_pairs(barrier)
-    return list(filter(None, (alignment, _fusion(row), _skew(run, barrier, counts), _near_chance(barrier, counts))))
+    alignment = _alignment(run, row) + _between_pairs(row)
+    if run.config.data.is_regression:
+        return list(filter(None, (alignment, _fusion(row, "loss"), _near_constant(row))))
+    paragraphs = alignment, _fusion(row, "accuracy"), _skew(run, row, counts), _near_chance(row, counts)
+    return list(filter(None, paragraphs))
+
+
+def _value(row: dict[str, Any], name: str) -> float | None:
+    return lookup(row, METRICS[name].path)
 
 
 def _alignment(run: Run, row: dict[str, Any]) -> str:
@@ -40,7 +49,7 @@ def _alignment(run: Run, row: dict[str, Any]) -> str:
     if not (moved := barrier.get("units_moved")):
         return "This run did not record units moved, so it does not show whether the neurons stayed aligned."
     notes = printable("; ".join(moved.get("notes") or []))
-    if (share := lookup(moved, "share")) is None:
+    if (share := _value(row, "units_moved")) is None:
         return f"Units moved could not be measured{f': {notes}' if notes else ''}."
     state = "nearly aligned" if share < _FEW_UNITS else "partly misaligned" if share <= 0.5 else "mostly misaligned"
     pairs = counted(sum(curve["kind"] == "pair" for curve in barrier.get("curves") or []), "sampled pair")
@@ -52,34 +61,35 @@ def _alignment(run: Run, row: dict[str, Any]) -> str:
     if len(set(layers.values())) > 1:
         layer = max(layers, key=layers.__getitem__)
         text += f" No layer had a larger share than {printable(layer)}, with {_share(layers[layer])}."
-    number, most = max(by_round(run, "barrier.units_moved.share").items(), key=lambda entry: entry[1])
+    number, most = max(by_round(run, METRICS["units_moved"].path).items(), key=lambda entry: entry[1])
     return text + (f" In round {number} the overall share was {_share(most)}." if most >= share + _FEW_UNITS else "")
 
 
-def _between_pairs(barrier: dict[str, Any]) -> str:
-    raw, calibrated = lookup(barrier, "pairs.loss"), lookup(barrier, "calibrated.loss")
+def _between_pairs(row: dict[str, Any]) -> str:
+    raw, calibrated = _value(row, "pair_loss_barrier"), _value(row, "calibrated_loss_barrier")
     if raw is None:
         return ""
     also = "" if calibrated is None else f", and {decimal(calibrated)} once calibrated"
     return f" The loss barrier between the pairs was {decimal(raw)}{also}."
 
 
-def _fusion(row: dict[str, Any]) -> str:
-    barrier, subject = row["barrier"], f"Averaging the clients' models in round {row['round']}"
-    if (gap := lookup(barrier, "fusion.loss")) is None:
+def _fusion(row: dict[str, Any], score: str) -> str:
+    subject = f"Averaging the clients' models in round {row['round']}"
+    if (gap := _value(row, "fusion_loss_barrier")) is None:
         text = f"{subject} has no gain or cost to give, because a loss was not finite."
     elif abs(gap) < _NO_LOSS:
         text = f"{subject} neither gained nor cost anything in loss."
     else:
         text = f"{subject} was {_effect(gap)} in loss, against those models on their own."
-    mean, clients = lookup(barrier, "mean_model.accuracy"), lookup(barrier, "clients.accuracy")
+    mean, clients = _value(row, f"mean_model_{score}"), _value(row, f"client_{score}")
     if mean is None or clients is None:
         return text
-    return f"{text} The averaged model's accuracy was {percent(mean)}, and the clients' mean {percent(clients)}."
+    written = METRICS[score].format.text
+    return f"{text} The averaged model's {score} was {written(mean)}, and the clients' mean {written(clients)}."
 
 
-def _skew(run: Run, barrier: dict[str, Any], counts: np.ndarray | None) -> str:
-    raw, calibrated = lookup(barrier, "fusion.loss"), lookup(barrier, "calibrated_fusion.loss")
+def _skew(run: Run, row: dict[str, Any], counts: np.ndarray | None) -> str:
+    raw, calibrated = _value(row, "fusion_loss_barrier"), _value(row, "calibrated_fusion_loss_barrier")
     if raw is None:
         return ""
     if calibrated is None:
@@ -104,13 +114,20 @@ def _mix(run: Run, counts: np.ndarray | None, *, blamed: bool) -> str:
     return f"Both are marks of label skew, which is {figure}." if blamed else f"Label skew is {figure}."
 
 
-def _near_chance(barrier: dict[str, Any], counts: np.ndarray | None) -> str:
+def _near_chance(row: dict[str, Any], counts: np.ndarray | None) -> str:
     """Models that have collapsed move no units and have no barrier, which must not read as good news."""
-    scores = [lookup(barrier, f"{name}.accuracy") for name in ("clients", "mean_model")]
+    scores = [_value(row, name) for name in ("client_accuracy", "mean_model_accuracy")]
     if counts is None or any(score is None or score > _NEAR_CHANCE / counts.shape[1] for score in scores):
         return ""
     chance = percent(1 / counts.shape[1])
     return f"The clients and their average scored little or no better than chance ({chance}), so all this says little."
+
+
+def _near_constant(row: dict[str, Any]) -> str:
+    losses = [_value(row, name) for name in ("client_loss", "mean_model_loss")]
+    if any(loss is None or loss < _NEAR_CONSTANT for loss in losses):
+        return ""
+    return "The clients and their average did little or no better than the label's mean, so all this says little."
 
 
 def _effect(gap: float) -> str:

@@ -1,10 +1,12 @@
 """The curves that reports draw by round or by task, for one run, several runs or several seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from fedalign._metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
 from fedalign.report.series import PerTask, by_round, by_task, finished_tasks, judged_path
 from fedalign.runs.record import Run
@@ -38,96 +40,127 @@ class Panel:
     needs_all_lines: bool = False
 
 
+def _panel(
+    name: str,
+    section: str,
+    lines: str | Mapping[str, str],
+    caption: str,
+    ylabel: str = "",
+    title: str = "",
+    **look: Any,
+) -> Panel:
+    """A panel of one metric, or of several with their legends. The first gives its format, and by default its words."""
+    legends = {lines: ""} if isinstance(lines, str) else lines
+    first, paths = METRICS[next(iter(legends))], {METRICS[one].path: legend for one, legend in legends.items()}
+    words = title or first.label, ylabel or first.label
+    return Panel(name, section, *words, paths, caption, first.format.is_share, per_task=first.per_task, **look)
+
+
+def _splits(name: str) -> dict[str, str]:
+    return {name: "test", f"validation_{name}": "validation", f"ema_{name}": "moving average"}
+
+
+def _score_panel(score: Metric) -> Panel:
+    lines = _splits(score.name) | {f"ema_validation_{score.name}": "moving average, validation"}
+    caption = f"The global model's {score.noun}, before any reset. {str(score.better).capitalize()} is better."
+    return _panel(score.name, "Accuracy", lines, caption, compared=True)
+
+
+def _client_panel(name: str, score: Metric) -> Panel:
+    mean, worst, tail, _ = client_metrics(score)
+    lines = {one.name: one.noun for one in (mean, tail, worst)}
+    caption = f"Each client's {score.noun} on its own test examples."
+    return _panel(name, "By client", lines, caption, score.label, f"{score.label} by client", compared=True)
+
+
+def _models(score: str) -> dict[str, str]:
+    legends = {"client": "local models", "mean_model": "their average", "global_model": "global model"}
+    return {f"{kind}_{score}": legend for kind, legend in legends.items()}
+
+
+def _paths(quantity: str) -> dict[str, str]:
+    legends = {"pair": "client to client", "aligned": "client to client, aligned", "global": "client to global"}
+    return {f"{kind}_{quantity}": legend for kind, legend in legends.items()}
+
+
 PANELS = (
-    Panel("accuracy", "Accuracy", "Accuracy", "Accuracy",
-          {"accuracy": "test", "validation_accuracy": "validation", "ema_accuracy": "moving average",
-           "ema_validation_accuracy": "moving average, validation"},
-          "The global model's accuracy, before any reset. Higher is better.",
-          percent=True, per_task="end", compared=True),
-    Panel("loss", "Accuracy", "Loss", "Loss",
-          {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
-          "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
-          compared=True),
-    Panel("perplexity", "Accuracy", "Perplexity", "Perplexity",
-          {"perplexity": "test", "validation_perplexity": "validation", "ema_perplexity": "moving average"},
-          "e to the power of the mean loss of a token. Lower is better.", per_task="end", compared=True),
-    Panel("by-client", "By client", "Accuracy by client", "Accuracy",
-          {"client_accuracy.mean": "mean", "client_accuracy.p10": "10th percentile", "client_accuracy.worst": "worst"},
-          "Each client's accuracy on its own test examples.", percent=True, per_task="end", compared=True),
-    Panel("online-accuracy", "Tasks", "Online accuracy", "Accuracy", {"online_accuracy": ""},
-          "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
-          percent=True, compared=True),
-    Panel("forgetting", "Tasks", "Forgetting", "Accuracy on earlier tasks", {"earlier_accuracy": ""},
-          "Accuracy on the tasks just before the current one. The further below the task's own, the more is forgotten.",
-          percent=True, per_task="end", compared=True),
-    Panel("fusion-loss-barrier", "Barriers", "Fusion barrier in loss", "Loss barrier", {"barrier.fusion.loss": ""},
-          "The averaged model's loss minus the clients' mean loss. Below zero, the average beats its clients.",
-          signed=True, compared=True),
-    Panel("fusion-accuracy-barrier", "Barriers", "Fusion barrier in accuracy", "Accuracy barrier",
-          {"barrier.fusion.accuracy": ""},
-          "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
-          percent=True, signed=True),
-    Panel("client-accuracy", "Barriers", "Accuracy on the barrier's examples", "Accuracy",
-          {"barrier.clients.accuracy": "local models", "barrier.mean_model.accuracy": "their average",
-           "barrier.global_model.accuracy": "global model"},
-          "Local models are the clients' after their training. Where their accuracy is poor, a negative fusion "
-          "barrier says little about alignment.",
-          percent=True, compared=True),
-    Panel("client-distance", "Barriers", "The clients' distance from the global model", "Distance",
-          {"barrier.clients.distance": ""},
-          "The root mean square of their L2 distances. A lower rate or a mask shrinks it, and the barriers with it."),
-    Panel("path-loss-barrier", "Barriers", "Path barriers in loss", "Loss barrier",
-          {"barrier.pairs.loss": "client to client", "barrier.aligned.loss": "client to client, aligned",
-           "barrier.to_global.loss": "client to global"},
-          "The most that the loss rises above the chord between two models, averaged over the sampled paths. "
-          "Zero means that they are linearly connected.",
-          signed=True, compared=True),
-    Panel("path-accuracy-barrier", "Barriers", "Path barriers in accuracy", "Accuracy barrier",
-          {"barrier.pairs.accuracy": "client to client", "barrier.aligned.accuracy": "client to client, aligned",
-           "barrier.to_global.accuracy": "client to global"},
-          "The largest share of the chord's accuracy that is lost along a path. It is never negative.",
-          percent=True, signed=True),
-    Panel("midpoint-gap", "Barriers", "Loss gap at the midpoint", "Loss above the chord",
-          {"barrier.pairs.midpoint_loss_gap": "client to client",
-           "barrier.aligned.midpoint_loss_gap": "client to client, aligned",
-           "barrier.to_global.midpoint_loss_gap": "client to global"},
-          "Unlike a path barrier this is signed: below zero, the midpoint is better than the mean of the two ends.",
-          signed=True, compared=True),
-    Panel("units-moved", "Alignment", "Units moved", "Share of units", {"barrier.units_moved.share": ""},
-          "The share of hidden units that weight matching moves between two clients. Zero means that they are aligned.",
-          percent=True, signed=True, compared=True),
-    Panel("calibrated-barrier", "Alignment", "Calibrated loss between clients", "Loss above the chord",
-          {"barrier.calibrated.loss": "barrier", "barrier.calibrated.midpoint_loss_gap": "midpoint gap"},
-          "Every point of the path is calibrated first. Above zero, mixing two clients costs something that no "
-          "temperature or class bias can mend.",
-          signed=True, compared=True),
-    Panel("calibrated-fusion", "Alignment", "Fusion barrier, calibrated and raw", "Loss barrier",
-          {"barrier.calibrated_fusion.loss": "calibrated", "barrier.fusion.loss": "raw"},
-          "The distance between the two is what class bias and confidence add to the raw barrier.",
-          signed=True, needs_all_lines=True),
-    Panel("dead-units", "Diagnostics", "Dead and dormant units", "Share of units",
-          {"diagnostics.dead": "dead", "diagnostics.dormant": "dormant"},
-          "Dead units fire on no example; dormant ones are far less active than their layer. Neither learns much.",
-          percent=True, signed=True, compared=True),
-    Panel("weight-norm", "Diagnostics", "Weight norm", "L2 norm", {"diagnostics.weight_norm": ""},
-          "As the weights grow, a step of the same size changes the model less."),
-    Panel("gradient-norm", "Diagnostics", "Gradient norm", "L2 norm", {"diagnostics.gradient_norm": ""},
-          "The global model's gradient on training examples. If it fades while the error stays, learning has stalled."),
-    Panel("update-norm", "Diagnostics", "Update norm", "L2 norm", {"update_norm": ""},
-          "How far a round moves the global model."),
-    Panel("feature-rank", "Diagnostics", "Feature rank", "Effective rank", {"diagnostics.feature_rank": ""},
-          "The directions that the last hidden layer's activations span. A fall means that features are collapsing.",
-          compared=True),
-    Panel("curvature-rank", "Diagnostics", "Curvature rank", "Effective rank", {"diagnostics.curvature_rank": ""},
-          "The effective rank of the loss's Hessian. Fewer directions of curvature leave fewer ways to learn.",
-          compared=True),
-    Panel("fisher-rank", "Diagnostics", "Fisher rank", "Effective rank", {"diagnostics.fisher_rank": ""},
-          "The rank of the per-example gradients, an estimate of the curvature rank that their number caps.",
-          compared=True),
-    Panel("units-reset", "Diagnostics", "Units reset", "Units", {"units_reset": ""},
-          "How many units the resets acted on.", signed=True, per_task="sum", compared=True),
-    Panel("loss-jump", "Diagnostics", "Loss jump at a reset", "Loss after − before", {"reset.loss_jump": ""},
-          "What a reset costs at once. Zero means that it left the loss as it was.", signed=True),
+    *(_score_panel(METRICS[name]) for name in ("accuracy", "rmse", "mae", "r2")),
+    _panel("loss", "Accuracy", {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
+           "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
+           compared=True),
+    _panel("perplexity", "Accuracy", _splits("perplexity"),
+           "e to the power of the mean loss of a token. Lower is better.", compared=True),
+    _client_panel("by-client", METRICS["accuracy"]),
+    _client_panel("rmse-by-client", METRICS["rmse"]),
+    _panel("online-accuracy", "Tasks", "online_accuracy",
+           "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
+           "Accuracy", compared=True),
+    _panel("forgetting", "Tasks", "earlier_tasks_accuracy",
+           "Accuracy on the tasks just before the current one. The further below the task's own, the more is "
+           "forgotten.", title="Forgetting", compared=True),
+    _panel("rmse-forgetting", "Tasks", "earlier_tasks_rmse",
+           "RMSE on the tasks just before the current one. The further above the task's own, the more is forgotten.",
+           title="Forgetting", compared=True),
+    _panel("fusion-loss-barrier", "Barriers", "fusion_loss_barrier",
+           "The averaged model's loss minus the clients' mean loss. Below zero, the average beats its clients.",
+           "Loss barrier", "Fusion barrier in loss", signed=True, compared=True),
+    _panel("fusion-accuracy-barrier", "Barriers", "fusion_accuracy_barrier",
+           "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
+           "Accuracy barrier", "Fusion barrier in accuracy", signed=True),
+    _panel("client-accuracy", "Barriers", _models("accuracy"),
+           "Local models are the clients' after their training. Where their accuracy is poor, a negative fusion "
+           "barrier says little about alignment.", "Accuracy", "Accuracy on the barrier's examples", compared=True),
+    _panel("client-loss", "Barriers", _models("loss"),
+           "Local models are the clients' after their training. Where their loss is high, a negative fusion "
+           "barrier says little about alignment.", "Loss", "Loss on the barrier's examples", compared=True),
+    _panel("client-distance", "Barriers", "client_distance",
+           "The root mean square of their L2 distances. A lower rate or a mask shrinks it, and the barriers with it.",
+           "Distance", "The clients' distance from the global model"),
+    _panel("path-loss-barrier", "Barriers", _paths("loss_barrier"),
+           "The most that the loss rises above the chord between two models, averaged over the sampled paths. "
+           "Zero means that they are linearly connected.",
+           "Loss barrier", "Path barriers in loss", signed=True, compared=True),
+    _panel("path-accuracy-barrier", "Barriers", _paths("accuracy_barrier"),
+           "The largest share of the chord's accuracy that is lost along a path. It is never negative.",
+           "Accuracy barrier", "Path barriers in accuracy", signed=True),
+    _panel("midpoint-gap", "Barriers", _paths("midpoint_loss_gap"),
+           "Unlike a path barrier this is signed: below zero, the midpoint is better than the mean of the two ends.",
+           "Loss above the chord", "Loss gap at the midpoint", signed=True, compared=True),
+    _panel("units-moved", "Alignment", "units_moved",
+           "The share of hidden units that weight matching moves between two clients. Zero means that they are "
+           "aligned.", "Share of units", signed=True, compared=True),
+    _panel("calibrated-barrier", "Alignment",
+           {"calibrated_loss_barrier": "barrier", "calibrated_midpoint_loss_gap": "midpoint gap"},
+           "Every point of the path is calibrated first. Above zero, mixing two clients costs something that no "
+           "temperature or class bias can mend.",
+           "Loss above the chord", "Calibrated loss between clients", signed=True, compared=True),
+    _panel("calibrated-fusion", "Alignment",
+           {"calibrated_fusion_loss_barrier": "calibrated", "fusion_loss_barrier": "raw"},
+           "The distance between the two is what class bias and confidence add to the raw barrier.",
+           "Loss barrier", "Fusion barrier, calibrated and raw", signed=True, needs_all_lines=True),
+    _panel("dead-units", "Diagnostics", {"dead_share": "dead", "dormant_share": "dormant"},
+           "Dead units fire on no example; dormant ones are far less active than their layer. Neither learns much.",
+           "Share of units", "Dead and dormant units", signed=True, compared=True),
+    _panel("weight-norm", "Diagnostics", "weight_norm",
+           "As the weights grow, a step of the same size changes the model less.", "L2 norm"),
+    _panel("gradient-norm", "Diagnostics", "gradient_norm",
+           "The global model's gradient on training examples. If it fades while the error stays, learning has stalled.",
+           "L2 norm"),
+    _panel("update-norm", "Diagnostics", "update_norm", "How far a round moves the global model.", "L2 norm"),
+    _panel("feature-rank", "Diagnostics", "feature_rank",
+           "The directions that the last hidden layer's activations span. A fall means that features are collapsing.",
+           "Effective rank", compared=True),
+    _panel("curvature-rank", "Diagnostics", "curvature_rank",
+           "The effective rank of the loss's Hessian. Fewer directions of curvature leave fewer ways to learn.",
+           "Effective rank", compared=True),
+    _panel("fisher-rank", "Diagnostics", "fisher_rank",
+           "The rank of the per-example gradients, an estimate of the curvature rank that their number caps.",
+           "Effective rank", compared=True),
+    _panel("units-reset", "Diagnostics", "units_reset", "How many units the resets acted on.", "Units",
+           signed=True, compared=True),
+    _panel("loss-jump", "Diagnostics", "loss_jump",
+           "What a reset costs at once. Zero means that it left the loss as it was.", "Loss after − before",
+           signed=True),
 )  # fmt: skip
 
 
@@ -141,7 +174,10 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
 
     `first_line_only` is for comparisons, in which a run's moving average stands in for its global model.
     """
-    tasks = drawn_by_task(series)
+    tasks, first = drawn_by_task(series), next(iter(panel.lines))
+    needs = BY_PATH[first].needs if first in BY_PATH else ""
+    if needs and not any(by_round(run, needs) for entry in series for run in entry.runs):
+        return None
 
     def read(run: Run, path: str) -> dict[int, float]:
         path = judged_path(run, path) if first_line_only else path
@@ -157,10 +193,10 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     if not lines or (panel.needs_all_lines and len(lines) < len(panel.lines)):
         return None
     drawn = [run for values in lines.values() for runs in values for run in runs]
-    is_dot = sum(map(len, drawn)) == 1 and panel.name != "accuracy"
+    is_dot = sum(map(len, drawn)) == 1 and panel.name not in SCORES
     if is_dot or not any(value for run in drawn for value in run.values()):
         return None
-    caption, first = panel.caption, next(iter(panel.lines))
+    caption = panel.caption
     if first_line_only and any(judged_path(run, first) != first for entry in series for run in entry.runs):
         caption += " An arm with eval.ema is drawn by its moving average."
     if tasks:

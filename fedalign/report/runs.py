@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedalign._metrics import METRICS, SCORES, Metric, client_metrics, main_score
 from fedalign.errors import InputError
 from fedalign.report.barriers import add_alignment, add_barriers
 from fedalign.report.by_client import add_by_client
@@ -13,10 +14,19 @@ from fedalign.report.findings import findings
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.partition import add_partition
-from fedalign.report.series import by_round, bytes_sent, keeps_local, last_row_with, latest, lookup
+from fedalign.report.series import (
+    Window,
+    best,
+    bytes_sent,
+    final,
+    keeps_local,
+    last_row_with,
+    latest,
+    lookup,
+    main_scores,
+)
 from fedalign.report.settings import add_settings, experiment_line, run_labels
-from fedalign.report.text import MISSING, counted, decimal, duration, percent, show, size
-from fedalign.report.window import Window
+from fedalign.report.text import MISSING, counted, show
 from fedalign.runs.record import PARTITION_FILE, Run
 
 _LISTED = 12
@@ -32,7 +42,12 @@ def build_page(runs: Sequence[Run]) -> Page:
     configs = [run.config for run in runs]
     page = Page(f"Run: {labels[0]}" if len(runs) == 1 else f"{len(runs)} runs", experiment_line(configs))
     _add_summary(page, runs, labels)
-    page.section("Accuracy")
+    scores = main_scores(runs)
+    page.section(" and ".join("Accuracy" if score.better == "higher" else "Error" for score in scores))
+    if any(config.data.is_regression for config in configs):
+        page.text(
+            "RMSE and MAE are in the label's own units. The loss is the mean squared error of the standardised label."
+        )
     if any(run.config.scores_training_set for run in runs):
         page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
     if any(map(keeps_local, runs)):
@@ -40,7 +55,7 @@ def build_page(runs: Sequence[Run]) -> Page:
     _add_panels(page, "Accuracy", series)
     if drawn_by_task(series):
         _add_panels(page, "Tasks", series)
-    if any(last_row_with(run, "client_accuracy") for run in runs):
+    if any(last_row_with(run, f"client_{score.path}") for run in runs for score in scores):
         add_by_client(page, runs, labels)
         _add_panels(page, "By client", series)
     if any(last_row_with(run, "barrier") for run in runs):
@@ -81,40 +96,60 @@ def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
             page.warning(f"{subject} {state}, with {len(run.metrics):,} of {run.config.rounds:,} rounds done.{cause}")
     window = Window.common_to(runs)
     facts = [_facts(run, window) for run in runs]
-    names = [name for name in facts[0] if any(entry[name] != MISSING for entry in facts)]
+    names = list(dict.fromkeys(name for entry in facts for name in entry))
+    names = [name for name in names if any(entry.get(name, MISSING) != MISSING for entry in facts)]
     if len(runs) == 1:
         for paragraph in findings(runs[0]):
             page.text(paragraph)
         page.facts({name: facts[0][name] for name in names})
         return
-    rows = [[label, *(entry[name] for name in names)] for label, entry in zip(labels, facts, strict=True)]
+    rows = [[label, *(entry.get(name) for name in names)] for label, entry in zip(labels, facts, strict=True)]
     caption = "Single runs differ by chance too; “fedalign compare” repeats them over seeds and gives intervals."
     page.table(["Run", *names], rows, caption)
 
 
 def _facts(run: Run, window: Window) -> dict[str, str]:
+    score = main_score(run.config)
+    averaged, worst = f"ema_{score.path}", client_metrics(score)[1]
+
+    def written(metric: Metric, value: float | None) -> dict[str, str]:
+        return {metric.label: metric.format.text(value)}
+
+    def as_last_measured(*metrics: Metric) -> dict[str, str]:
+        return {metric.label: metric.format.text(latest(run, metric.path)) for metric in metrics}
+
     if window.tasks:
         scores = {
             window.name("first").capitalize(): window.first(run),
             window.name().capitalize(): window.last(run),
-            f"Moving average, {window.name()}": window.last(run, "ema_accuracy"),
-            "Dead units": latest(run, "diagnostics.dead"),
+            f"Moving average, {window.name()}": window.last(run, averaged),
         }
     else:
         scores = {
-            "Accuracy": lookup(run.metrics[-1], "accuracy") if run.metrics else None,
-            "Last 5 rounds": lookup(run.summary, "accuracy_last5"),
-            "Best round": max(by_round(run, "accuracy").values(), default=None),
-            "Moving average": lookup(run.metrics[-1], "ema_accuracy") if run.metrics else None,
+            score.label: final(run, score.path),
+            "Last 5 rounds": lookup(run.summary, f"{score.name}_last5"),
+            "Best round": best(run, score),
+            "Moving average": final(run, averaged),
         }
-    scores["Worst client"] = latest(run, "client_accuracy.worst")
+    # A bare number does not say what it measures, as a percentage does.
+    prefix = "" if score.format.is_share else f"{score.label}, "
+
+    def scored(values: dict[str, float | None]) -> dict[str, str]:
+        return {
+            prefix + name.lower() if prefix and name != score.label else name: score.format.text(value)
+            for name, value in values.items()
+        }
+
     parameters = lookup(run.summary, "parameters")
-    return {name: percent(score) for name, score in scores.items()} | {
-        "Perplexity": decimal(latest(run, "perplexity"), 2),
-        "Parameters": MISSING if parameters is None else f"{parameters:,}",
-        "Sent": size(bytes_sent(run)),
-        "Time": duration(lookup(run.summary, "seconds")),
-    }
+    return (
+        scored(scores)
+        | as_last_measured(*[METRICS["dead_share"]] * window.tasks)
+        | scored({"Worst client": latest(run, worst.path)})
+        | as_last_measured(*SCORES[score.name][1:], METRICS["perplexity"])
+        | {"Parameters": MISSING if parameters is None else f"{parameters:,}"}
+        | written(METRICS["bytes_sent"], bytes_sent(run))
+        | written(METRICS["seconds"], lookup(run.summary, "seconds"))
+    )
 
 
 def _add_faults(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
@@ -150,7 +185,8 @@ def _add_partitions(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> N
         if (run.path / PARTITION_FILE).is_file()
     ]
     distinct = [split for index, (_, split) in enumerate(splits) if split not in [other for _, other in splits[:index]]]
-    page.section("Partition")
+    is_binned = bool(distinct) and any(run.config.data.is_regression for run in runs)
+    page.section("Partition", "In regression, a class stands for a range of the label." * is_binned)
     for split in distinct[:_MAX_PARTITIONS]:
         if len(runs) > 1:
             owners = [label for label, other in splits if other == split]

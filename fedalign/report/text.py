@@ -1,11 +1,14 @@
-"""Figures and settings as short text. A figure that was not measured is a dash."""
+"""Tables, counts and settings as short text."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from fedalign._metrics.formats import MISSING as MISSING
+from fedalign._metrics.formats import decimal as decimal
+from fedalign._metrics.formats import duration as duration
+from fedalign._metrics.formats import percent as percent
+from fedalign._metrics.formats import size as size
 from fedalign.config import Config
-
-MISSING = "–"
 
 
 @dataclass(frozen=True)
@@ -22,34 +25,6 @@ class Table:
     text_columns: int = 1
     bold: frozenset[tuple[int, int]] = frozenset()
     label: str = ""
-
-
-def percent(share: float | None, digits: int = 1) -> str:
-    return MISSING if share is None else f"{decimal(100 * share, digits)}%"
-
-
-def decimal(value: float | None, digits: int = 3, *, signed: bool = False) -> str:
-    if value is None:
-        return MISSING
-    sign = "+" if signed else ""
-    # Adding zero turns a rounded −0.0 into 0.0.
-    return f"{value:{sign}.2e}" if abs(value) >= 1e6 else f"{round(value, digits) + 0:{sign}.{digits}f}"
-
-
-def size(count: float | None) -> str:
-    if count is None:
-        return MISSING
-    units = ("B", "kB", "MB", "GB", "TB")
-    power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))
-    return f"{count / 1000**power:.3g} {units[power]}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return MISSING
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def counted(count: int, noun: str) -> str:

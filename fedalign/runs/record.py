@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedalign._metrics import BY_PATH
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.extras import require
@@ -45,11 +46,16 @@ class Run:
         return self.path / MODEL_FILE
 
     def frame(self) -> Any:
-        """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots."""
+        """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.
+
+        Its `attrs["labels"]` has the name that reports give to each column.
+        """
         require("pandas", "frame()")
         import pandas
 
-        return pandas.json_normalize(self.metrics)
+        frame = pandas.json_normalize(self.metrics)
+        frame.attrs["labels"] = {path: BY_PATH[path].label for path in frame if path in BY_PATH}
+        return frame
 
     def partition(self) -> dict[str, Any]:
         """Read the first task's partition: `classes` (names) and `counts` (a row per client, a column per class)."""

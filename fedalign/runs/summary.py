@@ -1,4 +1,4 @@
-"""The figures of summary.json that come from the metrics."""
+"""The entries of summary.json that come from the metrics."""
 
 import json
 import math
@@ -6,11 +6,14 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
+from fedalign._metrics import SCORES, lookup
+
 
 class Totals:
-    """Keeps what the summary needs, so that memory does not grow with the rounds."""
+    """Keeps what the summary needs, so that memory does not grow with the rounds. `score` is the main one."""
 
-    def __init__(self) -> None:
+    def __init__(self, score: str = "accuracy") -> None:
+        self._paths = [split + metric.path for metric in SCORES[score] for split in ("", "validation_")]
         self._last: deque[dict[str, Any]] = deque(maxlen=5)
         self._seconds = 0.0
 
@@ -20,9 +23,9 @@ class Totals:
 
     def figures(self) -> dict[str, Any]:
         figures = {"rounds": self._last[-1]["round"] if self._last else 0, "seconds": round(self._seconds, 4)}
-        averaged = [key for key in ("ema_accuracy", "ema_validation_accuracy") if any(key in one for one in self._last)]
-        for key in ("accuracy", "validation_accuracy", *averaged):
-            values = [line[key] for line in self._last if key in line]
+        averaged = [f"ema_{path}" for path in self._paths if any(f"ema_{path}" in line for line in self._last)]
+        for key in (*self._paths, *averaged):
+            values = [value for line in self._last if (value := lookup(line, key)) is not None]
             figures[key] = self._last[-1].get(key) if self._last else None
             figures[f"{key}_last5"] = fmean(values) if len(values) == 5 else None
         return figures

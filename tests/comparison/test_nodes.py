@@ -15,7 +15,7 @@ from filelock import FileLock
 import fedalign
 from fedalign.comparison import _node, _ray, compare
 from fedalign.comparison._sameness import check_inputs, read_inputs, releases
-from fedalign.comparison.outcomes import Outcome, Outcomes
+from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.errors import InputError, RunError
 from fedalign.plugins import forget_edited_plugins
 from tests import toys

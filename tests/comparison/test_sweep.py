@@ -7,7 +7,7 @@ import pytest
 
 from fedalign.comparison.export import write_results
 from fedalign.comparison.page import build_page
-from fedalign.comparison.sweep import find_sweep
+from fedalign.comparison.plan import find_sweep
 from fedalign.comparison.tables import make_tables
 from fedalign.report.chart import Chart
 from tests.comparison.conftest import TINY, flat

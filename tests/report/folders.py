@@ -73,3 +73,26 @@ class Parsed(HTMLParser):
 def drawn(chart):
     """The x and y values of each line but the one at zero."""
     return [(list(line.get_xdata()), list(line.get_ydata())) for line in chart.axes.lines if line.get_zorder() > 1]
+
+
+def regression_line(rmse, **more):
+    """A line of a regression run, whose worst client has twice the error."""
+    no_accuracy = {"accuracy": None}
+    measured = barrier(
+        pairs={"loss": 0.125, "midpoint_loss_gap": 0.1} | no_accuracy,
+        clients={"loss": 0.75, "distance": 1.5} | no_accuracy,
+        mean_model={"loss": 0.5} | no_accuracy,
+        global_model={"loss": 0.5} | no_accuracy,
+        units_moved={"share": 0.0},
+    )
+    measured["fusion"] |= no_accuracy
+    measured["curves"][0]["accuracy"] = [None] * 3
+    return {
+        "rmse": rmse,
+        "mae": rmse / 2,
+        "r2": 1 - (rmse / 500) ** 2,
+        "loss": (rmse / 500) ** 2,
+        "client_rmse": {"mean": 1.5 * rmse, "worst": 2 * rmse, "p90": 1.9 * rmse, "std": rmse / 2},
+        "by_client": {"clients": [0, 1], "examples": [9, 9], "rmse": [rmse, 2 * rmse]},
+        "barrier": measured,
+    } | more

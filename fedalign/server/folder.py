@@ -5,7 +5,8 @@ import platform
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import TracebackType
@@ -16,6 +17,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedalign import __version__, hardware
+from fedalign._metrics import main_score
 from fedalign.backbone import Backbone, weights_fingerprint
 from fedalign.config import dump_config, load_config
 from fedalign.errors import DivergedError, InputError, RunError, explain
@@ -23,12 +25,11 @@ from fedalign.experiment import Experiment
 from fedalign.files import write_text
 from fedalign.plugins import changed_plugins
 from fedalign.runs import record
+from fedalign.runs._loggers import TensorBoardLog, WandbLog
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
 from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
-from fedalign.runs.tensorboard import TensorBoardLog
-from fedalign.runs.wandb import WandbLog
 from fedalign.training.schedules import Schedule
 
 # A killed run's workers may hold the lock for a moment longer.
@@ -41,6 +42,14 @@ def mark_stopped(path: Path, status: str, error: str | None = None) -> None:
         summary = record.read_json(path / record.SUMMARY_FILE)
         if summary.get("status") == "running":
             write_text(path / record.SUMMARY_FILE, to_json(summary | {"status": status, "error": error}, indent=2))
+
+
+def _status(error: BaseException | None) -> str:
+    if error is None:
+        return "completed"
+    return (
+        "diverged" if isinstance(error, DivergedError) else "failed" if isinstance(error, Exception) else "interrupted"
+    )
 
 
 class RunFolder:
@@ -59,9 +68,10 @@ class RunFolder:
         self._allow_changed_code, self._start = allow_changed_code, start
         self.path, self._experiment, self._config, self._resume = path, experiment, experiment.config, resume
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
-        self._totals = Totals()
+        self._totals = Totals(main_score(self._config).name)
         self._checkpoint: Checkpoint | None = None
-        self._boards: list[TensorBoardLog | WandbLog] = []
+        self._checkpoint_round: int | None = None
+        self._loggers: list[TensorBoardLog | WandbLog] = []
         self._facts: dict[str, Any] = {
             "parameters": parameters,
             "data_fingerprint": experiment.fingerprint,
@@ -88,27 +98,22 @@ class RunFolder:
         try:
             self._check()
             self._open()
-        except BaseException:
+        except BaseException as error:
             self._lock.release()
+            if isinstance(error, OSError):
+                raise self._with_resume_point(error) from error
             raise
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            for board in self._boards:
-                board.close()
-            if error is None:
-                self._close("completed")
-            elif isinstance(error, Exception):
-                # The disk may be what failed, and the first error is the one to tell.
-                with suppress(OSError):
-                    self._close("diverged" if isinstance(error, DivergedError) else "failed", explain(error))
-            else:
-                self._write_summary("interrupted")
+            self._end(error)
+        except OSError as failure:
+            error = failure
         finally:
             self._lock.release()
         if isinstance(error, OSError):
-            raise RunError(f"{error}. The last checkpoint in {self.path} is whole") from error
+            raise self._with_resume_point(error) from error
 
     def resume_point(self) -> Checkpoint | None:
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -124,8 +129,8 @@ class RunFolder:
         with (self.path / record.METRICS_FILE).open("a", encoding="utf-8") as file:
             file.write(to_json(line))
         self._totals.add(line)
-        for board in self._boards:
-            board.add(line)
+        for logger in self._loggers:
+            logger.add(line)
 
     def save(self, model: dict[str, Tensor] | None, checkpoint: Checkpoint, backbone: Backbone | None = None) -> None:
         # The checkpoint goes last: it vouches for the metrics and the model up to its round.
@@ -138,6 +143,7 @@ class RunFolder:
             elif state:
                 write_tensors(self.path / name, backbone.whole(state) if backbone else state)
         checkpoint.write(self.path / record.CHECKPOINT_FILE)
+        self._checkpoint_round = checkpoint.round
         self._write_summary("running")
 
     def save_client(self, client: int, state: dict[str, Tensor], *, first: bool) -> None:
@@ -159,7 +165,7 @@ class RunFolder:
         done = self._config.rounds if self.already_complete else 0
         if not self.already_complete and (path / record.CHECKPOINT_FILE).exists():
             self._checkpoint = read_checkpoint(path / record.CHECKPOINT_FILE)
-            done = self._checkpoint.round
+            done = self._checkpoint_round = self._checkpoint.round
         kept = record.read_metrics(path / record.METRICS_FILE)[:done]
         if [line.get("round") for line in kept] != list(range(1, done + 1)):
             raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to {done}")
@@ -186,9 +192,9 @@ class RunFolder:
         write_text(path / record.PARTITION_FILE, to_json(partition))
         write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
         if self._config.output.tensorboard:
-            self._boards.append(TensorBoardLog(path / "tensorboard", first_round=done + 1))
+            self._loggers.append(TensorBoardLog(path / "tensorboard", first_round=done + 1))
         if self._config.output.wandb:
-            self._boards.append(WandbLog(path, self._config, first_round=done + 1))
+            self._loggers.append(WandbLog(path, self._config, first_round=done + 1))
 
     def _check_unchanged(self, summary: dict[str, Any], counts: Any) -> None:
         """The model's code, and NumPy's draws from one release to the next, can change under the same settings."""
@@ -245,6 +251,32 @@ class RunFolder:
                 f"cannot extend {self.path}: client.schedule = {client.schedule!r} was spread over {was} rounds, "
                 f"and over {now} it would have given the finished ones other rates"
             )
+
+    def _with_resume_point(self, error: OSError) -> RunError:
+        """`error`, such as a full disk, with what a resume would start from."""
+        if self.already_complete:
+            return RunError(f"{error}. The run in {self.path} is complete")
+        if self._checkpoint_round:
+            return RunError(f"{error}. The checkpoint of round {self._checkpoint_round} in {self.path} is whole")
+        return RunError(f"{error}. No checkpoint was written to {self.path}, so a resume starts from round 1")
+
+    def _end(self, error: BaseException | None) -> None:
+        """Record how the run ended: in the summary, the report, and last the loggers, which hear of any failure."""
+        status = _status(error)
+        # The disk may be what failed, and the first error is the one to tell.
+        with suppress(OSError, RunError) if error else nullcontext(), ExitStack() as loggers:
+            for logger in self._loggers:
+                loggers.push(partial(self._close_logger, logger, status))
+            if status == "interrupted":
+                self._write_summary(status)
+            else:
+                self._close(status, explain(error) if error else None)
+
+    def _close_logger(self, logger: TensorBoardLog | WandbLog, status: str, kind: Any, error: Any, trace: Any) -> None:
+        status = _status(error) if error and status == "completed" else status
+        logger.close(
+            {"status": status} | {key: one for key, one in self._totals.figures().items() if key.endswith("_last5")}
+        )
 
     def _write_summary(self, status: str, error: str | None = None) -> None:
         if not self.already_complete:

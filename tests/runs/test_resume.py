@@ -1,5 +1,7 @@
 import errno
 import itertools
+import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -10,6 +12,7 @@ from filelock import FileLock
 
 import fedalign
 from fedalign.errors import InputError, RunError
+from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import load_run
 from fedalign.server import folder as folder_module
 from fedalign.server.rounds import Server
@@ -100,20 +103,28 @@ def test_real_signals_stop_the_run_and_its_workers(tmp_path):
     assert_same(toys.run(out, settings, resume=True), toys.run(tmp_path / "whole", settings))
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    toys.run(tmp_path / "run", {"rounds": 2})
-    checkpoint, write = (tmp_path / "run/checkpoint.safetensors").read_bytes(), Path.write_bytes
+def test_a_disk_that_fills_at_any_write_names_the_checkpoint_that_there_is(tmp_path, monkeypatch):
+    settings, fsync, told = EVERY_ROUND | {"rounds": 2}, os.fsync, []
+    whole = toys.run(tmp_path / "whole", settings)
+    for room in itertools.count():
+        out, writes = tmp_path / str(room), itertools.count()
 
-    def fill_up(path, content):
-        write(path, content[:100] if "checkpoint" in path.name else content)
-        if "checkpoint" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
+        def fill_up(descriptor, out=out, room=room, writes=writes):
+            if out.exists() and next(writes) >= room:
+                raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(Path, "write_bytes", fill_up)
-        toys.run(tmp_path / "run", resume=True)
-    assert (tmp_path / "run/checkpoint.safetensors").read_bytes() == checkpoint
-    assert_same(toys.run(tmp_path / "run", resume=True), toys.run(tmp_path / "whole"))
+        monkeypatch.setattr(os, "fsync", fill_up)
+        try:
+            toys.run(out, settings)
+            break
+        except RunError as error:
+            told.append(re.search(r"No space left.*?(No checkpoint|round \d)", str(error))[1])
+        file = out / "checkpoint.safetensors"
+        assert told[-1] == (f"round {read_checkpoint(file).round}" if file.exists() else "No checkpoint")
+        if told.count(told[-1]) == 1:
+            monkeypatch.setattr(os, "fsync", fsync)
+            assert_same(toys.run(out, settings, resume=True), whole)
+    assert set(told) == {"No checkpoint", "round 1", "round 2"}
 
 
 @pytest.mark.parametrize(
@@ -199,8 +210,10 @@ def test_the_mean_of_the_last_five_needs_all_five(tmp_path):
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    logged = EventAccumulator(str(tmp_path / "a/tensorboard")).Reload().Scalars("accuracy")
-    assert [event.value for event in logged] == pytest.approx([line["accuracy"] for line in result.metrics])
+    events = EventAccumulator(str(tmp_path / "a/tensorboard")).Reload()
+    logged = {event.step: event.value for event in events.Scalars("accuracy")}
+    assert logged == pytest.approx({line["round"]: line["accuracy"] for line in result.metrics})
+    assert events.SummaryMetadata("loss").summary_description == "Loss. Lower is better."
 
 
 def test_a_folder_of_format_1_opens_and_extends(tmp_path):

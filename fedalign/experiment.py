@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from fedalign.backbone import Backbone, stays_home
 from fedalign.config import Config, dump_config, load_config
 from fedalign.config.loading import parse_config
-from fedalign.data import Federation, load_data
+from fedalign.data import Federation
+from fedalign.data._description import Description
 from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
-from fedalign.models import build_model
-from fedalign.models.pretrained import data_settings
+from fedalign.models._for_config import data_for, init_description, model_for
 from fedalign.plugins import changed_plugins, plugin_digests
 from fedalign.seeding import seeded_globals
 
@@ -26,9 +26,9 @@ class Experiment:
     # Kept between a process's messages, and inherited by forked workers.
     _resident: ClassVar["Experiment | None"] = None
 
-    def __init__(self, config: Config, token: str | None = None) -> None:
+    def __init__(self, config: Config, token: str | None = None, kept: Description | None = None) -> None:
         self.plugins = plugin_digests(config)
-        self.data = load_data(data_settings(config))
+        self.data = data_for(config, kept or init_description(config))
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         pooled = config.strategy.name == "centralised"
         self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
@@ -38,16 +38,24 @@ class Experiment:
         """A client process's resident model, which lives as long as the experiment does."""
 
     @cached_property
+    def description(self) -> Description:
+        """What the model's inputs and logits stand for."""
+        return Description.of(self.federation, self.config.rounds)
+
+    @cached_property
     def entries(self) -> dict[str, str]:
         """What a message carries so that any node can build this experiment."""
         entries = {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
+        # A node need not be able to read `model.init`, whose alphabet or columns the data takes.
+        entries |= {"description": self.description.model_dump_json()} if self.config.model.init else {}
         return entries | {"plugins": json.dumps(self.plugins)}
 
     @classmethod
     def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
         if cls._resident is None or cls._resident.token != entries["token"]:
             config = load_config(parse_config(entries["experiment"]), {"data.root": data_root} if data_root else {})
-            experiment = cls(config, entries["token"])
+            kept = Description.model_validate_json(entries["description"]) if "description" in entries else None
+            experiment = cls(config, entries["token"], kept)
             if experiment.fingerprint != entries["fingerprint"]:
                 raise InputError(f"this node's {config.data.name} or split file differs from the server's")
             if changed := changed_plugins(json.loads(entries["plugins"]), experiment.plugins):
@@ -61,7 +69,7 @@ class Experiment:
 
     def make_model(self) -> nn.Module:
         """Fresh weights from the global generator."""
-        return build_model(self.config.model, self.data.input_shape, self.federation.num_classes, self.data.tokens)
+        return model_for(self.config, self.federation)
 
     def seeded_model(self, *address: int | str) -> nn.Module:
         with seeded_globals(self.config.seed, "init", *address):

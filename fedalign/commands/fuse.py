@@ -47,7 +47,7 @@ def fuse_models(
     else:
         state = merge(bench.model, states, shares, calibration=calibration, repair=repair)
     fused = bench.member(str(out), state)
-    save_model(state, out)
+    save_model(state, out, bench.description)
 
     barrier = fusion_barrier(fused.score, [part.score for part in parts], shares)
     tables.append(_fused_table(bench, fused, shares, barrier, repair))

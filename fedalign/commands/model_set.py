@@ -7,9 +7,12 @@ from pathlib import Path
 
 from torch import nn
 
+from fedalign._origin import noted
 from fedalign.config import Config, load_config
 from fedalign.config.data import PartitionSettings
-from fedalign.data import Federation, load_data
+from fedalign.config.training import HUBS
+from fedalign.data import Federation
+from fedalign.data._description import Description, description_with, run_folder_of
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
@@ -17,17 +20,18 @@ from fedalign.fusion.calibration import calibration_span
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
-from fedalign.models import build_model
-from fedalign.models.pretrained import data_settings
+from fedalign.models._for_config import data_for, model_for
 from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.record import CONFIG_FILE
+from fedalign.runs.resuming import as_begun
 from fedalign.seeding import numpy_rng, seeded_globals
 
 BATCH_SIZE = 250
 # Settings that change what weights mean without changing their shapes.
 _MEANING = (
-    *("model.name", "model.activation", "model.norm", "model.heads", "model.lora_alpha", "stream.name"),
+    *("model.name", "model.activation", "model.norm", "model.heads", "model.pretrained", "stream.name"),
     *("data.name", "data.normalize", "data.mean", "data.std", "data.resize", "data.classes", "data.tokenizer"),
+    *("data.interpolation", "data.bgr"),
 )
 
 
@@ -47,9 +51,10 @@ class ModelSet:
     the data are those of the config's last task."""
 
     def __init__(self, config: Config, paths: Sequence[Path]) -> None:
+        config = _as_members_began(config, paths)
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device, deterministic=config.engine.deterministic)
-        self._data = load_data(data_settings(config))
+        self._data = data_for(config, next(filter(None, map(description_with, paths)), None))
         self.at_most = self._data.at_most
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
@@ -57,6 +62,7 @@ class ModelSet:
         if not self.size(config.barrier.split):
             raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
         self.model = self.fresh_model("workbench")
+        self.description = Description.of(self._pool, config.rounds)
         self.has_batchnorm = has_batchnorm(self.model)
         # On the device, so that mixing two models is not a copy of every tensor from the host.
         loaded = (load_checkpoint(path, self.model) for path in paths)
@@ -65,8 +71,14 @@ class ModelSet:
         self.warnings = [*self._near_chance(), *self._other_settings(paths)]
 
     def fresh_model(self, purpose: str) -> nn.Module:
+        """The model without LoRA adapters. Those of a checkpoint are folded in, so that their products are mixed."""
+        settings = self.config.model
+        plain = self.config.model_copy(update={"model": settings.model_copy(update={"lora_rank": None})})
         with seeded_globals(self.config.seed, purpose, "initialisation"):
-            model = build_model(self.config.model, self._data.input_shape, self._pool.num_classes, self._data.tokens)
+            model = model_for(plain, self._pool)
+        # However it is built, a checkpoint is read for what it means.
+        origin = noted(model)
+        origin.lora_scale, origin.legacy = settings.lora_scale, False
         return model.to(self.device)
 
     def member(self, name: str, state: State) -> Member:
@@ -118,7 +130,16 @@ class ModelSet:
                 theirs = flat_settings(load_config(path.expanduser() / CONFIG_FILE))
             except InputError:
                 continue  # not a run folder
+            is_older = as_begun(self.config, path.expanduser()).data.legacy
+            if is_older != self.config.data.legacy and (self.config.model.name in HUBS or self.config.data.tokenizer):
+                yield f"{member.name} began under another release than the others, which may have prepared other inputs"
             for key in _MEANING:
                 # An unset norm is the model's usual one, which the other config may have spelt out.
                 if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
                     yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
+
+
+def _as_members_began(config: Config, paths: Sequence[Path]) -> Config:
+    """Runs of an older release are scored on the inputs that they trained on."""
+    runs = [run for path in paths if (run := run_folder_of(path.expanduser().absolute()))]
+    return as_begun(config, runs[0]) if runs and not config.data.legacy else config

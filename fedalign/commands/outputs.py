@@ -12,6 +12,7 @@ from fedalign.commands.measuring import measure_details
 from fedalign.commands.model_set import ModelSet
 from fedalign.commands.results import Study
 from fedalign.commands.terminal import Terminal
+from fedalign.data._description import METADATA_KEY, Description
 from fedalign.errors import InputError
 from fedalign.files import replacing
 from fedalign.fusion.states import State
@@ -51,8 +52,8 @@ def creating(path: Path) -> Iterator[Path]:
         check_new(path)  # another command may have written it while this one worked
 
 
-def save_model(state: State, path: Path) -> None:
-    """A plain state dict for a .pt or .pth name, and safetensors for any other."""
+def save_model(state: State, path: Path, description: Description | None = None) -> None:
+    """A plain state dict for a .pt or .pth name, and for any other safetensors, which keeps the `description` too."""
     tensors = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
     }
@@ -60,7 +61,7 @@ def save_model(state: State, path: Path) -> None:
         if path.suffix.lower() in _TORCH_SUFFIXES:
             torch.save(tensors, file)
         else:
-            file.write(safetensors.torch.save(tensors))
+            file.write(safetensors.torch.save(tensors, {METADATA_KEY: description.to_json()} if description else None))
 
 
 def write_report(

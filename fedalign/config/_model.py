@@ -21,7 +21,7 @@ class ModelSettings(Section):
     """The architecture. A factory is called with whichever of `num_classes` and `input_shape` it accepts, and for
     text of `vocabulary` and `pad_token`."""
     pretrained: str | None = None
-    """For `timm` and `huggingface`: the model's name, such as `resnet18.a1_in1k`, or a Hugging Face folder."""
+    """For `timm` and `huggingface`: the model's name, such as `resnet18.a1_in1k`, or a folder."""
     width: Int | None = Field(None, ge=1, le=65_536)
     """Units in the first layer; the other layers scale with it. Unset: the model's standard width."""
     depth: Int | None = Field(None, ge=1, le=1_000)
@@ -39,12 +39,18 @@ class ModelSettings(Section):
     dropout: Float = Field(0.0, ge=0, lt=1)
     """Dropout after each hidden dense layer, or before the classifier where there is none."""
     init: str | None = None
-    """A checkpoint or run folder to start from."""
+    """A checkpoint, run folder or peft adapter to start from."""
     args: dict[str, Any] = {}
     """Further keyword arguments for a factory, or for the library that loads `pretrained`."""
     lora_rank: Int | None = Field(None, ge=1, le=4_096)
-    """Train only LoRA adapters of this rank, and a classifier. Needs the `lora` extra. Unset: train everything."""
+    """Train only LoRA adapters of this rank, and the head. Needs the `lora` extra. Unset: train everything."""
     lora_alpha: Float | None = Field(None, gt=0)
     """An adapter's output is scaled by this over the rank. Unset: the rank."""
     lora_layers: Patterns = []
-    """The layers that get adapters, by name or `*` pattern. Empty: every hidden linear layer."""
+    """The layers that get adapters: by name, by the end of the name as in peft, or by `*` pattern. Empty: every hidden
+    linear layer."""
+
+    @property
+    def lora_scale(self) -> float | None:
+        """What an adapter's output is multiplied by; None without adapters."""
+        return (self.lora_alpha or self.lora_rank) / self.lora_rank if self.lora_rank else None

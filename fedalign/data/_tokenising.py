@@ -1,10 +1,13 @@
 """Turn text into token ids: characters, or whatever a Hugging Face tokeniser makes of it."""
 
+import hashlib
+import json
 import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,20 +26,22 @@ _OVERLAP, _CUTS_TRIED = 256, 16
 
 
 class Characters:
-    """A token for each character of `alphabet`, numbered in its order."""
+    """A token for each character of `alphabet`, numbered in its order. Its attributes are those of `Tokeniser`."""
+
+    opening = closing = ()
 
     def __init__(self, alphabet: str) -> None:
         if len(set(alphabet)) < len(alphabet):
             raise InputError("data.alphabet has a character twice")
         self.alphabet, self.size, self.points = alphabet, len(alphabet), _code_points(alphabet)
+        self.described: dict[str, Any] = {"alphabet": alphabet}
         self._ids = np.full(int(self.points.max(initial=0)) + 2, -1, np.int32)
         self._ids[self.points] = np.arange(self.size)
 
     @classmethod
     def of(cls, texts: Iterable[str], settings: DataSettings) -> "Characters":
         """The alphabet that `settings` give, or else the characters of `texts`."""
-        given = getattr(settings, "alphabet", None)
-        return cls(given or "".join(sorted({character for text in texts for character in set(text)})))
+        return cls(settings.alphabet or "".join(sorted({character for text in texts for character in set(text)})))
 
     def encode(self, text: str, origin: object) -> Ids:
         ids = self._ids.take(_code_points(text), mode="clip")
@@ -48,12 +53,17 @@ class Characters:
             )
         return ids
 
+    def stream(self, pieces: Iterable[str], origin: object) -> Iterator[Ids]:
+        return (self.encode(piece, origin) for piece in pieces)
+
 
 class Tokeniser:
     """The Hugging Face tokeniser of that `name` or folder.
 
     Attributes:
         library: The tokeniser itself.
+        size, points: The number of ids, and the numbers that stand for them in a data set's digest.
+        described: The fields of `Tokens` that say what the ids mean.
         opening, closing: The special tokens that it puts before and after a text.
     """
 
@@ -67,12 +77,16 @@ class Tokeniser:
             start = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
         except Exception as error:
             raise InputError(f"data.tokenizer: cannot load {name}: {error}") from error
-        self.name, self.size = name, len(self.library)
+        self.size, self.points = len(self.library), np.array([len(self.library)])
         if self.size <= len(set(self.library.all_special_ids)):
             raise InputError(f"data.tokenizer: {name} holds no tokeniser; save one there, or name another")
         self.opening, self.closing = whole[:start], whole[start + len(plain) :]
+        words = json.dumps(sorted(self.library.get_vocab().items())).encode()
+        # A folder is noted in full, so that a run can be used from anywhere.
+        place = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.described: dict[str, Any] = {"tokenizer": place, "words": hashlib.sha256(words).hexdigest()[:16]}
 
-    def stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+    def stream(self, pieces: Iterable[str], origin: object = None) -> Iterator[Ids]:
         """The ids of the text that `pieces` make up, a part at a time, since a tokeniser needs 100 times its text.
 
         Each part is read after the end of the one before, so that it is not taken for the start of a text.
@@ -80,10 +94,13 @@ class Tokeniser:
         before, pending = "", ""
         for piece in pieces:
             if cut := self._safe_cut(pending):
-                yield self._plain(before + pending[:cut])[len(self._plain(before)) if before else 0 :]
+                yield self._after(before, pending[:cut])
                 before, pending = pending[max(0, cut - _OVERLAP) : cut], pending[cut:]
             pending += piece
-        yield self._plain(before + pending)[len(self._plain(before)) if before else 0 :]
+        yield self._after(before, pending)
+
+    def _after(self, before: str, text: str) -> Ids:
+        return np.array(self._plain(before + text)[len(self._plain(before)) :], np.int64)
 
     def _safe_cut(self, text: str) -> int:
         """The end of a word, late in `text`, that no token spans; 0 if none is found."""
@@ -109,7 +126,7 @@ def tokenised(columns: Sequence[Sequence[str]], settings: DataSettings) -> tuple
     rows, segments, limit = _rows(columns, reader, settings.context)
     tokens = _classifier_tokens(reader, rows, segments, len(columns), limit)
     array = _packed(rows, segments, tokens, max(map(len, rows)))
-    return array, tokens, digest_of(array, reader.points if isinstance(reader, Characters) else np.array([reader.size]))
+    return array, tokens, digest_of(array, reader.points)
 
 
 def tokenised_like(columns: Sequence[Sequence[str]], tokens: Tokens) -> Ids:
@@ -171,7 +188,7 @@ def _classifier_tokens(
 ) -> Tokens:
     if isinstance(reader, Characters):
         size = reader.size + columns - 1
-        return Tokens(size + 1, has_targets=False, pad=size, alphabet=reader.alphabet, longest=most)
+        return Tokens(size + 1, has_targets=False, pad=size, longest=most, **reader.described)
     own, end = reader.library.pad_token_id, reader.library.eos_token_id
     # Padding is known by its id alone, so it gets a new one where the tokeniser's can also be text.
     is_free = own not in (None, end) and not any((ids == own).any() for ids in rows)
@@ -180,14 +197,14 @@ def _classifier_tokens(
         has_targets=False,
         pad=own if is_free else reader.size,
         own_pad=end if own is None else own,
-        segments=1 + max(int(ids.max()) for ids in segments) if segments else 1,
-        tokenizer=reader.name,
+        segments=1 + max(int(ids.max()) for ids in segments) if segments else 0,
         longest=most,
+        **reader.described,
     )
 
 
 def _packed(rows: Sequence[Ids], segments: Sequence[Ids] | None, tokens: Tokens, length: int) -> Ids:
-    kind = id_type(tokens.vocabulary * tokens.segments)
+    kind = id_type(tokens.vocabulary * max(1, tokens.segments))
     check_memory(len(rows) * length * kind.itemsize, f"a table of {len(rows):,} texts of {length:,} tokens")
     array = np.full((len(rows), 1, length), tokens.pad, kind)
     for place, ids in enumerate(rows):

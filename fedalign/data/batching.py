@@ -81,6 +81,8 @@ class Batcher:
     ) -> None:
         self.stored_shape = input_shape
         self.input_shape: tuple[int, ...] = input_shape
+        self.recipe: dict[str, Any] = {}
+        """For images: the `data` keys, all filled in, that would prepare other images in the same way."""
         self._affine = np.array([offset, scale], np.float32)
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"

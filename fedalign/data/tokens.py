@@ -25,8 +25,10 @@ class Tokens:
         has_targets: Each position has a target, as in next-token prediction. Otherwise a sequence has one class.
         pad: The id that fills a sequence out, if one is set aside for that.
         own_pad: What a pretrained model is given in its place: its tokeniser's own padding, which texts may hold too.
-        segments: The number of token types, as for a pair of texts. An input is its id + its type × `vocabulary`.
+        segments: The number of token types, if the data has them. An input is then its id + its type × `vocabulary`.
         alphabet, tokenizer: For text, the characters in the order of their ids, or else the tokeniser's name.
+        words: A digest of that tokeniser's vocabulary.
+        in_windows: The examples are cut from running text, and a short one is stored with its last target as an input.
         longest: For texts to classify, the number of tokens that they are cut to.
     """
 
@@ -34,9 +36,11 @@ class Tokens:
     has_targets: bool
     pad: int | None = None
     own_pad: int | None = None
-    segments: int = 1
+    segments: int = 0
     alphabet: str | None = None
     tokenizer: str | None = None
+    words: str | None = None
+    in_windows: bool = False
     longest: int | None = None
 
 
@@ -55,12 +59,16 @@ def stacked(inputs: Sequence[Indices], targets: Sequence[Indices] | None, length
     return array
 
 
-def digest_of(*parts: NDArray[np.integer]) -> str:
+def digest_of(*parts: NDArray[np.integer], in_windows: bool = False) -> str:
+    """A digest of the values in `parts`, of which the first may be examples `in_windows`."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(repr(part.shape).encode())
         for block in _blocks(part):
-            digest.update(block.astype("<i8").tobytes())
+            values = block.astype("<i8")
+            if in_windows and part is parts[0]:
+                values[:, 0] *= values[:, 1] >= 0
+            digest.update(values.tobytes())
     return digest.hexdigest()
 
 
@@ -73,9 +81,10 @@ def _blocks(array: NDArray[np.integer]) -> Iterator[NDArray[np.integer]]:
 class TokenBatcher(Batcher):
     """Makes int64 batches of (examples, positions), with a target for each position or a class for each example."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, tokens: Tokens | None = None) -> None:
         super().__init__((1, 1, length), [0], [1])
         self.input_shape = (length,)
+        self._in_windows = bool(tokens and tokens.in_windows)
 
     def _cut(
         self, examples: Examples, moves: Indices | None, batch_size: int, where: Device, channels_last: bool
@@ -84,14 +93,20 @@ class TokenBatcher(Batcher):
         stored, rows, labels = examples.images.on(device), send(examples.rows, device), send(examples.answers, device)
         renamed = None if examples.token_order is None else send(examples.token_order, device)
         for chosen, classes in zip(rows.split(batch_size), labels.split(batch_size), strict=True) if len(rows) else ():
-            batch = stored.index_select(0, chosen).long()
+            batch = stored[chosen].long()
+            if self._in_windows:
+                batch[:, 0] *= batch[:, 1] >= 0
             if renamed is not None:
-                batch = torch.where(batch < 0, batch, renamed[batch.clamp(min=0)])
+                ids = batch % len(renamed)
+                batch = torch.where(batch < 0, batch, batch - ids + renamed[ids])
             yield batch[:, 0].contiguous(), batch[:, 1].contiguous() if batch.shape[1] > 1 else classes
 
 
 def target_counts(examples: Examples, vocabulary: int) -> Indices:
     """How often each token is a target in `examples`."""
-    targets = examples.images.on(torch.device("cpu")).numpy()[examples.rows, 1]
-    targets = targets[targets >= 0]
-    return np.bincount(targets if examples.token_order is None else examples.token_order[targets], minlength=vocabulary)
+    stored, counts = examples.images.on(torch.device("cpu")).numpy(), np.zeros(vocabulary, np.int64)
+    step = max(1, _VALUES_AT_ONCE // stored.shape[-1])
+    for start in range(0, len(examples), step):
+        targets = stored[examples.rows[start : start + step], 1]
+        counts += np.bincount(targets[targets >= 0], minlength=vocabulary)
+    return counts if examples.token_order is None else counts[np.argsort(examples.token_order)]

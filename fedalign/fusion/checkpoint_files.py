@@ -24,11 +24,13 @@ _REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
 
 
 def checkpoint_file(path: Path) -> Path:
-    """`path`, or for a folder its `model.safetensors`, else its index of shards."""
+    """`path`, or for a folder its `model.safetensors`, else its index of shards, or what else its library saved."""
     if not path.is_dir():
         return path
     whole = path / "model.safetensors"
-    return next((file for file in (whole, *sorted(path.glob("*.safetensors.index.json"))) if file.exists()), whole)
+    others = (path / name for name in ("pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"))
+    files = (whole, *sorted(path.glob("*.safetensors.index.json")), *others)
+    return next((file for file in files if file.exists()), whole)
 
 
 def read_weights(file: Path) -> Mapping[str, Tensor] | list[Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fedalign._origin import origin_of
 from fedalign.masks import check_layers, select_layers
 from fedalign.neurons.watching import in_mode
 from fedalign.training.hooks import LocalMethod, ServerContext, State
@@ -18,7 +19,8 @@ class Centre(LocalMethod):
     """Makes each hidden unit's incoming weights sum to zero at the start, and their gradients at every step.
 
     It acts on the linear and convolution layers but for the last that the forward pass calls, and not on biases or
-    normalisation. Under a mask only the free entries move, so the means are taken over those.
+    normalisation. Under a mask only the free entries move, so the means are taken over those. Of a LoRA
+    adapter B·A it centres A, which centres the product; centring B as well would cost a rank.
 
     Args:
         weights: False leaves the first weights as they are, as suits a pretrained model.
@@ -43,6 +45,7 @@ class Centre(LocalMethod):
         weights = dict(model.named_parameters())
         check_layers(list(weights), self.exclude, "local.centre.exclude")
         excluded = select_layers(weights, self.exclude) if self.exclude else []
+        excluded += [name for name in weights if ".lora_B." in name and not origin_of(model).legacy]
         self.names = [
             name for name, one in weights.items() if id(one) in hidden and one.requires_grad and name not in excluded
         ]

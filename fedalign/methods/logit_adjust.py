@@ -1,5 +1,6 @@
 """Logit adjustment (Menon et al., arXiv 2007.07314; Ren et al., arXiv 2007.10740)."""
 
+import torch
 from torch import Tensor
 
 from fedalign.training.hooks import ClientContext, LocalMethod, State
@@ -21,7 +22,14 @@ class LogitAdjust(LocalMethod):
 
     def begin(self, client: ClientContext) -> State:
         counts = client.class_counts + self.smoothing
-        return {"shift": self.tau * (counts / counts.sum()).log()}
+        return {
+            "shift": self.tau * (counts / counts.sum()).log(),
+            "absent": self.tau * (self.smoothing / counts.sum()).log(),
+        }
 
     def logits(self, step: Step, logits: Tensor) -> Tensor:
-        return logits + step.context["shift"]
+        shift = step.context["shift"]
+        # A language model may have more logits than its tokeniser has ids.
+        if spare := logits.shape[-1] - len(shift):
+            shift = torch.cat([shift, step.context["absent"].expand(spare)])
+        return logits + shift

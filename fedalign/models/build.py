@@ -1,22 +1,30 @@
 """Make the configured model, and check that it fits the data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from fedalign._origin import Origin, noted, probe
+from fedalign._transformers import is_transformers
 from fedalign.config.training import HUBS, ModelSettings
 from fedalign.data.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, load_object
+from fedalign.models import _legacy
+from fedalign.models._head import drawn_at_random, follow_classes, library_head
+from fedalign.models._padding import settle_padding, unpack_for
 from fedalign.models.layers import Style
 from fedalign.models.lora import add_adapters
 from fedalign.models.plain import Shape, cnn, lenet, mlp, vgg11
 from fedalign.models.pretrained import load_pretrained
 from fedalign.models.resnet import resnet18, resnet20
 from fedalign.models.sequences import gpt, lstm, vit
-from fedalign.training import objective_of
+from fedalign.neurons._heads import last_layer
+from fedalign.training import Objective, objective_of
+from fedalign.training.objectives import SquaredError
 
 _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "mlp": (mlp, "none"),
@@ -30,42 +38,114 @@ _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "lstm": (lstm, "none"),
 }
 _FOR_TEXT = ("gpt", "lstm")
+_PROBE_IDS = 8
 
 
 def build_model(
-    settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None = None
+    settings: ModelSettings,
+    input_shape: Shape,
+    num_classes: int,
+    tokens: Tokens | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    legacy: bool = False,
 ) -> nn.Module:
     """Build a freshly initialised model. It draws from the global generator: call it inside `seeded_globals`.
 
     Args:
         settings: The config's `model` section. The checkpoint that `init` names is not loaded here.
-        input_shape: One image's (channels, height, width), or a sequence's (positions,).
-        num_classes: The number of logits.
+        input_shape: One image's (channels, height, width), a sequence's (positions,) or a row's (features,).
+        num_classes: The number of logits. With one, the model predicts a number.
         tokens: For text, the data's `tokens`.
+        classes: The names of the logits. A head that is loaded, now or from a checkpoint, is put in their order.
+        legacy: Build it as release fd8f702 did, for one of its runs.
 
     >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
     >>> model(torch.zeros(5, 1, 28, 28)).shape
     torch.Size([5, 10])
     """
-    _check_kind(settings.name, tokens)
+    _check_kind(settings.name, input_shape, tokens)
+    make = partial(_made, settings, input_shape, num_classes, tokens, legacy=legacy)
+    model, name = make(), settings.pretrained if settings.name in HUBS else settings.name
+    if (
+        num_classes == 1
+        and not (tokens and tokens.has_targets)
+        and not isinstance(getattr(model, "objective", None), Objective)
+    ):
+        model.objective = SquaredError()  # type: ignore[assignment]
+    origin = _describe(model, settings, input_shape, tokens, legacy=legacy)
+    origin.classes = None if classes is None or legacy else list(classes)
+    is_causal = bool(tokens and tokens.has_targets and settings.name in HUBS)
+    hook = unpack_for(model, tokens, is_causal=is_causal) if tokens and not legacy else None
+    if settings.name not in _BUILT_IN:
+        # This also gives lazy layers their weights, while the generator is still seeded.
+        _check_fit(model, name, input_shape, num_classes, tokens)
+        if hook and is_transformers(model) and not hook.tokens.has_targets:
+            settle_padding(model, hook)
+        follow_classes(model, name)
+    if settings.lora_rank:
+        _adapt(model, settings, None if tokens and tokens.has_targets else num_classes, make)
+    return model
+
+
+def _made(
+    settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None, *, legacy: bool
+) -> nn.Module:
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)
         sizes = settings.model_dump(include={"width", "depth", "heads", "mlp_ratio", "patch"})
-        model = factory(input_shape, num_classes, style, **accepted_arguments(factory, sizes | {"tokens": tokens}))
+        return factory(input_shape, num_classes, style, **accepted_arguments(factory, sizes | {"tokens": tokens}))
+    if settings.name == "huggingface" and legacy:
+        model = _legacy.load_transformers(settings, num_classes, tokens)
+    elif settings.name in HUBS:
+        model = load_pretrained(settings, num_classes, tokens)
     else:
-        if settings.name in HUBS:
-            name, model = settings.pretrained, load_pretrained(settings, num_classes, tokens)
-        else:
-            name, model = settings.name, _from_factory(settings, input_shape, num_classes, tokens)
-        # Updates are too small for half precision to hold; `engine.precision` chooses what the sums run in.
-        if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
-            model.float()
-        # This also gives lazy layers their weights, while the generator is still seeded.
-        _check_fit(model, name, input_shape, num_classes, tokens)
-    if settings.lora_rank:
-        add_adapters(model, settings, None if tokens and tokens.has_targets else _classifier(model, num_classes))
+        model = _from_factory(settings, input_shape, num_classes, tokens)
+    # Updates are too small for half precision to hold; `engine.precision` chooses what the sums run in.
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
+        model.float()
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            # In scoring alone, it would put zeros at the padding.
+            module.use_nested_tensor = False
     return model
+
+
+def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None, *, legacy: bool) -> Origin:
+    origin = noted(model)
+    origin.input_shape, origin.legacy, origin.head = tuple(shape), legacy, [] if legacy else library_head(model)
+    origin.lora_scale = settings.lora_scale
+    if tokens:
+        origin.alphabet, origin.words = tokens.alphabet, tokens.words
+        highest = [one for one in range(tokens.vocabulary)[-_PROBE_IDS:] if one != tokens.pad] or [0]
+        if is_transformers(model) and model.config.is_encoder_decoder:
+            origin.end = model.config.eos_token_id
+        origin.ids = [one for one in highest if one != origin.end] or highest
+        # The last is sure to be tried, so it takes the highest token type too.
+        origin.ids[-1] += tokens.vocabulary * max(0, tokens.segments - 1)
+    return origin
+
+
+def _adapt(model: nn.Module, settings: ModelSettings, classes: int | None, make: Callable[[], nn.Module]) -> None:
+    """Add adapters. A classifier of so many `classes` trains whole, as does all that was drawn and not loaded."""
+    origin, head = noted(model), None
+    if origin.legacy or settings.name in _BUILT_IN:
+        head = _legacy.classifier(model, classes) if classes else None
+    else:
+        if classes and not origin.head:
+            last = last_layer(model, probe(model), classes)
+            head = _legacy.classifier(model, classes) if last is None else model.get_submodule(last)
+        if settings.name not in HUBS:
+            fresh = drawn_at_random(model, make)
+            origin.fresh, origin.is_random = fresh or [], fresh is None
+    origin.is_random |= settings.name in _BUILT_IN or settings.args.get("pretrained") is False
+    inside = [
+        name
+        for name, _ in model.named_parameters()
+        if classes and name.startswith(tuple(f"{one}." for one in origin.head))
+    ]
+    add_adapters(model, settings, head, trained=[*inside, *origin.fresh])
 
 
 def _from_factory(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:
@@ -82,16 +162,18 @@ def _from_factory(settings: ModelSettings, input_shape: Shape, num_classes: int,
     return model
 
 
-def _check_kind(name: str, tokens: Tokens | None) -> None:
+def _check_kind(name: str, input_shape: Shape, tokens: Tokens | None) -> None:
     if tokens and (name in _BUILT_IN or name == "timm") and name not in _FOR_TEXT:
         raise InputError(f'model.name = "{name}" cannot apply to text; use gpt, lstm, huggingface or a factory')
     if not tokens and name in _FOR_TEXT:
-        raise InputError(f'model.name = "{name}" needs text: shakespeare, text, or a factory with data.tokens = true')
-
-
-def _classifier(model: nn.Module, num_classes: int) -> nn.Module | None:
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return next((layer for layer in reversed(layers) if len(layer.weight) == num_classes), None)
+        raise InputError(
+            f'model.name = "{name}" needs text: shakespeare, text, a table with data.text_column, '
+            "or a factory with data.tokens = true"
+        )
+    if not tokens and len(input_shape) == 1 and name in (*_BUILT_IN, *HUBS) and name != "mlp":
+        raise InputError(
+            f'model.name = "{name}" cannot apply to rows of features; use mlp or a factory, or set data.text_column'
+        )
 
 
 def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> None:
@@ -101,14 +183,17 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
         raise InputError(f"model {name!r} has no parameters to train")
     inputs, noun = torch.zeros(2, *input_shape, device=first.device), "images"
     what = f"{'×'.join(map(str, input_shape))} images"
+    if len(input_shape) == 1:
+        noun, what = "rows", f"rows of {input_shape[0]:,} features"
     if tokens:
-        inputs, noun = inputs.long() + tokens.vocabulary - 1, "sequences"
+        inputs, noun = probe(model), "sequences"
         what = f"sequences of {input_shape[0]} tokens from a vocabulary of {tokens.vocabulary:,}"
     try:
         with torch.no_grad():
             logits = objective_of(model).logits(model.eval()(inputs))
     except Exception as error:
-        hint = " For a colour model, set data.channels = 3." * (not tokens and input_shape[0] == 1)
+        hint = " For a colour model, set data.channels = 3." * (len(input_shape) == 3 and input_shape[0] == 1)
+        hint = " For another size, set model.args.image_size." if "image size" in str(error) else hint
         raise InputError(f"model {name!r} does not fit {what}: {error}{hint}") from error
     for module, training in modes:
         module.training = training

@@ -1,110 +1,114 @@
 """timm's and Hugging Face's models by name, and the preprocessing that they were trained with."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from fedalign._origin import noted
 from fedalign.config import Config
-from fedalign.config.data import TEXTS, DataSettings
+from fedalign.config.data import TABLES, DataSettings, with_client_column
 from fedalign.config.training import HUBS, ModelSettings
 from fedalign.data.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.extras import require
-
-_LOADED: set[tuple[str, str]] = set()
+from fedalign.models import _legacy
+from fedalign.models._libraries import loading
+from fedalign.models._processors import image_settings
 
 
 def load_pretrained(settings: ModelSettings, num_classes: int, tokens: Tokens | None) -> nn.Module:
     """The model that `settings` name. Its classifier is drawn anew unless it has `num_classes` already."""
-    with _loading(settings.name, settings.pretrained, "model") as name:
+    with loading(settings.name, settings.pretrained, "model") as name:
         if settings.name == "timm":
-            import timm
-
-            return timm.create_model(name, **{"pretrained": True, "num_classes": num_classes} | settings.args)
-        import transformers
-
-        options: dict[str, Any] = {"trust_remote_code": False}
-        if tokens and tokens.has_targets:
-            return transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, **options | settings.args)
-        options |= {"num_labels": num_classes, "ignore_mismatched_sizes": True} | settings.args
-        if tokens is None:
-            return transformers.AutoModelForImageClassification.from_pretrained(name, **options)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(name, **options)
-    # A decoder finds each sequence's end by this id, and refuses a batch if there is none.
-    model.config.pad_token_id = -1 if tokens.pad is None else tokens.pad
-    if tokens.pad is not None:
-        model.register_forward_pre_hook(partial(_hide_padding, tokens.pad), with_kwargs=True)
-    return model
+            return _from_timm(name, settings, num_classes)
+        return _from_transformers(name, settings, num_classes, tokens)
 
 
 def data_settings(config: Config) -> DataSettings:
     """The `data` of `config`, in which a pretrained model's own preprocessing fills whatever is unset."""
-    data, model = config.data, config.model
+    data, model = with_client_column(config.data, config.partition), config.model
     if model.name not in HUBS or data.tokens:
         return data
-    own = {"tokenizer": model.pretrained} if data.name in TEXTS else _image_settings(model.name, model.pretrained)
+    own: dict[str, Any] = {}
+    if data.is_text or (data.name == "leaf" and _reads_text(model)):
+        own = {"tokenizer": model.pretrained} if model.name == "huggingface" else {}
+    elif data.name not in TABLES or data.name == "leaf":
+        own = (
+            _legacy.image_settings(model.name, model.pretrained) if data.legacy else image_settings(model, data.resize)
+        )
     return data.model_copy(update={key: value for key, value in own.items() if getattr(data, key) is None})
 
 
-@lru_cache
-def _image_settings(hub: str, pretrained: str | None) -> dict[str, Any]:
-    with _loading(hub, pretrained, "preprocessing") as name, torch.random.fork_rng([]):
-        if hub == "timm":
-            import timm
+def _reads_text(settings: ModelSettings) -> bool:
+    if settings.name == "timm":
+        return False
+    with loading(settings.name, settings.pretrained, "config") as name:
+        from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig
 
-            found = timm.create_model(name).pretrained_cfg
-            (channels, side, _), mean, std = found["input_size"], found["mean"], found["std"]
-        else:
-            from transformers import AutoImageProcessor
+        return (
+            type(AutoConfig.from_pretrained(name, trust_remote_code=False))
+            not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        )
 
-            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-            size = processor["crop_size"] if processor.get("do_center_crop") else processor["size"]
-            side, mean, std = (
-                size.get("height") or size["shortest_edge"],
-                processor["image_mean"],
-                processor["image_std"],
+
+def _from_timm(name: str, settings: ModelSettings, num_classes: int) -> nn.Module:
+    import timm
+
+    options = {"pretrained": True, "num_classes": num_classes} | settings.args
+    model = timm.create_model(name, **options)
+    names = model.pretrained_cfg.get("label_names")
+    if options["pretrained"] and names and len(names) == num_classes:
+        noted(model).labels = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
+    return model
+
+
+def _from_transformers(name: str, settings: ModelSettings, num_classes: int, tokens: Tokens | None) -> nn.Module:
+    import transformers
+
+    options: dict[str, Any] = {"trust_remote_code": False, "dtype": torch.float32}
+    if tokens and tokens.has_targets:
+        auto = transformers.AutoModelForCausalLM
+    else:
+        auto = (
+            transformers.AutoModelForSequenceClassification if tokens else transformers.AutoModelForImageClassification
+        )
+        options |= {"num_labels": num_classes, "ignore_mismatched_sizes": True}
+    # Precision is `engine.precision`'s to choose.
+    args = {key: value for key, value in settings.args.items() if key not in ("dtype", "torch_dtype")}
+    load = partial(auto.from_pretrained, name, **options | args)
+    model, report = load(output_loading_info=True)
+    if hasattr(config := model.config.get_text_config(), "use_cache"):
+        config.use_cache = False
+    resized = {entry[0] for entry in report["mismatched_keys"]}
+    body = {id(weight) for weight in model.base_model.parameters()} if model.base_model is not model else set()
+    weights = dict(model.named_parameters())
+    if misfits := [key for key, weight in weights.items() if key in resized and id(weight) in body]:
+        stored = auto.from_pretrained(name, **options | {key: args[key] for key in args if key != "image_size"})
+        _resize_positions(model, stored, misfits)
+    origin = noted(model)
+    origin.fresh = [key for key in weights if key in {*report["missing_keys"], *resized} and key not in misfits]
+    if lacking := [key for key in origin.fresh if id(weights[key]) in body and "pooler" not in key]:
+        origin.notes.append(
+            f"{name} lacks {len(lacking)} of the model's weights, such as {lacking[0]}; they start at random"
+        )
+    if not (tokens and tokens.has_targets) and all(id(weights[key]) in body for key in origin.fresh):
+        origin.labels = [str(label) for _, label in sorted(model.config.id2label.items())]
+    return model
+
+
+@torch.no_grad()
+def _resize_positions(model: Any, stored: Any, names: Collection[str]) -> None:
+    """Have the model as it was `stored` interpolate its position embeddings to the `image_size` of `model`."""
+    for name in names:
+        weight, owner = model.get_parameter(name), stored.get_submodule(name.rpartition(".")[0])
+        can_resize = hasattr(owner, "interpolate_pos_encoding") and stored.get_parameter(name).shape != weight.shape
+        side = getattr(model.config, "image_size", None)
+        sides = side if isinstance(side, list | tuple) else (side, side)
+        made = owner.interpolate_pos_encoding(weight, *sides) if can_resize and weight.ndim == 3 else None
+        if made is None or made.shape != weight.shape:
+            raise InputError(
+                f"model.args changes the shape of {name}, so its pretrained values would be lost; leave it as it was"
             )
-            channels = len(mean)
-            mean, std = (mean, std) if processor.get("do_normalize", True) else ([0.0], [1.0])
-    return {"resize": side, "channels": channels, "mean": list(mean), "std": list(std)}
-
-
-@contextmanager
-def _loading(hub: str, pretrained: str | None, purpose: str) -> Iterator[str]:
-    """Yields the name that the library knows the model by, and blames the key for whatever goes wrong."""
-    if not pretrained:
-        raise InputError(f'model.name = "{hub}" needs model.pretrained, to say which model')
-    require("timm" if hub == "timm" else "transformers", f'model.name = "{hub}"')
-    try:
-        if hub == "timm":
-            yield pretrained.removeprefix("timm/")
-        else:
-            with _quiet_transformers(repeat=(pretrained, purpose) in _LOADED):
-                yield pretrained
-            _LOADED.add((pretrained, purpose))
-    except Exception as error:
-        raise InputError(f"model.pretrained: cannot load {pretrained}: {type(error).__name__}: {error}") from error
-
-
-@contextmanager
-def _quiet_transformers(*, repeat: bool) -> Iterator[None]:
-    """Every worker and lane loads the model, and each would draw a progress bar and `repeat` the warnings."""
-    from transformers.utils import logging
-
-    had_bars, level = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR if repeat else level)
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
-
-
-def _hide_padding(pad: int, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return args, {"attention_mask": args[0] != pad} | kwargs
+        weight.copy_(made)

@@ -7,11 +7,11 @@ from pathlib import Path
 from fedalign.backbone import weights_fingerprint
 from fedalign.config import Config
 from fedalign.config.training import STRATEGIES
-from fedalign.data import Data, Federation, load_data
+from fedalign.data import Data, Federation
 from fedalign.data.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
-from fedalign.models import build_model
+from fedalign.models._for_config import data_for, init_description, model_for
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
@@ -28,21 +28,17 @@ class Fingerprints:
 
     def data(self, config: Config) -> str:
         """The `data_fingerprint` that a run of `config` would record."""
-        settings = data_settings(config)
-        key = settings.model_dump_json()
-        if key not in self._data:
-            self._data[key] = load_data(settings)
-        return with_split_digest(self._data[key].fingerprint, config.partition, self._data[key])
+        data = self._loaded(config)
+        return with_split_digest(data.fingerprint, config.partition, data)
 
     def init(self, config: Config) -> str | None:
         """The `init_fingerprint` that a run of `config` would record."""
         # Adapters that the file lacks are drawn from the seed.
         key = config.model_dump_json(include={"data", "model", "stream", *["seed"] * bool(config.model.lora_rank)})
         if config.model.init and key not in self._weights:
-            data = load_data(data_settings(config))
-            classes = Federation(data, config.partition, config.stream, config.seed).num_classes
+            federation = Federation(self._loaded(config), config.partition, config.stream, config.seed)
             with seeded_globals(config.seed, "init"):
-                model = build_model(config.model, data.input_shape, classes, data.tokens)
+                model = model_for(config, federation)
             self._weights[key] = weights_fingerprint(load_checkpoint(config.model.init, model))
         return self._weights.get(key)
 
@@ -52,6 +48,12 @@ class Fingerprints:
             same_data = read_json(folder / SUMMARY_FILE).get("data_fingerprint") == self.data(config)
             return same_data and has_same_init(folder, saved, config, self.init(config))
         return False
+
+    def _loaded(self, config: Config) -> Data:
+        key = f"{data_settings(config).model_dump_json()} {config.model.init}"
+        if key not in self._data:
+            self._data[key] = data_for(config, init_description(config))
+        return self._data[key]
 
 
 def recorded_init(folder: Path, saved: Config) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tomllib
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.identity import all_settings, digest, effective_settings
 from fedalign.config.loading import PATH_KEYS, find_config, read_overrides
+from fedalign.config.training import BUILT_IN_MODELS
 from fedalign.errors import InputError
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, check_format, read_json
 
@@ -35,7 +37,27 @@ def place_run(
             warnings.warn(f"{own} is not carried on, since {changes}; this is a run of its own", stacklevel=1)
         else:
             folder = folder or own
-    return config, folder or default_folder(config, resume=resume)
+    folder = folder or default_folder(config, resume=resume)
+    return as_begun(config, folder) if resume else config, folder
+
+
+def as_begun(config: Config, folder: Path) -> Config:
+    """`config`, with `data.legacy` set if the run in `folder` began under a release that prepared things otherwise."""
+    saved = None
+    with suppress(OSError, ValueError):
+        saved = tomllib.loads((folder / CONFIG_FILE).read_text(encoding="utf-8")).get("data", {})
+    if saved is None or not (folder / SUMMARY_FILE).is_file():
+        return config
+    # A run saves every key, so only an older release leaves this one out.
+    is_legacy = saved.get("legacy", not _is_as_ever(config))
+    return config.model_copy(update={"data": config.data.model_copy(update={"legacy": is_legacy})})
+
+
+def _is_as_ever(config: Config) -> bool:
+    """Whether every release has prepared this data and model alike."""
+    data, model, split = config.data, config.model, config.partition.name
+    has_own_data = data.is_text or data.name in ("folder", "huggingface", "npz") or split == "natural" or ":" in split
+    return model.name in BUILT_IN_MODELS and not (has_own_data or model.lora_rank or model.init)
 
 
 def load_moved(source: ConfigSource, overrides: Overrides = ()) -> Config:

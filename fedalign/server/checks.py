@@ -13,6 +13,8 @@ from fedalign.hardware import memory_bytes, resolve_device, worker_count
 from fedalign.masks import check_layers
 from fedalign.methods import L2
 from fedalign.methods.assembly import REGULARIZER
+from fedalign.server._input_checks import check_images, check_legacy
+from fedalign.server._model_checks import check_model
 from fedalign.strategies.fedavg import FedAvg, cohort_size
 from fedalign.strategies.masked import FedPFN
 from fedalign.training.optimizers import build_optimizer
@@ -20,11 +22,17 @@ from fedalign.training.schedules import Schedule
 
 # A worker holds weights, gradients, momentum, masks and messages; the server, sums and waiting replies.
 _COPIES_PER_WORKER, _SERVER_COPIES = 8, 10
+# The logits, their log-softmax, and a gradient.
+_COPIES_OF_LOGITS = 3
 
 
 def check_size(experiment: Experiment) -> None:
     """Estimate the memory from a built-in model's shapes, without making its weights."""
-    if experiment.config.model.name in BUILT_IN_MODELS and not experiment.config.model.lora_rank:
+    if experiment.config.model.name in BUILT_IN_MODELS:
+        if experiment.config.model.lora_rank:
+            require("peft", "model.lora_rank")
+            # Whatever it makes as it is imported must be real.
+            import peft  # noqa: F401
         with torch.device("meta"):
             _check_memory(experiment, experiment.make_model())
 
@@ -44,6 +52,9 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     if config.barrier.every and not federation.size(config.barrier.split, 0):
         raise InputError('barrier.split = "validation" needs data.validation above 0')
     _check_training(config, model)
+    check_images(experiment)
+    check_model(experiment, model)
+    check_legacy(experiment, model)
     if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
         raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
     for board in ("tensorboard", "wandb"):
@@ -92,9 +103,24 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
         copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
-    if (needed := copies * size + (1 + worker_count(config, device)) * frozen) > memory_bytes():
+    needed = copies * size + (1 + worker_count(config, device)) * frozen
+    if experiment.data.predicts_tokens and device.type == "cpu":
+        _check_logits(experiment, memory_bytes() - needed, min(cohort, max(1, worker_count(config, device)) * lanes))
+    if needed > memory_bytes():
         raise InputError(
             f"this run needs about {needed / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
             f"{size / 1e6:,.0f} MB model, and it may use {memory_bytes() / 1e9:.0f} GB; "
             "use a smaller model, fewer engine.workers, or a lower engine.state_mb"
+        )
+
+
+def _check_logits(experiment: Experiment, room: float, at_once: int) -> None:
+    """With a tokeniser's vocabulary, a batch's logits can take more memory than the model."""
+    federation, positions = experiment.federation, experiment.data.input_shape[0]
+    batch = min(experiment.config.client.batch_size, int(federation.client_sizes(0).max()))
+    needed = _COPIES_OF_LOGITS * 4 * batch * positions * federation.num_classes * at_once
+    if 0 < room < needed:
+        raise InputError(
+            f"the logits of {batch:,} windows of {positions:,} tokens need about {needed / 1e9:,.1f} GB of memory, and "
+            f"{room / 1e9:.1f} GB is left; lower client.batch_size, data.context or engine.workers"
         )

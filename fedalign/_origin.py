@@ -1,0 +1,68 @@
+"""What is known of a model from how it was built, kept on the model itself."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+_ATTRIBUTE = "_fedalign_origin"
+
+
+@dataclass
+class Origin:
+    """All of it is empty for a model that `build_model` did not make.
+
+    Attributes:
+        head: The modules that the model's library adds to its body for the task.
+        fresh: The parameters that were drawn at random, where others were loaded.
+        is_random: Under LoRA: none were loaded at all.
+        labels: The names that the library has for the logits of a head that it loaded, in its own order.
+        classes: What the logits stand for in the run, if their names are known.
+        input_shape, ids: One input's shape and, for text, some ids that the model accepts.
+        end: The id that the model needs at the end of a sequence, if any.
+        alphabet, words: As in the data's `Tokens`.
+        lora_scale: LoRA's alpha over its rank, in the config.
+        never_called: The layers with adapters whose weights the model reads for itself.
+        reads_padding: The model's logits depend on its padding, whatever it is told.
+        notes: Warnings about the weights as they were loaded, for a run that starts from them to give once.
+        legacy: The model is built as release fd8f702 built it.
+    """
+
+    head: list[str] = field(default_factory=list)
+    fresh: list[str] = field(default_factory=list)
+    is_random: bool = False
+    labels: list[str] | None = None
+    classes: list[str] | None = None
+    input_shape: tuple[int, ...] = ()
+    ids: list[int] = field(default_factory=list)
+    end: int | None = None
+    alphabet: str | None = None
+    words: str | None = None
+    lora_scale: float | None = None
+    never_called: list[str] = field(default_factory=list)
+    reads_padding: bool = False
+    notes: list[str] = field(default_factory=list)
+    legacy: bool = False
+
+
+def origin_of(model: nn.Module) -> Origin:
+    """The record that `model` carries, or an empty one that it does not."""
+    return vars(model).get(_ATTRIBUTE) or Origin()
+
+
+def noted(model: nn.Module) -> Origin:
+    """The record that `model` carries, to be filled in."""
+    return vars(model).setdefault(_ATTRIBUTE, Origin())
+
+
+def probe(model: nn.Module) -> Tensor:
+    """Two made-up inputs for a model from `build_model`, always the same."""
+    origin, generator = origin_of(model), torch.Generator().manual_seed(0)
+    shape, device = (2, *origin.input_shape), next(model.parameters()).device
+    if not origin.ids:
+        return torch.randn(shape, generator=generator, device="cpu").to(device)
+    inputs = torch.tensor(origin.ids)[torch.randint(len(origin.ids), shape, generator=generator)]
+    inputs[:, 0] = origin.ids[-1]
+    if origin.end is not None:
+        inputs[:, -1] = origin.end
+    return inputs.to(device)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedalign.config import Config, load_config
 from fedalign.config.data import TEXTS
+from fedalign.data._schema import TableSchema
 from fedalign.data.dataset import load_data
 from fedalign.data.federation import Federation
 from fedalign.data.split_file import with_split_digest
@@ -45,7 +46,7 @@ class Description(BaseModel, defer_build=True):
     input_shape: tuple[int, ...] = ()
     tokens: Tokens | None = None
     images: StoredImages | None = None
-    table: dict[str, Any] | None = None
+    table: TableSchema | None = None
 
     @classmethod
     def of(cls, federation: Federation, rounds: int) -> "Description":
@@ -55,14 +56,13 @@ class Description(BaseModel, defer_build=True):
             are_bytes = data.examples("train").images.on(torch.device("cpu")).dtype == torch.uint8
             images = StoredImages(shape=data.batcher.stored_shape, are_bytes=are_bytes, settings=recipe)
         has_classes = not data.predicts_tokens and federation.num_classes > 1
-        schema = getattr(data, "schema", None)
         return cls(
             classes=federation.class_names(federation.task_of(rounds)) if has_classes else [],
             outputs=federation.num_classes,
             input_shape=data.input_shape,
             tokens=data.tokens,
             images=images,
-            table=schema.model_dump(mode="json") if schema else None,
+            table=data.schema,
         )
 
     def to_json(self) -> str:

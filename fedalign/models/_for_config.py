@@ -19,11 +19,11 @@ def init_description(config: Config) -> Description | None:
 
 
 def data_for(config: Config, kept: Description | None) -> Data:
-    """The data of `config`, with the alphabet of the model that `kept` describes."""
+    """The data of `config`, with the alphabet or the columns of the model that `kept` describes."""
     settings = data_settings(config)
     if kept and kept.tokens and not settings.alphabet:
         settings = settings.model_copy(update={"alphabet": kept.tokens.alphabet})
-    return load_data(settings)
+    return load_data(settings, kept.table if kept else None)
 
 
 def model_for(config: Config, federation: Federation) -> nn.Module:

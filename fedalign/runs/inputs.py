@@ -15,7 +15,7 @@ from fedalign.models._for_config import data_for, init_description, model_for
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
-from fedalign.runs.resuming import moved_with
+from fedalign.runs.resuming import as_begun, moved_with
 from fedalign.seeding import seeded_globals
 
 
@@ -44,6 +44,7 @@ class Fingerprints:
 
     def match(self, folder: Path, saved: Config, config: Config) -> bool:
         """Whether `config` reads what the run in `folder` did, whose config is `saved`. False if that is unreadable."""
+        config = as_begun(config, folder)
         with suppress(InputError):
             same_data = read_json(folder / SUMMARY_FILE).get("data_fingerprint") == self.data(config)
             return same_data and has_same_init(folder, saved, config, self.init(config))

@@ -83,7 +83,9 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
         def on_update(update: Update) -> None:
             current = server.strategy.round
             if config.output.keep_clients and current.number == config.rounds:
-                folder.save_client(update.client, server.backbone.whole(update.state), first=current.accepted == 1)
+                folder.save_client(
+                    update.client, update.state, first=current.accepted == 1, backbone=server.backbone.digest
+                )
             progress.within_round(current.accepted / (len(current.cohort) + 1))
 
         folder.begin_training()

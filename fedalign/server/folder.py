@@ -20,6 +20,7 @@ from fedalign import __version__, hardware
 from fedalign._metrics import main_score
 from fedalign.backbone import Backbone, weights_fingerprint
 from fedalign.config import dump_config, load_config
+from fedalign.data._description import DESCRIPTION_FILE
 from fedalign.errors import DivergedError, InputError, RunError, explain
 from fedalign.experiment import Experiment
 from fedalign.files import write_text
@@ -146,13 +147,14 @@ class RunFolder:
         self._checkpoint_round = checkpoint.round
         self._write_summary("running")
 
-    def save_client(self, client: int, state: dict[str, Tensor], *, first: bool) -> None:
+    def save_client(self, client: int, state: dict[str, Tensor], *, first: bool, backbone: str = "") -> None:
+        """`backbone` is the digest of the frozen weights that `state` leaves out, if any."""
         folder = self.path / "clients"
         folder.mkdir(exist_ok=True)
         # An extended run's last round may have other clients than its old one.
         for stale in [*folder.glob("client-*.safetensors"), *filter(is_partial, folder.iterdir())] if first else []:
             stale.unlink()
-        write_tensors(folder / f"client-{client}.safetensors", state)
+        write_tensors(folder / f"client-{client}.safetensors", state, {"backbone": backbone} if backbone else None)
 
     def _check(self) -> None:
         check_folder(self.path, self._config, resume=self._resume, fingerprint=self._experiment.fingerprint)
@@ -190,6 +192,7 @@ class RunFolder:
         write_text(path / record.CONFIG_FILE, dump_config(self._config.model_copy(update={"arm": []})))
         self._write_summary("running")
         write_text(path / record.PARTITION_FILE, to_json(partition))
+        write_text(path / DESCRIPTION_FILE, self._experiment.description.to_json())
         write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
         if self._config.output.tensorboard:
             self._loggers.append(TensorBoardLog(path / "tensorboard", first_round=done + 1))

@@ -1,5 +1,7 @@
 """Tiny, randomly initialised stand-ins for pretrained models. Nothing is downloaded."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torchvision.models import GoogLeNetOutputs
 from fedalign import load_run
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
+from fedalign.fusion import load_checkpoint
 from fedalign.resets.drawing import Draws
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.seeding import numpy_rng
@@ -47,7 +50,11 @@ def test_only_what_trains_travels_and_the_model_file_is_whole(tmp_path, vit):
     assert {"lora_" in name or name.startswith("classifier") for name in trained} == {True}
     first, final = model.state_dict(), toys.weights(result)
     assert {name for name in first if not torch.equal(first[name], final[name])} == trained
-    assert toys.client_weights(result)[0].keys() == load_file(result.path / "ema.safetensors").keys() == first.keys()
+    assert load_file(result.path / "ema.safetensors").keys() == first.keys()
+    assert (own := toys.client_weights(result)[0]).keys() == trained
+    shutil.copy(result.path / "clients/client-0.safetensors", tmp_path)
+    for folder in (result.path / "clients", tmp_path):
+        torch.testing.assert_close(load_checkpoint(folder / "client-0.safetensors", model), first | own, rtol=0, atol=0)
     assert read_checkpoint(result.path / "checkpoint.safetensors").parts["model"].keys() == trained
     assert result.metrics[0]["bytes_up"] == 4 * sum(first[name].nbytes + 128 for name in trained)
     toys.run(tmp_path / "resumed", vit, LORA, more, {"rounds": 1, "engine.lanes": 2})

@@ -26,7 +26,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def apply_all(operation: Callable[..., object], *lists: Sequence[Tensor]) -> None:
     """Call an in-place `torch._foreach` operation on `lists`, once for each type in the first."""
     for group in by_dtype(lists[0]):
-        operation(*([tensors[index] for index in group] for tensors in lists))
+        operation(*_chosen(lists, group))
 
 
 def map_all(operation: Callable[..., Sequence[Tensor]], *lists: Sequence[Tensor]) -> list[Tensor]:
@@ -37,7 +37,26 @@ def map_all(operation: Callable[..., Sequence[Tensor]], *lists: Sequence[Tensor]
     """
     results = list(lists[0])
     for group in by_dtype(results):
-        made = operation(*([tensors[index] for index in group] for tensors in lists))
+        made = operation(*_chosen(lists, group))
         for index, tensor in zip(group, made, strict=True):
             results[index] = tensor
     return results
+
+
+def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each of `tensors` in the standard layout, with no history.
+
+    >>> [copy.stride() for copy in contiguous_copies([torch.ones(2, 3).T, torch.tensor([1])])]
+    [(2, 1), (1,)]
+    """
+    copies = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
+    # One tensor in another layout would cost the others a kernel each, as one of another type would.
+    layouts = [tensor.is_contiguous() for tensor in tensors]
+    with torch.no_grad():
+        for layout in set(layouts):
+            copy_all(*_chosen((copies, tensors), [index for index, one in enumerate(layouts) if one == layout]))
+    return copies
+
+
+def _chosen(lists: Sequence[Sequence[Tensor]], positions: list[int]) -> Sequence[Sequence[Tensor]]:
+    return lists if len(positions) == len(lists[0]) else [[one[index] for index in positions] for one in lists]

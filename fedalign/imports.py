@@ -49,3 +49,23 @@ def construct(factory: Callable[..., Any], options: Mapping[str, Any], key: str)
     except (TypeError, ValueError) as error:
         name = getattr(getattr(factory, "func", factory), "__name__", factory)
         raise InputError(f"{key}: cannot make {name}: {error}") from error
+
+
+def _client_mods(paths: Iterable[str], arguments: Mapping[str, Any]) -> list[Any]:
+    """The Flower mods at `paths`. One that is a class is made with those of the `arguments` that it takes."""
+    mods, taken = [], set[str]()
+    for path in paths:
+        mod = load_object(path, "client.mods")
+        if isinstance(mod, type):
+            options = accepted_arguments(mod, arguments, through_kwargs=arguments)
+            mod, taken = construct(mod, options, "client.mods"), taken | set(options)
+        try:
+            inspect.signature(mod).bind("message", "context", "call_next")
+        except TypeError:
+            raise InputError(
+                f"client.mods: {path} is no Flower mod, which takes (message, context, call_next)"
+            ) from None
+        mods.append(mod)
+    if mods and (unknown := arguments.keys() - taken):
+        raise InputError(f"client.mod_args.{min(unknown)} is not an argument of any class in client.mods")
+    return mods

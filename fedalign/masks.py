@@ -63,6 +63,11 @@ class ListedMask(Mask):
         return {name: unpacked(bits, tensors[name].shape) for name, bits in listed if name in tensors}
 
 
+def _is_seeded(mask: Mask) -> bool:
+    """Whether `mask` keeps the rule of `Mask`, so that a client can draw it from its seed."""
+    return type(mask).frozen is Mask.frozen and type(mask)._draw is Mask._draw
+
+
 def drawn(mask: Mask, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`mask.frozen(parameters)`, checked, and with each tensor in its parameter's shape and on its device."""
     frozen, who = {}, f"{type(mask).__name__}.frozen"

@@ -2,13 +2,13 @@
 
 import io
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedalign.masks import ListedMask, Mask
@@ -28,11 +28,13 @@ SENT = "sent"
 HARDWARE = "hardware"
 ACTIVATIONS = "activations"
 RESULT = "result"
+_READ = "entries-read"
 
 EXAMPLES = "num-examples"
 ROLL_CALL = "roll_call"
 
 _NUMPY_FORMAT = "numpy.ndarray"
+_Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
 
 
 class TensorArray(Array):
@@ -63,12 +65,23 @@ class TensorArray(Array):
 
 def encode(state: Mapping[str, Tensor]) -> ArrayRecord:
     """The record that `ArrayRecord(state)` makes, with one copy instead of several."""
-    return _record({name: _encoded(tensor) for name, tensor in state.items()})
+    return _filled(ArrayRecord(), {name: _encoded(tensor) for name, tensor in state.items()})
 
 
 def wrap(state: Mapping[str, Tensor]) -> ArrayRecord:
     """A record of `state`'s own tensors, for the embedded engine. They must not change while it is in use."""
-    return _record({name: TensorArray(tensor) for name, tensor in state.items()})
+    return _filled(ArrayRecord(), {name: TensorArray(tensor) for name, tensor in state.items()})
+
+
+def _packer_of(record: ArrayRecord) -> Callable[[State], ArrayRecord]:
+    """Whichever of `wrap` and `encode` makes records like this one."""
+    return wrap if isinstance(next(iter(record.values()), None), TensorArray) else encode
+
+
+def _filled(record: _Record, entries: Mapping[str, Any]) -> _Record:
+    """`record` with `entries`, which must be valid. Flower's checks on them would outlast a small client's training."""
+    vars(record)["_data"].update(entries)
+    return record
 
 
 def encoded(record: ArrayRecord) -> ArrayRecord:
@@ -95,21 +108,19 @@ def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
 def record_bytes(record: ArrayRecord, without: Container[str] = ()) -> int:
     """The size of the arrays in `record`, encoded, but for those named in `without`."""
     return sum(
-        array.tensor.nbytes + len(_npy_header(array.dtype, array.shape))
-        if isinstance(array, TensorArray)
-        else len(array.data)
+        _encoded_size(array.tensor.dtype, array.tensor.shape) if isinstance(array, TensorArray) else len(array.data)
         for name, array in record.items()
         if name not in without
     )
 
 
 def slot_record(slot: str, record: str) -> str:
-    """The name of a `record` of the local method in `slot`."""
+    """The name of a `record` of the local method whose storage key is `slot`."""
     return record if slot == "correction" else f"{slot}/{record}"
 
 
 def reply_records(slot: str) -> tuple[str, str]:
-    """The names in a reply of what the method in `slot` keeps, and of what it sends."""
+    """The names in a reply of what the method whose storage key is `slot` keeps, and of what it sends."""
     # SCAFFOLD's variate has always come back as "client-state".
     return ("kept", CLIENT_STATE) if slot == "correction" else (f"{slot}/{CLIENT_STATE}", f"{slot}/{SENT}")
 
@@ -144,14 +155,6 @@ def read_mask(config: Mapping[str, Any]) -> Mask | None:
     return ListedMask(*fields, tuple(config["mask-bits"])) if "mask-bits" in config else Mask(*fields)
 
 
-def _record(arrays: Mapping[str, Array]) -> ArrayRecord:
-    # Entry by entry, since the record's constructor would read and copy each array.
-    record = ArrayRecord()
-    for name, array in arrays.items():
-        record[name] = array
-    return record
-
-
 def _encoded(tensor: Tensor) -> Array:
     values = tensor.detach().cpu().contiguous().numpy()
     data = b"".join((_npy_header(values.dtype.name, values.shape), values.reshape(-1).data))
@@ -167,6 +170,11 @@ def _view(array: Array) -> np.ndarray:
     if not array.data.startswith(header):
         return array.numpy()
     return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+
+
+@lru_cache(maxsize=4096)
+def _encoded_size(dtype: torch.dtype, shape: torch.Size) -> int:
+    return dtype.itemsize * shape.numel() + len(_npy_header(str(dtype).removeprefix("torch."), tuple(shape)))
 
 
 @lru_cache(maxsize=4096)

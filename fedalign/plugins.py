@@ -76,6 +76,7 @@ def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
         "strategy.aggregator": [config.strategy.aggregator],
         "client.optimizer": [config.client.optimizer],
         "client.schedule": [config.client.schedule],
+        "client.mods": config.client.mods,
         "local.name": config.local.name,
         "reset.name": config.reset.name,
     }

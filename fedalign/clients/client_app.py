@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
@@ -10,8 +11,9 @@ from flwr.common.constant import ErrorCode
 
 from fedalign import messages
 from fedalign.clients import scoring, tasks
+from fedalign.clients._mods import through_mods
 from fedalign.clients.own_app import answer_roll_call
-from fedalign.clients.workbench import workbench_for
+from fedalign.clients.workbench import Workbench, workbench_for
 from fedalign.errors import explain
 from fedalign.hardware import single_threaded
 from fedalign.seeding import seeded_globals
@@ -29,10 +31,19 @@ def train_together(batch: Sequence[Message], context: Context, pack: tasks.Pack 
     """`train` for a `batch` of one run's messages, on as many lanes as there are. `pack` makes array records."""
     try:
         with single_threaded():
-            contents = tasks.train_all(workbench_for(batch[0], context), [one.content for one in batch], pack)
+            bench = workbench_for(batch[0], context)
+            if bench._mods:
+                # A mod waits for one client's reply, so the clients take turns.
+                alone = partial(_train_alone, bench)
+                return [through_mods(bench._mods, bench.config.seed, one, context, alone) for one in batch]
+            contents = tasks.train_all(bench, [one.content for one in batch], pack)
     except Exception as error:
         return [_failure(message, error) for message in batch]
     return [Message(content, reply_to=message) for message, content in zip(batch, contents, strict=True)]
+
+
+def _train_alone(bench: Workbench, message: Message, context: Context) -> Message:
+    return Message(tasks.train(bench, message.content), reply_to=message)
 
 
 @app.evaluate()

@@ -1,22 +1,24 @@
 """Training: from the messages' records to tasks for the lanes, and from their results to the replies' records."""
 
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
 from fedalign import messages
+from fedalign._uploads import Upload, encode_upload
 from fedalign.clients import scoring
+from fedalign.clients._entries import MethodEntries, note_reads
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import send
 from fedalign.experiment import trainable
+from fedalign.masks import Mask
 from fedalign.messages import State, decode, encode, slot_record
-from fedalign.methods import ServerContext
+from fedalign.methods import LocalMethod, ServerContext
 from fedalign.seeding import numpy_rng
+from fedalign.training._workload import workload
 from fedalign.training.lane import MethodTask, Task, Trained
 from fedalign.training.tally import _means_of
 
@@ -32,54 +34,51 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
     """As `train` for each of `contents`, side by side. `pack` makes the replies' array records."""
     placed: dict[int, State] = {}
 
-    def received(content: RecordDict, key: str) -> State:
+    def received(record: Any) -> State:
         """A record on the device. One that the messages share is moved once."""
-        record: Any = content.get(key)
         if record is not None and id(record) not in placed:
             placed[id(record)] = bench.like_weights(decode(record))
         return placed.get(id(record), {})
 
-    tasks = [_task(bench, content, received) for content in contents]
+    entries = [dict(content[messages.CONFIG].items()) for content in contents]
+    tasks = [_task(bench, dict(one.items()), own, received) for one, own in zip(contents, entries, strict=True)]
     results = bench.lanes.train(tasks)
-    means = _means_of([trained.tally for trained in results]) if results else []
-    return [_reply(bench, *parts, pack) for parts in zip(tasks, results, means, strict=True)]
+    means, hardware = _means_of([trained.tally for trained in results]), {"json": json.dumps(bench.describe())}
+    replies = []
+    for own, task, trained, mean in zip(entries, tasks, results, means, strict=True):
+        records = encode_upload(_upload(bench, own, task, trained, mean), pack)
+        steps = {"steps": task.steps, "eager-steps": trained.eager_steps} if bench.device.type == "cuda" else {}
+        records[messages.HARDWARE] = messages._filled(ConfigRecord(), hardware | steps)
+        note_reads(records, getattr(task.config, "read", ()))
+        replies.append(messages._filled(RecordDict(), records))
+    return replies
 
 
-def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict, str], State]) -> Task:
-    config, federation = bench.config, bench.experiment.federation
-    entries: dict[str, Any] = dict(content[messages.CONFIG].items())
+def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], received: Callable[[Any], State]) -> Task:
+    config, federation, methods = bench.config, bench.experiment.federation, bench.methods(entries)
     number, client = entries["server-round"], entries["client"]
     task = federation.task_of(number)
+    examples = federation.client_size(client, task)
+    steps, batch_size, lr = workload(config.client, examples, entries)
     mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
     if config.client.independent_init and number == 1:
-        bench.load(bench.experiment.seeded_model("client", client).state_dict())
-        if mask and config.strategy.prune:
-            bench.freezer(mask).prune()
-        weights = {name: tensor.clone() for name, tensor in bench.model.state_dict().items()}
-        # These weights have not passed through the server.
-        for method in bench.methods(entries).values():
-            trainable_weights = {name: weights[name] for name in trainable(bench.model)}
-            held = frozen if mask and not mask.reverses else {}
-            weights = method.prepare(ServerContext(number, trainable_weights, held, {}), weights)
+        weights = _own_start(bench, client, mask, methods)
     else:
-        weights = bench.check(received(content, messages.ARRAYS)) | received(content, messages.KEPT_LOCAL)
+        weights = bench.check(received(records[messages.ARRAYS])) | received(records.get(messages.KEPT_LOCAL))
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
+        rng, layout = numpy_rng(config.seed, "batches", number, client), bench.channels_last
         return federation.client_batches(
-            client,
-            task,
-            batch_size=config.client.batch_size,
-            steps=steps,
-            rng=numpy_rng(config.seed, "batches", number, client),
-            device=bench.device,
-            channels_last=bench.channels_last,
+            client, task, batch_size=batch_size, steps=steps, rng=rng, device=bench.device, channels_last=layout
         )
 
-    @cache
-    def class_counts() -> Tensor:
-        return send(federation.client_class_counts(client, task), bench.device).float()
+    counts: list[Tensor] = []
 
-    examples = federation.client_size(client, task)
+    def class_counts() -> Tensor:
+        if not counts:
+            counts.append(send(federation.client_class_counts(client, task), bench.device).float())
+        return counts[0]
+
     states = messages.CLIENT_STATE, messages.SERVER_STATE
     return Task(
         config.seed,
@@ -89,33 +88,42 @@ def _task(bench: Workbench, content: RecordDict, received: Callable[[RecordDict,
         weights,
         batches,
         class_counts,
-        steps=config.client.steps or config.client.epochs * math.ceil(examples / config.client.batch_size),
-        lr=entries["lr"],
+        steps=steps,
+        lr=lr,
         mask=mask,
         frozen=frozen,
         methods=[
-            MethodTask(method, *(received(content, slot_record(slot, key)) for key in states))
-            for slot, method in bench.methods(entries).items()
+            MethodTask(method, *(received(records.get(slot_record(key, state))) for state in states))
+            for key, method in methods.items()
         ],
-        initial_weights=received(content, messages.INITIAL),
+        initial_weights=received(records.get(messages.INITIAL)),
         count_activations=entries["count-activations"],
-        config=entries,
+        config=MethodEntries(entries) if methods else entries,
     )
 
 
-def _reply(bench: Workbench, task: Task, trained: Trained, means: tuple[float, float], pack: Pack) -> RecordDict:
-    loss, accuracy = means
-    metrics = MetricRecord({messages.EXAMPLES: task.examples, "train_loss": loss, "online_accuracy": accuracy})
-    reply = RecordDict({messages.ARRAYS: pack(trained.weights), messages.METRICS: metrics})
-    steps = {"steps": task.steps, "eager-steps": trained.eager_steps} if bench.device.type == "cuda" else {}
-    reply[messages.HARDWARE] = ConfigRecord({"json": json.dumps(bench.describe()), **steps})
-    if trained.activations:
-        reply[messages.ACTIVATIONS] = pack(trained.activations)
-    for slot, outputs in zip(bench.methods(task.config), trained.outputs, strict=True):
-        for key, tensors in zip(messages.reply_records(slot), (outputs.keep, outputs.send), strict=True):
-            if tensors is not None:
-                reply[key] = pack(tensors)
-    if task.config["score"]:
+def _own_start(bench: Workbench, client: int, mask: Mask | None, methods: dict[str, LocalMethod]) -> State:
+    """The weights that `client` draws under `client.independent_init`, prepared as the server's would have been."""
+    bench.load(bench.experiment.initial_state(bench.experiment.seeded_model("client", client)))
+    if mask and bench.config.strategy.prune:
+        bench.freezer(mask).prune()
+    weights = {name: tensor.clone() for name, tensor in bench.model.state_dict().items()}
+    frozen = bench.drawn(mask)[1] if mask and not mask.reverses else {}
+    for method in methods.values():
+        parameters = {name: weights[name] for name in trainable(bench.model)}
+        weights = method.prepare(ServerContext(1, parameters, frozen, {}), weights)
+    return weights
+
+
+def _upload(
+    bench: Workbench, entries: dict[str, Any], task: Task, trained: Trained, means: tuple[float, float]
+) -> Upload:
+    metrics = {"train_loss": means[0]} | ({"online_accuracy": means[1]} if bench._has_accuracy else {})
+    extras = {messages.ACTIVATIONS: trained.activations} if trained.activations else {}
+    for key, outputs in zip(bench.methods(entries), trained.outputs, strict=True):
+        named = zip(messages.reply_records(key), (outputs.keep, outputs.send), strict=True)
+        extras |= {name: tensors for name, tensors in named if tensors is not None}
+    if entries["score"]:
         bench.load(trained.weights)
-        metrics.update(scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round)))
-    return reply
+        metrics |= scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round))
+    return Upload(trained.weights, task.examples, metrics, extras)

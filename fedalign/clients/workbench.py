@@ -14,19 +14,18 @@ from fedalign._foreach import copy_all
 from fedalign.data.batching import Batch, Passes
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
+from fedalign.imports import _client_mods
 from fedalign.masks import Mask
 from fedalign.messages import CONFIG, State, in_model_order
 from fedalign.methods import LocalMethod
-from fedalign.methods.assembly import CORRECTION, REGULARIZER, configured_methods, correction_of
+from fedalign.methods.assembly import _storage_keys, _with_proximal_term, configured_methods
 from fedalign.neurons import ActivationCounter
-from fedalign.seeding import seeded_globals
 from fedalign.training import streams
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
 from fedalign.training.lanes import Lanes
+from fedalign.training.objectives import Objective, objective_of
 from fedalign.training.step import Step
-
-_CORRECTION_KEYS = (CORRECTION, "proximal-mu", "feddyn-alpha")
 
 
 class Workbench:
@@ -46,11 +45,10 @@ class Workbench:
             self._new_step, inputs, engine.lanes, deterministic=engine.deterministic, capture=engine.capture
         )
         self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
-        self._configured = configured_methods(self.config)
-        for method in self._configured.values():
-            with seeded_globals(self.config.seed, "setup"):
-                method.setup(self.model, inputs)
-        self._correction = lru_cache(1)(lambda entries: correction_of(dict(entries)))
+        self._configured = configured_methods(self.config, (self.model, inputs))
+        self._methods = lru_cache(1)(self._methods_with)
+        self._mods = _client_mods(self.config.client.mods, self.config.client.mod_args)
+        self._has_accuracy = objective_of(self.model).has_accuracy
         self.drawn = lru_cache(1)(self._draw)
         """For a mask: one object for all equal ones, and what it freezes, on the device."""
 
@@ -83,11 +81,8 @@ class Workbench:
         return Freezer(mask, self._weights, self.drawn(mask)[1])
 
     def methods(self, entries: Mapping[str, Any]) -> dict[str, LocalMethod]:
-        """By slot, in order: those of `local.name`, the correction in a message's `entries`, the regulariser."""
-        methods = dict(self._configured)
-        regularizer = methods.pop(REGULARIZER, None)
-        correction = self._correction(tuple((key, entries[key]) for key in _CORRECTION_KEYS if key in entries))
-        return methods | {slot: one for slot, one in ((CORRECTION, correction), (REGULARIZER, regularizer)) if one}
+        """The methods for a message with these `entries`, in order, by storage key."""
+        return self._methods(entries.get("proximal-mu"))
 
     def batches(
         self, split: str, task: int, *, limit: int | None = None, start: int = 0, stop: int | None = None
@@ -121,6 +116,11 @@ class Workbench:
         convolutions = hardware.convolution_precision(self.device, self.config.engine.precision)
         return {"device": self.device.type, "gpu": gpu, "convolutions": convolutions}
 
+    def _methods_with(self, proximal_mu: float | None) -> dict[str, LocalMethod]:
+        methods = self._configured if proximal_mu is None else _with_proximal_term(self._configured, proximal_mu)
+        keys = _storage_keys(self.config)
+        return {keys.get(name, name): method for name, method in methods.items()}
+
     def _new_step(self) -> Step:
         # Scoring swaps a model's tensors about, which a graph must not see.
         if len(self.lanes) or streams.can_capture(self.device):
@@ -131,6 +131,7 @@ class Workbench:
             model = self.model
         bfloat16 = self.config.engine.precision == "bfloat16"
         plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
+        plain &= type(objective_of(model)) is Objective
         dense = DenseBackprop(model) if plain and DenseBackprop.fits(model) else None
         return Step(model, self.config.client, bfloat16=bfloat16, dense=dense)
 

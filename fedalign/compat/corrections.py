@@ -2,8 +2,25 @@
 
 from collections.abc import Sequence
 
+from flwr.app import ArrayRecord
+
 from fedalign import methods
-from fedalign.strategies.server_half import ServerHalf as Correction
+from fedalign.messages import State, decode, encode
+from fedalign.strategies.server_half import ServerHalf
+
+
+class Correction(ServerHalf):
+    def shared_records(self) -> dict[str, ArrayRecord]:
+        return {key: encode(tensors) for key, tensors in super().broadcast().items()}
+
+    def client_records(self, client: int) -> dict[str, ArrayRecord]:
+        return {key: encode(tensors) for key, tensors in super().state_of(client).items()}
+
+    def broadcast(self) -> dict[str, State]:
+        return {key: decode(record) for key, record in self.shared_records().items()}
+
+    def state_of(self, client: int) -> dict[str, State]:
+        return {key: decode(record) for key, record in self.client_records(client).items()}
 
 
 class Proximal(Correction):

@@ -10,7 +10,7 @@ from torch import nn
 from fedalign.compat.terms import Term
 from fedalign.config.training import ClientSettings
 from fedalign.data.batching import Batch
-from fedalign.methods import LocalMethod, Step
+from fedalign.methods import LocalMethod, Needs, Step
 from fedalign.neurons import ActivationCounter
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
@@ -27,6 +27,8 @@ class Plan:
 
 
 class _Terms(LocalMethod):
+    needs = Needs()
+
     def gradients(self, step: Step) -> None:
         for term in step.context["terms"]:
             for name, gradient in step.gradients.items():

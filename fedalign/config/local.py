@@ -6,7 +6,16 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from fedalign.config.base import Float, OneOf, Section, as_list
 
-LOCAL_METHODS = ("none", "logit-adjust", "centre", "ntd", "sam", "fedacg")
+# The methods that `strategy.correction` and `client.regularizer` can also name, with their names there.
+_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
+_REGULARIZERS = {name: name for name in ("l2", "l2-init", "wasserstein")}
+LOCAL_METHODS = ("none", "logit-adjust", "centre", "ntd", "sam", "fedacg", *_CORRECTIONS, *_REGULARIZERS)
+# For each such method's options, the keys that they fall back on.
+_ALIASES = {
+    "fedprox": {"mu": "strategy.prox_mu"},
+    "feddyn": {"alpha": "strategy.feddyn_alpha"},
+    **{name: {key: f"client.regularizer_{key}" for key in ("strength", "layers", "gains")} for name in _REGULARIZERS},
+}
 
 
 class LogitAdjustSettings(Section):
@@ -42,10 +51,29 @@ class FedAcgSettings(Section):
     """The strength of the proximal term to the look-ahead."""
 
 
+class _FedProxSettings(Section):
+    mu: Float | None = Field(None, ge=0)
+    """μ, the strength of the proximal term. Unset: `strategy.prox_mu`."""
+
+
+class _FedDynSettings(Section):
+    alpha: Float | None = Field(None, gt=0)
+    """α, the strength of the dynamic regulariser. Unset: `strategy.feddyn_alpha`."""
+
+
+class _PenaltySettings(Section):
+    strength: Float | None = Field(None, ge=0)
+    """The penalty's λ. Unset: `client.regularizer_strength`."""
+    layers: Annotated[list[str], BeforeValidator(as_list)] | None = None
+    """Penalise only these layers or parameters, by name or `*` pattern. Unset: `client.regularizer_layers`."""
+    gains: bool | None = None
+    """If false, leave out the gains of normalisation layers. Unset: `client.regularizer_gains`."""
+
+
 class LocalSettings(Section):
     name: Annotated[list[Annotated[str, OneOf(LOCAL_METHODS, importable=True)]], BeforeValidator(as_list)] = ["none"]
-    """A [local method](local-methods.md), or a list of them. They apply in order, before the correction and the
-    regulariser."""
+    """A [local method](local-methods.md), or a list of them. They apply in order. `strategy.correction` and then
+    `client.regularizer` each add one to the end of the list."""
     args: dict[str, Any] = {}
     """Keyword arguments for the methods given by path. Each gets those that it takes."""
     logit_adjust: LogitAdjustSettings = Field(default_factory=LogitAdjustSettings)
@@ -53,6 +81,11 @@ class LocalSettings(Section):
     ntd: NtdSettings = Field(default_factory=NtdSettings)
     sam: SamSettings = Field(default_factory=SamSettings)
     fedacg: FedAcgSettings = Field(default_factory=FedAcgSettings)
+    fedprox: _FedProxSettings = Field(default_factory=_FedProxSettings)
+    feddyn: _FedDynSettings = Field(default_factory=_FedDynSettings)
+    l2: _PenaltySettings = Field(default_factory=_PenaltySettings)
+    l2_init: _PenaltySettings = Field(default_factory=_PenaltySettings)
+    wasserstein: _PenaltySettings = Field(default_factory=_PenaltySettings)
 
     @property
     def chosen(self) -> list[str]:

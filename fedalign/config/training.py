@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 # The model's names were released from this module.
 from fedalign.config._model import ACTIVATIONS as ACTIVATIONS
@@ -13,22 +13,34 @@ from fedalign.config._model import NORMS as NORMS
 from fedalign.config._model import SEQUENCE_MODELS as SEQUENCE_MODELS
 from fedalign.config._model import ModelSettings as ModelSettings
 from fedalign.config._model import Patterns as Patterns
-from fedalign.config.base import Float, Int, OneOf, Section
+from fedalign.config.base import IMPORT_PATH, Float, Int, OneOf, Section
+from fedalign.config.local import _CORRECTIONS
 
 PERSONALISED = ("fedbn", "fedper", "local")
 STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg", *PERSONALISED, "centralised")
 CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
-AGGREGATORS = ("mean", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean", "matched")
+_ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
+# Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
+# With None in their place it takes `strategy.aggregator_args`, as a user's does.
+_AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
+    "mean": ("base:Aggregator", {}),
+    "fedavgm": ("optimizers:FedAvgM", {"lr": "server_lr", "momentum": "server_momentum"}),
+    "fedadam": ("optimizers:FedAdam", _ADAPTIVE),
+    "fedyogi": ("optimizers:FedYogi", _ADAPTIVE),
+    "median": ("robust:Median", {}),
+    "trimmed-mean": ("robust:TrimmedMean", {"trim": "trim"}),
+    "matched": ("matched:Matched", {}),
+}
+AGGREGATORS = tuple(_AGGREGATORS)
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
 _LONGEST_WAIT = 43_200.0
-_IMPLIED_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
 
 
 class StrategySettings(Section):
     name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
-    """The strategy. `fedprox`, `scaffold` and `feddyn` are `fedavg` with that correction, and `fedacg` is `fedavg`
-    with that local method. `fedbn`, `fedper` and `local` are `fedavg` with that `keep_local`. With `centralised`, one
-    model trains on all clients' examples together."""
+    """The strategy. `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that local method. `fedbn`, `fedper`
+    and `local` are `fedavg` with that `keep_local`. With `centralised`, one model trains on all clients' examples
+    together."""
     keep_local: Patterns = []
     """Parameters and buffers that stay with each client, by name or `*` pattern. `fedbn` stands for the normalisation
     layers, `fedper` for the classifier, and `local` for everything."""
@@ -50,7 +62,7 @@ class StrategySettings(Section):
     """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out. It has no
     effect on the embedded engine with `engine.workers = 0`. Setting it leaves each worker one lane."""
     correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
-    """The clients' drift correction."""
+    """Adds this drift correction to the end of `local.name`, where `prox` is called `fedprox`."""
     prox_mu: Float = Field(0.01, ge=0)
     """FedProx's μ."""
     feddyn_alpha: Float = Field(0.01, gt=0)
@@ -74,7 +86,12 @@ class StrategySettings(Section):
 
     @property
     def chosen_correction(self) -> str:
-        return _IMPLIED_CORRECTIONS.get(self.name, self.correction)
+        return _CORRECTIONS.get(self.name, self.correction)
+
+    @property
+    def _aggregator_keys(self) -> dict[str, str] | None:
+        """The keys that give the aggregator's arguments, or None if `aggregator_args` does."""
+        return _AGGREGATORS.get(self.aggregator, ("", None))[1]
 
     @property
     def kept_local(self) -> list[str]:
@@ -121,7 +138,7 @@ class ClientSettings(Section):
     clip: Float | None = Field(None, gt=0)
     """The gradient's largest norm, over the entries that train, after every method's terms. Unset: no clipping."""
     regularizer: Annotated[str, OneOf(REGULARIZERS)] = "none"
-    """A penalty at every step."""
+    """Adds this penalty to the end of `local.name`, after any correction."""
     regularizer_strength: Float = Field(1e-3, ge=0)
     """The penalty's λ."""
     regularizer_layers: Patterns = []
@@ -129,8 +146,20 @@ class ClientSettings(Section):
     regularizer_gains: bool = True
     """If false, the penalty leaves out the gains of normalisation layers."""
     independent_init: bool = False
-    """In round 1, each client draws its own initial weights."""
+    """In round 1, each client draws its own initial weights: with `model.init`, those that the file lacks."""
     optimizer_args: dict[str, Any] = {}
     """Keyword arguments for an optimiser given by path."""
     schedule_args: dict[str, Any] = {}
     """Keyword arguments for a schedule given by path."""
+    mods: Patterns = []
+    """Flower client mods to run around each client's training, outermost first, such as
+    `flwr.clientapp.mod:fixedclipping_mod`."""
+    mod_args: dict[str, Any] = {}
+    """Keyword arguments for the mods that are classes. Each gets those that it takes."""
+
+    @field_validator("mods")
+    @classmethod
+    def _check_paths(cls, paths: list[str]) -> list[str]:
+        if not all(map(IMPORT_PATH.fullmatch, paths)):
+            raise ValueError('should be import paths, such as "flwr.clientapp.mod:fixedclipping_mod"')
+        return paths

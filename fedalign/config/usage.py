@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from fedalign.config.data import TABLES, TEXTS
-from fedalign.config.local import LOCAL_METHODS
+from fedalign.config.local import _ALIASES, LOCAL_METHODS
 from fedalign.config.plasticity import RANKINGS, RESETS, SnrSettings, UnitResetSettings
 from fedalign.config.schema import Config
 from fedalign.config.training import BUILT_IN_MODELS, HUBS, MODELS, SEQUENCE_MODELS, STRATEGIES
@@ -29,7 +30,7 @@ class Use:
 
 def unused(config: Config) -> list[Use]:
     """The entries that `config` does not use. Where two cover a key, the first gives the reason."""
-    tables = (_data, _model, _strategy, _client, _resets, _measurements)
+    tables = (_data, _model, _strategy, _aliases, _client, _resets, _measurements)
     return [use for table in tables for use in table(config) if not use.is_used]
 
 
@@ -89,20 +90,32 @@ def _model(config: Config) -> Iterator[Use]:
 
 
 def _strategy(config: Config) -> Iterator[Use]:
-    name, aggregator, correction = config.strategy.name, config.strategy.aggregator, config.strategy.chosen_correction
+    name, keys = config.strategy.name, config.strategy._aggregator_keys
     # Whether a class of the user's takes a mask cannot be told without importing it.
     is_own = name not in STRATEGIES
-    corrects = "correction" if correction == config.strategy.correction else "name"
     yield _use("strategy", "args", "name", is_own)
     yield _spare("strategy", "fraction dropout keep_local", "name", name != "centralised")
     yield _spare("strategy", "mask_", "name", name in ("fedpfn", "fedpnu") or is_own)
     yield _spare("strategy", "prune", "name", name == "fedpfn" or is_own)
-    yield _spare("strategy", "prox_mu", corrects, correction == "prox")
-    yield _spare("strategy", "feddyn_alpha", corrects, correction == "feddyn")
-    yield _use("strategy", "server_lr server_momentum", "aggregator", aggregator in ("fedavgm", "fedadam", "fedyogi"))
-    yield _use("strategy", "server_beta2 server_tau", "aggregator", aggregator in ("fedadam", "fedyogi"))
-    yield _spare("strategy", "trim", "aggregator", aggregator == "trimmed-mean")
-    yield _use("strategy", "aggregator_args", "aggregator", ":" in aggregator)
+    for key in ("server_lr", "server_momentum", "server_beta2", "server_tau"):
+        yield _use("strategy", key, "aggregator", key in (keys or {}).values())
+    yield _spare("strategy", "trim", "aggregator", "trim" in (keys or {}).values())
+    yield _use("strategy", "aggregator_args", "aggregator", keys is None)
+
+
+def _aliases(config: Config) -> Iterator[Use]:
+    """An alias of an option is used by a method in the list whose own table leaves that option unset."""
+    methods, strategy = config.methods, config.strategy
+    corrects = "strategy.correction" if strategy.chosen_correction == strategy.correction else "strategy.name"
+    for alias in dict.fromkeys(alias for options in _ALIASES.values() for alias in options.values()):
+        takers = [
+            f"local.{name.replace('-', '_')}.{option}"
+            for name in methods
+            for option, key in _ALIASES.get(name, {}).items()
+            if key == alias
+        ]
+        choice = takers[0] if takers else corrects if alias.startswith("strategy") else "client.regularizer"
+        yield Use((alias,), choice, any(attrgetter(key)(config) is None for key in takers), is_spare=not takers)
 
 
 def _client(config: Config) -> Iterator[Use]:
@@ -112,10 +125,10 @@ def _client(config: Config) -> Iterator[Use]:
     yield _use("client", "optimizer_args", "optimizer", ":" in client.optimizer)
     yield _use("client", "lr_decay", "schedule", client.schedule == "exponential")
     yield _use("client", "schedule_args", "schedule", ":" in client.schedule)
-    yield _spare("client", "regularizer_", "regularizer", client.regularizer != "none")
+    yield _use("client", "mod_args", "mods", bool(client.mods))
     yield _use("local", "args", "name", any(":" in name for name in config.local.name))
     for name in LOCAL_METHODS[1:]:
-        yield _spare("local", f"{name.replace('-', '_')}.", "name", name in config.local_methods)
+        yield _spare("local", f"{name.replace('-', '_')}.", "name", name in config.methods)
 
 
 def _resets(config: Config) -> Iterator[Use]:

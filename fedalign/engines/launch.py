@@ -13,6 +13,7 @@ from fedalign.hardware import resolve_device, single_threaded, worker_count
 from fedalign.plugins import forget_edited_plugins
 from fedalign.runs.record import Run, load_run
 from fedalign.runs.resuming import check_folder, place_run
+from fedalign.server.app import _has_rounds
 from fedalign.server.rounds import Server
 
 
@@ -55,19 +56,19 @@ def run(
         from fedalign.engines.flower import run_flower
 
         # Bad input is refused before Ray starts, and any download happens here.
-        experiment = check(settings)
+        experiment = check(settings, resumes=resume and _has_rounds(folder))
         request["resolved"] = dump_config(experiment.config)
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
     return load_run(folder)
 
 
-def check(config: Config) -> Experiment:
-    """Make every check of `config` that comes before training."""
+def check(config: Config, *, resumes: bool = False) -> Experiment:
+    """Make every check of `config` that comes before training, or with `resumes` before a later round."""
     _device(config)
     with single_threaded():
         experiment = Experiment(config)
-        Server(experiment)
+        Server(experiment, resumes=resumes)
     return experiment
 
 

@@ -29,11 +29,14 @@ _WAITING_BYTES = 128 << 20
 _WAITING_PER_WORKER = 16
 # A wave's replies are all held until its last client ends.
 _WAVE, _WAVE_BYTES = 256, 1 << 30
+_CPU_WAVE, _CPU_WAVE_BYTES = 32, 4 << 20
 
 
 def run_local(request: dict[str, Any], workers: int, device: torch.device) -> None:
     """Run the ServerApp with the run config `request`, and its clients in so many `workers` on `device`."""
-    grid = LocalGrid(workers, device, _lanes(request, workers, device))
+    config = requested_config(request)
+    lanes = 1 if config.engine.lanes == "auto" and not streams.can_capture(device) else config.engine.lanes
+    grid = LocalGrid(workers, device, lanes, is_timed=workers > 0 and config.strategy.has_timeout)
     try:
         with restoring_kernels():
             app(grid, Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), request))
@@ -47,12 +50,6 @@ def run_local(request: dict[str, Any], workers: int, device: torch.device) -> No
                 torch.cuda.empty_cache()
 
 
-def _lanes(request: dict[str, Any], workers: int, device: torch.device) -> int | Literal["auto"]:
-    config = requested_config(request)
-    is_timed = workers > 0 and config.strategy.has_timeout
-    return 1 if is_timed or (config.engine.lanes == "auto" and not streams.can_capture(device)) else config.engine.lanes
-
-
 def claim_identity() -> None:
     """Flower builds no Message outside its own runtimes until this private class is set."""
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, _SERVER_NODE, 1
@@ -64,13 +61,17 @@ class LocalGrid(Grid):
     Args:
         workers: Worker processes; with 0, clients run in this one.
         device: Where they train.
-        lanes: Unless it is 1, a worker gets many clients at a time.
+        lanes: Unless it is 1, a worker trains many clients side by side.
+        is_timed: A worker gets one client at a time, so that a timeout loses no other.
     """
 
     embedded = True
 
-    def __init__(self, workers: int, device: torch.device, lanes: int | Literal["auto"] = 1) -> None:
+    def __init__(
+        self, workers: int, device: torch.device, lanes: int | Literal["auto"] = 1, *, is_timed: bool = False
+    ) -> None:
         claim_identity()
+        self._is_timed = is_timed
         self._count, self._on_cuda, self._lanes = workers, device.type == "cuda", lanes
         self.device = device if not workers and device.type != "mps" else torch.device("cpu")
         """Where the server may keep its tensors. Apple's GPUs lack the float64 that it needs."""
@@ -106,7 +107,6 @@ class LocalGrid(Grid):
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
         """`timeout` counts for each message, from when a worker takes it."""
         waiting: deque[tuple[Future[list[Message]], int]] = deque()
-        unsent = iter(messages)
 
         def next_reply() -> Message:
             future, index = waiting.popleft()
@@ -114,14 +114,12 @@ class LocalGrid(Grid):
             reply, future.result()[index] = future.result()[index], None  # type: ignore[call-overload]
             return reply
 
-        for first in unsent:
-            size = 1 + sum(map(record_bytes, array_records(first.content).values()))
-            wave = [first, *islice(unsent, self._wave(first, size) - 1)]
+        for wave, size, hands in self._waves(iter(messages)):
             # Dealt in turn, so that each worker gets its share of the long clients.
-            hands = min(len(wave), max(1, self._count))
             futures = [self._submit(wave[hand::hands], timeout) for hand in range(hands)]
             waiting.extend((futures[index % hands], index // hands) for index in range(len(wave)))
-            ahead = max(self._count + 1, min(_WAITING_BYTES // size, _WAITING_PER_WORKER * self._count))
+            most = _WAITING_PER_WORKER * self._count * (len(wave) if self._lanes == 1 else 1)
+            ahead = max(self._count + 1, min(_WAITING_BYTES // size, most))
             while len(waiting) > (ahead if self._count else 0):
                 yield next_reply()
         while waiting:
@@ -130,11 +128,28 @@ class LocalGrid(Grid):
     def close(self) -> None:
         self._pool.close()
 
-    def _wave(self, message: Message, size: int) -> int:
-        """How many messages to hand out together. A lane that finishes early takes the next client of its wave."""
-        if self._lanes == 1 or message.metadata.message_type != MessageType.TRAIN:
-            return 1
-        return max(1, self._count) * max(1 if self._lanes == "auto" else self._lanes, min(_WAVE, _WAVE_BYTES // size))
+    def _waves(self, unsent: Iterator[Message]) -> Iterator[tuple[list[Message], int, int]]:
+        """The messages to hand out together, with the bytes of each and the number of workers to deal them to."""
+        workers, sent, ready = max(1, self._count), 0, list(islice(unsent, 1))
+        while ready:
+            size = 1 + sum(map(record_bytes, array_records(ready[0].content).values()))
+            if ready[0].metadata.message_type != MessageType.TRAIN or self._is_timed:
+                count = hands = 1
+            elif self._lanes != 1:
+                # A lane that finishes early takes the next client of its wave.
+                count = workers * max(1 if self._lanes == "auto" else self._lanes, min(_WAVE, _WAVE_BYTES // size))
+                hands = workers
+            else:
+                # Several small clients share the cost of a call. Waves grow from one client, since the first are the
+                # longest, and shrink towards the end, so that the workers finish together.
+                count, hands = max(1, min(_CPU_WAVE, _CPU_WAVE_BYTES // size, sent // (4 * workers))), 1
+                if self._count > 1 and count > 1:
+                    ready += islice(unsent, max(0, 2 * workers * count - len(ready)))
+                    count = max(1, min(count, len(ready) // (2 * workers)))
+            ready += islice(unsent, max(0, count - len(ready)))
+            wave, ready = ready[:count], ready[count:]
+            yield wave, size, min(hands, len(wave))
+            sent, ready = sent + len(wave), ready or list(islice(unsent, 1))
 
     def _submit(self, batch: list[Message], timeout: float | None) -> Future[list[Message]]:
         if self._count:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from fedalign.fusion.scoring import Batch, device_of
 from fedalign.fusion.states import State, borrowed
 from fedalign.neurons.watching import in_mode
 from fedalign.training import objective_of, streams
-from fedalign.training.graphs import EAGER_RUNS, CaptureError, Graphs, disagreement
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, Graphs, _Reference
 
 
 class StarGradients:
@@ -37,7 +38,7 @@ class StarGradients:
     def check(self, source: State, batch: Batch) -> None:
         """Hold a captured step to an eager one, for `source` on `batch`. If that fails, say why and stay eager."""
 
-        def trial(t: float, *, captured: bool) -> list[Tensor]:
+        def trial(t: float, captured: bool) -> list[Tensor]:
             self._graphs.enabled = captured
             with self.training(0):
                 return self._run(source, t, *batch)
@@ -46,11 +47,10 @@ class StarGradients:
             return
         with borrowed(self._model, []):
             try:
-                eager, again = trial(0.25, captured=False), trial(0.25, captured=False)
+                eager = _Reference(partial(trial, 0.25, False), exact=torch.backends.cudnn.deterministic)
                 for _ in range(EAGER_RUNS + 1):
-                    trial(0.75, captured=True)
-                if disagreement(trial(0.25, captured=True), eager, again, torch.backends.cudnn.deterministic):
-                    raise CaptureError("a captured step's result differs from an eager one's")
+                    trial(0.75, True)
+                eager.require(trial(0.25, True))
             except CaptureError as error:
                 self._stream = streams.new_stream(self._device)
                 self._graphs = Graphs(self._stream, self._model)

@@ -1,5 +1,6 @@
 """Local methods, one file each. The built-in ones use the hooks of `LocalMethod` and nothing else."""
 
+from fedalign._needs import Needs
 from fedalign.methods.centre import Centre
 from fedalign.methods.fedacg import FedACG
 from fedalign.methods.feddyn import FedDyn
@@ -11,19 +12,21 @@ from fedalign.methods.ntd import NotTrueDistillation
 from fedalign.methods.sam import SharpnessAware
 from fedalign.methods.scaffold import Scaffold
 from fedalign.methods.wasserstein import Wasserstein
-from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, Reply, ServerContext
+from fedalign.training.hooks import ClientContext, ClientTask, LocalMethod, Outputs, Reply, ServerContext
 from fedalign.training.step import Step
 
 __all__ = [
     "L2",
     "Centre",
     "ClientContext",
+    "ClientTask",
     "FedACG",
     "FedDyn",
     "FedProx",
     "L2Init",
     "LocalMethod",
     "LogitAdjust",
+    "Needs",
     "NotTrueDistillation",
     "Outputs",
     "Reply",

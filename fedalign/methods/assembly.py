@@ -1,91 +1,94 @@
-"""The local methods that a config names. Each has a slot, which names its records and its part of a checkpoint."""
+"""The one ordered list of local methods that a config names."""
 
 import inspect
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from operator import attrgetter
 
+from torch import Tensor, nn
+
+from fedalign import methods
 from fedalign.config import Config
 from fedalign.config.base import nearest
+from fedalign.config.local import _ALIASES, _CORRECTIONS, _REGULARIZERS
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct, load_object
-from fedalign.methods import (
-    L2,
-    Centre,
-    FedACG,
-    FedDyn,
-    FedProx,
-    L2Init,
-    LocalMethod,
-    LogitAdjust,
-    NotTrueDistillation,
-    Scaffold,
-    SharpnessAware,
-    Wasserstein,
-)
+from fedalign.methods import LocalMethod
+from fedalign.seeding import seeded_globals
 
-CORRECTION, REGULARIZER = "correction", "regularizer"
-_NAMED = {
-    "logit-adjust": LogitAdjust,
-    "centre": Centre,
-    "ntd": NotTrueDistillation,
-    "sam": SharpnessAware,
-    "fedacg": FedACG,
+REGULARIZER = "regularizer"
+_BUILT_IN = {
+    "logit-adjust": methods.LogitAdjust,
+    "centre": methods.Centre,
+    "ntd": methods.NotTrueDistillation,
+    "sam": methods.SharpnessAware,
+    "fedacg": methods.FedACG,
+    "fedprox": methods.FedProx,
+    "scaffold": methods.Scaffold,
+    "feddyn": methods.FedDyn,
+    "l2": methods.L2,
+    "l2-init": methods.L2Init,
+    "wasserstein": methods.Wasserstein,
 }
-_REGULARIZERS = {"l2": L2, "l2-init": L2Init, "wasserstein": Wasserstein}
 
 
-def configured_methods(config: Config) -> dict[str, LocalMethod]:
-    """By slot: the methods of `local.name` in their order, and the regulariser."""
-    methods, arguments, taken = {}, config.local.args, set()
-    for index, path in enumerate(config.local_methods):
-        if path in _NAMED:
-            options = getattr(config.local, path.replace("-", "_")).model_dump()
-            if path == "centre" and options["weights"] is None:
-                options["weights"] = not config.model.init
-            methods[f"local.{index}"] = _NAMED[path](**options)
-            continue
-        kind = load_object(path, "local.name")
-        if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
-            raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
-        _check_spelling(kind)
-        options = accepted_arguments(kind, arguments, through_kwargs=arguments)
-        methods[f"local.{index}"] = construct(kind, options, "local.name")
-        taken |= set(options)
-    paths = [path for path in config.local.chosen if path not in _NAMED]
-    if paths and (unknown := arguments.keys() - taken):
+def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:
+    """The methods of `config` in their order, by name, and set up on any `example`: a model and a few inputs."""
+    made, arguments, taken = {}, config.local.args, set()
+    for name, options in config.methods.items():
+        kind = _BUILT_IN.get(name) or _imported(name)
+        if name not in _BUILT_IN:
+            options = accepted_arguments(kind, arguments, through_kwargs=arguments)
+            taken |= set(options)
+        elif name == "centre" and options["weights"] is None:
+            options["weights"] = not config.model.init
+        made[name] = construct(kind, options, "local.name")
+    if (paths := [name for name in made if name not in _BUILT_IN]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
-    if (client := config.client).regularizer != "none":
-        methods[REGULARIZER] = _REGULARIZERS[client.regularizer](
-            client.regularizer_strength, client.regularizer_layers, client.regularizer_gains
-        )
-    return methods
+    if example:
+        for name, method in made.items():
+            _set_up(config, name, method, example)
+    return made
 
 
-def correction_entries(config: Config) -> dict[str, Any]:
-    """How a message asks for the config's correction. It travels, so that a strategy may choose or vary it."""
-    name, strategy = config.strategy.chosen_correction, config.strategy
-    options = {"prox": {"proximal-mu": strategy.prox_mu}, "feddyn": {"feddyn-alpha": strategy.feddyn_alpha}}
-    return {} if name == "none" else {CORRECTION: name, **options.get(name, {})}
+def _storage_keys(config: Config) -> dict[str, str]:
+    """For each method, the key of its records in a message and of its part of a checkpoint."""
+    # Stored runs have their correction's state under that word.
+    correction = next((name for name in config.methods if name in _CORRECTIONS), None)
+    return {name: "correction" if name == correction else f"local.{index}" for index, name in enumerate(config.methods)}
 
 
-def correction_of(entries: Mapping[str, Any]) -> LocalMethod | None:
-    """The correction that a message's `entries` ask for. Flower's own FedProx sends only "proximal-mu"."""
-    match entries.get(CORRECTION, "prox" if "proximal-mu" in entries else "none"):
-        case "none":
-            return None
-        case "prox":
-            return FedProx(entries["proximal-mu"])
-        case "scaffold":
-            return Scaffold()
-        case "feddyn":
-            return FedDyn(entries["feddyn-alpha"])
-    raise InputError(f"the strategy asks for the unknown correction {entries[CORRECTION]!r}")
+def _with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
+    """`listed` with FedProx at the strength `mu`: in its own place, or else last but for the regularisers."""
+    last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in _REGULARIZERS}
+    return {name: one for name, one in listed.items() if name not in last} | {"fedprox": methods.FedProx(mu)} | last
+
+
+def _imported(path: str) -> type[LocalMethod]:
+    kind = load_object(path, "local.name")
+    if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
+        raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
+    _check_spelling(kind)
+    return kind
+
+
+def _set_up(config: Config, name: str, method: LocalMethod, example: tuple[nn.Module, Tensor]) -> None:
+    """Call `setup`. An error that begins with one of the method's options is given that option's whole key."""
+    try:
+        with seeded_globals(config.seed, "setup"):
+            method.setup(*example)
+    except InputError as error:
+        option, _, problem = str(error).partition(":")
+        if option not in inspect.signature(type(method)).parameters:
+            raise
+        key = f"local.{name.replace('-', '_') if name in _BUILT_IN else 'args'}.{option}"
+        if option in _ALIASES.get(name, {}) and attrgetter(key)(config) is None:
+            key = _ALIASES[name][option]
+        raise InputError(f"{key}:{problem}") from None
 
 
 def _check_spelling(kind: type[LocalMethod]) -> None:
     """A misspelt hook would never be called. It shows by its first argument, and by nothing in the class using it."""
-    hooks = [name for name in vars(LocalMethod) if not name.startswith("_")]
+    hooks = [name for name, member in vars(LocalMethod).items() if inspect.isfunction(member)]
     functions = dict(inspect.getmembers(kind, inspect.isfunction))
     unused = [name for name in hooks if getattr(kind, name) is getattr(LocalMethod, name)]
     for name, function in functions.items():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fedalign._needs import Needs
 from fedalign._origin import origin_of
 from fedalign.masks import check_layers, select_layers
 from fedalign.neurons.watching import in_mode
@@ -28,6 +29,7 @@ class Centre(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, weights: bool = True, exclude: Sequence[str] = ()) -> None:
         self.weights, self.exclude = weights, [exclude] if isinstance(exclude, str) else exclude

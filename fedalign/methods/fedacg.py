@@ -2,6 +2,7 @@
 
 import torch
 
+from fedalign._needs import Needs
 from fedalign.methods.fedprox import FedProx
 from fedalign.training.hooks import ServerContext, State
 
@@ -15,6 +16,8 @@ class FedACG(FedProx):
         momentum: λ.
         mu: The proximal term's strength, as in `FedProx`.
     """
+
+    needs = Needs()
 
     def __init__(self, momentum: float = 0.85, mu: float = 0.01) -> None:
         super().__init__(mu)

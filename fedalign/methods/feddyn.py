@@ -2,6 +2,7 @@
 
 import torch
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, Reply, ServerContext, State
 from fedalign.training.step import Step
 
@@ -13,6 +14,7 @@ class FedDyn(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, alpha: float = 0.01) -> None:
         self.alpha = alpha

@@ -1,5 +1,6 @@
 """FedProx (Li et al., arXiv 1812.06127)."""
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
 from fedalign.training.step import Step
 
@@ -8,6 +9,7 @@ class FedProx(LocalMethod):
     """Adds the proximal term (`mu` / 2)·‖w − w_global‖² to the local loss."""
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, mu: float = 0.01) -> None:
         self.mu = mu

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedalign.masks import select_layers
+from fedalign._needs import Needs
+from fedalign.masks import check_layers, select_layers
 from fedalign.training.hooks import ClientContext, LocalMethod, State
 from fedalign.training.step import Step
 
@@ -22,9 +23,13 @@ class L2(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, strength: float = 1e-3, layers: Sequence[str] = (), gains: bool = True) -> None:
         self.strength, self.layers, self.gains = strength, [layers] if isinstance(layers, str) else layers, gains
+
+    def setup(self, model: nn.Module, inputs: Tensor) -> None:
+        check_layers([name for name, weight in model.named_parameters() if weight.requires_grad], self.layers, "layers")
 
     def begin(self, client: ClientContext) -> State:
         # Only the names matter; matching patterns at every step would be slow.

@@ -1,5 +1,6 @@
 """L2 Init (Kumar et al., arXiv 2308.11958)."""
 
+from fedalign._needs import Needs
 from fedalign.methods.l2 import L2
 from fedalign.training.hooks import ClientContext, State
 from fedalign.training.step import Step
@@ -8,6 +9,7 @@ from fedalign.training.step import Step
 class L2Init(L2):
     """Adds λ·‖θ − θ⁰‖² to the local loss, for the run's first weights θ⁰. Its arguments are `L2`'s."""
 
+    needs = Needs()
     needs_initial_weights = True
 
     def begin(self, client: ClientContext) -> State:

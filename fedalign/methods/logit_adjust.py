@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, State
 from fedalign.training.step import Step
 
@@ -16,6 +17,7 @@ class LogitAdjust(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, tau: float = 1.0, smoothing: float = 0.01) -> None:
         self.tau, self.smoothing = tau, smoothing

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
 from fedalign.training.step import Step
 
@@ -17,6 +18,7 @@ class NotTrueDistillation(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, beta: float = 1.0, temperature: float = 1.0) -> None:
         self.beta, self.temperature = beta, temperature

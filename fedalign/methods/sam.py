@@ -2,6 +2,7 @@
 
 import torch
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
 from fedalign.training.step import Step
 
@@ -13,6 +14,7 @@ class SharpnessAware(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
 
     def __init__(self, rho: float = 0.05) -> None:
         self.rho = rho

@@ -2,6 +2,7 @@
 
 import torch
 
+from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, Reply, ServerContext, State
 from fedalign.training.step import Step
 
@@ -14,10 +15,12 @@ class Scaffold(LocalMethod):
     """
 
     capturable = True
+    needs = Needs()
+    _sends_updates = True
 
     def begin(self, client: ClientContext) -> dict[str, State]:
         zeros = {name: torch.zeros_like(weight) for name, weight in client.weights.items()}
-        server, own = client.received or zeros, client.state or zeros
+        server, own = zeros | client.received, client.state or zeros
         return {"correction": {name: server[name] - own[name] for name in zeros}, "phase_sum": zeros}
 
     def gradients(self, step: Step) -> None:

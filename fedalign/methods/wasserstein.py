@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedalign._needs import Needs
 from fedalign.methods.l2_init import L2Init
 from fedalign.training.hooks import ClientContext, State
 from fedalign.training.step import Step
@@ -10,6 +11,8 @@ from fedalign.training.step import Step
 
 class Wasserstein(L2Init):
     """Adds λ·‖sort(θ) − sort(θ⁰)‖² for each tensor, for the run's first weights θ⁰. Its arguments are `L2`'s."""
+
+    needs = Needs()
 
     def begin(self, client: ClientContext) -> State:
         return {name: first.flatten()[_ascending(first.flatten())] for name, first in super().begin(client).items()}

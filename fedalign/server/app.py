@@ -4,6 +4,7 @@ import logging
 import shlex
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fedalign.config.loading import parse_config
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
 from fedalign.hardware import prepare_process, single_threaded
-from fedalign.runs.record import STATE_FOLDER
+from fedalign.runs.record import CHECKPOINT_FILE, MODEL_FILE, STATE_FOLDER
 from fedalign.runs.resuming import place_run
 from fedalign.server.exchange import Exchange
 from fedalign.server.folder import RunFolder
@@ -37,7 +38,7 @@ def main(grid: Grid, context: Context) -> None:
         logging.getLogger("flwr").info("Run folder: %s", out.resolve())
     with single_threaded():
         experiment = Experiment(config)
-        server = Server(experiment)
+        server = Server(experiment, resumes=resume and _has_rounds(out))
         Experiment.set_resident(experiment)
         try:
             options = {"resume": resume, "allow_changed_code": bool(request.get("allow-changed-code"))}
@@ -53,6 +54,10 @@ def main(grid: Grid, context: Context) -> None:
 def requested_config(request: dict[str, Any]) -> Config:
     """The config that the run config `request` asks for."""
     return load_config(*_requested(request))
+
+
+def _has_rounds(folder: Path) -> bool:
+    return (folder / CHECKPOINT_FILE).exists() or (folder / MODEL_FILE).exists()
 
 
 def _requested(request: dict[str, Any]) -> tuple[ConfigSource, list[str]]:

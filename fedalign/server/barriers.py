@@ -32,7 +32,7 @@ class FusionEvaluator:
 
     def add(self, update: Update) -> None:
         own = update.metrics
-        self._scores.append(Score(own["own_loss"], own["own_accuracy"], 0))
+        self._scores.append(Score(own["own_loss"], own.get("own_accuracy", math.nan), 0))
         if "own_calibrated_loss" in own:
             self._calibrated.append(Score(own["own_calibrated_loss"], own["own_calibrated_accuracy"], 0))
         self._weights.append(update.examples)

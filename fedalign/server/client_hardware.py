@@ -17,10 +17,10 @@ _logger = logging.getLogger("fedalign")
 
 class ClientHardware:
     def __init__(self, config: Config) -> None:
-        self._wants_a_card = config.engine.device == "auto" and torch.cuda.is_available()
+        self._wants_a_gpu = config.engine.device == "auto" and torch.cuda.is_available()
         self._engine = config.engine
         self._steps = self._eager_steps = 0
-        self._seen: list[dict[str, Any]] = []
+        self._seen: dict[str, dict[str, Any]] = {}
         self._said: set[str] = set()
 
     def watch(self, replies: Iterable[Message]) -> Iterator[Message]:
@@ -29,16 +29,16 @@ class ClientHardware:
             if record is not None:
                 self._steps += record.get("steps", 0)
                 self._eager_steps += record.get("eager-steps", 0)
-                if (entries := json.loads(record["json"])) not in self._seen:
-                    self._seen.append(entries)
-                    self._warn(entries)
+                if (text := record["json"]) not in self._seen:
+                    self._seen[text] = json.loads(text)
+                    self._warn(self._seen[text])
             yield reply
 
     def figures(self) -> dict[str, Any]:
         """For the summary's `hardware`. Clients that differ give "cpu+cuda"."""
-        if not self._seen:
+        if not (seen := list(self._seen.values())):
             return {}
-        values = {key: sorted({entries[key] for entries in self._seen} - {""}) for key in self._seen[0]}
+        values = {key: sorted({entries[key] for entries in seen} - {""}) for key in seen[0]}
         figures: dict[str, Any] = {key: "+".join(values[key]) for key in ("device", "convolutions")}
         figures |= {"gpus": values["gpu"], "lanes": values["lanes"][-1], "captured": values["captured"] == [True]}
         if self._steps:
@@ -50,7 +50,7 @@ class ClientHardware:
     def _warn(self, entries: dict[str, Any]) -> None:
         if (reason := entries["eager-because"]) and self._engine.capture:
             self._say(f"Steps run eagerly, which is slower than on captured lanes: {reason}")
-        if self._wants_a_card and entries["device"] == "cpu":
+        if self._wants_a_gpu and entries["device"] == "cpu":
             self._say(f"This machine has a GPU, but clients train on the CPU. {NO_GPU_HINT}")
         if self._engine.deterministic and not entries["repeats"]:
             self._say(

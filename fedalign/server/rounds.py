@@ -4,15 +4,18 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedalign import messages
-from fedalign.errors import DivergedError, RunError
-from fedalign.experiment import Experiment, tied_names, trainable
+from fedalign.backbone import weights_fingerprint
+from fedalign.errors import DivergedError, InputError, RunError
+from fedalign.experiment import Experiment, trainable
 from fedalign.fusion import has_batchnorm
+from fedalign.imports import _client_mods
 from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
 from fedalign.seeding import seeded_globals
@@ -22,11 +25,11 @@ from fedalign.server.by_client import score_clients
 from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
 from fedalign.server.moving_average import MovingAverage
-from fedalign.server.sent import Sent
-from fedalign.strategies import Aggregator, FedAdam, FedAvg, FedAvgM, FedPFN, FedPNU, FedYogi
+from fedalign.strategies._sent import check_obeyed, read_back
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.memory import Stateful
-from fedalign.strategies.updates import Update
+from fedalign.strategies.updates import Round, Update
+from fedalign.training._workload import COUNTS
 from fedalign.training.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -34,33 +37,37 @@ if TYPE_CHECKING:
 
 
 class Server:
-    """Everything that a run's next round depends on. Making one also checks the experiment."""
+    """Everything that a run's next round depends on. Making one also checks the experiment.
 
-    def __init__(self, experiment: Experiment) -> None:
+    With `resumes`, the first round is already played, so what only that round would misread is let through.
+    """
+
+    def __init__(self, experiment: Experiment, *, resumes: bool = False) -> None:
         self.experiment, self.config = experiment, experiment.config
         checks.check_size(experiment)
         model = experiment.seeded_model()
         checks.check_experiment(experiment, model)
+        _client_mods(self.config.client.mods, self.config.client.mod_args)
+        if not resumes:
+            _check_independent_starts(experiment)
         self.parameter_count = sum(weight.numel() for weight in model.parameters())
         self.backbone = experiment.backbone(model)
         if self.backbone.tensors:
             experiment.entries["backbone"] = self.backbone.digest
-        self._tied = {alias: name for alias, name in tied_names(model).items() if name not in self.backbone.tensors}
         self._batchnorm = has_batchnorm(model)
         sizes = experiment.federation.client_sizes(0).tolist()
         self.strategy = build_strategy(self.config, list(trainable(model)), sizes, (model, experiment.example_inputs()))
+        self.strategy.flower.check_usual_keys()
         self.strategy.kept.names = [name for name in self.strategy.kept.names if name not in self.backbone.tensors]
-        checks.check_strategy(self.strategy, list(trainable(model)))
+        self._tied = {alias: name for alias, name in self.strategy._tied.items() if name not in self.backbone.tensors}
+        self.strategy._tied = self._tied
         self.schedule = Schedule(self.config.client, self.config.rounds)
         self.client_hardware = ClientHardware(self.config)
         self.average = None if self.config.eval.ema is None else MovingAverage(self.config.eval.ema)
-        # Anyone else's strategy or aggregator may count on Flower's own arrays, and on tensors that are on the CPU.
-        self._is_ours = type(self.strategy) in (FedAvg, FedPFN, FedPNU)
-        self._keeps_tensors = self._is_ours and type(self.strategy.aggregator) in (
-            Aggregator,
-            FedAvgM,
-            FedAdam,
-            FedYogi,
+        # A part that edits tensors in place must get records that hold copies.
+        needs = self.strategy.needs, self.strategy.aggregator.needs
+        self._keeps_tensors = not any(need.cpu or need.edits_model for need in needs) and not any(
+            half.method.needs.cpu for half in self.strategy.server_halves
         )
         self._pack: Callable[[State], ArrayRecord] = encode
         self._device = torch.device("cpu")
@@ -165,7 +172,7 @@ class Server:
     def _start_from(self, initial: State) -> None:
         self._initial = self._packed(initial)
         initial = _moved(initial, "cpu", copy=True)
-        self._fixed = self.strategy.fixed_entries(initial) if isinstance(self.strategy, FedPFN) else {}
+        self._fixed = self.strategy.fixed_entries(initial)
         self._resets: Resets | None = None
         if self.config.reset.chosen:
             from fedalign import resets
@@ -200,29 +207,36 @@ class Server:
                 evaluator.add(update)
             on_update(update)
 
-        strategy.simulate(exchange.nodes, federation.client_sizes(task).tolist(), self._tied, self._pack, observe)
-        entries = {"lr": self.schedule(number), "score": scored, "count-activations": counted}
-        tasks = strategy.configure_train(
-            number, self._arrays, ConfigRecord({**self.experiment.entries, **entries}), exchange.grid
-        )
-        current, sent = strategy.round, Sent(strategy)
+        strategy.nodes, strategy.client_sizes = exchange.nodes, federation.client_sizes(task).tolist()
+        entries: dict[str, Any] = {
+            **self.experiment.entries,
+            "lr": self.schedule(number),
+            "score": scored,
+            "count-activations": counted,
+        }
+        tasks = strategy.configure_train(number, self._arrays, ConfigRecord(dict(entries)), exchange.grid)
+        # An override may be a generator, which has done nothing yet.
+        edited = list(tasks) if strategy._edits_messages else None
+        current, read = strategy.round, set(entries)
         must_call = f"{config.strategy.name} must call FedAvg's configure_train and aggregate_train"
         if current.number != number:
             raise RunError(must_call)
+        if edited is not None:
+            read_back(current, tasks := edited, type(strategy).__name__, has_mods=bool(config.client.mods))
         if number == 1:
             # The run's first weights are those that the strategy prepared.
             self._start_from(current.start)
-            if config.client.independent_init and not config.strategy.prune:
-                # The clients hold their own initial values, not the server's, so there is nothing to restore.
-                current.frozen.clear()
-        tasks = sent.narrow(tasks)
         evaluator = FusionEvaluator(config, current, task) if scored and current.cohort else None
-        replies = self._send(exchange, self._with_initial(sent.watch(tasks)))
-        arrays, metrics = strategy.aggregate_train(number, self.client_hardware.watch(replies))
+        current._listeners.append(observe)
+        replies = self.client_hardware.watch(self._send(exchange, self._with_initial(tasks), read))
+        arrays, metrics = strategy.aggregate_train(number, replies)
         if arrays is None or metrics is None or (current.cohort and not current.accepted):
             raise RunError(must_call)
-        self._arrays = self._pack(self._retied(decode(arrays))) if self._tied else arrays
-        line: dict[str, Any] = {"clients": current.accepted, **sent.rates()}
+        check_obeyed(current, read, config.strategy.chosen_correction)
+        # A subclass may have made a record of its own.
+        is_ready = messages._packer_of(arrays) is self._pack and not self._tied
+        self._arrays = arrays if is_ready else self._packed(self._retied(decode(arrays)))
+        line: dict[str, Any] = {"clients": current.accepted, **_workloads(current, entries["lr"])}
         line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
         line |= {"update_norm": current.update_norm(decode(self._arrays))}
         line |= {"bytes_down": current.bytes_down, "bytes_up": current.bytes_up}
@@ -236,14 +250,17 @@ class Server:
         """Flower's federated evaluation, if the strategy asks any client for it."""
         config = ConfigRecord({**self.experiment.entries})
         tasks = list(self.strategy.configure_evaluate(number, self._arrays, config, exchange.grid))
-        metrics = self.strategy.aggregate_evaluate(number, list(self._send(exchange, tasks))) if tasks else None
+        metrics = self.strategy.aggregate_evaluate(number, list(self._send(exchange, tasks, set()))) if tasks else None
         return {"evaluate": dict(metrics)} if metrics else {}
 
-    def _send(self, exchange: Exchange, tasks: Iterable[Message]) -> Iterator[Message]:
+    def _send(self, exchange: Exchange, tasks: Iterable[Message], read: set[str]) -> Iterator[Message]:
+        """The replies to `tasks`. `read` gains the entries that the clients' methods and mods looked up."""
         for reply in exchange.send(tasks, self.config.strategy.timeout):
-            if not self._is_ours and reply.has_content():
-                for key, record in reply.content.array_records.items():
-                    reply.content[key] = messages.encoded(record)
+            content: Any = reply.content if reply.has_content() else {}
+            if messages._READ in content:
+                read.update(content.pop(messages._READ)["keys"])
+            if self.strategy.needs.cpu:
+                content.update({key: messages.encoded(one) for key, one in messages.array_records(content).items()})
             yield reply
 
     def _with_initial(self, tasks: Iterable[Message]) -> Iterator[Message]:
@@ -281,6 +298,29 @@ class Server:
 
     def _retied(self, state: State) -> State:
         return state | {alias: state[name] for alias, name in self._tied.items()}
+
+
+def _check_independent_starts(experiment: Experiment) -> None:
+    if experiment.config.client.independent_init and experiment.config.model.init:
+        first, second = (experiment.initial_state(experiment.seeded_model("client", client)) for client in (0, 1))
+        if weights_fingerprint(first) == weights_fingerprint(second):
+            raise InputError(
+                "client.independent_init has each client draw its own first weights, but model.init gives all of them; "
+                "set only one of the two"
+            )
+
+
+def _workloads(current: Round, scheduled: float) -> dict[str, Any]:
+    """The line's entries for the accepted clients' learning rates, and for their steps if any were chosen for them."""
+    sent = {client: current._sent[client] for client in sorted(current._sent) if client not in current.rejected}
+    rates = [[client, entries["lr"]] for client, entries in sent.items()]
+    if len(distinct := {lr for _, lr in rates} or {current.config.get("lr", scheduled)}) == 1:
+        line: dict[str, Any] = {"lr": distinct.pop()}
+    else:
+        line = {"lr": fmean(lr for _, lr in rates), "lr_by_client": rates}
+    if any(not entries.keys().isdisjoint(COUNTS) for entries in sent.values()):
+        line["steps_by_client"] = [[client, current._workload(client).steps] for client in sent]
+    return line
 
 
 def _due(number: int, every: int) -> bool:

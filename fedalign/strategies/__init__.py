@@ -1,5 +1,6 @@
 """Flower strategies, and the parts that they combine with."""
 
+from fedalign._needs import Needs
 from fedalign.strategies.aggregators import (
     Aggregator,
     FedAdam,
@@ -25,6 +26,7 @@ __all__ = [
     "FlowerAggregator",
     "Matched",
     "Median",
+    "Needs",
     "Round",
     "TrimmedMean",
     "Update",

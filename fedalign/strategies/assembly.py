@@ -1,17 +1,20 @@
 """Put a config's strategy together from its parts."""
 
+import inspect
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
+from fedalign._needs import aggregator_factory
 from fedalign.config import Config
+from fedalign.config.local import _CORRECTIONS
 from fedalign.config.training import STRATEGIES
 from fedalign.errors import InputError
-from fedalign.imports import construct, load_object
-from fedalign.methods.assembly import configured_methods, correction_entries, correction_of
-from fedalign.seeding import seeded_globals
-from fedalign.strategies import aggregators
+from fedalign.experiment import tied_names
+from fedalign.imports import accepted_arguments, construct, load_object
+from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
@@ -26,6 +29,26 @@ def build_strategy(
 
     `example` is that model and a few of its inputs, for the parts that must see it.
     """
+    strategy, total = _strategy(config, parameters, example), sum(client_sizes)
+    shares, keys = [size / total for size in client_sizes], _storage_keys(config)
+    # FedProx's μ travels, so that a strategy may vary it.
+    entries = {"fedprox": {"proximal-mu": config.methods["fedprox"]["mu"]}} if "fedprox" in keys else {}
+    strategy.local_methods = [
+        ServerHalf(method, keys[name], shares, entries.get(name))
+        for name, method in configured_methods(config, example).items()
+    ]
+    strategy._training = config.client
+    strategy._own_starts = config.client.independent_init and not config.strategy.prune
+    if example:
+        strategy._tied = tied_names(example[0])
+    if example and config.strategy.name != "centralised":
+        strategy.kept = KeptLocal(kept_names(config.strategy.kept_local, *example), shares)
+    _check_combination(strategy, config)
+    strategy._check_parameters(parameters)
+    return strategy
+
+
+def _strategy(config: Config, parameters: list[str], example: tuple[nn.Module, Tensor] | None) -> FedAvg:
     settings = config.strategy
     options: dict[str, Any] = settings.model_dump(include={"fraction", "dropout", "min_replies"})
     options = {} if settings.name == "centralised" else options
@@ -44,50 +67,23 @@ def build_strategy(
             raise InputError(f"{settings.name} aggregates by itself, which conflicts with strategy.aggregator")
     if issubclass(kind, FedPFN):
         options = settings.model_dump(include={"mask_ratio", "mask_every", "mask_layers", "prune"}) | options
-    strategy: FedAvg = construct(kind, options, "strategy.name")
-    total, entries = sum(client_sizes), correction_entries(config)
-    shares = [size / total for size in client_sizes]
-    strategy.correction = ServerHalf(correction_of(entries), shares=shares, entries=entries)
-    strategy.local_methods = [ServerHalf(method, slot, shares) for slot, method in configured_methods(config).items()]
-    if example and settings.name != "centralised":
-        strategy.kept = KeptLocal(kept_names(settings.kept_local, *example), shares)
-    if example:
-        for half in strategy.local_methods:
-            with seeded_globals(config.seed, "setup"):
-                half.method.setup(*example)
-    if strategy.kept.names and isinstance(strategy.aggregator, aggregators.Matched):
-        raise InputError(
-            "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
-        )
-    is_proximal = isinstance(strategy.aggregator, FlowerAggregator) and strategy.aggregator.is_proximal
-    if is_proximal and settings.chosen_correction != "none":
-        raise InputError(
-            f"Flower's FedProx has its own correction, which conflicts with {settings.chosen_correction!r}"
-        )
-    return strategy
+    return construct(kind, options, "strategy.name")
 
 
 def _aggregator(config: Config, example: tuple[nn.Module, Tensor] | None) -> Aggregator:
-    settings = config.strategy
-    rate = {} if settings.server_lr is None else {"lr": settings.server_lr}
-    match settings.aggregator:
-        case "mean":
-            return Aggregator()
-        case "fedavgm":
-            return aggregators.FedAvgM(momentum=settings.server_momentum, **rate)
-        case "fedadam" | "fedyogi":
-            kind = aggregators.FedAdam if settings.aggregator == "fedadam" else aggregators.FedYogi
-            return kind(beta1=settings.server_momentum, beta2=settings.server_beta2, tau=settings.server_tau, **rate)
-        case "median":
-            return aggregators.Median()
-        case "trimmed-mean":
-            return aggregators.TrimmedMean(settings.trim)
-        case "matched" if example:
-            return aggregators.Matched(*example, seed=config.seed)
-    factory = load_object(settings.aggregator, "strategy.aggregator")
-    made = construct(factory, settings.aggregator_args, "strategy.aggregator")
+    """Built-in or a user's, it is made alike. One that requires `model` and `inputs` gets them, and any `seed`."""
+    settings, factory = config.strategy, aggregator_factory(config)
+    options = settings.aggregator_args
+    if (keys := settings._aggregator_keys) is not None:
+        options = accepted_arguments(factory, {argument: getattr(settings, key) for argument, key in keys.items()})
+    arguments = inspect.signature(factory).parameters if callable(factory) else {}
+    if example and {"model", "inputs"} <= {name for name, one in arguments.items() if one.default is one.empty}:
+        options = (
+            accepted_arguments(factory, {"model": example[0], "inputs": example[1], "seed": config.seed}) | options
+        )
+    made = construct(factory, options, "strategy.aggregator")
     if isinstance(made, Strategy):
-        return _wrapped(made, settings.aggregator_args, config)
+        return _wrapped(made, options, config)
     if not isinstance(made, Aggregator):
         raise InputError(f"strategy.aggregator: {settings.aggregator} is neither an Aggregator nor a Flower strategy")
     return made
@@ -100,3 +96,15 @@ def _wrapped(strategy: Strategy, arguments: dict[str, Any], config: Config) -> F
         hook.__module__.startswith("flwr.") for hook in hooks
     )
     return FlowerAggregator(strategy, seed=config.seed, evaluates=evaluates)
+
+
+def _check_combination(strategy: FedAvg, config: Config) -> None:
+    aggregator = strategy.aggregator
+    if strategy.kept.names and aggregator._reorders_units:
+        raise InputError(
+            "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
+        )
+    if getattr(aggregator, "is_proximal", False) and (listed := [one for one in config.methods if one in _CORRECTIONS]):
+        raise InputError(f"Flower's FedProx has its own correction, which conflicts with {listed[0]!r}")
+    if getattr(aggregator, "_clips_on_clients", False) and not config.client.mods:
+        raise InputError(f"the strategy counts on its clients to clip their updates, and {NEEDS_A_MOD}")

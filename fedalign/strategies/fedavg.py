@@ -1,30 +1,31 @@
-"""FedAvg (McMahan et al., arXiv 1602.05629), and the frame that masks, aggregators and local methods fit into."""
+"""FedAvg (McMahan et al., arXiv 1602.05629): the round of `_round.py` as a Flower strategy."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedalign import messages
-from fedalign.errors import DivergedError, InputError, RunError
-from fedalign.masks import ListedMask, Mask, drawn
-from fedalign.messages import State, decode, encode, record_bytes
-from fedalign.seeding import numpy_rng
+from fedalign._needs import Needs, Part
+from fedalign._uploads import BadReplyError, Upload, decode_upload, reply_metrics
+from fedalign.config.training import ClientSettings
+from fedalign.errors import InputError, RunError
+from fedalign.masks import Mask
+from fedalign.messages import State, decode, encode
+from fedalign.strategies._round import ServerState, apply, plan, sample
+from fedalign.strategies._sent import download_size
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.flower_options import FlowerOptions
 from fedalign.strategies.nodes import find_nodes, follow_nodes
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
-from fedalign.strategies.updates import NOT_FINITE, Round, Update, all_finite, reply_metrics
-
-_logger = logging.getLogger("fedalign")
+from fedalign.strategies.updates import Round, Update
 
 
-class FedAvg(Strategy):
+class FedAvg(Part, Strategy):
     """The mean of the sampled clients' models, weighted by their examples.
 
     Unlike Flower's own, it samples from `seed`, sums in a fixed order, keeps integer buffers' types, leaves out a
@@ -42,6 +43,8 @@ class FedAvg(Strategy):
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
         flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
     """
+
+    needs = Needs()
 
     def __init__(
         self,
@@ -72,18 +75,23 @@ class FedAvg(Strategy):
             FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
-        self.correction, self.local_methods = ServerHalf(), list[ServerHalf]()
-        self.kept = KeptLocal()
+        self.round = Round(0, {}, [], [], [])
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
-        self.on_update: Callable[[Update], None] = lambda update: None
-        self.round = Round(0, {}, [], [], [])
-        self._pack: Callable[[State], ArrayRecord] = encode
+        """Each client's examples, where any node can play any client. Without them, each node is one client."""
+        # The parts that `build_strategy` adds from a config.
+        self.local_methods, self.kept = list[ServerHalf](), KeptLocal()
         self._tied: Mapping[str, str] = {}
+        self._training, self._own_starts = ClientSettings(), False
+        # For a ServerApp of the user's: a last method, and a function to call with each accepted update.
+        self.correction: ServerHalf | None = None
+        self.on_update: Callable[[Update], None] | None = None
+        self._pack: Callable[[State], ArrayRecord] = encode
 
     @property
     def server_halves(self) -> list[ServerHalf]:
-        return [*self.local_methods, self.correction]
+        """The server's side of each method, in order."""
+        return [*self.local_methods, *filter(None, [self.correction])]
 
     def simulate(
         self,
@@ -93,23 +101,9 @@ class FedAvg(Strategy):
         pack: Callable[[State], ArrayRecord],
         on_update: Callable[[Update], None],
     ) -> None:
-        """How fedalign's ServerApp sets up a round. Without this call, each node is one client.
-
-        Args:
-            nodes: The nodes, any of which can play any client.
-            client_sizes: Each client's examples.
-            tied: For a parameter with several names, each later name and its first.
-            pack: Makes the array records.
-            on_update: Called with each accepted reply.
-        """
-        self.flower.check_usual_keys()
-        self.nodes, self.client_sizes, self._tied, self._pack, self.on_update = (
-            nodes,
-            client_sizes,
-            tied,
-            pack,
-            on_update,
-        )
+        """Have any of `nodes` play any client, in a ServerApp of your own. fedalign's sets the first two itself."""
+        self.nodes, self.client_sizes, self._tied = nodes, client_sizes, tied
+        self._pack, self.on_update = pack, on_update
 
     def mask(self, server_round: int) -> Mask | None:
         """The mask of `server_round`, which counts from 1. Override this for a schedule of your own."""
@@ -125,163 +119,151 @@ class FedAvg(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        sampled = self._sample(grid, self.fraction, "cohort", server_round)
-        dropped = [client for client in sampled if self._drops_out(server_round, client)]
-        cohort = sorted(set(sampled) - set(dropped))
-        if (sizes := self.client_sizes) is not None:
-            cohort.sort(key=lambda client: -sizes[client])
-
-        received = decode(arrays)
-        start = self._prepared(received)
-        current = self.round = Round(server_round, start, self.parameters_of(start), cohort, dropped, config={**config})
+        """`plan`, as a message for each client."""
+        self._pack = messages._packer_of(arrays)
+        self._state = state = self._server_state(server_round, decode(arrays), config, grid)
+        current, tasks = plan(state)
         current.keys = self.flower.arrayrecord_key, self.flower.weighted_by_key
-        order: dict[str, Any] = {**self.correction.order(), **config, "server-round": server_round}
-        order |= self._draw_mask(current)
-        if not cohort:
+        current._listeners += filter(None, [self.on_update])
+        if not current.cohort:
             return []
-        for half in self.server_halves:
-            if (moved := half.prepare(current)) is not current.start:
-                current.start, current.previous = self._settled(moved), start if server_round > 1 else {}
-        order |= self.aggregator.begin(current)
-        self.kept.begin(current.start)
-        shared = {messages.ARRAYS: arrays if current.start is received else self._pack(current.start)}
-        for half in self.server_halves:
-            half.begin(current, self._pack)
-            shared |= half.shared_records()
-        mask_bytes = sum(map(len, order.get("mask-bits", ())))
-        current.bytes_down = len(cohort) * (self._bytes(shared.values()) + mask_bytes)
-
-        def task(client: int) -> Message:
-            own = {key: record for half in self.server_halves for key, record in half.client_records(client).items()}
-            return self._message(MessageType.TRAIN, client, shared | own, order | current.client_config.get(client, {}))
-
-        tasks = map(task, cohort)
+        shared = {self.flower.arrayrecord_key: arrays if current.start is state.model else self._pack(current.start)}
+        shared |= {key: self._pack(tensors) for key, tensors in current._broadcast.items()}
+        current.bytes_down = download_size(current, [(shared, config) for config in current._sent.values()])
+        sent = self._messages(MessageType.TRAIN, shared, tasks)
         # Each may carry its client's own state, so fedalign's ServerApp takes them one at a time.
         # Anyone else may go through them twice, as Flower's deployment Grid does.
-        read_once = self.client_sizes is not None and type(self).configure_train is FedAvg.configure_train
-        return tasks if read_once else list(tasks)
+        return list(sent) if self.client_sizes is None or self._edits_messages else sent
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        current = self.round
-        if not current.cohort and self._allows_empty_rounds and self.min_replies == 1:
-            return self._pack(current.start), MetricRecord()
-        reported = []
-        for reply, update in current._read_all(self._in_order(replies)):
-            # A real client would keep its own state, not send it.
-            records = messages.array_records(reply.content).items()
-            kept = f"/{messages.CLIENT_STATE}"
-            current.bytes_up += self._bytes(one for key, one in records if not key.endswith(kept))
-            current.add(update)
-            shared = self.kept.take(update, current)
-            self.aggregator.add(shared)
-            for half in self.server_halves:
-                half.add(shared)
-            if self.flower.train_metrics_aggr_fn:
-                reported.append(RecordDict({**reply.content.metric_records, **reply.content.config_records}))
-            self.on_update(update)
-        self._check_replies()
+        """`apply`, on the replies in a fixed order."""
+        current, combine, reported = self.round, self.flower.train_metrics_aggr_fn, {}
 
-        if self.parameter_names is None:
-            self._confirm_frozen()
-        state = self.aggregator.finish(current)
-        for half in self.server_halves:
-            state = half.finish(state)
-        state = self._settled(state | self.kept.mean())
-        if not all_finite([state[name].sum() for name in current.parameters]):
-            raise DivergedError(f"the model diverged in round {server_round}; try a lower rate")
-        if combine := self.flower.train_metrics_aggr_fn:
-            return self._pack(state), combine(reported, self.flower.weighted_by_key)
-        return self._pack(state), MetricRecord(dict(current.mean_metrics()))
+        def uploads() -> Iterator[tuple[int, Upload | BadReplyError]]:
+            for client, reply in self._in_order(replies):
+                if combine and reply is not None and reply.has_content():
+                    reported[client] = RecordDict({**reply.content.metric_records, **reply.content.config_records})
+                try:
+                    yield client, decode_upload(reply, current.keys, current._kept_local)
+                except BadReplyError as error:
+                    yield client, error
+
+        state, metrics = apply(self._state, current, uploads())
+        accepted = [content for client, content in reported.items() if client not in current.rejected]
+        if combine and accepted:
+            return self._pack(state.model), combine(accepted, self.flower.weighted_by_key)
+        return self._pack(state.model), MetricRecord(dict(metrics))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         asked: dict[int, dict[str, Any]] = {}
-        if wrapped := self._wrapped_evaluator():
-            asked = wrapped.evaluation_entries(server_round, arrays, len(self.client_sizes or self.nodes))
+        if evaluator := self._evaluator():
+            asked = evaluator.evaluation_entries(server_round, arrays, len(self.client_sizes or self.nodes))
         elif self.fraction_evaluate:
-            asked = {client: {} for client in self._sample(grid, self.fraction_evaluate, "evaluators", server_round)}
-        order, records = {**config, "server-round": server_round}, {messages.ARRAYS: arrays}
-        return [self._message(MessageType.EVALUATE, client, records, order | own) for client, own in asked.items()]
+            clients = self._count_clients(grid)
+            count = self.flower.sample_size(clients, cohort_size(clients, self.fraction_evaluate), to_train=False)
+            asked = {client: {} for client in sample(self.seed, "evaluators", server_round, clients, count)}
+        entries = {**config, "server-round": server_round}
+        tasks = [
+            (client, entries | own, {messages.KEPT_LOCAL: kept} if (kept := self.kept.of(client)) else {})
+            for client, own in asked.items()
+        ]
+        return list(self._messages(MessageType.EVALUATE, {self.flower.arrayrecord_key: arrays}, tasks))
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answered = list(replies)
         good = sorted((reply for reply in answered if reply.has_content()), key=self._content_order)
         if len(good) < len(answered):
-            _logger.warning("Round %d: %d clients failed to evaluate", server_round, len(answered) - len(good))
+            failed = len(answered) - len(good)
+            logging.getLogger("fedalign").warning("Round %d: %d clients failed to evaluate", server_round, failed)
         good = [reply for reply in good if reply_metrics(reply.content).get(self.flower.weighted_by_key) != 0]
-        if wrapped := self._wrapped_evaluator():
+        if evaluator := self._evaluator():
             by_client = {int(reply.metadata.group_id.rpartition("/")[2]): reply.content for reply in good}
-            return wrapped.combine_evaluations(server_round, by_client)
+            return evaluator.combine_evaluations(server_round, by_client)
         return self.flower.combine_evaluations([reply.content for reply in good]) if good else None
 
     def parameters_of(self, state: State) -> list[str]:
+        """The names in `state` that train."""
         if self.parameter_names is not None:
             return list(self.parameter_names)
         statistics = ("running_mean", "running_var")
         return [name for name, tensor in state.items() if tensor.is_floating_point() and not name.endswith(statistics)]
 
-    def _prepared(self, received: State) -> State:
-        if type(self).prepare.__module__.startswith("fedalign."):
-            start = self.prepare(received)
-        else:
-            # Anyone else's may edit what it is given, which the last round's records still share.
-            start = self.prepare({name: tensor.clone() for name, tensor in received.items()})
-            start = {name: tensor.detach().clone() for name, tensor in start.items()}
-        return start if start is received else self._retied(start)
+    def fixed_entries(self, state: State) -> State:
+        """True for the entries of `state` that no round ever trains, which a reset must leave alone too."""
+        return {}
 
-    def _settled(self, state: State) -> State:
-        """`state` in the model's own types, with the round's frozen entries put back."""
-        current = self.round
-        state = current.typed(state)
-        for name, frozen in current.frozen.items():
-            state[name] = torch.where(frozen, current.start[name], state[name])
-        return self._retied(state)
+    @property
+    def _edits_messages(self) -> bool:
+        return type(self).configure_train is not FedAvg.configure_train
 
-    def _retied(self, state: State) -> State:
-        return state | {alias: state[name] for alias, name in self._tied.items()}
+    def _check_parameters(self, parameters: list[str]) -> None:
+        """Refuse, before any training, a setting that does not fit a model with these `parameters`."""
 
-    def _draw_mask(self, current: Round) -> dict[str, Any]:
-        """Note the round's mask in `current`, and return the entries that tell the clients of it."""
-        if (mask := self.mask(current.number)) is None:
-            return {}
-        is_plain, parameters = type(mask) is Mask, {name: current.start[name] for name in current.parameters}
-        frozen = {} if is_plain and mask.reverses else drawn(mask, parameters)
-        current.mask = mask if is_plain else ListedMask.of(frozen, reverses=mask.reverses)
-        current.frozen = {} if mask.reverses else frozen
-        return messages.mask_entries(current.mask)
+    def _server_state(self, number: int, model: State, config: ConfigRecord, grid: Grid) -> ServerState:
+        """Read anew for each round, since a subclass may change any attribute between two."""
+        clients = self._count_clients(grid)
+        return ServerState(
+            number=number,
+            model=model,
+            parameters=self.parameters_of(model),
+            guessed=self.parameter_names is None,
+            tied=self._tied,
+            config=dict(config.items()),
+            seed=self.seed,
+            clients=clients,
+            cohort_size=self.flower.sample_size(clients, cohort_size(clients, self.fraction), to_train=True),
+            dropout=self.dropout,
+            min_replies=None if self._allows_empty_rounds and self.min_replies == 1 else self.min_replies,
+            sizes=self.client_sizes,
+            training=self._training,
+            own_starts=self._own_starts,
+            prepare=self._prepare_a_copy if self.needs.edits_model else self.prepare,
+            mask=self._mask_of,
+            methods=self.server_halves,
+            aggregator=self.aggregator,
+            kept=self.kept,
+        )
 
-    def _wrapped_evaluator(self) -> FlowerAggregator | None:
-        wrapped = self.aggregator
-        return wrapped if isinstance(wrapped, FlowerAggregator) and wrapped.evaluates else None
+    def _prepare_a_copy(self, model: State) -> State:
+        # The last round's records still share the model's memory, and `prepare` may keep what it returns.
+        prepared = self.prepare({name: tensor.clone() for name, tensor in model.items()})
+        return {name: tensor.detach().clone() for name, tensor in prepared.items()}
 
-    def _sample(self, grid: Grid, fraction: float, purpose: str, server_round: int) -> list[int]:
+    def _mask_of(self, current: Round) -> Mask | None:
+        # From here on, an override finds the new round in `self.round`.
+        self.round = current
+        return self.mask(current.number)
+
+    def _evaluator(self) -> Any:
+        """The aggregator, if it chooses the clients that evaluate, as a wrapped Flower strategy may."""
+        return self.aggregator if getattr(self.aggregator, "evaluates", False) else None
+
+    def _count_clients(self, grid: Grid) -> int:
         if not self.nodes:
             samples = self.fraction < 1 or self.dropout > 0 or 0 < self.fraction_evaluate < 1
             self.nodes = find_nodes(grid, self.min_nodes, self.wait_seconds, roll_call=samples)
         elif self.client_sizes is None:
             self.nodes = follow_nodes(grid, self.nodes, self.flower.min_available_nodes or 1, self.wait_seconds)
-        clients = len(self.nodes if self.client_sizes is None else self.client_sizes)
-        count = self.flower.sample_size(clients, cohort_size(clients, fraction), to_train=purpose == "cohort")
-        return sorted(numpy_rng(self.seed, purpose, server_round).choice(clients, count, replace=False).tolist())
+        return len(self.nodes if self.client_sizes is None else self.client_sizes)
 
-    def _bytes(self, records: Iterable[ArrayRecord]) -> int:
-        kept = set(self.kept.names)
-        return sum(record_bytes(record, kept) for record in records)
-
-    def _drops_out(self, server_round: int, client: int) -> bool:
-        return self.dropout > 0 and numpy_rng(self.seed, "drop-out", server_round, client).random() < self.dropout
-
-    def _message(self, kind: str, client: int, records: dict[str, ArrayRecord], order: dict[str, Any]) -> Message:
-        names = {messages.ARRAYS: self.flower.arrayrecord_key}
-        content = RecordDict({names.get(key, key): record for key, record in records.items()})
-        content[self.flower.configrecord_key] = ConfigRecord({**order, "client": client})
-        if own := self.kept.of(client):
-            content[messages.KEPT_LOCAL] = self._pack(own)
-        # Flower copies the group to the reply, even to an error, so it tells whose reply that is.
-        return Message(content, self.nodes[client % len(self.nodes)], kind, group_id=self._group(client))
+    def _messages(
+        self, kind: str, shared: dict[str, ArrayRecord], tasks: Iterable[tuple[int, dict[str, Any], dict[str, State]]]
+    ) -> Iterator[Message]:
+        """A message for each task, with the `shared` records, and a config and any further records of its own."""
+        last, checked = None, ConfigRecord()
+        for client, entries, state in tasks:
+            # Most clients get the same entries, which Flower then checks once.
+            if entries is not last:
+                last, checked = entries, _config_record(entries)
+            records: dict[str, Any] = shared | {key: self._pack(tensors) for key, tensors in state.items()}
+            records[self.flower.configrecord_key] = messages._filled(checked.copy(), {"client": client})
+            # Flower copies the group to the reply, even to an error, so it tells whose reply that is.
+            node = self.nodes[client % len(self.nodes)]
+            yield Message(messages._filled(RecordDict(), records), node, kind, group_id=self._group(client))
 
     def _group(self, client: int) -> str:
         return f"{self.round.number}/{client}"
@@ -306,30 +288,19 @@ class FedAvg(Strategy):
         arrays = [array.data for record in reply.content.array_records.values() for array in record.values()]
         return -examples if isinstance(examples, int | float) else 0, arrays, repr(metrics)
 
-    def _check_replies(self) -> None:
-        current = self.round
-        causes = [f"client {client} was left out: {reason}" for client, reason in current.rejected.items()]
-        causes += [f"{len(current.dropped)} dropped out"] if current.dropped else []
-        cause = "; ".join(causes[:1] + ([f"and {len(causes) - 1} more"] if causes[1:] else []))
-        if current.accepted >= self.min_replies:
-            if current.rejected:
-                _logger.warning("Round %d: %s", current.number, cause)
-        elif NOT_FINITE in current.rejected.values():
-            raise DivergedError(f"training diverged in round {current.number} ({cause}); try a lower client.lr")
-        else:
-            raise RunError(
-                f"round {current.number} had {current.accepted} good replies, "
-                f"and strategy.min_replies is {self.min_replies}: {cause}"
-            )
-
-    def _confirm_frozen(self) -> None:
-        """With parameters only guessed, a tensor whose masked entries moved is a buffer or a tied weight's alias."""
-        current, mean = self.round, self.round.mean_change()
-        masked = {name: frozen for name, frozen in current.frozen.items() if frozen.any()}
-        current.frozen = {name: frozen for name, frozen in masked.items() if not mean[name][frozen].any()}
-        if masked and not any(mean[name].any() for name in current.frozen) and len(current.frozen) < len(masked):
-            raise RunError("the clients trained frozen weights: call fedalign.clients.apply_mask in the ClientApp")
-
 
 def cohort_size(clients: int, fraction: float) -> int:
+    """The count nearest to that `fraction` of the `clients`, and at least one."""
     return max(1, int(clients * fraction + 0.5))
+
+
+def _config_record(entries: dict[str, Any]) -> ConfigRecord:
+    record = ConfigRecord()
+    for key, value in entries.items():
+        try:
+            record[key] = value
+        except TypeError:
+            raise RunError(
+                f"a message cannot carry config[{key!r}] = {value!r}: use a number, text, bytes or a list"
+            ) from None
+    return record

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fedalign._needs import Needs
 from fedalign.errors import InputError
 from fedalign.masks import Mask, check_layers, drawn
 from fedalign.messages import State
@@ -21,6 +22,8 @@ class FedPFN(FedAvg):
         prune: The pruning control: frozen weights are zero. Needs `mask_every=0`.
         options: As for `FedAvg`.
     """
+
+    needs = Needs()
 
     def __init__(
         self,
@@ -44,21 +47,25 @@ class FedPFN(FedAvg):
         return Mask(derive_seed(self.seed, "mask", draw), self.mask_ratio, self.mask_layers)
 
     def prepare(self, state: State) -> State:
-        check_layers(self.parameters_of(state), self.mask_layers, "strategy.mask_layers")
+        self._check_parameters(self.parameters_of(state))
         if not self.prune:
             return state
         return state | {name: state[name].masked_fill(frozen, 0) for name, frozen in self.fixed_entries(state).items()}
 
     def fixed_entries(self, state: State) -> State:
-        """True for the entries of `state` that no round ever trains, which a reset must leave alone too."""
         mask = None if self.mask_every else self.mask(1)
         if mask is None or mask.reverses:
             return {}
         return drawn(mask, {name: state[name] for name in self.parameters_of(state)})
 
+    def _check_parameters(self, parameters: list[str]) -> None:
+        check_layers(parameters, self.mask_layers, "strategy.mask_layers")
+
 
 class FedPNU(FedPFN):
     """Progressive neuron updating: FedPFN for the first half of the local steps, then the reversed mask."""
+
+    needs = Needs()
 
     def mask(self, server_round: int) -> Mask:
         return replace(super().mask(server_round), reverses=True)

@@ -5,16 +5,12 @@ so a retry, a resume or a round sat out needs nothing more.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord
-
-from fedalign import messages
 from fedalign.errors import RunError
-from fedalign.messages import State, encode, in_model_order, reply_records, slot_record
-from fedalign.methods import LocalMethod, Reply, ServerContext
-from fedalign.methods.assembly import CORRECTION
+from fedalign.messages import CLIENT_STATE, SERVER_STATE, State, in_model_order, reply_records, slot_record
+from fedalign.methods import ClientTask, LocalMethod, Reply, ServerContext
 from fedalign.strategies.memory import Stateful
 from fedalign.strategies.updates import Round, Update
 
@@ -26,29 +22,30 @@ class ServerHalf(Stateful):
 
     Args:
         method: By default one that does nothing.
-        slot: Names the method's records and its part of a checkpoint.
+        slot: Its storage key, which names its records and its part of a checkpoint.
         shares: Each client's share of all examples.
         entries: What to add to every message's ConfigRecord.
     """
 
-    method, slot, _entries = LocalMethod(), CORRECTION, dict[str, Any]()
+    # A released subclass need not call the constructor.
+    method, slot, _entries = LocalMethod(), "correction", dict[str, Any]()
     _attributes: dict[str, Any] | None = None
 
     def __init__(
         self,
         method: LocalMethod | None = None,
-        slot: str = CORRECTION,
+        slot: str = "correction",
         shares: Sequence[float] = (),
         entries: Mapping[str, Any] | None = None,
     ) -> None:
         self.method, self.slot, self._shares, self._entries = method or LocalMethod(), slot, shares, dict(entries or {})
-        self._pack: Callable[[State], ArrayRecord] = encode
-        self._server = ServerContext(0, {}, {}, {})
+        self._round, self._server = Round(0, {}, [], [], []), ServerContext(0, {}, {}, {})
 
-    def begin(self, current: Round, pack: Callable[[State], ArrayRecord]) -> None:
-        """Start a round, whose records `pack` makes."""
-        weights, self._pack = {name: current.start[name] for name in current.parameters}, pack
-        self._server = ServerContext(current.number, weights, current.frozen, self._state(_SERVER, weights))
+    def begin(self, current: Round) -> None:
+        """Start the `current` round."""
+        weights = {name: current.start[name] for name in current.parameters}
+        self.memory[_SERVER] = state = in_model_order(self.memory.get(_SERVER, {}), weights)
+        self._round, self._server = current, ServerContext(current.number, weights, current.frozen, state)
         now, before = dict(vars(self.method)), self._attributes
         if before is not None and (changed := [key for key, value in now.items() if before.get(key) is not value]):
             warnings.warn(
@@ -62,22 +59,34 @@ class ServerHalf(Stateful):
         """The model that the method has the `current` round start from."""
         if not self.method.overrides("prepare"):
             return current.start
-        self.begin(current, self._pack)
+        self.begin(current)
         return self._whole_model("prepare", current.start)
 
     def order(self) -> dict[str, Any]:
+        """The entries that the method adds to every message."""
         return dict(self._entries)
 
-    def shared_records(self) -> dict[str, ArrayRecord]:
+    def configure(self, task: ClientTask) -> None:
+        if self.method.configure(self._server, task) not in (None, task):  # type: ignore[func-returns-value]
+            raise RunError(
+                f"{type(self.method).__name__}.configure returned a value, which would be lost; edit the task"
+            )
+
+    def broadcast(self) -> dict[str, State]:
+        """What the method sends to every client, by record."""
         # A copy: `collect` edits the server's state while later clients' messages still wait.
         shared = {name: tensor.clone() for name, tensor in (self.method.broadcast(self._server) or {}).items()}
-        return {slot_record(self.slot, messages.SERVER_STATE): self._pack(shared)} if shared else {}
+        if self.method._sends_updates and not self.method.needs.whole_state:
+            shared = {name: tensor for name, tensor in shared.items() if name not in self._round._kept_local}
+        return {slot_record(self.slot, SERVER_STATE): shared} if shared else {}
 
-    def client_records(self, client: int) -> dict[str, ArrayRecord]:
+    def state_of(self, client: int) -> dict[str, State]:
+        """What the method has kept for `client`, by record."""
         own = self.memory.get(str(client))
-        return {slot_record(self.slot, messages.CLIENT_STATE): self._pack(own)} if own else {}
+        return {slot_record(self.slot, CLIENT_STATE): own} if own else {}
 
     def add(self, update: Update) -> None:
+        """Commit what the client of `update` keeps, and have the method collect its reply."""
         kept, sent = map(update.extras.get, reply_records(self.slot))
         owner, collects = str(update.client), self.method.overrides("collect")
         if kept is None and not collects:
@@ -88,8 +97,10 @@ class ServerHalf(Stateful):
         device = next(iter(delta.values())).device
         state = {name: tensor.to(device) for name, tensor in in_model_order(stored, delta).items()}
         if collects:
-            share = self._shares[update.client]
-            self.method.collect(self._server, Reply(update.client, update.examples, share, delta, sent or {}, state))
+            self._warn_of_kept_local(sent or {})
+            client, (steps, _, lr) = update.client, self._round._workload(update.client)
+            parts = self._shares[client], delta, sent or {}, state, steps, lr, self._round._all_examples
+            self.method.collect(self._server, Reply(client, update.examples, *parts))
         if state or owner in self.memory:
             self.memory[owner] = state
 
@@ -103,6 +114,10 @@ class ServerHalf(Stateful):
             raise RunError(f"{type(self.method).__name__}.{hook} must return the whole model, as it was given it")
         return {name: made[name].detach().clone() for name in state}
 
-    def _state(self, owner: str, model: State) -> State:
-        self.memory[owner] = in_model_order(self.memory.get(owner, {}), model)
-        return self.memory[owner]
+    def _warn_of_kept_local(self, sent: State) -> None:
+        if not self.method._sends_updates and (hidden := self._round._kept_local.intersection(sent)):
+            warnings.warn(
+                f"{type(self.method).__name__} sends {min(hidden)!r}, the name of a kept-local weight, so the server "
+                "gets zeros for it; send it under another name",
+                stacklevel=1,
+            )

@@ -1,28 +1,26 @@
-"""A round's replies: each is checked, added to the weighted mean and dropped."""
+"""A client's accepted update, and the record of a round with its running sums."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import Message
 from torch import Tensor
 
 from fedalign import messages
-from fedalign._foreach import apply_all, map_all
+from fedalign._foreach import apply_all, copy_all, map_all
+from fedalign._uploads import BadReplyError as BadReplyError
+from fedalign._uploads import decode_upload
+from fedalign._uploads import reply_metrics as reply_metrics
+from fedalign.config.training import ClientSettings
 from fedalign.masks import Mask
-from fedalign.messages import State, decode
+from fedalign.messages import State
+from fedalign.training._workload import Workload, workload
 
 NOT_FINITE = "its update is not finite"
-# The most replies, and bytes of their deltas, that a GPU checks together.
-_GROUP, _GROUP_BYTES = 256, 1 << 28
-
-
-class BadReplyError(Exception):
-    """The reply is left out of the round, for the reason given."""
 
 
 @dataclass(frozen=True)
@@ -71,78 +69,30 @@ class Round:
     """The global model, where a method's `prepare` has made `start` another."""
     keys: tuple[str, str] = messages.ARRAYS, messages.EXAMPLES
     """The names in a reply of its model's record, and of its weight in the mean."""
+    _sent: dict[int, dict[str, Any]] = field(default_factory=dict, init=False)
+    """The entries of each client's message."""
+    _broadcast: dict[str, State] = field(default_factory=dict, init=False)
+    """What the methods send to every client, by record."""
+    _listeners: list[Callable[[Update], None]] = field(default_factory=list, init=False)
+    """Each is called with every accepted update."""
+    _all_examples: Callable[[], float] | None = field(default=None, init=False)
+    """Gives what `examples` will be once every reply is in."""
+    _sizes: Sequence[int] | None = field(default=None, init=False)
+    _training: ClientSettings | None = field(default=None, init=False)
+    _kept_local: frozenset[str] = field(default=frozenset(), init=False)
 
     def read(self, client: int, reply: Message) -> Update:
-        [update] = self._measured([self._unpacked(client, reply)])
+        """The update in a client's `reply`. Raises `BadReplyError` if it must be left out."""
+        # Imported late, since it imports this module.
+        from fedalign.strategies._accepting import Checker
+
+        update = Checker(self).check({client: decode_upload(reply, self.keys)})[client]
         if isinstance(update, BadReplyError):
             raise update
         return update
 
-    def _read_all(self, replies: Iterator[tuple[int, Message | None]]) -> Iterator[tuple[Message, Update]]:
-        """The good `replies` with their updates; the others go to `rejected`. A GPU is read once for many of them."""
-        size = sum(tensor.nbytes for tensor in self.start.values())
-        on_cpu = all(tensor.device.type == "cpu" for tensor in self.start.values())
-        while group := list(islice(replies, 1 if on_cpu else max(1, min(_GROUP, _GROUP_BYTES // size)))):
-            read: dict[int, Update | BadReplyError] = {}
-            for client, reply in group:
-                try:
-                    read[client] = self._unpacked(client, reply)
-                except BadReplyError as error:
-                    read[client] = error
-            unpacked = {client: update for client, update in read.items() if isinstance(update, Update)}
-            read.update(zip(unpacked, self._measured(list(unpacked.values())), strict=True))
-            for client, reply in group:
-                if isinstance(update := read.pop(client), Update) and reply is not None:
-                    yield reply, update
-                else:
-                    self.rejected[client] = str(update)
-
-    def _unpacked(self, client: int, reply: Message | None) -> Update:
-        """The update in `reply`, with its norm not yet known."""
-        if reply is None:
-            raise BadReplyError("it did not reply in time")
-        if reply.has_error():
-            raise BadReplyError(f"it failed: {reply.error.reason}")
-        metrics = reply_metrics(reply.content)
-        model_key, weight_key = self.keys
-        examples = metrics.pop(weight_key, None)
-        if not isinstance(examples, int | float) or not 0 < examples < math.inf:
-            raise BadReplyError(f"its MetricRecord needs a positive {weight_key!r}")
-        try:
-            extras = {key: decode(record) for key, record in messages.array_records(reply.content).items()}
-        except (TypeError, ValueError, EOFError) as error:
-            raise BadReplyError(f"its arrays cannot be read: {error}") from None
-        state = extras.pop(model_key if model_key in extras else next(iter(extras), ""), {})
-        _check_shapes(state, self.start)
-        state, extras = self._here(state), {key: self._here(extra) for key, extra in extras.items()}
-        starts, ends = ([_widen(model[name]) for name in self.start] for model in (self.start, state))
-        delta = dict(zip(self.start, map_all(torch._foreach_sub, ends, starts), strict=True))
-        return Update(client, examples, state, delta, math.nan, metrics, extras)
-
-    def _measured(self, updates: Sequence[Update]) -> list[Update | BadReplyError]:
-        """Each of `updates` with its norm, or the reason why it is refused."""
-        squares = iter(_square_norms([delta for update in updates for delta in update.change.values()]))
-        # A user's method may well keep −inf, as the logarithm of a zero count.
-        extras = [
-            [one for key, extra in update.extras.items() if not key.startswith("local.") for one in extra.values()]
-            for update in updates
-        ]
-        all_sound = all_finite([tensor for tensors in extras for tensor in tensors])
-        measured: list[Update | BadReplyError] = []
-        for update, tensors in zip(updates, extras, strict=True):
-            own = {name: next(squares) for name in update.change}
-            infinite = [name for name, square in own.items() if not math.isfinite(square)]
-            # A constant buffer may hold −inf, as an attention mask does.
-            moved = (name in self.parameters or not update.state[name].equal(self.start[name]) for name in infinite)
-            if any(moved) or not (all_sound or all_finite(tensors)):
-                measured.append(BadReplyError(NOT_FINITE))
-                continue
-            for name in infinite:
-                update.change[name].zero_()
-            measured.append(replace(update, square_norm=sum(own[name] for name in self.parameters)))
-        return measured
-
     def add(self, update: Update) -> None:
+        """Add `update` to the running sums."""
         # Summing deltas, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
         if not self._change_sum:
             self._change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
@@ -160,13 +110,16 @@ class Round:
         return {name: total / self.examples for name, total in self._change_sum.items()}
 
     def mean_state(self) -> State:
+        """The accepted clients' models, weighted by their examples."""
         return self.moved_by(self.mean_change())
 
     def mean_metrics(self) -> dict[str, float]:
         return {key: total / self.examples for key, total in self._metric_sums.items()}
 
     def moved_by(self, change: State) -> State:
-        return self.typed({name: _widen(start) + change[name] for name, start in self.start.items()})
+        """The round's first model plus `change`."""
+        starts = _widened(list(self.start.values()))
+        return self.typed({name: start + change[name] for name, start in zip(self.start, starts, strict=True)})
 
     def typed(self, state: State) -> State:
         """`state` in the model's own types: integer buffers are rounded."""
@@ -176,6 +129,7 @@ class Round:
         }
 
     def update_norm(self, state: State) -> float:
+        """How far the parameters of `state` are from the global model's before this round."""
         before = self.previous or self.start
         return math.sqrt(sum(_square_norms([state[name] - before[name] for name in self.parameters])))
 
@@ -186,34 +140,22 @@ class Round:
         offset = sum(_square_norms([state[name] - self.start[name] - mean[name] for name in self.parameters]))
         return math.sqrt(max(spread, 0.0) + offset)
 
-    def _here(self, state: State) -> State:
-        device = next(iter(self.start.values())).device
-        return {name: tensor if tensor.device == device else tensor.to(device) for name, tensor in state.items()}
+    def _workload(self, client: int) -> Workload:
+        """The steps and learning rate that `client` was told to use; zeros in a ServerApp of the user's."""
+        if self._sizes is None or self._training is None:
+            return Workload(0, 0, 0.0)
+        return workload(self._training, self._sizes[client], self._sent[client])
 
 
-def all_finite(tensors: Sequence[Tensor]) -> bool:
-    """Whether every entry of `tensors` is finite, with one wait for their device."""
-    return not tensors or bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
-
-
-def reply_metrics(content: RecordDict) -> dict[str, Any]:
-    records = (record for record in content.values() if isinstance(record, MetricRecord))
-    return {key: value for record in records for key, value in record.items()}
-
-
-def _check_shapes(state: State, expected: State) -> None:
-    if odd := state.keys() ^ expected.keys():
-        raise BadReplyError(f"its tensors differ from the model's, as in {min(odd)!r}")
-    for name, tensor in state.items():
-        if tensor.shape != expected[name].shape:
-            raise BadReplyError(f"its {name} has shape {tuple(tensor.shape)}, not {tuple(expected[name].shape)}")
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float32 else tensor.double()
+def _widened(tensors: list[Tensor]) -> list[Tensor]:
+    """`tensors`, with those that are not float32, such as BatchNorm's counters, in float64."""
+    wide = [one if one.dtype == torch.float32 else torch.empty_like(one, dtype=torch.float64) for one in tensors]
+    if others := [index for index, one in enumerate(tensors) if one is not wide[index]]:
+        apply_all(lambda old, new: copy_all(new, old), *([both[index] for index in others] for both in (tensors, wide)))
+    return wide
 
 
 def _square_norms(tensors: list[Tensor]) -> list[float]:
     if tensors and tensors[0].device.type != "cpu":
         return [norm * norm for norm in torch.stack(map_all(torch._foreach_norm, tensors)).tolist()]
-    return [torch.dot(tensor.reshape(-1), tensor.reshape(-1)).item() for tensor in tensors]
+    return [flat.dot(flat).item() for flat in map(torch.ravel, tensors)]

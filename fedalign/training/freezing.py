@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fedalign._foreach import apply_all, copy_all
 from fedalign.masks import Mask
 
 _SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,6 +36,7 @@ class Freezer:
         self._held, self._frozen, self.unfrozen = (
             {name: torch.empty_like(bits) for name, bits in self._bits.items()} for _ in range(3)
         )
+        self._on_cpu = all(bits.device.type == "cpu" for bits in self._bits.values())
         self.load(mask, frozen)
 
     def load(self, mask: Mask, frozen: Mapping[str, Tensor]) -> None:
@@ -50,8 +52,14 @@ class Freezer:
     def hold(self, *, reverse: bool = False) -> None:
         """Freeze the mask's entries, or with `reverse` all the others, at their present values."""
         frozen, self.free = (self.unfrozen, self._frozen) if reverse else (self._frozen, self.unfrozen)
-        for name, ones in frozen.items():
-            torch.mul(self._current_bits(name), ones, out=self._held[name])
+        held, bits, ones = list(self._held.values()), list(map(self._current_bits, frozen)), list(frozen.values())
+        if self._on_cpu:
+            for target, pattern, kept in zip(held, bits, ones, strict=True):
+                torch.mul(pattern, kept, out=target)
+        else:
+            # Two passes over the memory, but two launches and not one for each weight.
+            copy_all(held, bits)
+            apply_all(torch._foreach_mul_, held, ones)
 
     def restore(self) -> None:
         for name, free in self.free.items():

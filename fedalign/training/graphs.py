@@ -59,10 +59,16 @@ class Graphs:
             self._forms[variant] = form
             self.clear()
 
-    def run(self, variant: Hashable, function: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
-        """`function(*inputs)`. All of its Python-side choices must follow from `variant` and the inputs' shapes."""
+    def run(
+        self, variant: Hashable, function: Callable[..., list[Tensor]], *inputs: Tensor, draws: bool = True
+    ) -> list[Tensor]:
+        """`function(*inputs)`. All of its Python-side choices must follow from `variant` and the inputs' shapes.
+
+        Pass `draws=False` if it is sure to use no global generator.
+        """
         if not self._stream.can_capture:
-            self._stream.take_generators()
+            if draws:
+                self._stream.take_generators()
             return function(*inputs)
         shapes, graphs = tuple(tensor.shape for tensor in inputs), self._graphs[variant]
         if self.enabled and shapes in graphs:
@@ -120,6 +126,18 @@ class Graphs:
             for name, value in vars(module).items()
             if isinstance(value, int | float)
         }
+
+
+class _Reference:
+    """The results of two eager runs of `trial`, to hold captured steps to. `exact` is as for `disagreement`."""
+
+    def __init__(self, trial: Callable[[], list[Tensor]], *, exact: bool) -> None:
+        self._eager, self._again, self._exact = trial(), trial(), exact
+        self.repeats = _repeats(self._eager, self._again)
+
+    def require(self, found: list[Tensor], fault: str = "a captured step's result differs from an eager one's") -> None:
+        if disagreement(found, self._eager, self._again, self._exact):
+            raise CaptureError(fault)
 
 
 def disagreement(captured: Sequence[Tensor], eager: Sequence[Tensor], again: Sequence[Tensor], exact: bool) -> bool:

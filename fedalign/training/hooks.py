@@ -1,12 +1,17 @@
 """`LocalMethod`, and what its hooks are given outside a step."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedalign._needs import Needs, Part
+from fedalign.config.training import ClientSettings
+from fedalign.training._workload import workload
 from fedalign.training.step import Step
 
 State = dict[str, Tensor]
@@ -22,7 +27,7 @@ class ClientContext:
     steps: int
     lr: float
     config: Mapping[str, Any]
-    """The entries that the strategy sent."""
+    """The entries that the strategy and the `configure` hooks sent."""
     model: nn.Module
     weights: State
     """The model's live trainable parameters, by name."""
@@ -73,6 +78,52 @@ class ServerContext:
     """The method's tensors on the server, to edit or add to. They are checkpointed."""
 
 
+class ClientTask:
+    """What one sampled client is about to be told, as `configure` sees it. Assign to `steps` or `lr`, or edit `config`.
+
+    Attributes:
+        client, examples: The client's number and its training examples, to read.
+        config: The entries of its message: numbers, text, bytes, or lists of one of those. It gets them as
+            `client.config`, and obeys "steps", "epochs", "batch-size", "lr" and "proximal-mu".
+    """
+
+    # A misspelt attribute must raise.
+    __slots__ = ("_client", "_examples", "_settings", "config")
+
+    def __init__(self, client: int, examples: int, config: dict[str, Any], settings: ClientSettings) -> None:
+        self._client, self._examples, self.config, self._settings = client, examples, config, settings
+
+    @property
+    def client(self) -> int:
+        return self._client
+
+    @property
+    def examples(self) -> int:
+        return self._examples
+
+    @property
+    def steps(self) -> int:
+        """The optimiser steps that it takes. By default, those of `client.epochs` or `client.steps`."""
+        return workload(self._settings, self._examples, self._plain_config()).steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self.config["steps"] = steps
+
+    @property
+    def lr(self) -> float:
+        """Its learning rate. By default, the schedule's."""
+        return self.config["lr"]
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.config["lr"] = lr
+
+    def _plain_config(self) -> dict[str, Any]:
+        """`config`, with NumPy's and PyTorch's values as Python's, which a message can carry."""
+        return {key: one.tolist() if hasattr(one, "tolist") else one for key, one in self.config.items()}
+
+
 @dataclass(frozen=True)
 class Reply:
     """An accepted reply, as `collect` sees it."""
@@ -80,16 +131,26 @@ class Reply:
     client: int
     examples: float
     share: float
-    """The client's share of all clients' examples, sampled or not."""
+    """The client's share of all clients' examples, sampled or not. For a mean over one round, use `weight`."""
     delta: State
     """The client's trainable parameters less the round's. Read it only."""
     sent: State
     """What the client's `end` sent. Read it only."""
     state: State
     """What is kept for this client, to edit or add to. It is checkpointed."""
+    steps: int = 0
+    """The optimiser steps that the client took."""
+    lr: float = 0.0
+    """Its learning rate."""
+    _round_examples: Callable[[], float] | None = field(default=None, repr=False)
+
+    @property
+    def weight(self) -> float:
+        """The client's weight in this round's mean: its share of the accepted replies' examples. These sum to one."""
+        return self.examples / self._round_examples() if self._round_examples else 1.0
 
 
-class LocalMethod:
+class LocalMethod(Part):
     """A change to how clients train: a few hooks around the step, and an optional half on the server.
 
     Override the hooks that you need. Each client gets its own shallow copy of the instance, so an attribute that a hook
@@ -108,6 +169,11 @@ class LocalMethod:
     no branch on a value, and take all that differs by client or round from `step`."""
     needs_initial_weights = False
     """Set it to be sent `client.initial_weights`."""
+    needs = Needs()
+    """A subclass that does not set it gets `whole_state`, `edits_model` and `features`."""
+    _undeclared = Needs(whole_state=True, edits_model=True, features=True)
+    # What it sends or broadcasts under a weight's name corrects that weight, so a kept-local one has no use for it.
+    _sends_updates = False
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,
@@ -116,6 +182,10 @@ class LocalMethod:
     def begin(self, client: ClientContext) -> Mapping[str, Any] | None:
         """Once a client and round. Returns tensors, or dicts of them, which are copied into `step.context`."""
         return None
+
+    def batch(self, step: Step, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Before the forward pass. Returns the inputs and labels to train on. Labels may become class probabilities."""
+        return inputs, labels
 
     def logits(self, step: Step, logits: Tensor) -> Tensor:
         """The logits that the loss is taken on."""
@@ -139,8 +209,11 @@ class LocalMethod:
         """On the server, as a round starts. Returns the model that the clients start from, given the global one."""
         return weights
 
+    def configure(self, server: ServerContext, task: ClientTask) -> None:
+        """On the server, after `prepare`, for each sampled client. Edit `task.steps`, `task.lr` or `task.config`."""
+
     def broadcast(self, server: ServerContext) -> State | None:
-        """On the server, after `prepare`. Returns the tensors that every client gets as `client.received`."""
+        """On the server, after `configure`. Returns the tensors that every client gets as `client.received`."""
         return None
 
     def collect(self, server: ServerContext, reply: Reply) -> None:
@@ -152,4 +225,18 @@ class LocalMethod:
 
     def overrides(self, hook: str) -> bool:
         """Whether this method has its own version of the hook so named."""
-        return getattr(getattr(self, hook), "__func__", None) is not getattr(LocalMethod, hook)
+        found = getattr(self, hook)
+        is_own = callable(found) and getattr(found, "__func__", None) is not getattr(LocalMethod, hook)
+        return is_own and hook not in _helpers(type(self))  # type: ignore[arg-type]
+
+
+@cache
+def _helpers(kind: Any) -> set[str]:
+    """The functions of `kind` that share a name with the newer hooks, but take other arguments and are called by it."""
+    functions, helpers = dict(inspect.getmembers(kind, inspect.isfunction)), set()
+    for name in functions.keys() & {"batch", "configure"}:
+        try:
+            inspect.signature(functions[name]).bind(*inspect.signature(getattr(LocalMethod, name)).parameters)
+        except TypeError:
+            helpers |= {name for other in functions.values() if name in other.__code__.co_names}
+    return helpers

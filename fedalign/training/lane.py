@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedalign._foreach import copy_all
+from fedalign._foreach import contiguous_copies, copy_all
 from fedalign.masks import Mask
 from fedalign.neurons import ActivationCounter
 from fedalign.seeding import derive_seed
@@ -74,6 +74,9 @@ class Lane:
         self.step, self.stream, self._example_inputs = step, stream, example_inputs
         self.graphs = Graphs(stream, step.model, [step.generator])
         self._state = step.model.state_dict()
+        self._places = _places(step.model)
+        self._addresses: list[int] = []
+        self._lr: float | None = None
         # These do not travel, so what a client left in them must not reach the next.
         self._unsaved = {name: one.clone() for name, one in step.model.named_buffers() if name not in self._state}
         self._counter: ActivationCounter | None = None
@@ -92,10 +95,11 @@ class Lane:
             if step.has_own_methods:
                 self.graphs.follow_model(variant)
             for inputs, labels in islice(batches, steps):
-                step.note(tally, self.graphs.run(variant, step.take, inputs, labels), labels)
+                step.note(tally, self.graphs.run(variant, step.take, inputs, labels, draws=step._draws), labels)
                 yield
             for method, client in methods:
-                self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
+                if method.overrides("end_phase"):
+                    self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
         state = self._travelling(task)
@@ -107,20 +111,27 @@ class Lane:
 
     def _travelling(self, task: Task) -> State:
         """The model's live tensors, but for a backbone that `task` leaves out."""
-        return {name: tensor for name, tensor in self.step.model.state_dict().items() if name in task.weights}
+        if self._places is None or any(sent.method.needs.edits_model for sent in task.methods):
+            return {name: tensor for name, tensor in self.step.model.state_dict().items() if name in task.weights}
+        return {name: table[key] for name, table, key in self._places if name in task.weights}
 
     def _load(self, task: Task) -> None:
         step = self.step
         self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
         if not self.graphs.enabled or len(self._state) != len(task.weights):
             self._state = self._travelling(task)
+        if self.graphs.enabled:
+            self._addresses = [tensor.data_ptr() for tensor in self._state.values()]
         copy_all(list(self._state.values()), [task.weights[name] for name in self._state])
         for name, first in self._unsaved.items():
             if (buffer := step.model.get_buffer(name)).shape == first.shape:
                 buffer.copy_(first)
-        if not step.model.training or task.methods:
+        if not step.model.training or step.has_own_methods:
             step.model.train()
-        step.lr.fill_(task.lr)
+        # A method may have changed the last client's rate in place.
+        if task.lr != self._lr or task.methods:
+            step.lr.fill_(task.lr)
+        self._lr = None if task.methods else task.lr
         if task.count_activations and self._counter is None:
             self._counter = ActivationCounter(step.model, self._example_inputs)
         step.counter = self._counter if task.count_activations else None
@@ -133,7 +144,10 @@ class Lane:
     def _begin(self, task: Task) -> list[tuple[LocalMethod, ClientContext]]:
         step, methods = self.step, []
         if task.methods:
-            step.global_weights = self._own(step.global_weights, self._state)
+            if step.global_weights.keys() == self._state.keys():
+                copy_all([step.global_weights[name] for name in self._state], list(self._state.values()))
+            else:
+                step.global_weights = self._own({}, self._state)
             step.index.zero_()
             step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
             for weight in step.weights.values():
@@ -197,7 +211,8 @@ class Lane:
 
     def _check_unmoved(self, state: State, methods: list[tuple[LocalMethod, ClientContext]]) -> None:
         """A graph replays addresses, so whatever was rebound instead of edited would stay at its first value."""
-        rebound = [name for name, tensor in state.items() if tensor.data_ptr() != self._state[name].data_ptr()]
+        addresses = zip(state.items(), self._addresses, strict=True)
+        rebound = [name for (name, tensor), address in addresses if tensor.data_ptr() != address]
         for (method, client), original, owned in zip(methods, self._methods, self._contexts, strict=True):
             now, before, name = _leaves(client.context), vars(original), type(method).__name__
             rebound += [f"{name}'s context {key}" for key, one in _leaves(owned).items() if now.get(key) is not one]
@@ -217,7 +232,22 @@ def _as_outputs(method: LocalMethod, result: Any) -> Outputs:
 
 
 def _snapshot(state: State) -> State:
-    return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    return dict(zip(state, contiguous_copies(list(state.values())), strict=True))
+
+
+def _places(model: nn.Module) -> list[tuple[str, Mapping[str, Any], str]] | None:
+    """Each name in `model.state_dict()`, with the table and key that hold it. Reading those is many times faster.
+
+    None if the model makes up any entry itself.
+    """
+    places: dict[str, tuple[Mapping[str, Any], str]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for table in (module._parameters, module._buffers):
+            places |= {f"{prefix}.{key}".lstrip("."): (table, key) for key in table}
+    state = model.state_dict(keep_vars=True)
+    if any(name not in places or places[name][0][places[name][1]] is not one for name, one in state.items()):
+        return None
+    return [(name, *places[name]) for name in state]
 
 
 def _map(function: Callable[[Any], Tensor], tree: Mapping[str, Any]) -> dict[str, Any]:

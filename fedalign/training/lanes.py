@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedalign._kernels import without_benchmarking, without_cudnn_rnn
 from fedalign.training import streams
-from fedalign.training.graphs import EAGER_RUNS, CaptureError, _repeats, disagreement
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, _Reference
 from fedalign.training.lane import Lane, Task, Trained
 from fedalign.training.step import Step
 
@@ -119,11 +119,10 @@ class Lanes:
         if eager_only := [type(sent.method).__name__ for sent in second.methods if not sent.method.capturable]:
             raise CaptureError(f"{eager_only[0]} does not set capturable = True")
         first = replace(first, seed=first.seed + 1, lr=first.lr / 2)
-        eager, again = _trial([lane], [second], captured=False), _trial([lane], [second], captured=False)
-        self.repeats &= _repeats(eager, again)
+        eager = _Reference(lambda: _trial([lane], [second], captured=False), exact=self._deterministic)
+        self.repeats &= eager.repeats
         _trial([lane], [first], captured=True)
-        if disagreement(_trial([lane], [second], captured=True), eager, again, self._deterministic):
-            raise CaptureError("a captured step's result differs from an eager one's")
+        eager.require(_trial([lane], [second], captured=True))
 
         now, free = self._stream.memory()
         fitting = len(self._lanes) + _MEMORY_SHARE * free // (max(0, now - held) + _BATCHES_BYTES)
@@ -131,9 +130,12 @@ class Lanes:
         if side_by_side and len(pair := self._first_lanes(min(2, self._most()))) == 2:
             # The new lane captures in the first trial, so in the second both only replay, and overlap the most.
             for order in (pair, pair[::-1]):
-                if disagreement(_trial(order, [first, second], captured=True), eager, again, self._deterministic):
+                beside = _trial(order, [first, second], captured=True)
+                try:
+                    eager.require(beside, "a client's result beside another differs from its result alone")
+                except CaptureError:
                     self._count = 1
-                    raise CaptureError("a client's result beside another differs from its result alone")
+                    raise
 
 
 def _trial(lanes: Sequence[Lane], tasks: Sequence[Task], *, captured: bool) -> list[Tensor]:

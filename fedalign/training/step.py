@@ -10,24 +10,27 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedalign.config.training import ClientSettings
+from fedalign.errors import RunError
 from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
+from fedalign.training._features import FeatureTap
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import objective_of
 from fedalign.training.optimizers import LocalOptimizer
 from fedalign.training.tally import Tally
 
-STEP_HOOKS = ("logits", "loss", "gradients")
+STEP_HOOKS = ("batch", "logits", "loss", "gradients")
 
 
 class Step:
     """One model's training step, and what a local method's hooks see of it.
 
     Attributes:
-        inputs, labels: The batch.
+        inputs, labels: The batch, as the `batch` hooks have left it.
         logits: The model's own logits for it, before any method changes them.
+        features: The classifier's input in that forward pass.
         model, weights: The module, and its live trainable parameters by name.
         gradients: The gradient of each weight that has one, by name. Edit one in place, or assign another.
         global_weights: The model's state as the client received it. Read it only.
@@ -57,6 +60,7 @@ class Step:
         self.freezer: Freezer | None = None
         self.counter: ActivationCounter | None = None
         self._clip, self._bfloat16, self._dense = settings.clip, bfloat16, dense
+        self._tap = FeatureTap(model)
         self.attach([])
 
     @cached_property
@@ -77,8 +81,21 @@ class Step:
     def free(self) -> dict[str, Tensor]:
         return self.freezer.free if self.freezer else {}
 
+    @property
+    def features(self) -> Tensor:
+        if not self._taps:
+            raise RunError("a method that declares its needs and reads step.features must set Needs(features=True)")
+        if not self._has_run:
+            raise RunError("step.features comes from the forward pass, which follows the `batch` hooks")
+        return self._tap.features(self.logits)
+
     def forward(
-        self, inputs: Tensor | None = None, *, weights: dict[str, Tensor] | None = None, training: bool = True
+        self,
+        inputs: Tensor | None = None,
+        *,
+        weights: dict[str, Tensor] | None = None,
+        training: bool = True,
+        features: bool = False,
     ) -> Tensor:
         """The logits of a further forward pass, which moves no BatchNorm statistics and counts no activations.
 
@@ -86,8 +103,12 @@ class Step:
             inputs: By default the batch's.
             weights: Tensors to use in place of the model's own, such as `step.global_weights`.
             training: False gives evaluation mode, with no dropout and with running statistics.
+            features: Return the classifier's input instead.
         """
-        return self.objective.logits(self._output(self.inputs if inputs is None else inputs, weights, training))
+        tap = FeatureTap(self.model) if features else None
+        with tap.catching() if tap else nullcontext():
+            logits = self.objective.logits(self._output(self.inputs if inputs is None else inputs, weights, training))
+        return tap.features(logits) if tap else logits
 
     def _output(self, inputs: Tensor, weights: dict[str, Tensor] | None = None, training: bool = True) -> Any:
         state = dict(weights or {})
@@ -106,12 +127,16 @@ class Step:
         """
         weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         own_logits, own_gradients, running = self.logits, [weight.grad for weight in weights.values()], self._running
+        own_features = self._tap.caught
         with torch.enable_grad():
-            loss = self._loss(self._output(self.inputs))
+            with self._catching():
+                output = self._output(self.inputs)
+            loss = self._loss(output)
             found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
         self.gradients = {name: one for name, one in zip(weights, found, strict=True) if one is not None}
         self._edit_gradients(running)
         edited, self.logits, self._running = dict(self.gradients), own_logits, running
+        self._tap.caught = own_features
         for weight, gradient in zip(weights.values(), own_gradients, strict=True):
             weight.grad = gradient
         return edited
@@ -123,9 +148,12 @@ class Step:
             for hook in STEP_HOOKS
         }
         self._has_hooks = any(self._hooks.values())
-        # Anyone else's method may have changed the model in `begin`, or may read the logits' graph.
-        self.has_own_methods = not all(type(method).__module__.startswith("fedalign.") for method, _ in methods)
-        self._written_out = None if self.has_own_methods or self._hooks["logits"] + self._hooks["loss"] else self._dense
+        self._taps, self._has_run = self._has_hooks and any(method.needs.features for method, _ in methods), False
+        self.has_own_methods = any(method.needs.edits_model for method, _ in methods)
+        """Whether a method may change the module, so that nothing about it can be taken for granted."""
+        needs_autograd = self.has_own_methods or self._taps or any(self._hooks[hook] for hook in STEP_HOOKS[:-1])
+        self._written_out = None if needs_autograd else self._dense
+        self._draws = self._written_out is None or self._has_hooks or not self.optimizer.is_built_in
 
     def phases(self, steps: int) -> Iterator[int]:
         """Divide `steps` where the mask reverses. Each part starts with a fresh optimiser and its entries held."""
@@ -138,13 +166,20 @@ class Step:
 
     def note(self, tally: Tally, outputs: Sequence[Tensor], labels: Tensor) -> None:
         """Add the `outputs` of `take` to `tally` and to the counter. This part of a step is never captured."""
-        tally.add(outputs[0], labels)
+        logits, *activations = outputs
+        if self._hooks["batch"]:
+            labels = activations.pop()
+        tally.add(logits, labels)
         if self.counter:
-            self.counter.add(outputs[1:], len(labels))
+            self.counter.add(activations, len(labels))
 
     def take(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        """Train on one batch, under `torch.no_grad()`. Returns the logits, and what the counter saw if there is one."""
+        """Train on one batch, under `torch.no_grad()`.
+
+        Returns the logits, what any counter saw, and the labels if a hook may have changed them.
+        """
         self.inputs, self.labels = inputs, labels
+        edited = self._edit_batch() if self._hooks["batch"] else []
         activations = self._backpropagate()
         if self._has_hooks:
             self._edit_gradients()
@@ -158,7 +193,20 @@ class Step:
             self.freezer.restore()
         for weight in self.weights.values():
             weight.grad = None
-        return [self.logits, *activations]
+        return [self.logits, *activations, *edited]
+
+    def _edit_batch(self) -> list[Tensor]:
+        """Run the `batch` hooks. Returns the labels to log by: of class probabilities, the likeliest class."""
+        has_classes, self._has_run = not self.labels.is_floating_point(), False
+        for hook, context in self._hooks["batch"]:
+            match self._call(hook, context, self.inputs, self.labels):
+                case (Tensor() as inputs, Tensor() as labels) if len(inputs) == len(labels):
+                    self.inputs, self.labels = inputs, labels
+                case _:
+                    raise TypeError(f"{hook.__qualname__} must return the inputs and as many labels, as two tensors")
+        # A hook that looks for adversarial inputs may have run a backward pass.
+        self._gradients.clear()
+        return [self.labels.argmax(-1) if has_classes and self.labels.is_floating_point() else self.labels]
 
     def _backpropagate(self) -> list[Tensor]:
         counter = self.counter
@@ -166,11 +214,18 @@ class Step:
             self.logits, rectified = self._written_out(self.inputs, self.labels)
             return counter.observe_rectified(rectified) if counter else []
         with torch.enable_grad():
-            with self._precision(), _lone_example(self.model) if len(self.labels) == 1 else nullcontext():
+            alone = _lone_example(self.model) if len(self.labels) == 1 else nullcontext()
+            with self._precision(), alone, self._catching():
                 output, activations = counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
             self._loss(output).backward()
         self.logits = self.logits.detach()
+        if self._tap.caught is not None:
+            self._tap.caught = self._tap.caught.detach()
         return activations
+
+    def _catching(self) -> AbstractContextManager[None]:
+        self._has_run = True
+        return self._tap.catching() if self._taps else nullcontext()
 
     def _loss(self, output: Any) -> Tensor:
         self.logits = logits = self.objective.logits(output)

@@ -25,7 +25,7 @@ class Stream:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._globals = device, GlobalGenerators(device)
-        self._seed, self._saved = 0, None
+        self._seed, self._saved, self._is_due = 0, None, True
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -42,22 +42,21 @@ class Stream:
 
     def seed(self, seed: int) -> None:
         """Start this lane's random draws afresh."""
-        self._seed, self._saved = seed, None
-        if Stream._holder is self:
-            self._globals.seed(seed)
+        # Seeding three generators takes as long as a small step, and a captured step never uses them.
+        self._seed, self._saved, self._is_due = seed, None, True
 
     def take_generators(self) -> None:
         """Make the global generators this lane's, for dropout and other code that takes none."""
-        if (holder := Stream._holder) is not self:
-            if holder is None:
-                Stream._callers = self._globals.states()
-            else:
-                holder._saved = holder._globals.states()
-            if self._saved is None:
-                self._globals.seed(self._seed)
-            else:
-                self._globals.restore(self._saved)
-            Stream._holder = self
+        holder = Stream._holder
+        if holder is None:
+            Stream._callers = self._globals.states()
+        elif holder is not self and not holder._is_due:
+            holder._saved = holder._globals.states()
+        if self._is_due or (holder is not self and self._saved is None):
+            self._globals.seed(self._seed)
+        elif holder is not self:
+            self._globals.restore(self._saved)
+        Stream._holder, self._is_due = self, False
 
     def host_draws(self) -> object:
         """Changes with every draw that a graph would not repeat."""

@@ -1,14 +1,18 @@
 """A client's training loss and online accuracy."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedalign.data.batching import send
 from fedalign.training.objectives import Objective, count_targets
 
 _BATCHES_AT_ONCE = 64
+# Up to this many of a client's logits wait for the other clients', to be checked against their labels in one call.
+_FEW_LOGITS = 1 << 16
 
 
 class Tally:
@@ -17,7 +21,9 @@ class Tally:
     def __init__(self, objective: Objective | None = None) -> None:
         self._objective = objective or Objective()
         self._waiting: list[tuple[Tensor, Tensor]] = []
-        self._sums: list[Tensor] = []
+        self._unchecked: tuple[Tensor, Tensor] | None = None
+        self._losses: list[Tensor] = []
+        self._correct: list[Tensor] = []
         self._examples: Tensor | int = 0
 
     def add(self, scores: Tensor, labels: Tensor) -> None:
@@ -29,12 +35,17 @@ class Tally:
 
     def reduce(self) -> None:
         """Sum the batches so far, without reading anything back."""
-        if self._waiting:
-            logits, labels = (torch.cat(parts) for parts in zip(*self._waiting, strict=True))
-            loss = self._objective.loss(logits, labels, "sum").detach()
-            self._sums.append(torch.stack([loss, self._objective.correct(logits, labels).sum(dtype=loss.dtype)]))
-            self._examples = self._examples + count_targets(labels)
-            self._waiting.clear()
+        if not self._waiting:
+            return
+        objective, (logits, labels) = self._objective, _joined(self._waiting)
+        self._waiting.clear()
+        self._losses.append(objective.loss(logits, labels, "sum").detach())
+        self._examples = self._examples + count_targets(labels)
+        by_row = labels.ndim == 1 and type(objective).correct is Objective.correct
+        if by_row and self._unchecked is None and logits.numel() <= _FEW_LOGITS:
+            self._unchecked = logits, labels
+        else:
+            self._correct.append(objective.correct(logits, labels).sum())
 
     def means(self) -> tuple[float, float]:
         """The mean loss and the accuracy."""
@@ -45,8 +56,25 @@ def _means_of(tallies: Sequence[Tally]) -> list[tuple[float, float]]:
     """Each tally's mean loss and accuracy, read back from the device together."""
     for tally in tallies:
         tally.reduce()
-    sums = torch.stack([pair for tally in tallies for pair in tally._sums]).cpu().double()
-    counts: list[Any] = [tally._examples for tally in tallies]
-    counts = torch.stack(counts).tolist() if isinstance(counts[0], Tensor) else counts
-    totals = [part.sum(0).tolist() for part in sums.split([len(tally._sums) for tally in tallies])]
-    return [(loss / count, correct / count) for (loss, correct), count in zip(totals, counts, strict=True)]
+    losses, correct = _totals([one._losses for one in tallies]), _totals([one._correct for one in tallies])
+    if unchecked := {index: tally._unchecked for index, tally in enumerate(tallies) if tally._unchecked}:
+        running = tallies[0]._objective.correct(*_joined(unchecked.values())).cumsum(0)
+        ends = send(np.array([*accumulate(len(labels) for _, labels in unchecked.values())]) - 1, running.device)
+        for index, count in zip(unchecked, np.diff(running[ends].tolist(), prepend=0).tolist(), strict=True):
+            correct[index] += count
+    # Targets are counted on the device, and rows on the host.
+    targets = _totals([[one._examples] if isinstance(one._examples, Tensor) else [] for one in tallies])
+    counts = [count or int(tally._examples) for tally, count in zip(tallies, targets, strict=True)]
+    return [(loss / count, right / count) for loss, right, count in zip(losses, correct, counts, strict=True)]
+
+
+def _joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    logits, labels = zip(*batches, strict=True)
+    return (logits[0], labels[0]) if len(labels) == 1 else (torch.cat(logits), torch.cat(labels))
+
+
+def _totals(groups: list[list[Tensor]]) -> list[float]:
+    """The sum of each group of scalars, with one read-back."""
+    scalars = [scalar for group in groups for scalar in group]
+    values = iter(torch.stack(scalars).tolist() if scalars else [])
+    return [sum(islice(values, len(group))) for group in groups]

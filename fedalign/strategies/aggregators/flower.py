@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyClientSideAdaptiveClipping,
+    DifferentialPrivacyClientSideFixedClipping,
+    Strategy,
+)
 
 from fedalign import messages
+from fedalign._needs import Needs
 from fedalign.errors import RunError
 from fedalign.messages import State, decode, encode
 from fedalign.seeding import seeded_globals
@@ -35,6 +40,8 @@ class FlowerAggregator(StoringAggregator):
         evaluates: Let the strategy choose the clients that evaluate, and combine their metrics.
     """
 
+    needs = Needs(cpu=True, whole_state=True)
+
     def __init__(self, strategy: Strategy, *, seed: int = 0, lr: float | None = None, evaluates: bool = False) -> None:
         self.strategy, self._seed, self._lr, self.evaluates = strategy, seed, lr, evaluates
 
@@ -42,6 +49,11 @@ class FlowerAggregator(StoringAggregator):
     def is_proximal(self) -> bool:
         """Whether the strategy orders FedProx's term, which takes the place of a correction."""
         return any(hasattr(layer, "proximal_mu") for layer in self._layers())
+
+    @property
+    def _clips_on_clients(self) -> bool:
+        kinds = DifferentialPrivacyClientSideFixedClipping, DifferentialPrivacyClientSideAdaptiveClipping
+        return any(isinstance(layer, kinds) for layer in self._layers())
 
     def begin(self, current: Round) -> dict[str, Any]:
         super().begin(current)
@@ -59,10 +71,11 @@ class FlowerAggregator(StoringAggregator):
             tasks = list(self.strategy.configure_train(current.number, arrays, config, grid))
         if scheduled and "lr" in config and config["lr"] != shown["lr"]:
             self.memory[_EDITED_RATE] = {"": torch.tensor([scheduled, config["lr"]], dtype=torch.float64)}
-        if any(record is not arrays for task in tasks for record in task.content.array_records.values()):
-            name = type(self.strategy).__name__
-            warnings.warn(
-                f"clients do not get {name}'s own arrays; subclass fedalign's FedAvg to send any", stacklevel=1
+        sent = {id(record): record for task in tasks for record in task.content.array_records.values()}
+        if not all(record is arrays or _same(decode(record), decode(arrays)) for record in sent.values()):
+            raise RunError(
+                f"{type(self.strategy).__name__} sends arrays of its own, which clients would not get; "
+                "change the model in `prepare` of fedalign's FedAvg, or send tensors with a local method's `broadcast`"
             )
         entries = _entries_by_client(tasks)
         first = next(iter(entries.values()), {})
@@ -157,6 +170,10 @@ def _entries_by_client(tasks: Iterable[Message]) -> dict[int, dict[str, Any]]:
         }
         for task in tasks
     }
+
+
+def _same(first: State, second: State) -> bool:
+    return first.keys() == second.keys() and all(tensor.equal(second[name]) for name, tensor in first.items())
 
 
 def _reply(client: int, content: RecordDict, kind: str) -> Message:

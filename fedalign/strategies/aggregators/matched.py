@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedalign._needs import Needs
 from fedalign.fusion import align, align_many, average
 from fedalign.messages import State
 from fedalign.neurons import Permutations, trace
@@ -26,6 +27,9 @@ class Matched(Aggregator):
         seed: Seeds the matching.
     """
 
+    needs = Needs(cpu=True, whole_state=True, all_replies=True)
+    _reorders_units = True
+
     def __init__(self, model: nn.Module, inputs: Tensor, seed: int = 0) -> None:
         self._model, self._batches, self._seed = model, [(inputs, torch.zeros(len(inputs)).long())], seed
         neurons = trace(model, inputs)
@@ -37,6 +41,7 @@ class Matched(Aggregator):
         return {}
 
     def add(self, update: Update) -> None:
+        # The models alone: their deltas would take as much memory again.
         self._replies.append((update.state, update.examples))
 
     def finish(self, current: Round) -> State:

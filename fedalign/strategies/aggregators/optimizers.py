@@ -6,12 +6,14 @@ Flower's own also step BatchNorm's statistics, and its FedAvgM keeps a copy of t
 import torch
 from torch import Tensor
 
+from fedalign._needs import Needs
 from fedalign.messages import State
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.updates import Round
 
 
 class _ServerOptimizer(Aggregator):
+    needs = Needs()
     moments: tuple[str, ...]
 
     def advance(self, change: Tensor, *moments: Tensor) -> tuple[Tensor, ...]:
@@ -37,6 +39,7 @@ class FedAvgM(_ServerOptimizer):
         momentum: β, the decay of m.
     """
 
+    needs = Needs()
     moments = ("momentum",)
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.9) -> None:
@@ -59,6 +62,7 @@ class FedAdam(_ServerOptimizer):
         tau: τ, added to the denominator.
     """
 
+    needs = Needs()
     moments = ("first", "second")
 
     def __init__(self, lr: float = 0.01, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3) -> None:
@@ -78,6 +82,8 @@ class FedYogi(FedAdam):
 
     `lr`, `beta1`, `beta2` and `tau` are as in `FedAdam`.
     """
+
+    needs = Needs()
 
     def second_moment(self, second: Tensor, square: Tensor) -> Tensor:
         return second - (1 - self.beta2) * square * torch.sign(second - square)

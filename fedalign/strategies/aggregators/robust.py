@@ -6,6 +6,7 @@ They give what Flower's own do, but a block of entries at a time: Flower stacks 
 import numpy as np
 import torch
 
+from fedalign._needs import Needs
 from fedalign.errors import InputError
 from fedalign.messages import State
 from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
@@ -20,6 +21,8 @@ class TrimmedMean(StoringAggregator):
     Args:
         trim: The share of clients cut from each end, rounded down to a count; 0 ≤ trim < 0.5.
     """
+
+    needs = Needs(cpu=True)
 
     def __init__(self, trim: float = 0.2) -> None:
         if not 0 <= trim < 0.5:
@@ -45,6 +48,8 @@ class TrimmedMean(StoringAggregator):
 
 class Median(TrimmedMean):
     """The coordinate-wise median of the clients' states: the middle value, or the mean of the middle two."""
+
+    needs = Needs(cpu=True)
 
     def __init__(self) -> None:
         super().__init__(0.0)

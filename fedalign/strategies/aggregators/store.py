@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedalign._needs import Needs
 from fedalign.hardware import memory_bytes
 from fedalign.messages import State
 from fedalign.strategies.aggregators.base import Aggregator
@@ -42,6 +43,7 @@ class ReplyStore:
 class StoringAggregator(Aggregator):
     """An aggregator that needs all replies together."""
 
+    needs = Needs(cpu=True)
     memory_limit: int | None = None
     """Bytes of replies to hold before moving them to a temporary file. By default an eighth of the memory."""
 

@@ -2,10 +2,11 @@
 
 import inspect
 import pkgutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from fedalign.config import Config
+from fedalign.config.local import _METHODS
 from fedalign.config.training import _AGGREGATORS
 from fedalign.imports import load_object
 
@@ -44,14 +45,25 @@ class Part:
             cls.needs = cls._undeclared
 
 
-def needs_of(config: Config) -> Needs:
-    """All that the parts of `config` need, from their classes. A Flower strategy or a factory declares nothing."""
-    paths = {"strategy.name": [config.strategy.name], "local.name": config.local.name}
-    kinds = [load_object(path, key) for key in paths for path in paths[key] if ":" in path]
+def parts_of(config: Config) -> list[Any]:
+    """The classes or factories of the methods, the aggregator and any strategy of the user's that `config` names."""
+    parts = [method_class(name) for name in config.methods]
+    parts += [load_object(config.strategy.name, "strategy.name")] if ":" in config.strategy.name else []
     # The mean needs nothing, and importing it would import Flower.
-    kinds += [aggregator_factory(config)] if config.strategy.aggregator != "mean" else []
-    each = [kind.needs if isinstance(getattr(kind, "needs", None), Needs) else Part._undeclared for kind in kinds]
-    return Needs(**{need.name: any(getattr(needs, need.name) for needs in each) for need in fields(Needs)})
+    return parts + ([aggregator_factory(config)] if config.strategy.aggregator != "mean" else [])
+
+
+def declared_needs(part: Any) -> Needs | None:
+    """What the class `part` has declared. A Flower strategy or a factory declares nothing."""
+    is_part = isinstance(part, type) and issubclass(part, Part)
+    return part.needs if is_part and isinstance(part.needs, Needs) and part.needs is not part._undeclared else None
+
+
+def method_class(name: str) -> Any:
+    """The class that an entry of `local.name` names."""
+    if name in _METHODS:
+        return pkgutil.resolve_name(f"fedalign.methods.{_METHODS[name]}")
+    return load_object(name, "local.name")
 
 
 def aggregator_factory(config: Config) -> Any:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fedalign._needs import declared_needs, parts_of
 from fedalign.config import Config
 
 State = dict[str, Tensor]
@@ -44,11 +45,15 @@ class Backbone:
 
 def stays_home(config: Config) -> bool:
     """Whether frozen weights are the same on every node and nothing on the server reads them."""
-    if config.client.independent_init or config.strategy.aggregator == "matched":
-        return False
-    # A user's code that was written for a whole state must go on getting one.
-    own_parts = (config.strategy.name, config.strategy.aggregator, *config.local.name)
-    return bool(config.model.lora_rank) or not (config.model.init or any(":" in name for name in own_parts))
+    # Without LoRA, a node need not be able to read `model.init`.
+    differs = config.client.independent_init or (config.model.init and not config.model.lora_rank)
+    return not differs and not _needs_whole_state(config)
+
+
+def _needs_whole_state(config: Config) -> bool:
+    """Whether any part may read or change frozen weights. One that declares nothing may, unless LoRA froze them."""
+    each = map(declared_needs, parts_of(config))
+    return any(needs.whole_state if needs else not config.model.lora_rank for needs in each)
 
 
 def weights_fingerprint(state: Mapping[str, Tensor]) -> str:

@@ -50,6 +50,8 @@ def _unknown(key: str) -> InputError:
     table, _, last = key.rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in known if squash(name.rpartition(".")[0]) == squash(table)}
     elsewhere = [name for name in known if squash(name.rpartition(".")[2]) == squash(last)]
+    # `alpha` is more likely the partition's than that of a method's own table.
+    elsewhere = [name for name in elsewhere if name.count(".") < 2] or elsewhere
     initials = "".join(word[:1] for word in last.lower().replace("-", "_").split("_"))
     guess = (
         siblings.get(initials if len(initials) > 1 else "")

@@ -6,10 +6,24 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from fedalign.config.base import Float, OneOf, Section, as_list
 
+# Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
+_METHODS = {
+    "logit-adjust": "logit_adjust:LogitAdjust",
+    "centre": "centre:Centre",
+    "ntd": "ntd:NotTrueDistillation",
+    "sam": "sam:SharpnessAware",
+    "fedacg": "fedacg:FedACG",
+    "fedprox": "fedprox:FedProx",
+    "scaffold": "scaffold:Scaffold",
+    "feddyn": "feddyn:FedDyn",
+    "l2": "l2:L2",
+    "l2-init": "l2_init:L2Init",
+    "wasserstein": "wasserstein:Wasserstein",
+}
+LOCAL_METHODS = ("none", *_METHODS)
 # The methods that `strategy.correction` and `client.regularizer` can also name, with their names there.
 _CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
 _REGULARIZERS = {name: name for name in ("l2", "l2-init", "wasserstein")}
-LOCAL_METHODS = ("none", "logit-adjust", "centre", "ntd", "sam", "fedacg", *_CORRECTIONS, *_REGULARIZERS)
 # For each such method's options, the keys that they fall back on.
 _ALIASES = {
     "fedprox": {"mu": "strategy.prox_mu"},

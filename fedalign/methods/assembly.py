@@ -6,43 +6,30 @@ from operator import attrgetter
 
 from torch import Tensor, nn
 
-from fedalign import methods
+from fedalign._needs import method_class
 from fedalign.config import Config
 from fedalign.config.base import nearest
-from fedalign.config.local import _ALIASES, _CORRECTIONS, _REGULARIZERS
+from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZERS
 from fedalign.errors import InputError
-from fedalign.imports import accepted_arguments, construct, load_object
-from fedalign.methods import LocalMethod
+from fedalign.imports import accepted_arguments, construct
+from fedalign.methods import FedProx, LocalMethod
 from fedalign.seeding import seeded_globals
 
 REGULARIZER = "regularizer"
-_BUILT_IN = {
-    "logit-adjust": methods.LogitAdjust,
-    "centre": methods.Centre,
-    "ntd": methods.NotTrueDistillation,
-    "sam": methods.SharpnessAware,
-    "fedacg": methods.FedACG,
-    "fedprox": methods.FedProx,
-    "scaffold": methods.Scaffold,
-    "feddyn": methods.FedDyn,
-    "l2": methods.L2,
-    "l2-init": methods.L2Init,
-    "wasserstein": methods.Wasserstein,
-}
 
 
 def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:
     """The methods of `config` in their order, by name, and set up on any `example`: a model and a few inputs."""
     made, arguments, taken = {}, config.local.args, set()
     for name, options in config.methods.items():
-        kind = _BUILT_IN.get(name) or _imported(name)
-        if name not in _BUILT_IN:
+        kind = _checked_class(name)
+        if name not in _METHODS:
             options = accepted_arguments(kind, arguments, through_kwargs=arguments)
             taken |= set(options)
         elif name == "centre" and options["weights"] is None:
             options["weights"] = not config.model.init
         made[name] = construct(kind, options, "local.name")
-    if (paths := [name for name in made if name not in _BUILT_IN]) and (unknown := arguments.keys() - taken):
+    if (paths := [name for name in made if name not in _METHODS]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
     if example:
         for name, method in made.items():
@@ -60,13 +47,13 @@ def _storage_keys(config: Config) -> dict[str, str]:
 def _with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
     """`listed` with FedProx at the strength `mu`: in its own place, or else last but for the regularisers."""
     last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in _REGULARIZERS}
-    return {name: one for name, one in listed.items() if name not in last} | {"fedprox": methods.FedProx(mu)} | last
+    return {name: one for name, one in listed.items() if name not in last} | {"fedprox": FedProx(mu)} | last
 
 
-def _imported(path: str) -> type[LocalMethod]:
-    kind = load_object(path, "local.name")
+def _checked_class(name: str) -> type[LocalMethod]:
+    kind = method_class(name)
     if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
-        raise InputError(f"local.name: {path} is not a subclass of fedalign.methods.LocalMethod")
+        raise InputError(f"local.name: {name} is not a subclass of fedalign.methods.LocalMethod")
     _check_spelling(kind)
     return kind
 
@@ -80,7 +67,7 @@ def _set_up(config: Config, name: str, method: LocalMethod, example: tuple[nn.Mo
         option, _, problem = str(error).partition(":")
         if option not in inspect.signature(type(method)).parameters:
             raise
-        key = f"local.{name.replace('-', '_') if name in _BUILT_IN else 'args'}.{option}"
+        key = f"local.{name.replace('-', '_') if name in _METHODS else 'args'}.{option}"
         if option in _ALIASES.get(name, {}) and attrgetter(key)(config) is None:
             key = _ALIASES[name][option]
         raise InputError(f"{key}:{problem}") from None

@@ -81,21 +81,20 @@ def check_obeyed(current: Round, read: Collection[str], correction: str) -> None
 
     `correction` is the one that the config chose.
     """
-    for entries in {id(entries): entries for entries in current._sent.values()}.values():
+    sent = {id(entries): entries for entries in current._sent.values()}.values()
+    for entries in sent:
         if entries.get("correction", correction) not in (correction, "proximal-mu" in entries and "prox"):
             raise RunError(
                 "a message cannot choose the correction, since SCAFFOLD and FedDyn have a half on the server; "
                 'set local.name, or for FedProx send "proximal-mu"'
             )
-        for key in sorted(entries.keys() - _OBEYED - {"correction", *read}):
-            unread = f"round {current.number} sent clients config[{key!r}], which nothing reads"
-            if squash(key) == "clippingnorm":
-                raise RunError(f"{unread}: {NEEDS_A_MOD}")
-            if squash(key) in map(squash, _SETTINGS):
-                raise RunError(f'{unread}; they obey "lr", "steps", "epochs", "batch-size" and "proximal-mu"')
-            warnings.warn(
-                f"clients are sent config[{key!r}], which no local method or client mod has read", stacklevel=1
-            )
+    for key in sorted({key for entries in sent for key in entries} - _OBEYED - {"correction", *read}):
+        unread = f"round {current.number} sent clients config[{key!r}], which nothing reads"
+        if squash(key) == "clippingnorm":
+            raise RunError(f"{unread}: {NEEDS_A_MOD}")
+        if squash(key) in map(squash, _SETTINGS):
+            raise RunError(f'{unread}; they obey "lr", "steps", "epochs", "batch-size" and "proximal-mu"')
+        warnings.warn(f"clients are sent config[{key!r}], which no local method or client mod has read", stacklevel=1)
 
 
 def _narrow_frozen(current: Round, mask: Mask | None) -> None:

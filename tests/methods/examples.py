@@ -85,6 +85,55 @@ class Remembering(LocalMethod):
         return weights | {name: weights[name] + 0.1 * server.state[name] for name in server.weights}
 
 
+class Slow(LocalMethod):
+    """Clients differ in their steps and rate, all see dimmer images, and client 1 flips its labels."""
+
+    capturable = True
+
+    def configure(self, server, task):
+        task.steps = 1 + task.client % 3
+        task.lr *= 1 + task.client / 4
+        task.config["lies"] = task.client == 1
+
+    def begin(self, client):
+        return {"lies": client.config["lies"]}
+
+    def batch(self, step, inputs, labels):
+        return 0.9 * inputs, torch.where(step.context["lies"], 2 - labels, labels)
+
+
+class Mixup(LocalMethod):
+    capturable = True
+
+    def batch(self, step, inputs, labels):
+        shares = (labels[:, None] == torch.arange(3, device=labels.device)).float()
+        return 0.7 * inputs + 0.3 * inputs.flip(0), 0.7 * shares + 0.3 * shares.flip(0)
+
+
+class NearGlobalFeatures(LocalMethod):
+    capturable = True
+
+    def loss(self, step, loss):
+        with torch.no_grad():
+            target = step.forward(weights=step.global_weights, training=False, features=True)
+        return loss + 5 * (step.features - target).square().mean()
+
+
+class Nova(LocalMethod):
+    """FedNova for plain SGD: the mean of the deltas per step, times the mean number of steps."""
+
+    capturable = True
+
+    def collect(self, server, reply):
+        server.state["steps"] = server.state.get("steps", 0) + torch.tensor(reply.weight * reply.steps)
+        for name, delta in reply.delta.items():
+            server.state[name] = server.state.get(name, 0) + reply.weight * delta / reply.steps
+
+    def finish(self, server, weights):
+        steps = server.state.pop("steps")
+        return weights | {name: start + steps * server.state.pop(name) for name, start in server.weights.items()}
+
+
 class FailsInRoundTwo(LocalMethod):
     def begin(self, client):
         if client.round == 2:

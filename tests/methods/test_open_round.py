@@ -98,7 +98,9 @@ def test_weights_sum_to_one_over_the_replies_that_are_accepted(tmp_path, monkeyp
     methods = {"local.name": [*paths("Slow", "Nova")["local.name"], f"{__name__}:Poisons"]}
     result = toys.run(tmp_path, SGD, methods)
     assert [entry["client"] for entry in result.metrics[-1]["rejected"]] == [2]
-    torch.testing.assert_close(toys.weights(result), plain_loop(result.config, lying, **SLOW, nova=True, without=[2])[0])
+    torch.testing.assert_close(
+        toys.weights(result), plain_loop(result.config, lying, **SLOW, nova=True, without=[2])[0]
+    )
 
 
 def test_the_new_hooks_agree_across_workers_lanes_and_a_resume(tmp_path):

@@ -51,7 +51,8 @@ def test_only_what_trains_travels_and_the_model_file_is_whole(tmp_path, vit):
     first, final = model.state_dict(), toys.weights(result)
     assert {name for name in first if not torch.equal(first[name], final[name])} == trained
     assert load_file(result.path / "ema.safetensors").keys() == first.keys()
-    assert (own := toys.client_weights(result)[0]).keys() == trained
+    own = toys.client_weights(result)[0]
+    assert own.keys() == trained
     shutil.copy(result.path / "clients/client-0.safetensors", tmp_path)
     for folder in (result.path / "clients", tmp_path):
         torch.testing.assert_close(load_checkpoint(folder / "client-0.safetensors", model), first | own, rtol=0, atol=0)

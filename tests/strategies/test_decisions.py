@@ -21,7 +21,7 @@ RATES = [0.05, 0.0375, 0.0125]
 
 
 def using(kind, /, **arguments):
-    return {"strategy.name": f"{__name__}:{kind.__name__}", "strategy.args": arguments}
+    return {"strategy.name": f"{kind.__module__}:{kind.__name__}", "strategy.args": arguments}
 
 
 class ByNeuron(Mask):

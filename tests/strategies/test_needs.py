@@ -71,7 +71,9 @@ class Quantile(Aggregator):
         self.q = q
 
     def finish(self, current):
-        return {name: torch.stack([one.state[name] for one in self.updates]).quantile(self.q, 0) for name in current.start}
+        return {
+            name: torch.stack([one.state[name] for one in self.updates]).quantile(self.q, 0) for name in current.start
+        }
 
 
 def test_a_built_in_aggregator_is_a_file_and_a_line_as_a_users_is(tmp_path, monkeypatch):

@@ -105,7 +105,9 @@ def test_flowers_mod_clips_each_update_to_its_strategys_bound(tmp_path, kind):
     clipped = toys.run(tmp_path / "a", CLIPPING, settings, {"engine.lanes": 2})
     free, first = toys.client_weights(toys.run(tmp_path / "b", CLIPPING, {"strategy.aggregator": "mean"})), initial()
     for client, state in toys.client_weights(clipped).items():
-        delta, whole = (torch.cat([(one[name] - first[name]).flatten() for name in first]) for one in (state, free[client]))
+        delta, whole = (
+            torch.cat([(one[name] - first[name]).flatten() for name in first]) for one in (state, free[client])
+        )
         assert whole.norm() > 0.05
         torch.testing.assert_close(delta, 0.01 * whole / whole.norm(), rtol=0, atol=1e-7)
     assert 0 < clipped.metrics[0]["update_norm"] <= 0.01
@@ -126,7 +128,11 @@ def keeps_state(message, context, call_next):
         ({"client.mods": f"{__name__}:clipping"}, InputError, "is no Flower mod"),
         ({"client.mods": "fixedclipping_mod"}, InputError, "should be import paths"),
         ({"client.mods": f"{MODS}:LocalDpMod"}, InputError, "cannot make LocalDpMod"),
-        ({"client.mods": f"{MODS}:arrays_size_mod", "client.mod_args.x": 1}, InputError, "mod_args.x is not an argument"),
+        (
+            {"client.mods": f"{MODS}:arrays_size_mod", "client.mod_args.x": 1},
+            InputError,
+            "mod_args.x is not an argument",
+        ),
     ],
 )
 def test_a_strategy_without_its_mod_and_a_mod_that_cannot_work_are_refused(tmp_path, settings, error, message):
@@ -182,7 +188,12 @@ def test_the_counts_are_the_sizes_of_the_arrays_on_flowers_wire(tmp_path):
                     sizes[key] += sum(len(array.data) for array in arrays) * (one.metadata.message_type == "train")
                 yield reply
 
-    settings = {"model.name": "tests.toys:normalised_convnet", "local.name": "scaffold", "reset.name": "redo", "rounds": 1}
+    settings = {
+        "model.name": "tests.toys:normalised_convnet",
+        "local.name": "scaffold",
+        "reset.name": "redo",
+        "rounds": 1,
+    }
     [line] = run_on(Weighing([10], lambda *_: None), tmp_path / "a", settings).metrics
     [embedded] = toys.run(tmp_path / "b", settings).metrics
     assert {key: line[key] for key in sizes} == {key: embedded[key] for key in sizes} == sizes

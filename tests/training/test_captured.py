@@ -27,6 +27,7 @@ CASES = {
     "stream": {"stream.name": "permuted", "stream.rounds_per_task": 1, "reset.name": "snr", "reset.every": 2}
     | {"strategy.name": "fedprox", "client.regularizer": "l2-init", "diagnostics.every": 2, "model.dropout": 0.2},
     "methods": CONVNET | paths("Sharpness", "CapturedShift", "Distil", "Remembering") | {"client.epochs": 1},
+    "per-client": CONVNET | paths("Slow", "Mixup", "NearGlobalFeatures", "Nova") | {"strategy.name": "fedpnu"},
     "published": CONVNET
     | {"local.name": ["logit-adjust", "centre", "ntd", "sam", "fedacg"], "strategy.name": "fedpfn"}
     | {"eval.ema": 0.5, "client.epochs": 1},

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
 
 TEXTS = ("shakespeare", "text")
@@ -27,6 +28,13 @@ _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
 
+_FOR_TABLE = used_with("name", "table")
+_FOR_OWN_FILES = used_with("name", "folder", "huggingface", *TEXTS, *TABLES)
+_FOR_TEXT_OR_TABLE = used_with("name", *TEXTS, *TABLES)
+_WITH_TEXTS = UsedIf("text_column", lambda data: data.name != "table" or data.is_text)
+_WITH_TOKENS = UsedIf("tokens", lambda data: data.tokens and ":" in data.name)
+_WITH_STREAM = used_with("name", *STREAMS[1:], swappable=True)
+
 
 def _name(value: Any) -> Any:
     """A column may be called 2020, which TOML and the command line take for a number."""
@@ -37,39 +45,44 @@ def _names(value: Any) -> Any:
     return list(map(_name, as_list(value)))
 
 
+_Column = Annotated[str, BeforeValidator(_name)]
+_Means = Annotated[list[Float], BeforeValidator(as_list)]
+_Deviations = Annotated[list[Annotated[Float, Field(gt=0)]], BeforeValidator(as_list)]
+
+
 class DataSettings(Section):
     name: Annotated[str, OneOf(DATA_SETS, importable=True)] = "cifar10"
     """The data set. A factory returns a training and a test torch Dataset."""
     root: str | None = None
     """The data set's folder, its parent or its archive. Unset: `$FEDALIGN_DATA`, else the user's cache folder."""
-    dataset: str | None = None
+    dataset: Annotated[str | None, used_with("name", "huggingface")] = None
     """For `huggingface`: its name on the Hub, such as `flwrlabs/femnist`; `root` is then the cache to use. Unset: the
     data set in the folder `root`."""
-    subset: str | None = None
+    subset: Annotated[str | None, used_with("name", "huggingface")] = None
     """For `huggingface`: which of the data set's configurations."""
-    layout: str | None = None
+    layout: Annotated[str | None, used_with("name", "folder")] = None
     """For `folder`: what each level of folders names, such as `client/class` or `client/split/class`."""
-    image_column: str | None = None
+    image_column: Annotated[str | None, used_with("name", "folder", "huggingface")] = None
     """For parquet and `huggingface`: the column of images. Unset: `img`, `image`, or the only one of images."""
-    label_column: Annotated[str, BeforeValidator(_name)] | None = None
+    label_column: Annotated[_Column | None, used_with("name", "folder", "huggingface", "table")] = None
     """For those and `table`: the column of labels. Unset: `label` or `labels`; with images also `fine_label`, or the
     only one of classes."""
-    text_column: Annotated[list[str], BeforeValidator(_names), Field(max_length=2)] = []
+    text_column: Annotated[list[str], BeforeValidator(_names), Field(max_length=2), used_with("name", *TABLES)] = []
     """For `table`: the column of texts, or a pair of them. Empty: the other columns are features."""
-    client_column: Annotated[str, BeforeValidator(_name)] | None = None
+    client_column: Annotated[_Column | None, _FOR_OWN_FILES] = None
     """The column that names an example's client; `auto` is whichever of `client`, `client_id`, `user_id` and
     `writer_id` the data has. It is no feature, and each client keeps a training example. Unset: the partition's."""
-    ignore_columns: Annotated[list[str], BeforeValidator(_names)] = []
+    ignore_columns: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
     """For `table`: columns that are not features."""
     task: Annotated[str, OneOf(("classification", "regression"))] = "classification"
     """Whether a label is a class, or a number to predict."""
-    encoding: str = "utf-8"
+    encoding: Annotated[str, _FOR_TABLE] = "utf-8"
     """For `table`: the encoding of CSV, TSV and JSON-lines files, such as `cp1252` or `utf-16`."""
-    decimal: Literal[".", ","] = "."
+    decimal: Annotated[Literal[".", ","], _FOR_TABLE] = "."
     """For `table`: the decimal mark."""
-    quoted: bool = True
+    quoted: Annotated[bool, _FOR_TABLE] = True
     """For `table`: a cell of a CSV or TSV file may stand in double quotes. If false, quotes are ordinary text."""
-    test_share: Float = Field(0.1, gt=0, lt=1)
+    test_share: Annotated[Float, _FOR_OWN_FILES] = Field(0.1, gt=0, lt=1)
     """The share held out for testing, if the data has no test split. The same for every seed."""
     train_size: Int | None = Field(None, ge=1)
     """Use this many training examples, validation included, with the classes in proportion. Unset: all."""
@@ -79,13 +92,13 @@ class DataSettings(Section):
     """Training examples held out for validation: a share if under 1, else a count. The same for every seed."""
     augment: Annotated[list[Annotated[str, OneOf(("crop", "flip"))]], BeforeValidator(as_list)] = []
     """Training augmentations: `crop` pads by 4 and crops at random; `flip` mirrors half of the images."""
-    pad_mode: Annotated[str, OneOf(("zeros", "reflect"))] = "zeros"
+    pad_mode: Annotated[str, OneOf(("zeros", "reflect")), used_with("augment", "crop")] = "zeros"
     """How `crop` pads the image."""
-    normalize: bool = True
+    normalize: Annotated[bool, UsedIf("name", lambda data: not data.is_text or data.is_regression)] = True
     """Standardise each channel. If false, images lie in [0, 1] and float data stays as it is."""
-    mean: Annotated[list[Float], BeforeValidator(as_list)] | None = None
+    mean: Annotated[_Means | None, used_if_set("normalize")] = None
     """Channel means, on the [0, 1] scale. Unset: those of the data set's whole training split."""
-    std: Annotated[list[Annotated[Float, Field(gt=0)]], BeforeValidator(as_list)] | None = None
+    std: Annotated[_Deviations | None, used_if_set("normalize")] = None
     """Channel standard deviations. Unset: those of the data set's whole training split."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
@@ -98,21 +111,22 @@ class DataSettings(Section):
     """Repeat grey images to this many channels, for a colour model. Unset: the data's own."""
     classes: list[Int | str] | None = None
     """Keep only these classes, by name or number. Unset: all."""
-    context: Int = Field(128, ge=1, le=1_000_000)
+    context: Annotated[Int, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = Field(128, ge=1, le=1_000_000)
     """For `shakespeare` and `text`: the tokens in a window, which is one example. For a table's texts: the most
     tokens that one keeps."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None
     """For those too: a Hugging Face tokeniser's name or folder. Unset: characters, or a pretrained model's own."""
-    alphabet: str | None = None
+    alphabet: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None
     """For text as characters: all the characters, in the order of their ids. Unset: those of the `model.init` run, else
     the text's own, sorted."""
-    tokens: bool = False
+    tokens: Annotated[bool, used_with("name", PATH)] = False
     """The factory's examples are sequences of token ids, not images."""
-    vocabulary: Int | None = Field(None, ge=1, le=10_000_000)
+    vocabulary: Annotated[Int | None, _WITH_TOKENS] = Field(None, ge=1, le=10_000_000)
     """With `tokens`: the number of ids. Unset: up to the highest in the data."""
-    pad_token: Int | None = Field(None, ge=0, lt=10_000_000)
+    pad_token: Annotated[Int | None, _WITH_TOKENS] = Field(None, ge=0, lt=10_000_000)
     """With `tokens`: the id that stands for padding."""
-    legacy: bool = False
+    # It counts as unused, since a run that is resumed with it is still the same run.
+    legacy: Annotated[bool, UsedIf("legacy", lambda data: False, swappable=True)] = False
     """Read, divide and prepare the data as release fd8f702 did, with a warning where that is wrong. Resuming one of
     its runs sets this."""
 
@@ -130,24 +144,24 @@ class PartitionSettings(Section):
     name: Annotated[str, OneOf(PARTITIONS, importable=True)] = "dirichlet"
     """How training examples are divided. With `shared`, every client holds everything. With `natural`, the data says
     who holds what. A path names a Flower Datasets partitioner."""
-    clients: Int = Field(20, ge=1, le=MAX_CLIENTS)
+    clients: Annotated[Int, UsedIf("name", lambda split: split.name != "natural")] = Field(20, ge=1, le=MAX_CLIENTS)
     """The number of clients."""
-    alpha: Float = Field(0.5, gt=0)
+    alpha: Annotated[Float, used_with("name", "dirichlet", "quantity", PATH, swappable=True)] = Field(0.5, gt=0)
     """Concentration for `dirichlet` and `quantity`; smaller is more skewed."""
-    balanced: bool = False
+    balanced: Annotated[bool, used_with("name", "dirichlet", swappable=True)] = False
     """With `dirichlet`, give no more to a client that already holds an even share."""
-    shards_per_client: Int = Field(2, ge=1)
+    shards_per_client: Annotated[Int, used_with("name", "shards", swappable=True)] = Field(2, ge=1)
     """For `shards`: how many equal runs of the label-sorted examples each client gets."""
-    labels_per_client: Int = Field(2, ge=1)
+    labels_per_client: Annotated[Int, used_with("name", "labels", swappable=True)] = Field(2, ge=1)
     """For `labels`: how many classes each client holds."""
-    file: str | None = None
+    file: Annotated[str | None, used_with("name", "file")] = None
     """For `file`: a JSON file of each client's indices into the whole training set, counted from 0."""
-    column: Annotated[str, BeforeValidator(_name)] | None = None
+    column: _Column | None = None
     """For `natural`: the column that names an example's client. Unset: `data.client_column`, or whichever of `client`,
     `client_id`, `user_id` and `writer_id` the data has. For a partitioner given by path: its `partition_by`."""
-    max_clients: Int | None = Field(None, ge=1)
+    max_clients: Annotated[Int | None, used_with("name", "natural")] = Field(None, ge=1)
     """For `natural`: use a seeded sample of this many clients. Unset: all."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for a partitioner given by path."""
 
 
@@ -167,9 +181,9 @@ def with_client_column(data: DataSettings, partition: PartitionSettings) -> Data
 class StreamSettings(Section):
     name: Annotated[str, OneOf(STREAMS)] = "none"
     """What changes from task to task."""
-    rounds_per_task: Int = Field(4, ge=1)
+    rounds_per_task: Annotated[Int, _WITH_STREAM] = Field(4, ge=1)
     """Rounds before the next task."""
-    earlier_tasks: Int = Field(3, ge=0)
+    earlier_tasks: Annotated[Int, _WITH_STREAM] = Field(3, ge=0)
     """At each task's end, also score this many of the tasks just before it."""
-    task_size: Int = Field(256, ge=1)
+    task_size: Annotated[Int, used_with("name", "permuted", swappable=True)] = Field(256, ge=1)
     """For `permuted` on `shakespeare` or `text`: the windows that each task draws afresh."""

@@ -41,7 +41,7 @@ def ignored_settings(configs: Sequence[Config], source: ConfigSource, overridden
             if key in found or (use := _reason(key, uses)) is None:
                 continue
             is_swap = use.choice in overridden or f"{key.partition('.')[0]}.name" in overridden
-            if not use.is_spare or (key in overridden and not is_swap):
+            if not use.swappable or (key in overridden and not is_swap):
                 found[key] = f"{key} does nothing with {use.choice} = {_shown(all_settings(config)[use.choice])}"
     ignored = [key for key in found if all(_reason(key, uses) for uses in tables)]
     for uses in _as_written(source) if ignored else []:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from fedalign.config._used import PATH, used_with
 from fedalign.config.base import Float, OneOf, Section, as_list
 
 # Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
@@ -88,7 +89,7 @@ class LocalSettings(Section):
     name: Annotated[list[Annotated[str, OneOf(LOCAL_METHODS, importable=True)]], BeforeValidator(as_list)] = ["none"]
     """A [local method](local-methods.md), or a list of them. They apply in order. `strategy.correction` and then
     `client.regularizer` each add one to the end of the list."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for the methods given by path. Each gets those that it takes."""
     logit_adjust: LogitAdjustSettings = Field(default_factory=LogitAdjustSettings)
     centre: CentreSettings = Field(default_factory=CentreSettings)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import Float, Int, OneOf, Section, as_list, or_word
 
 RESETS = ("none", "snr", "redo", "cbp", "interpolate", "shrink-perturb", "head")
@@ -16,6 +17,11 @@ Every = Annotated[
     Annotated[Int, Field(ge=1)] | Literal["task"] | None, or_word("task", "a number of rounds, at least 1")
 ]
 
+_SCORED = used_with("select", "top", "bottom", "dormant")
+_RANKED = used_with("select", *RANKINGS)
+_SILENT = used_with("select", "silent")
+_MEASURED = used_if_set("every", swappable=True)
+
 
 class ScheduleSettings(Section):
     every: Every = None
@@ -27,50 +33,50 @@ class UnitResetSettings(ScheduleSettings):
 
     select: Annotated[str, OneOf(RANKINGS)] = "bottom"
     """Which units of each layer: the `top` or `bottom` ones by `score`, or `random` ones."""
-    score: Annotated[str, OneOf(SCORES)] = "activation"
+    score: Annotated[str, OneOf(SCORES), _SCORED] = "activation"
     """What `top` and `bottom` rank by: mean absolute `activation`, or `utility`, that times the outgoing weights."""
-    fraction: Float = Field(0.2, gt=0, le=1)
+    fraction: Annotated[Float, _RANKED] = Field(0.2, gt=0, le=1)
     """The share of each layer that `top`, `bottom` and `random` take."""
     action: Annotated[str, OneOf(ACTIONS)] = "recycle"
     """What happens to the chosen units."""
-    weight: Float = Field(0.5, gt=0, le=1)
+    weight: Annotated[Float, used_with("action", "interpolate")] = Field(0.5, gt=0, le=1)
     """For the action `interpolate`: w, the share of the permuted model."""
-    permutations: Int = Field(1, ge=1, le=100)
+    permutations: Annotated[Int, used_with("action", "interpolate")] = Field(1, ge=1, le=100)
     """For the action `interpolate`: how many permuted models are averaged."""
-    noise: Float = Field(0.01, gt=0)
+    noise: Annotated[Float, used_with("action", "noise")] = Field(0.01, gt=0)
     """For the action `noise`: its standard deviation."""
 
 
 class SnrSettings(UnitResetSettings):
     select: Annotated[str, OneOf(("silent", *RANKINGS))] = "silent"
     """`silent` takes units whose silence is too long to be chance."""
-    eta: Float = Field(0.01, gt=0, lt=1)
+    eta: Annotated[Float, _SILENT, UsedIf("percentile", lambda snr: snr.percentile is None)] = Field(0.01, gt=0, lt=1)
     """η: a silence of a examples is too long when (1−p)^a ≤ η, for the unit's firing rate p."""
-    window: Int = Field(10, ge=1, le=10_000)
+    window: Annotated[Int, _SILENT] = Field(10, ge=1, le=10_000)
     """The rounds before a silence over which p is measured."""
-    min_rounds: Int | None = Field(None, ge=1)
+    min_rounds: Annotated[Int | None, _SILENT] = Field(None, ge=1)
     """The shortest silence, in whole rounds. Unset: ⌈1 / (strategy.fraction × (1 − strategy.dropout))⌉."""
-    grace_examples: Int = Field(1_000, ge=1)
+    grace_examples: Annotated[Int, _SILENT] = Field(1_000, ge=1)
     """A unit that has never fired has no rate, and is chosen after this many examples."""
-    percentile: Float | None = Field(None, gt=0, le=100)
+    percentile: Annotated[Float | None, _SILENT] = Field(None, gt=0, le=100)
     """Instead of η: a silence is too long when it exceeds this percentile of the unit's last `window` silences."""
 
 
 class RedoSettings(UnitResetSettings):
     select: Annotated[str, OneOf(("dormant", *RANKINGS))] = "dormant"
     """`dormant` takes units whose `score`, over their layer's mean, is at most `tau`."""
-    tau: Float = Field(0.1, ge=0)
+    tau: Annotated[Float, used_with("select", "dormant")] = Field(0.1, ge=0)
     """τ, the threshold for `dormant`."""
 
 
 class CbpSettings(UnitResetSettings):
-    score: Annotated[str, OneOf(SCORES)] = "utility"
+    score: Annotated[str, OneOf(SCORES), _SCORED] = "utility"
     """What `top` and `bottom` rank by, as a bias-corrected running mean."""
-    fraction: Float = Field(0.01, gt=0, le=1)
+    fraction: Annotated[Float, _RANKED] = Field(0.01, gt=0, le=1)
     """The share of each layer's mature units taken at each reset. The remainder is carried over."""
     maturity: Int = Field(5, ge=1)
     """The rounds that a new unit trains before it may be chosen."""
-    decay: Float = Field(0.9, ge=0, lt=1)
+    decay: Annotated[Float, used_with("select", "top", "bottom")] = Field(0.9, ge=0, lt=1)
     """The running mean's decay per round."""
     transfer_mean: bool = False
     """Add a recycled unit's mean contribution to the next layer's bias."""
@@ -102,7 +108,7 @@ class ResetSettings(Section):
     every: Every = None
     """Rounds between resets, or `task`. Unset: 1, but `task` for `interpolate`, `shrink-perturb` and `head` on a
     stream."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for a reset given by path."""
     snr: SnrSettings = Field(default_factory=SnrSettings)
     redo: RedoSettings = Field(default_factory=RedoSettings)
@@ -126,9 +132,9 @@ class ResetSettings(Section):
 class DiagnosticsSettings(Section):
     every: Int = Field(0, ge=0)
     """Measure every this many rounds; 0 never does."""
-    examples: Int = Field(1_000, ge=2, le=100_000)
+    examples: Annotated[Int, _MEASURED] = Field(1_000, ge=2, le=100_000)
     """The fixed training examples that everything is measured on."""
-    dormant_tau: Float = Field(0.1, ge=0)
+    dormant_tau: Annotated[Float, _MEASURED] = Field(0.1, ge=0)
     """A unit is dormant when its mean absolute activation, over its layer's mean, is at most this."""
-    ranks: Annotated[list[Annotated[str, OneOf(RANKS)]], BeforeValidator(as_list)] = list(RANKS)
+    ranks: Annotated[list[Annotated[str, OneOf(RANKS)]], BeforeValidator(as_list), _MEASURED] = list(RANKS)
     """The effective ranks to measure. `curvature` needs at most 2,000 parameters in the last two layers."""

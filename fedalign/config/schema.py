@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedalign.config._used import UsedIf, used_if_set
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.local import _ALIASES, _CORRECTIONS, LocalSettings
@@ -15,6 +16,7 @@ ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal", "rotation", "lear
 
 Workers = Annotated[Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"], or_word("auto", "a count from 0 to 1024")]
 Lanes = Annotated[Annotated[Int, Field(ge=1, le=256)] | Literal["auto"], or_word("auto", "a count from 1 to 256")]
+_MEASURED = used_if_set("every", swappable=True)
 
 
 class EvalSettings(Section):
@@ -29,19 +31,19 @@ class EvalSettings(Section):
 class BarrierSettings(Section):
     every: Int = Field(10, ge=0)
     """Measure barriers every this many rounds and in the last; 0 never does."""
-    points: Int = Field(11, ge=3, le=1_001)
+    points: Annotated[Int, _MEASURED] = Field(11, ge=3, le=1_001)
     """Evenly spaced points on a path, ends included. An even count gets the midpoint too."""
-    pairs: Int = Field(3, ge=0, le=1_000)
+    pairs: Annotated[Int, _MEASURED] = Field(3, ge=0, le=1_000)
     """Paths between sampled pairs of clients."""
-    to_global: Int = Field(3, ge=0, le=1_000)
+    to_global: Annotated[Int, _MEASURED] = Field(3, ge=0, le=1_000)
     """Paths from sampled clients to the global model."""
-    examples: Int = Field(1_000, ge=1)
+    examples: Annotated[Int, _MEASURED] = Field(1_000, ge=1)
     """The fixed examples that every point is scored on, at most the whole split."""
-    split: Annotated[str, OneOf(("test", "train", "validation"))] = "test"
+    split: Annotated[str, OneOf(("test", "train", "validation")), _MEASURED] = "test"
     """Where those examples come from."""
-    align: Annotated[str, OneOf(ALIGNMENTS)] = "none"
+    align: Annotated[str, OneOf(ALIGNMENTS), _MEASURED] = "none"
     """Also measure each pair after matching its neurons by this method."""
-    calibration_examples: Int = Field(1_000, ge=2)
+    calibration_examples: Annotated[Int, _MEASURED] = Field(1_000, ge=2)
     """Training examples for calibrating logits, re-estimating BatchNorm statistics and matching on data."""
 
 
@@ -59,7 +61,7 @@ class EngineSettings(Section):
     precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
     """The type of training's forward pass. On recent NVIDIA cards `float32` convolutions train in TF32. Weights and
     scoring are true float32."""
-    deterministic: bool = True
+    deterministic: Annotated[bool, UsedIf("device", lambda engine: engine.device != "cpu", swappable=True)] = True
     """If false, a GPU may use faster kernels, whose sums can differ between runs."""
     capture: bool = True
     """If false, a GPU runs every step from Python, not as a CUDA graph. That is slower, with the same result."""

@@ -13,6 +13,7 @@ from fedalign.config._model import NORMS as NORMS
 from fedalign.config._model import SEQUENCE_MODELS as SEQUENCE_MODELS
 from fedalign.config._model import ModelSettings as ModelSettings
 from fedalign.config._model import Patterns as Patterns
+from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import IMPORT_PATH, Float, Int, OneOf, Section
 from fedalign.config.local import _CORRECTIONS
 
@@ -35,26 +36,34 @@ AGGREGATORS = tuple(_AGGREGATORS)
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
 _LONGEST_WAIT = 43_200.0
 
+_FEDERATED = UsedIf("name", lambda strategy: strategy.name != "centralised", swappable=True)
+# Whether a class of the user's takes a mask cannot be told without importing it.
+_MASKED = used_with("name", "fedpfn", "fedpnu", PATH, swappable=True)
+
+
+def _argument(key: str, *, swappable: bool = False) -> UsedIf:
+    return UsedIf("aggregator", lambda strategy: key in (strategy._aggregator_keys or {}).values(), swappable)
+
 
 class StrategySettings(Section):
     name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
     """The strategy. `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that local method. `fedbn`, `fedper`
     and `local` are `fedavg` with that `keep_local`. With `centralised`, one model trains on all clients' examples
     together."""
-    keep_local: Patterns = []
+    keep_local: Annotated[Patterns, _FEDERATED] = []
     """Parameters and buffers that stay with each client, by name or `*` pattern. `fedbn` stands for the normalisation
     layers, `fedper` for the classifier, and `local` for everything."""
-    mask_ratio: Float = Field(0.4, ge=0, le=1)
+    mask_ratio: Annotated[Float, _MASKED] = Field(0.4, ge=0, le=1)
     """The chance that a weight is frozen."""
-    mask_every: Int = Field(1, ge=0)
+    mask_every: Annotated[Int, _MASKED] = Field(1, ge=0)
     """Redraw the mask every this many rounds; 0 never does."""
-    mask_layers: Patterns = []
+    mask_layers: Annotated[Patterns, _MASKED] = []
     """Mask only these layers or parameters, by name or `*` pattern. Empty: all."""
-    prune: bool = False
+    prune: Annotated[bool, used_with("name", "fedpfn", PATH, swappable=True)] = False
     """The pruning control: frozen weights are zero. Needs `fedpfn` with `mask_every = 0`."""
-    fraction: Float = Field(1.0, gt=0, le=1)
+    fraction: Annotated[Float, _FEDERATED] = Field(1.0, gt=0, le=1)
     """The share of clients sampled each round, rounded to the nearest count and at least one."""
-    dropout: Float = Field(0.0, ge=0, lt=1)
+    dropout: Annotated[Float, _FEDERATED] = Field(0.0, ge=0, lt=1)
     """The chance that a sampled client drops out of a round."""
     min_replies: Int | None = Field(None, ge=1)
     """The run fails when a round has fewer good replies. Unset: 1, but a round whose every client drops out passes."""
@@ -69,19 +78,19 @@ class StrategySettings(Section):
     """FedDyn's α."""
     aggregator: Annotated[str, OneOf(AGGREGATORS, importable=True)] = "mean"
     """How replies become the next model. A path may name any Flower strategy."""
-    server_lr: Float | None = Field(None, gt=0)
+    server_lr: Annotated[Float | None, _argument("server_lr")] = Field(None, gt=0)
     """The server optimiser's rate. Unset: 1 for `fedavgm`, 0.01 for `fedadam` and `fedyogi`."""
-    server_momentum: Float = Field(0.9, ge=0, lt=1)
+    server_momentum: Annotated[Float, _argument("server_momentum")] = Field(0.9, ge=0, lt=1)
     """Momentum of `fedavgm`; β₁ of `fedadam` and `fedyogi`."""
-    server_beta2: Float = Field(0.99, ge=0, lt=1)
+    server_beta2: Annotated[Float, _argument("server_beta2")] = Field(0.99, ge=0, lt=1)
     """β₂ of `fedadam` and `fedyogi`."""
-    server_tau: Float = Field(1e-3, gt=0)
+    server_tau: Annotated[Float, _argument("server_tau")] = Field(1e-3, gt=0)
     """τ, added to the denominator of `fedadam` and `fedyogi`."""
-    trim: Float = Field(0.2, ge=0, lt=0.5)
+    trim: Annotated[Float, _argument("trim", swappable=True)] = Field(0.2, ge=0, lt=0.5)
     """The share that `trimmed-mean` cuts from each end."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for a strategy given by path."""
-    aggregator_args: dict[str, Any] = {}
+    aggregator_args: Annotated[dict[str, Any], UsedIf("aggregator", lambda it: it._aggregator_keys is None)] = {}
     """Keyword arguments for an aggregator given by path."""
 
     @property
@@ -113,7 +122,7 @@ class StrategySettings(Section):
 
 
 class ClientSettings(Section):
-    epochs: Int = Field(3, ge=1)
+    epochs: Annotated[Int, UsedIf("steps", lambda client: not client.steps, swappable=True)] = Field(3, ge=1)
     """Passes over a client's data each round."""
     steps: Int | None = Field(None, ge=1)
     """Take exactly this many steps instead of whole epochs."""
@@ -127,11 +136,11 @@ class ClientSettings(Section):
     schedule: Annotated[str, OneOf(("exponential", "cosine"), importable=True)] = "exponential"
     """How the rate changes by round: by `lr_decay`, or along half a cosine towards zero. A path names a PyTorch
     scheduler, or a function of (round, rounds) that gives a multiple of `lr`."""
-    lr_decay: Float = Field(1.0, gt=0, le=1)
+    lr_decay: Annotated[Float, used_with("schedule", "exponential")] = Field(1.0, gt=0, le=1)
     """For `exponential`: multiplies the rate after each round."""
     warmup_rounds: Int = Field(0, ge=0)
     """Rounds in which the rate rises linearly towards `lr`. The schedule starts after them."""
-    momentum: Float = Field(0.9, ge=0, lt=1)
+    momentum: Annotated[Float, used_with("optimizer", "sgd", PATH)] = Field(0.9, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: Float = Field(5e-4, ge=0)
     """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
@@ -147,14 +156,14 @@ class ClientSettings(Section):
     """If false, the penalty leaves out the gains of normalisation layers."""
     independent_init: bool = False
     """In round 1, each client draws its own initial weights: with `model.init`, those that the file lacks."""
-    optimizer_args: dict[str, Any] = {}
+    optimizer_args: Annotated[dict[str, Any], used_with("optimizer", PATH)] = {}
     """Keyword arguments for an optimiser given by path."""
-    schedule_args: dict[str, Any] = {}
+    schedule_args: Annotated[dict[str, Any], used_with("schedule", PATH)] = {}
     """Keyword arguments for a schedule given by path."""
     mods: Patterns = []
     """Flower client mods to run around each client's training, outermost first, such as
     `flwr.clientapp.mod:fixedclipping_mod`."""
-    mod_args: dict[str, Any] = {}
+    mod_args: Annotated[dict[str, Any], used_if_set("mods")] = {}
     """Keyword arguments for the mods that are classes. Each gets those that it takes."""
 
     @field_validator("mods")

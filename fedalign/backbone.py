@@ -21,6 +21,7 @@ class Backbone:
         self._order = list(state)
         frozen = {name: one for name, one in state.items() if isinstance(one, nn.Parameter) and not one.requires_grad}
         self.tensors: State = {name: one.detach() for name, one in frozen.items()} if stays_home(config) else {}
+        self._sent_unchanged = [] if self.tensors or _needs_whole_state(config) else list(frozen)
 
     @cached_property
     def digest(self) -> str:
@@ -29,6 +30,15 @@ class Backbone:
     def without(self, state: Mapping[str, Tensor]) -> State:
         """The part of `state` that travels."""
         return {name: tensor for name, tensor in state.items() if name not in self.tensors}
+
+    def _trained_part(self, state: State, start: State) -> tuple[State, str]:
+        """A client's `state` without the frozen weights that the global model holds too, and the digest of those.
+
+        `start` is the model that the round began with.
+        """
+        shared = {name: state[name] for name in self._sent_unchanged if torch.equal(state[name], start[name])}
+        trained = {name: tensor for name, tensor in state.items() if name not in shared}
+        return trained, weights_fingerprint(shared) if shared else self.digest
 
     def whole(self, state: State) -> State:
         """`state` with the backbone, in the model's order."""

@@ -50,14 +50,17 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         tensors = {
-            f"{key}{_SEPARATOR}{name}": tensor for key, part in self.parts.items() for name, tensor in part.items()
+            f"{key}{_SEPARATOR}{name}": tensor.cpu()
+            for key, part in self.parts.items()
+            for name, tensor in part.items()
         }
         version = (
             _WITH_FILES
             if any("versions" in self.parts[key] for key in self.parts if key.endswith("/files"))
             else FORMAT
         )
-        write_tensors(path, tensors, {"format": str(version), "round": str(self.round)})
+        metadata = {"format": str(version), "round": str(self.round), "digest": weights_fingerprint(tensors)}
+        write_tensors(path, tensors, metadata)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -66,12 +69,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             version, round_number = int(metadata["format"]), int(metadata["round"])
-            for key in file.keys():  # noqa: SIM118  (it is no mapping)
-                part, _, name = key.partition(_SEPARATOR)
-                parts.setdefault(part, {})[name] = file.get_tensor(key).clone()
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118  (it is no mapping)
+        if "digest" in metadata and metadata["digest"] != weights_fingerprint(tensors):
+            raise ValueError("its tensors are not those that were written")
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); move it away to run again from round 1") from None
     check_format(FORMAT if version == _WITH_FILES else version, path)
+    for key, tensor in tensors.items():
+        part, _, name = key.partition(_SEPARATOR)
+        parts.setdefault(part, {})[name] = tensor
     return Checkpoint(round_number, parts)
 
 

@@ -46,7 +46,7 @@ def main(grid: Grid, context: Context) -> None:
             with RunFolder(out, experiment, server.parameter_count, start=start, **options) as folder:
                 _play(server, grid, folder, show_progress=request.get("progress", True))
         finally:
-            # A traceback may outlive the run, and must not keep its lanes on the card.
+            # A traceback may outlive the run, and must not keep its lanes on the GPU.
             experiment.workbench = None
             Experiment.set_resident(None)
 
@@ -88,9 +88,8 @@ def _play(server: Server, grid: Grid, folder: RunFolder, *, show_progress: bool)
         def on_update(update: Update) -> None:
             current = server.strategy.round
             if config.output.keep_clients and current.number == config.rounds:
-                folder.save_client(
-                    update.client, update.state, first=current.accepted == 1, backbone=server.backbone.digest
-                )
+                trained, digest = server.backbone._trained_part(update.state, current.start)
+                folder.save_client(update.client, trained, first=current.accepted == 1, backbone=digest)
             progress.within_round(current.accepted / (len(current.cohort) + 1))
 
         folder.begin_training()

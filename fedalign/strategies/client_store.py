@@ -1,6 +1,7 @@
 """Each client's state on the server: in memory within a budget, and past it in a file for each client."""
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 
@@ -12,14 +13,14 @@ from fedalign.errors import RunError
 from fedalign.messages import State
 
 INDEX = "files"
-"""The part of a checkpoint that says which file holds each client's state."""
+"""The part of a checkpoint that says which file holds each client's state, and that file's checksum."""
 
 
 class ClientStore(MutableMapping[str, State]):
     """Sets of tensors by owner. An owner that is a number is a client, whose set must be assigned again after an edit.
 
     A file that the last checkpoint names stays as it is until the next checkpoint is whole. So a checkpoint writes no
-    client's state again, and a kill at any moment loses nothing that it vouches for.
+    client's state again, and a kill at any moment loses nothing that it needs.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,8 @@ class ClientStore(MutableMapping[str, State]):
         self._sizes: dict[str, int] = {}
         self._size = 0
         self._files: dict[str, int] = {}
-        self._vouched: dict[str, int] = {}
+        self._checksums: dict[str, int] = {}
+        self._checkpointed: dict[str, int] = {}
 
     def __getitem__(self, owner: str) -> State:
         if owner not in self._files:
@@ -38,9 +40,7 @@ class ClientStore(MutableMapping[str, State]):
         try:
             return load(file.read_bytes())
         except (SafetensorError, FileNotFoundError):
-            raise RunError(
-                f"{file} is missing or damaged; move the checkpoint away to run again from round 1"
-            ) from None
+            raise _unusable(file, "missing or damaged") from None
 
     def __setitem__(self, owner: str, state: State) -> None:
         if owner.isdecimal() and self._files:
@@ -73,42 +73,55 @@ class ClientStore(MutableMapping[str, State]):
 
     def checkpoint(self) -> dict[str, State]:
         """The parts to save. The files that they name are on the disk when this returns."""
-        for client, version in self._files.items() - self._vouched.items():
+        for client, version in self._files.items() - self._checkpointed.items():
             with self._file(client, version).open("rb+") as file:
                 os.fsync(file.fileno())
         index = {
             "clients": torch.tensor(list(map(int, self._files))),
             "versions": torch.tensor([*self._files.values()]),
+            "checksums": torch.tensor([self._checksums[client] for client in self._files]),
         }
         return self._held | ({INDEX: index} if self._files else {})
 
     def checkpoint_written(self) -> None:
         """Remove the files that only the checkpoint before needed."""
-        for client, version in self._vouched.items() - self._files.items():
+        for client, version in self._checkpointed.items() - self._files.items():
             self._file(client, version).unlink(missing_ok=True)
-        self._vouched = dict(self._files)
+        self._checkpointed = dict(self._files)
 
     def restore(self, parts: Mapping[str, State]) -> None:
-        """Take up what `checkpoint` gave, and remove any file from after it."""
-        if index := parts.get(INDEX):
+        """Load what `checkpoint` gave, check the files that it names, and remove any file from after it."""
+        index = parts.get(INDEX, {})
+        if index:
             self._files = dict(zip(map(str, index["clients"].tolist()), index["versions"].tolist(), strict=True))
-        self._vouched = dict(self._files)
+        self._checkpointed = dict(self._files)
         needed = {self._file(*entry) for entry in self._files.items()}
         present = set(self._folder.glob("*.safetensors")) if self._folder else set()
         if lost := needed - present:
-            raise RunError(f"{min(lost)} is missing; move the checkpoint away to run again from round 1")
+            raise _unusable(min(lost), "missing")
+        self._checksums = {entry[0]: zlib.crc32(self._file(*entry).read_bytes()) for entry in self._files.items()}
+        # An older checkpoint has no checksums.
+        for client, checksum in zip(
+            self._files, index["checksums"].tolist() if "checksums" in index else (), strict=False
+        ):
+            if self._checksums[client] != checksum:
+                raise _unusable(self._file(client, self._files[client]), "damaged")
         for file in present - needed:
             file.unlink()
         self.update({owner: state for owner, state in parts.items() if owner != INDEX})
 
     def _write(self, client: str, state: State) -> None:
-        file = self._file(client, version := self._vouched.get(client, 0) + 1)
+        file = self._file(client, version := self._checkpointed.get(client, 0) + 1)
         file.parent.mkdir(parents=True, exist_ok=True)
         # Copies, since safetensors refuses tensors that share memory.
         copies = {name: one.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, one in state.items()}
-        file.write_bytes(save(copies))
-        self._files[client] = version
+        file.write_bytes(content := save(copies))
+        self._files[client], self._checksums[client] = version, zlib.crc32(content)
 
     def _file(self, client: str, version: int) -> Path:
         assert self._folder
         return self._folder / f"{client}-{version}.safetensors"
+
+
+def _unusable(file: Path, fault: str) -> RunError:
+    return RunError(f"{file} is {fault}; move the checkpoint away to run again from round 1")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fedalign
-from fedalign.errors import RunError
+from fedalign.errors import InputError, RunError
 from fedalign.runs.resuming import load_moved
 from tests import toys
 
@@ -20,6 +20,18 @@ def test_an_extension_that_cannot_start_leaves_the_run_as_it_was(tmp_path):
     with pytest.raises(RunError, match="is missing"):
         toys.run(tmp_path, settings, {"rounds": 5}, resume=True)
     assert {file.name: file.read_bytes() for file in tmp_path.glob("[a-z]*")} == before
+
+
+@pytest.mark.parametrize("pattern", ["state/*/2-*", "checkpoint.safetensors"])
+def test_a_file_whose_tail_is_zeroed_is_refused_before_any_write(tmp_path, pattern):
+    settings = {"strategy.name": "scaffold", "engine.state_mb": 0, "rounds": 2}
+    toys.run(tmp_path, settings)
+    [file] = tmp_path.glob(pattern)
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    before = {file: file.read_bytes() for file in tmp_path.rglob("[!.]*.*") if file.is_file()}
+    with pytest.raises((InputError, RunError), match=f"{file.name} is damaged"):
+        toys.run(tmp_path, settings, {"rounds": 3}, resume=True)
+    assert {file: file.read_bytes() for file in before} == before
 
 
 def test_the_default_that_an_old_run_saved_does_not_stop_it_at_an_empty_round(tmp_path):

@@ -20,6 +20,8 @@ Every = Annotated[
 _SCORED = used_with("select", "top", "bottom", "dormant")
 _RANKED = used_with("select", *RANKINGS)
 _SILENT = used_with("select", "silent")
+_NO_PERCENTILE = UsedIf("percentile", lambda snr: snr.percentile is None)
+_NO_THRESHOLDS = UsedIf("threshold_percentile", lambda snr: snr.threshold_percentile is None)
 _MEASURED = used_if_set("every", swappable=True)
 
 
@@ -50,16 +52,27 @@ class UnitResetSettings(ScheduleSettings):
 class SnrSettings(UnitResetSettings):
     select: Annotated[str, OneOf(("silent", *RANKINGS))] = "silent"
     """`silent` takes units whose silence is too long to be chance."""
-    eta: Annotated[Float, _SILENT, UsedIf("percentile", lambda snr: snr.percentile is None)] = Field(0.01, gt=0, lt=1)
+    eta: Annotated[Float, _SILENT, _NO_PERCENTILE, _NO_THRESHOLDS] = Field(0.01, gt=0, lt=1)
     """η: a silence of a examples is too long when (1−p)^a ≤ η, for the unit's firing rate p."""
     window: Annotated[Int, _SILENT] = Field(10, ge=1, le=10_000)
-    """The rounds before a silence over which p is measured."""
+    """The rounds before a silence over which p is measured, or those between changes of a threshold."""
     min_rounds: Annotated[Int | None, _SILENT] = Field(None, ge=1)
     """The shortest silence, in whole rounds. Unset: ⌈1 / (strategy.fraction × (1 − strategy.dropout))⌉."""
-    grace_examples: Annotated[Int, _SILENT] = Field(1_000, ge=1)
+    grace_examples: Annotated[Int, _SILENT, _NO_THRESHOLDS] = Field(1_000, ge=1)
     """A unit that has never fired has no rate, and is chosen after this many examples."""
     percentile: Annotated[Float | None, _SILENT] = Field(None, gt=0, le=100)
     """Instead of η: a silence is too long when it exceeds this percentile of the unit's last `window` silences."""
+    threshold_percentile: Annotated[Float | None, _SILENT] = Field(None, gt=0, le=100)
+    """Instead of η, the rule in the authors' code, which uses 99: each unit has a threshold, and after every `window`
+    it falls to this percentile of the unit's silences."""
+    threshold_growth: Annotated[Float, _SILENT, used_if_set("threshold_percentile")] = Field(2.0, ge=1)
+    """The factor by which a threshold grows when that percentile is not below it."""
+
+    @model_validator(mode="after")
+    def _check_rule(self) -> Self:
+        if self.percentile and self.threshold_percentile:
+            raise ValueError("percentile and threshold_percentile are two rules; set one")
+        return self
 
 
 class RedoSettings(UnitResetSettings):

@@ -15,7 +15,7 @@ from fedalign.errors import InputError, RunError, explain
 from fedalign.imports import load_object
 from fedalign.neurons import Neurons, UnitGroup
 from fedalign.resets import actions
-from fedalign.resets.selectors import Dormant, Mature, Ranked, Selector, Silent, forget
+from fedalign.resets.selectors import Dormant, Mature, Ranked, Selector, Silent, _PastThreshold, forget
 from fedalign.resets.step import ResetStep
 
 
@@ -54,7 +54,7 @@ class UnitReset(Method):
         self._selector = _selector(settings, client_fraction)
         self.observes_every_round = self._selector.remembers
         self.uses_activations = self._selector.remembers or settings.select != "random"
-        if isinstance(self._selector, Silent):
+        if isinstance(self._selector, Silent | _PastThreshold):
             lively = [group for group in self._groups if not group.can_die]
             _warn_inert(name, lively, "only ReLU units fall silent")
         self._transfers = isinstance(settings, CbpSettings) and settings.transfer_mean
@@ -152,7 +152,8 @@ def _selector(settings: UnitResetSettings, client_fraction: float) -> Selector:
     if isinstance(settings, CbpSettings):
         return Mature(settings)
     if isinstance(settings, SnrSettings) and settings.select == "silent":
-        return Silent(settings, settings.min_rounds or math.ceil(1 / client_fraction - 1e-9))
+        kind = _PastThreshold if settings.threshold_percentile else Silent
+        return kind(settings, settings.min_rounds or math.ceil(1 / client_fraction - 1e-9))
     if isinstance(settings, RedoSettings) and settings.select == "dormant":
         return Dormant(settings)
     return Ranked(settings)

@@ -60,7 +60,7 @@ class Silent(Selector):
     """Round-level SNR: units silent for a examples, with (1−p)^a ≤ η (Farias and Jozefiak, arXiv 2410.20098).
 
     A silence is counted in whole rounds on all clients; p is the firing rate in the window before it began.
-    With `percentile`, the unit's own past silences set the threshold instead, as in the authors' code.
+    With `percentile`, the unit's last silences set the threshold instead, those of no rounds included.
     """
 
     settings: SnrSettings
@@ -95,6 +95,45 @@ class Silent(Selector):
             too_long = rounds > past.masked_fill(unrecorded, math.nan).nanquantile(percentile / 100, dim=0)
         unlikely = torch.where(rate > 0, too_long, examples >= self.settings.grace_examples)
         return (unlikely & (rounds >= self.min_rounds)).nonzero().flatten()
+
+
+@dataclass(frozen=True)
+class _PastThreshold(Selector):
+    """SNR as in its authors' code, counted in rounds: units whose silence has reached a threshold of their own.
+
+    After each window, a unit's threshold falls to a percentile of the silences that ended in it, by a firing or by
+    this reset. If that percentile is no lower, the threshold grows by a factor.
+    """
+
+    settings: SnrSettings
+    min_rounds: int
+    remembers = True
+
+    def observe(self, step: ResetStep, group: UnitGroup) -> None:
+        threshold, ended = self._lasting(step, group)
+        if step.round > 1 and (step.round - 1) % len(ended) == 0:
+            share = (self.settings.threshold_percentile or 100) / 100
+            # Rounds in which no silence ended hold 0, so they sort first, and a unit that had none gets 0.
+            counts = (ended > 0).sum(0)
+            places = len(ended) - counts + (share * counts - _ROUNDING).ceil().long() - 1
+            usual = ended.sort(0).values.gather(0, places[None])[0]
+            threshold.copy_(torch.where(usual < threshold, usual, self.settings.threshold_growth * threshold))
+            threshold.clamp_(min=self.min_rounds)
+            ended.zero_()
+        silence, active = _recall(step, group, "silent_rounds", group.size), step.activity(group.name).fired > 0
+        ended[(step.round - 1) % len(ended), active] = silence[active]
+        silence.add_(1)[active] = 0
+
+    def choose(self, step: ResetStep, group: UnitGroup) -> Tensor:
+        (threshold, ended), silence = self._lasting(step, group), _recall(step, group, "silent_rounds", group.size)
+        chosen = (silence >= threshold).nonzero().flatten()
+        ended[(step.round - 1) % len(ended), chosen] = silence[chosen]
+        return chosen
+
+    def _lasting(self, step: ResetStep, group: UnitGroup) -> tuple[Tensor, Tensor]:
+        """The thresholds, and the silence that ended in each round of the window. `forget` spares their keys."""
+        threshold = _recall(step, group, "lasting/threshold", group.size).clamp_(min=self.min_rounds)
+        return threshold, _recall(step, group, "lasting/ended", self.settings.window, group.size)
 
 
 @dataclass(frozen=True)

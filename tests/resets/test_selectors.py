@@ -89,3 +89,24 @@ def test_snr_by_percentile_spares_a_unit_whose_silences_are_usual():
     *early, last = [counts([*units, 9]) for units in fired]
     assert [rig.apply(round, one) for round, one in enumerate(early, start=1)] == [None] * 7
     assert rig.chosen(8, last) == [1, 2]
+
+
+def test_snr_thresholds_grow_after_resets_and_fall_to_the_usual_silence():
+    rig = Rig(one_layer, {"name": "snr", "snr.threshold_percentile": 99, "snr.window": 4})
+    # Unit 0 never fires: it is reset after 1 round of silence, then after 2, then after 4.
+    # Unit 1 is reset once, so its threshold doubles. A silence of 1 is spared, and brings it back to 1.
+    # Unit 2 is never silent in the first two windows, so its first silence is too long.
+    rows = [0] * 12, [0, 9, 9, 9, 0, 9, 9, 9, 0, 9, 9, 9], [9] * 9 + [0, 9, 9]
+    history = [rig.chosen(round, counts([*fired, 9])) for round, fired in enumerate(zip(*rows, strict=True), 1)]
+    resets = [[round for round, units in enumerate(history, 1) if unit in units] for unit in range(4)]
+    assert resets == [[1, 2, 3, 4, 6, 8, 12], [1, 9], [10], []]
+
+
+@pytest.mark.parametrize(("percentile", "last"), [(50, [0]), (51, [])])
+def test_snr_thresholds_take_the_percentile_of_real_silences_only(percentile, last):
+    options = {"snr.threshold_percentile": percentile, "snr.window": 8, "snr.threshold_growth": 4}
+    rig = Rig(one_layer, {"name": "snr"} | options)
+    # The first window raises the threshold to 4. The second holds silences of 2 and 3, and a last one lasts 2.
+    fired = [0] + [9] * 7 + [0, 0, 9, 0, 0, 0, 9, 9] + [0, 0]
+    history = [rig.chosen(round, counts([one, 9, 9, 9])) for round, one in enumerate(fired, 1)]
+    assert history == [[0]] + [[]] * 16 + [last]

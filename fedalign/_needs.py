@@ -23,6 +23,8 @@ class Needs:
         edits_model: It changes the model that it is given: its tensors in place, or a module's hooks or modes.
         all_replies: For an aggregator: all of a round's updates at once, in `self.updates`.
         features: For a local method: `step.features`.
+        private: A promise, without which `[privacy]` refuses the part. On the server it uses nothing of the clients
+            but the noisy mean, not even who they are; on a client, no data but that client's.
     """
 
     cpu: bool = False
@@ -30,6 +32,7 @@ class Needs:
     edits_model: bool = False
     all_replies: bool = False
     features: bool = False
+    private: bool = False
 
 
 class Part:

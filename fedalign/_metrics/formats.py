@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 
 MISSING = "–"
 
@@ -17,6 +18,20 @@ def decimal(value: float | None, digits: int = 3, *, signed: bool = False) -> st
     sign = "+" if signed else ""
     # Adding zero turns a rounded −0.0 into 0.0.
     return f"{value:{sign}.2e}" if abs(value) >= 1e6 else f"{round(value, digits) + 0:{sign}.{digits}f}"
+
+
+def rounded_up(value: float, digits: int) -> float:
+    """The least number of so many significant `digits` that is not under `value`."""
+    return float(Context(prec=digits, rounding=ROUND_CEILING).create_decimal(repr(float(value))))
+
+
+def bound(value: float | None) -> str:
+    """An upper bound, which rounding must not lower.
+
+    >>> bound(7.0466), bound(1.9996)
+    ('7.05', '2')
+    """
+    return MISSING if value is None else f"{rounded_up(value, 3):g}"
 
 
 def size(count: float | None) -> str:

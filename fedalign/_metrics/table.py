@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from fedalign._metrics.formats import Format, duration, size
+from fedalign._metrics.formats import Format, bound, duration, size
 from fedalign.config import Config
 
 NUMBER, SHARE, COUNT = Format(3), Format(1, is_share=True), Format(0)
@@ -168,6 +168,10 @@ _TABLE = (
     Metric("weight_norm", "diagnostics.weight_norm", "Weight norm"),
     Metric("gradient_norm", "diagnostics.gradient_norm", "Gradient norm"),
     Metric("loss_jump", "reset.loss_jump", "Loss jump at a reset", NUMBER, "lower"),
+
+    Metric("epsilon", "epsilon", "ε", Format(with_unit=bound), "lower", "latest", per_task="end"),
+    Metric("clip", "clip", "Clip", NUMBER, None, "latest"),
+    Metric("clipped", "clipped", "Clients clipped", SHARE, None, "latest"),
 
     Metric("train_loss", "train_loss", "Clients' training loss", NUMBER, "lower"),
     Metric("update_norm", "update_norm", "Update norm"),

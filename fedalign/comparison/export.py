@@ -29,7 +29,15 @@ def write_results(comparison: Comparison) -> None:
     page.write(folder / REPORT_FILE)
     (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
     # An earlier comparison's plots would pass for this one's.
-    ours = {"differences", "bytes", "each-client", *SWEPT, *(panel.name for panel in PANELS)}
+    ours = {
+        "differences",
+        "bytes",
+        "epsilon",
+        "sweep-epsilon",
+        "each-client",
+        *SWEPT,
+        *(panel.name for panel in PANELS),
+    }
     for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
         if plot.stem not in charts and re.sub(r"-\d+$", "", plot.stem) in ours:
             plot.unlink()

@@ -33,6 +33,7 @@ _LATEX = str.maketrans(
         "¶": r"\P{}",
         "≤": r"$\leq$",
         "≥": r"$\geq$",
+        "∞": r"$\infty$",
         "≈": r"$\approx$",
         "−": "$-$",
         "–": r"\textendash{}",

@@ -11,6 +11,7 @@ from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
 from fedalign.comparison.tables import make_tables, sweep_tables
+from fedalign.report._privacy import epsilon_chart
 from fedalign.report.by_client import spread_chart
 from fedalign.report.chart import GREY, Chart, colour, dash
 from fedalign.report.page import Page
@@ -94,6 +95,7 @@ def _curves(arms: Sequence[ArmResult], score: Metric) -> dict[str, Chart]:
     first = {
         score.name: drawn[score.name],
         "bytes": _by_bytes(series, score),
+        "epsilon": epsilon_chart(series, score),
         "each-client": spread_chart(series, score),
     }
     return {name: chart for name, chart in (first | drawn).items() if chart}

@@ -3,6 +3,7 @@
 import re
 
 from fedalign._metrics import client_metrics
+from fedalign.comparison._privacy import privacy_note
 from fedalign.comparison.columns import by_client_note, mean_column, partial_note
 from fedalign.comparison.results import Comparison
 from fedalign.report.text import MISSING, Table
@@ -58,6 +59,7 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
         caption += accuracy_notes(comparison)
     if any(name.startswith("by_client") for _, name in columns.values()):
         caption += by_client_note(comparison)
+    caption += privacy_note(comparison)
     caption += partial_note(text for row in rows for text in row[1:])
     label = "-".join(re.findall(r"[A-Za-z0-9]+", f"{comparison.plan.name} {suffix}")) or "results"
     return Table(subject, ["Method", *columns], rows, caption, bold=frozenset(bold), label=f"tab:{label}")

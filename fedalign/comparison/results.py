@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, Context
 from pathlib import Path
 from typing import Any
 
 from fedalign._metrics import LABEL_UNITS, METRICS, Metric, client_metrics
+from fedalign._metrics.formats import rounded_up
 from fedalign.comparison.folder import Outcome, Outcomes, read_plan
 from fedalign.comparison.measures import measure
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
@@ -226,5 +226,5 @@ def _default_target(baseline: ArmResult, window: Window) -> float | None:
     if not scores:
         return None
     if baseline.score.better == "lower":
-        return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(max(scores))))
+        return rounded_up(max(scores), 3)
     return math.floor(100 * min(scores) + 1e-9) / 100

@@ -45,7 +45,20 @@ def sweep_charts(comparison: Comparison, sweep: Sweep, most_arms: int) -> dict[s
         if not is_score:
             chart.zero_line()
         _mark_diverged(chart, x, list(lines.values()))
-    return charts
+    return charts | _against_epsilon(comparison, sweep, list(lines.values()))
+
+
+def _against_epsilon(comparison: Comparison, sweep: Sweep, lines: Sequence[Sequence[ArmResult]]) -> dict[str, Chart]:
+    """For a sweep that changes ε by another key, such as the noise multiplier: the score against each run's final ε."""
+    score, spent = comparison.score, [[cell.estimate("epsilon") for cell in line] for line in lines]
+    if sweep.key == "privacy.epsilon" or all(len({one.mean for one in line if one}) < 2 for line in spent):
+        return {}
+    caption = f"In the {comparison.window.name()}, with a dot for each value of {sweep.key}."
+    chart = Chart(f"{score.label} against ε", caption, "ε", score.label, percent=score.format.is_share)
+    places = [np.array([one.mean if one else np.nan for one in line]) for line in spent]
+    for index, (x, line) in enumerate(zip(places, lines, strict=True)):
+        _draw(chart, x, line, score.name, index)
+    return {"sweep-epsilon": chart}
 
 
 def _set_x_axis(chart: Chart, x: np.ndarray, labels: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fedalign._metrics import METRICS, SCORES, Metric, client_metrics
+from fedalign.comparison._privacy import epsilon_column, privacy_table
 from fedalign.comparison.columns import PARTIAL as PARTIAL
 from fedalign.comparison.columns import Column, arm_table, by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.measures import MOVED_IN
@@ -21,7 +22,7 @@ def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
     scores = (_main_score, _other_scores, _text, _by_client, course)
-    builders = (*scores, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
+    builders = (*scores, privacy_table, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
@@ -56,6 +57,7 @@ def _main_score(comparison: Comparison) -> Table:
     means = mean_column(score, f"{score.label}, {comparison.window.name()}")
     columns = [
         Column("Tuned", _tuned),
+        epsilon_column(comparison),
         Column(means.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + means.cell(arm)),
         difference_column(score.name),
         _holm_column(score.name),

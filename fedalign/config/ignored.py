@@ -42,7 +42,9 @@ def ignored_settings(configs: Sequence[Config], source: ConfigSource, overridden
                 continue
             is_swap = use.choice in overridden or f"{key.partition('.')[0]}.name" in overridden
             if not use.swappable or (key in overridden and not is_swap):
-                found[key] = f"{key} does nothing with {use.choice} = {_shown(all_settings(config)[use.choice])}"
+                value = all_settings(config).get(use.choice)
+                reason = f"without {use.choice}" if value is None else f"with {use.choice} = {_shown(value)}"
+                found[key] = f"{key} does nothing {reason}"
     ignored = [key for key in found if all(_reason(key, uses) for uses in tables)]
     for uses in _as_written(source) if ignored else []:
         ignored = [key for key in ignored if key in overridden or _reason(key, uses)]

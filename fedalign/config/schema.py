@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedalign.config._privacy import PrivacySettings
 from fedalign.config._used import UsedIf, used_if_set
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
@@ -105,6 +106,7 @@ class Config(Section):
     strategy: StrategySettings = Field(default_factory=StrategySettings)
     client: ClientSettings = Field(default_factory=ClientSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
+    privacy: PrivacySettings = Field(default_factory=PrivacySettings)
     stream: StreamSettings = Field(default_factory=StreamSettings)
     reset: ResetSettings = Field(default_factory=ResetSettings)
     diagnostics: DiagnosticsSettings = Field(default_factory=DiagnosticsSettings)

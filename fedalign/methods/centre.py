@@ -29,7 +29,7 @@ class Centre(LocalMethod):
     """
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, weights: bool = True, exclude: Sequence[str] = ()) -> None:
         self.weights, self.exclude = weights, [exclude] if isinstance(exclude, str) else exclude

@@ -17,7 +17,7 @@ class FedACG(FedProx):
         mu: The proximal term's strength, as in `FedProx`.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, momentum: float = 0.85, mu: float = 0.01) -> None:
         super().__init__(mu)

@@ -9,7 +9,7 @@ class FedProx(LocalMethod):
     """Adds the proximal term (`mu` / 2)·‖w − w_global‖² to the local loss."""
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, mu: float = 0.01) -> None:
         self.mu = mu

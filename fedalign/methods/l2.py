@@ -23,7 +23,7 @@ class L2(LocalMethod):
     """
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, strength: float = 1e-3, layers: Sequence[str] = (), gains: bool = True) -> None:
         self.strength, self.layers, self.gains = strength, [layers] if isinstance(layers, str) else layers, gains

@@ -9,7 +9,7 @@ from fedalign.training.step import Step
 class L2Init(L2):
     """Adds λ·‖θ − θ⁰‖² to the local loss, for the run's first weights θ⁰. Its arguments are `L2`'s."""
 
-    needs = Needs()
+    needs = Needs(private=True)
     needs_initial_weights = True
 
     def begin(self, client: ClientContext) -> State:

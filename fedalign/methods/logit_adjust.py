@@ -17,7 +17,7 @@ class LogitAdjust(LocalMethod):
     """
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, tau: float = 1.0, smoothing: float = 0.01) -> None:
         self.tau, self.smoothing = tau, smoothing

@@ -18,7 +18,7 @@ class NotTrueDistillation(LocalMethod):
     """
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, beta: float = 1.0, temperature: float = 1.0) -> None:
         self.beta, self.temperature = beta, temperature

@@ -14,7 +14,7 @@ class SharpnessAware(LocalMethod):
     """
 
     capturable = True
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(self, rho: float = 0.05) -> None:
         self.rho = rho

@@ -12,7 +12,7 @@ from fedalign.training.step import Step
 class Wasserstein(L2Init):
     """Adds λ·‖sort(θ) − sort(θ⁰)‖² for each tensor, for the run's first weights θ⁰. Its arguments are `L2`'s."""
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def begin(self, client: ClientContext) -> State:
         return {name: first.flatten()[_ascending(first.flatten())] for name, first in super().begin(client).items()}

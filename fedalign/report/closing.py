@@ -1,7 +1,7 @@
 """The lines that are printed when a run ends."""
 
 from fedalign._metrics import METRICS, SCORES, client_metrics, main_score
-from fedalign.report.series import LAST_ROUNDS, Window, final, keeps_local, latest
+from fedalign.report.series import LAST_ROUNDS, Window, final, guarantee, keeps_local, latest
 from fedalign.runs.record import Run
 
 _BARRIERS = {
@@ -31,6 +31,8 @@ def closing_lines(run: Run) -> list[str]:
         lines[0] += ", with the clients' mean of the layers that they keep"
     if others := listed({one.name: one.label for one in SCORES[score.name][1:]}):
         lines.append(others)
+    if spent := guarantee(run):
+        lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
     if (averaged := f"ema_{score.path}") in last:
         mean = Window(LAST_ROUNDS, tasks=False).last(run, averaged)
         lines.append(f"{score.label} of its moving average: {with_mean(final(run, averaged), mean)}")

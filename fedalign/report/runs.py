@@ -7,6 +7,7 @@ import numpy as np
 
 from fedalign._metrics import METRICS, SCORES, Metric, client_metrics, main_score
 from fedalign.errors import InputError
+from fedalign.report._privacy import COVERS, epsilon_chart
 from fedalign.report.barriers import add_alignment, add_barriers
 from fedalign.report.by_client import add_by_client
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
@@ -19,6 +20,7 @@ from fedalign.report.series import (
     best,
     bytes_sent,
     final,
+    guarantee,
     keeps_local,
     last_row_with,
     latest,
@@ -53,6 +55,10 @@ def build_page(runs: Sequence[Run]) -> Page:
     if any(map(keeps_local, runs)):
         page.text("The global model has the clients' weighted mean of the layers that they keep. No client uses it.")
     _add_panels(page, "Accuracy", series)
+    if chart := epsilon_chart(series, scores[0]):
+        page.section("Privacy", COVERS)
+        page.chart(chart)
+        _add_panels(page, "Privacy", series)
     if drawn_by_task(series):
         _add_panels(page, "Tasks", series)
     if any(last_row_with(run, f"client_{score.path}") for run in runs for score in scores):
@@ -146,6 +152,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
         | as_last_measured(*[METRICS["dead_share"]] * window.tasks)
         | scored({"Worst client": latest(run, worst.path)})
         | as_last_measured(*SCORES[score.name][1:], METRICS["perplexity"])
+        | {"Privacy": guarantee(run) or MISSING}
         | {"Parameters": MISSING if parameters is None else f"{parameters:,}"}
         | written(METRICS["bytes_sent"], bytes_sent(run))
         | written(METRICS["seconds"], lookup(run.summary, "seconds"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
-from fedalign._metrics import Metric, main_score
+from fedalign._metrics import METRICS, Metric, main_score
 from fedalign._metrics import lookup as lookup
 from fedalign.report.text import printable
 from fedalign.runs.record import Run
@@ -65,6 +65,12 @@ def latest(run: Run, path: str) -> float | None:
 def final(run: Run, path: str) -> float | None:
     """The value in the run's last round."""
     return lookup(run.metrics[-1], path) if run.metrics else None
+
+
+def guarantee(run: Run) -> str:
+    """As "ε = 2 at δ = 1e-05", after the last round of `run`. Empty without privacy."""
+    spent = final(run, "epsilon")
+    return "" if spent is None else f"ε = {METRICS['epsilon'].format.text(spent)} at δ = {run.config.privacy.delta:g}"
 
 
 def best(run: Run, metric: Metric, path: str = "") -> float | None:

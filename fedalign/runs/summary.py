@@ -28,6 +28,8 @@ class Totals:
             values = [value for line in self._last if (value := lookup(line, key)) is not None]
             figures[key] = self._last[-1].get(key) if self._last else None
             figures[f"{key}_last5"] = fmean(values) if len(values) == 5 else None
+        if self._last and "epsilon" in self._last[-1]:
+            figures["epsilon"] = self._last[-1]["epsilon"]
         return figures
 
 

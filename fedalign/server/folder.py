@@ -31,6 +31,7 @@ from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
 from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
+from fedalign.server._privacy_checks import check_extension
 from fedalign.training.schedules import Schedule
 
 # A killed run's workers may hold the lock for a moment longer.
@@ -181,6 +182,8 @@ class RunFolder:
             self._check_init()
             self._check_code(summary, done)
             self._check_schedule(done)
+            if self._config.privacy.is_on and not self.already_complete:
+                check_extension(path, self._config, kept[-1])
         if self.already_complete:
             return
         # Before any write, so that a checkpoint which cannot be used leaves the run as it was.

@@ -20,6 +20,7 @@ from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
 from fedalign.seeding import seeded_globals
 from fedalign.server import accuracy, checks
+from fedalign.server._privacy_checks import check_privacy
 from fedalign.server.barriers import FusionEvaluator
 from fedalign.server.by_client import score_clients
 from fedalign.server.client_hardware import ClientHardware
@@ -73,6 +74,8 @@ class Server:
         self._device = torch.device("cpu")
         self._initial: ArrayRecord
         self._start_from(self._retied(experiment.initial_state(model, self.backbone)))
+        if self.config.privacy.is_on:
+            check_privacy(experiment, self.strategy, self._resets)
         self.finished_rounds = 0
         self._arrays = self._scored = self._initial
 
@@ -145,7 +148,7 @@ class Server:
             if self.average:
                 scores = accuracy.score_round(exchange, self.experiment, self._pack(self.average.state), number)
                 line |= {f"ema_{key}": value for key, value in scores.items()}
-        if evaluator:
+        if evaluator and line["clients"]:
             line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
         if _due(number, config.diagnostics.every):
             [line["diagnostics"]] = exchange.measure([Job({"kind": "diagnose", "task": task}, self._arrays)])
@@ -156,7 +159,8 @@ class Server:
 
     def _stateful(self) -> dict[str, Stateful]:
         halves = {half.slot: half for half in self.strategy.server_halves}
-        return {"aggregator": self.strategy.aggregator, "kept": self.strategy.kept, **halves}
+        privacy = {"privacy": self.strategy._privacy} if self.strategy._privacy else {}
+        return {"aggregator": self.strategy.aggregator, "kept": self.strategy.kept, **halves, **privacy}
 
     def _settle(self, exchange: Exchange) -> None:
         """Keep the model and the server's state where the clients train, as tensors, if every part allows that."""
@@ -230,7 +234,7 @@ class Server:
         current._listeners.append(observe)
         replies = self.client_hardware.watch(self._send(exchange, self._with_initial(tasks), read))
         arrays, metrics = strategy.aggregate_train(number, replies)
-        if arrays is None or metrics is None or (current.cohort and not current.accepted):
+        if arrays is None or metrics is None or (current.cohort and not (current.accepted or current.rejected)):
             raise RunError(must_call)
         check_obeyed(current, read, config.strategy.chosen_correction)
         # A subclass may have made a record of its own.
@@ -239,6 +243,7 @@ class Server:
         line: dict[str, Any] = {"clients": current.accepted, **_workloads(current, entries["lr"])}
         line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
         line |= {"update_norm": current.update_norm(decode(self._arrays))}
+        line |= strategy._privacy.metrics(current) if strategy._privacy else {}
         line |= {"bytes_down": current.bytes_down, "bytes_up": current.bytes_up}
         if config.strategy.name == "centralised":
             line |= {"bytes_down": 0, "bytes_up": 0}

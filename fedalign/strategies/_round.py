@@ -19,6 +19,7 @@ from fedalign.messages import KEPT_LOCAL, State, mask_entries
 from fedalign.methods import ClientTask
 from fedalign.seeding import numpy_rng
 from fedalign.strategies._accepting import AcceptedUpdates, all_finite
+from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
@@ -57,6 +58,7 @@ class ServerState:
     methods: Sequence[ServerHalf]
     aggregator: Aggregator
     kept: KeptLocal
+    privacy: PrivateMean | None
 
 
 class Task(NamedTuple):
@@ -71,7 +73,10 @@ class Task(NamedTuple):
 def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
     """Start the round. Returns the record of it, and a task for each client, the largest client first."""
     # 1. Sample the cohort.
-    sampled = sample(state.seed, "cohort", state.number, state.clients, state.cohort_size)
+    if state.privacy:
+        sampled = state.privacy.sample(state.number)
+    else:
+        sampled = sample(state.seed, "cohort", state.number, state.clients, state.cohort_size)
     dropped = [client for client in sampled if _drops_out(state, client)]
     cohort = sorted(
         set(sampled) - set(dropped), key=lambda client: (-state.sizes[client] if state.sizes else 0, client)
@@ -83,7 +88,8 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
     current._sizes, current._training, current._kept_local = state.sizes, state.training, frozenset(state.kept.names)
     config = {key: value for method in state.methods for key, value in method.order().items()}
     config |= {**state.config, "server-round": state.number} | _draw_mask(current, state.mask(current))
-    if not cohort:
+    # Under privacy a round without clients must look like any other, so it goes on and gets its noise.
+    if not cohort and not state.privacy:
         return current, iter(())
 
     # 3. Let each method move the starting point, as FedACG does.
@@ -119,27 +125,32 @@ def apply(
     state: ServerState, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]]
 ) -> tuple[ServerState, dict[str, float]]:
     """End the round, given each client's upload in the cohort's order. Returns the next state and the mean metrics."""
-    if not current.cohort and state.min_replies is None:
+    if not current.cohort and state.min_replies is None and not state.privacy:
         return replace(state, number=state.number + 1, model=current.start), {}
 
     # 6. Check each upload, add its delta to the running sum, show it to every part, and drop it.
     held: list[Update] = []
     if state.aggregator.needs.all_replies:
         state.aggregator.updates = held
+    if state.privacy:
+        state.privacy.begin(current)
     for update in AcceptedUpdates(current, uploads):
         current.add(update)
+        if state.privacy:
+            state.privacy.add(update)
         shared = state.kept.take(update, current)
         state.aggregator.add(shared)
         for method in state.methods:
             method.add(shared)
         for listener in current._listeners:
             listener(update)
-    _check_enough(current, state.min_replies or 1)
+    _check_enough(current, 0 if state.privacy else state.min_replies or 1)
     if state.guessed:
         _confirm_frozen(current)
 
     # 7. Aggregate, let each method have its say, and restore the frozen entries.
-    model = state.aggregator.finish(current)
+    # Under privacy the aggregator gets only the noisy mean of the clipped deltas.
+    model = state.aggregator.finish(state.privacy.release(current) if state.privacy else current)
     held.clear()
     for method in state.methods:
         model = method.finish(model)

@@ -14,6 +14,7 @@ from fedalign.errors import InputError
 from fedalign.experiment import tied_names
 from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.fedavg import FedAvg
@@ -43,6 +44,9 @@ def build_strategy(
         strategy._tied = tied_names(example[0])
     if example and config.strategy.name != "centralised":
         strategy.kept = KeptLocal(kept_names(config.strategy.kept_local, *example), shares)
+    if config.privacy.is_on:
+        sampling = len(client_sizes), strategy.fraction, strategy.dropout
+        strategy._privacy = PrivateMean(config.privacy, *sampling, config.rounds, strategy.seed)
     _check_combination(strategy, config)
     strategy._check_parameters(parameters)
     return strategy

@@ -15,6 +15,7 @@ from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError, RunError
 from fedalign.masks import Mask
 from fedalign.messages import State, decode, encode
+from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._round import ServerState, apply, plan, sample
 from fedalign.strategies._sent import download_size
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
@@ -44,7 +45,7 @@ class FedAvg(Part, Strategy):
         flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class FedAvg(Part, Strategy):
         # The parts that `build_strategy` adds from a config.
         self.local_methods, self.kept = list[ServerHalf](), KeptLocal()
         self._tied: Mapping[str, str] = {}
+        self._privacy: PrivateMean | None = None
         self._training, self._own_starts = ClientSettings(), False
         # For a ServerApp of the user's: a last method, and a function to call with each accepted update.
         self.correction: ServerHalf | None = None
@@ -226,6 +228,7 @@ class FedAvg(Part, Strategy):
             methods=self.server_halves,
             aggregator=self.aggregator,
             kept=self.kept,
+            privacy=self._privacy,
         )
 
     def _prepare_a_copy(self, model: State) -> State:

@@ -23,7 +23,7 @@ class FedPFN(FedAvg):
         options: As for `FedAvg`.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class FedPFN(FedAvg):
 class FedPNU(FedPFN):
     """Progressive neuron updating: FedPFN for the first half of the local steps, then the reversed mask."""
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def mask(self, server_round: int) -> Mask:
         return replace(super().mask(server_round), reverses=True)

@@ -20,6 +20,8 @@ REGRESSION = {"data.name": "table", "data.task": "regression", "data.label_colum
 def test_every_declared_path_is_one_that_a_run_logs():
     recorded = [json.loads(file.read_bytes())["last"] for file in ROOT.glob("*/metrics.json")]
     lines = [line for release in recorded for line in release.values()] + [regression_line(1.0, seconds=1.0)]
+    # tests/privacy finds these in a private run.
+    lines += [{"epsilon": 1.0, "clip": 1.0, "clipped": 0.5}]
     logged = {tag.replace("/", ".") for line in lines for tag, _ in numbers(line)}
     # These are made from the names of the test set's scores, as the server makes them.
     derived = ("validation_", "ema_", "client_validation_", "earlier_rmse")

@@ -49,7 +49,8 @@ def test_new_code_that_declares_nothing_gets_what_it_always_had():
 
     assert Released.needs == Needs(cpu=True, whole_state=True, edits_model=True)
     assert Method.needs == Needs(whole_state=True, edits_model=True, features=True)
-    assert SameAggregator.needs == SameMethod.needs == LocalMethod.needs == Needs()
+    assert SameAggregator.needs == SameMethod.needs == Needs(private=True)
+    assert LocalMethod.needs == Needs()
 
 
 def test_a_subclass_that_needs_nothing_changes_neither_the_device_nor_the_bytes(tmp_path, simulated, monkeypatch):

@@ -11,7 +11,7 @@ from fedalign.strategies.updates import Round, Update
 class Aggregator(Stateful, Part):
     """The weighted mean. Subclass it for another rule; the strategy restores frozen entries and types afterwards."""
 
-    needs = Needs()
+    needs = Needs(private=True)
     """A subclass that does not set it gets `cpu`, `whole_state` and `edits_model`."""
     updates: list[Update]
     """The round's updates, which `add` gathers if `needs.all_replies` is set."""

@@ -13,7 +13,7 @@ from fedalign.strategies.updates import Round
 
 
 class _ServerOptimizer(Aggregator):
-    needs = Needs()
+    needs = Needs(private=True)
     moments: tuple[str, ...]
 
     def advance(self, change: Tensor, *moments: Tensor) -> tuple[Tensor, ...]:
@@ -39,7 +39,7 @@ class FedAvgM(_ServerOptimizer):
         momentum: β, the decay of m.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
     moments = ("momentum",)
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.9) -> None:
@@ -62,7 +62,7 @@ class FedAdam(_ServerOptimizer):
         tau: τ, added to the denominator.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
     moments = ("first", "second")
 
     def __init__(self, lr: float = 0.01, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3) -> None:
@@ -83,7 +83,7 @@ class FedYogi(FedAdam):
     `lr`, `beta1`, `beta2` and `tau` are as in `FedAdam`.
     """
 
-    needs = Needs()
+    needs = Needs(private=True)
 
     def second_moment(self, second: Tensor, square: Tensor) -> Tensor:
         return second - (1 - self.beta2) * square * torch.sign(second - square)

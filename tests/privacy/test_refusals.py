@@ -1,0 +1,126 @@
+"""Every part is inside the guarantee, or refused by name before any training."""
+
+import re
+import sys
+
+import pytest
+
+import fedalign
+from fedalign.config.ignored import IgnoredSettingWarning
+from fedalign.config.local import LOCAL_METHODS
+from fedalign.config.plasticity import RESETS
+from fedalign.config.training import AGGREGATORS, STRATEGIES
+from fedalign.engines.launch import check
+from fedalign.errors import InputError
+from tests import tables, texts, toys
+from tests.privacy.parts import PRIVATE
+
+pytest.importorskip("dp_accounting")
+
+PARTS = "tests.privacy.parts"
+# A new built-in part is refused until it is shown to be safe, and listed here and in docs/privacy.md.
+COVERED = {
+    "strategy.name": {"fedavg", "fedpfn", "fedpnu", "fedprox", "fedacg"},
+    "strategy.aggregator": {"mean", "fedavgm", "fedadam", "fedyogi"},
+    "local.name": {"none", "logit-adjust", "centre", "ntd", "sam", "fedacg", "fedprox", "l2", "l2-init", "wasserstein"},
+    "reset.name": {"none", "shrink-perturb", "head"},
+}
+BUILT_IN = dict(zip(COVERED, (STRATEGIES, AGGREGATORS, LOCAL_METHODS, RESETS), strict=True))
+
+
+def checked(*changes):
+    return check(toys.config(PRIVATE, *changes))
+
+
+def assert_refused(words, *changes):
+    with pytest.raises(InputError, match=rf"(?s)\[privacy\].*{re.escape(words)}"):
+        checked(*changes)
+
+
+@pytest.mark.parametrize(("key", "name"), [(key, name) for key, names in BUILT_IN.items() for name in names])
+def test_each_built_in_part(key, name):
+    settings = {key: name, "model.norm": "layer"}
+    if name in COVERED[key]:
+        checked(settings)
+    else:
+        assert_refused(f'"{name}"', settings)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("strategy.name", f"{PARTS}:OwnMask", "OwnMask"),
+        ("strategy.name", "flwr.serverapp.strategy:FedAvg", 'strategy.name = "flwr.serverapp.strategy:FedAvg"'),
+        ("strategy.aggregator", "flwr.serverapp.strategy:Krum", "Krum"),
+        ("strategy.aggregator", f"{PARTS}:OwnMean", 'OwnMean" does not declare'),
+        ("local.name", f"{PARTS}:Undeclared", 'Undeclared" does not declare'),
+        ("local.name", f"{PARTS}:Collecting", 'Collecting" collects'),
+        ("reset.name", f"{PARTS}:reset", f"{PARTS}:reset"),
+        ("client.mods", "flwr.clientapp.mod:fixedclipping_mod", "fixedclipping_mod"),
+        ("strategy.keep_local", "head", "strategy.keep_local"),
+        ("strategy.min_replies", 1, "strategy.min_replies"),
+        ("strategy.timeout", 60, "strategy.timeout"),
+        ("partition.name", "shared", "shared"),
+        ("model.norm", "batch", "running_mean"),
+        ("model.name", f"{PARTS}:Counting", "writes to trace"),
+        ("data.normalize", True, "data.mean and data.std"),
+    ],
+)
+def test_what_else_is_refused(key, value, words):
+    assert_refused(words, {key: value})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"local.name": f"{PARTS}:Declared"},
+        {"reset.name": "redo", "reset.redo.select": "random"},
+        {"model.name": "tests.toys:Awkward"},
+        {"data.normalize": True, "data.mean": 0.5, "data.std": 0.3},
+        {"data.normalize": True, "data.name": "fashion-mnist-sample"},
+    ],
+    ids=str,
+)
+def test_what_else_is_covered(settings):
+    assert checked(settings).config.privacy.is_on
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split")
+def test_nothing_is_fitted_to_a_table(tmp_path):
+    table = tables.regression(tmp_path)
+    assert_refused("the column 'ward'", table)
+    table |= {"data.ignore_columns": ["label", "ward"]}
+    assert_refused("data.normalize standardises", table, {"data.normalize": True})
+    schema = checked(table).data.schema
+    assert (schema.mean, schema.std, schema.target) == ([0, 0], [1, 1], (0, 1))
+
+
+def test_no_vocabulary_is_read_from_the_clients(tmp_path):
+    (tmp_path / "play.txt").write_text(texts.PLAY)
+    text = texts.GPT | {"data.name": "text", "data.root": str(tmp_path / "play.txt"), "data.context": 8}
+    assert_refused("data.alphabet", text)
+    checked(text, {"data.alphabet": "".join(sorted(set(texts.PLAY)))})
+    tokens = texts.GPT | {"data.name": "tests.texts:counting", "data.tokens": True}
+    assert_refused("data.vocabulary", tokens)
+    checked(tokens, {"data.vocabulary": 50})
+
+
+def test_a_run_cannot_start_from_one_on_the_same_data(tmp_path):
+    toys.run(tmp_path, PRIVATE, {"rounds": 1})
+    assert_refused("model.init was trained on this same data", {"model.init": str(tmp_path)})
+
+
+def test_slips_in_the_table_itself(tmp_path):
+    with pytest.raises(InputError, match="set only one"):
+        checked({"privacy.epsilon": 1})
+    with pytest.warns(UserWarning, match="well under 0.25"):
+        checked({"privacy.delta": 0.25})
+    with pytest.warns(IgnoredSettingWarning, match="privacy.clip does nothing"):
+        result = fedalign.run(toys.config({"rounds": 1}), {"privacy.clip": 0.5}, out=tmp_path)
+    assert "epsilon" not in result.metrics[0] | result.summary
+
+
+def test_a_missing_accountant_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dp_accounting", None)
+    with pytest.raises(InputError, match="pip install dp-accounting"):
+        checked()

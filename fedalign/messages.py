@@ -27,10 +27,12 @@ CLIENT_STATE = "client-state"
 SENT = "sent"
 HARDWARE = "hardware"
 ACTIVATIONS = "activations"
+MOMENTS = "moments"
 RESULT = "result"
 _READ = "entries-read"
 
 EXAMPLES = "num-examples"
+MOMENT_EXAMPLES = "moment-examples"
 ROLL_CALL = "roll_call"
 
 _NUMPY_FORMAT = "numpy.ndarray"

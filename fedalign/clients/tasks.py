@@ -14,6 +14,7 @@ from fedalign.clients._entries import MethodEntries, note_reads
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import send
 from fedalign.experiment import trainable
+from fedalign.fusion._moments import first_examples, input_moments, pack_moments
 from fedalign.masks import Mask
 from fedalign.messages import State, decode, encode, slot_record
 from fedalign.methods import LocalMethod, ServerContext
@@ -123,6 +124,10 @@ def _upload(
     for key, outputs in zip(bench.methods(entries), trained.outputs, strict=True):
         named = zip(messages.reply_records(key), (outputs.keep, outputs.send), strict=True)
         extras |= {name: tensors for name, tensors in named if tensors is not None}
+    if limit := entries.get(messages.MOMENT_EXAMPLES):
+        bench.load(trained.weights)
+        batches = first_examples(task.batches(limit), min(limit, task.examples))
+        extras[messages.MOMENTS] = pack_moments(input_moments(bench.model, batches, only=trainable(bench.model)))
     if entries["score"]:
         bench.load(trained.weights)
         metrics |= scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round))

@@ -31,6 +31,8 @@ _AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
     "median": ("robust:Median", {}),
     "trimmed-mean": ("robust:TrimmedMean", {"trim": "trim"}),
     "matched": ("matched:Matched", {}),
+    "regmean": ("_regmean:RegMean", None),
+    "matched-regmean": ("_regmean:MatchedRegMean", None),
 }
 AGGREGATORS = tuple(_AGGREGATORS)
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
@@ -91,7 +93,8 @@ class StrategySettings(Section):
     args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for a strategy given by path."""
     aggregator_args: Annotated[dict[str, Any], UsedIf("aggregator", lambda it: it._aggregator_keys is None)] = {}
-    """Keyword arguments for an aggregator given by path."""
+    """Keyword arguments for an aggregator given by path, and the `ridge` and `examples` of `regmean` and
+    `matched-regmean`."""
 
     @property
     def chosen_correction(self) -> str:

@@ -1,5 +1,7 @@
 """Measure, align and merge models of one architecture. Everything here works on plain PyTorch modules."""
 
+from fedalign.fusion._moments import input_moments
+from fedalign.fusion._regmean import regmean
 from fedalign.fusion.alignment import Alignment, align, align_many
 from fedalign.fusion.barriers import Barrier, Curve, fusion_barrier, path_curve
 from fedalign.fusion.batchnorm import has_batchnorm, reestimate_batchnorm
@@ -33,6 +35,7 @@ __all__ = [
     "fusion_barrier",
     "greedy_soup",
     "has_batchnorm",
+    "input_moments",
     "interpolate",
     "layer_barriers",
     "load_checkpoint",
@@ -41,6 +44,7 @@ __all__ = [
     "path_curve",
     "path_ensemble",
     "reestimate_batchnorm",
+    "regmean",
     "score",
     "star_ensemble",
     "train_star",

@@ -13,6 +13,7 @@ from fedalign.hardware import memory_bytes, resolve_device, worker_count
 from fedalign.masks import check_layers
 from fedalign.methods import L2
 from fedalign.methods.assembly import REGULARIZER
+from fedalign.neurons._heads import LAYERS
 from fedalign.server._input_checks import check_images, check_legacy
 from fedalign.server._model_checks import check_model
 from fedalign.strategies.fedavg import FedAvg, cohort_size
@@ -98,12 +99,14 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     stateful = (config.strategy.chosen_correction in ("scaffold", "feddyn")) + bool(config.strategy.kept_local)
     # Once in memory, and twice more while a checkpoint is written.
     copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
-    if config.strategy.aggregator == "matched":
+    if config.strategy.aggregator in ("matched", "matched-regmean"):
         # Each reply, and two permuted forms of it.
         copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)
     needed = copies * size + (1 + worker_count(config, device)) * frozen
+    if config.strategy.aggregator in ("regmean", "matched-regmean"):
+        _check_moments(model, memory_bytes() - needed, cohort)
     if experiment.data.predicts_tokens and device.type == "cpu":
         _check_logits(experiment, memory_bytes() - needed, min(cohort, max(1, worker_count(config, device)) * lanes))
     if needed > memory_bytes():
@@ -111,6 +114,19 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
             f"this run needs about {needed / 1e9:,.0f} GB of memory, for {copies:,} copies of a "
             f"{size / 1e6:,.0f} MB model, and it may use {memory_bytes() / 1e9:.0f} GB; "
             "use a smaller model, fewer engine.workers, or a lower engine.state_mb"
+        )
+
+
+def _check_moments(model: nn.Module, room: float, cohort: int) -> None:
+    """RegMean's moments grow with the square of a layer's inputs, so they can take more memory than the model."""
+    layers = [one for one in model.modules() if isinstance(one, LAYERS) and one.weight.requires_grad]
+    sizes = [4 * getattr(one, "groups", 1) * one.weight[0].numel() ** 2 for one in layers]
+    # The server's sum in float64, every reply's triangle, and the work of solving the largest layer.
+    needed = (4 + cohort / 2) * sum(sizes) + 8 * max(sizes, default=0)
+    if 0 < room < needed:
+        raise InputError(
+            f"RegMean's moments need about {needed / 1e9:,.1f} GB of memory, and {room / 1e9:.1f} GB is left; "
+            "use a model whose layers have fewer inputs"
         )
 
 

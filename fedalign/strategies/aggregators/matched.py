@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedalign._needs import Needs
 from fedalign.fusion import align, align_many, average
+from fedalign.fusion.matching.orders import followed_by
 from fedalign.messages import State
 from fedalign.neurons import Permutations, trace
 from fedalign.seeding import derive_seed
@@ -32,7 +33,7 @@ class Matched(Aggregator):
 
     def __init__(self, model: nn.Module, inputs: Tensor, seed: int = 0) -> None:
         self._model, self._batches, self._seed = model, [(inputs, torch.zeros(len(inputs)).long())], seed
-        neurons = trace(model, inputs)
+        self._neurons = neurons = trace(model, inputs)
         for note in neurons.notes + ([] if neurons.free else ["no units can move, so it is the plain mean"]):
             warnings.warn(f"the matched aggregator: {note}", stacklevel=1)
 
@@ -45,12 +46,18 @@ class Matched(Aggregator):
         self._replies.append((update.state, update.examples))
 
     def finish(self, current: Round) -> State:
-        (states, weights), self._replies = zip(*self._replies, strict=True), []
+        replies, self._replies = self._replies, []
+        return self._match(current, replies)[0]
+
+    def _match(self, current: Round, replies: list[tuple[State, float]]) -> tuple[State, list[Permutations]]:
+        """The matched mean of `replies`, each a model and its weight, and what puts each model in the mean's order."""
+        states, weights = zip(*replies, strict=True)
         options: dict[str, Any] = {"batches": self._batches, "seed": derive_seed(self._seed, "matched", current.number)}
         matched = align_many(self._model, states, **options)
         if not any(_moves(one.permutations) for one in matched):
-            return current.mean_state()
-        return align(self._model, current.start, average([one.state for one in matched], weights), **options).state
+            return current.mean_state(), [{} for _ in replies]
+        back = align(self._model, current.start, average([one.state for one in matched], weights), **options)
+        return back.state, [followed_by(one.permutations, back.permutations) for one in matched]
 
 
 def _moves(permutations: Permutations) -> bool:

@@ -65,7 +65,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
     if config.client.independent_init and number == 1:
         weights = _own_start(bench, client, mask, methods)
     else:
-        weights = bench.check(received(records[messages.ARRAYS])) | received(records.get(messages.KEPT_LOCAL))
+        weights = bench._global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         rng, layout = numpy_rng(config.seed, "batches", number, client), bench.channels_last

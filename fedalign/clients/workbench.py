@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
-from flwr.app import Context, Message
+from flwr.app import ArrayRecord, Context, Message
 from torch import nn
 
 from fedalign import hardware
@@ -16,7 +16,7 @@ from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.imports import _client_mods
 from fedalign.masks import Mask
-from fedalign.messages import CONFIG, State, in_model_order
+from fedalign.messages import CONFIG, State, decode, in_model_order
 from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import _storage_keys, _with_proximal_term, configured_methods
 from fedalign.neurons import ActivationCounter
@@ -51,6 +51,7 @@ class Workbench:
         self._has_accuracy = objective_of(self.model).has_accuracy
         self.drawn = lru_cache(1)(self._draw)
         """For a mask: one object for all equal ones, and what it freezes, on the device."""
+        self._received: tuple[ArrayRecord, int, State] | None = None
 
     def check(self, state: State) -> State:
         """`state`, if it is one of this model."""
@@ -115,6 +116,14 @@ class Workbench:
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         convolutions = hardware.convolution_precision(self.device, self.config.engine.precision)
         return {"device": self.device.type, "gpu": gpu, "convolutions": convolutions}
+
+    def _global_model(self, record: ArrayRecord, number: int) -> State:
+        """The model in `record`, laid out for training once for all the clients that share it in round `number`."""
+        if self._received is None or self._received[0] is not record or self._received[1] != number:
+            # The last one is freed before the next is made.
+            self._received = None
+            self._received = record, number, self.check(self.like_weights(decode(record)))
+        return self._received[2]
 
     def _methods_with(self, proximal_mu: float | None) -> dict[str, LocalMethod]:
         methods = self._configured if proximal_mu is None else _with_proximal_term(self._configured, proximal_mu)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import contained, failure, peak_memory_until, start
+from benchmarks.processes import REPOSITORY, contained, failure, peak_memory_until, start
 
 FEDALIGN = (sys.executable, "-m", "fedalign")
 # Training alone. The last round is always scored, so the test set is tiny.
@@ -33,12 +33,12 @@ class Command:
     log: Path
 
     @classmethod
-    def start(cls, settings: dict[str, Any], folder: Path) -> "Command":
+    def start(cls, settings: dict[str, Any], folder: Path, source: Path = REPOSITORY) -> "Command":
         config, out, log = folder / "experiment.toml", folder / "run", folder / "output.log"
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in (_BASE | settings).items()]
         config.write_text("".join(lines), encoding="utf-8")
         command = [*FEDALIGN, "run", str(config), "--out", str(out)]
-        return cls(start(command, log, OFFLINE, settings.get("engine.device", "cpu")), out, log)
+        return cls(start(command, log, OFFLINE, settings.get("engine.device", "cpu"), source), out, log)
 
     def finished(self) -> bool:
         if status := self.process.poll():
@@ -51,10 +51,13 @@ class Command:
         return [json.loads(line) for line in whole_lines]
 
 
-def measure(settings: dict[str, Any], folder: Path, *, core_share: float = 0.02) -> dict[str, Any]:
+def measure(
+    settings: dict[str, Any], folder: Path, *, core_share: float = 0.02, source: Path = REPOSITORY
+) -> dict[str, Any]:
+    """Run `settings` in `folder`, with the fedalign of the checkout `source`."""
     with contained():
         started_at = time.time()
-        command = Command.start(settings, folder)
+        command = Command.start(settings, folder, source)
         peak = peak_memory_until(command.finished, command.log, core_share=core_share)
         wall = time.time() - started_at
     metrics, summary = command.metrics(), json.loads((command.out / "summary.json").read_bytes())

@@ -36,9 +36,13 @@ def free_ports(count: int) -> list[int]:
 
 
 def start(
-    command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None, device: str = "cpu"
+    command: Sequence[str],
+    log: Path,
+    variables: Mapping[str, str] | None = None,
+    device: str = "cpu",
+    folder: Path = REPOSITORY,
 ) -> subprocess.Popen[bytes]:
-    """Run on the CPU or on one card, with this interpreter's programs first on PATH and none of the caller's tuning."""
+    """Run on the CPU or on one GPU, with this interpreter's programs first on PATH and none of the caller's tuning."""
     tuning = ("OMP_", "MKL_", "FLWR_", "RAY_", "PFL_", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -46,7 +50,7 @@ def start(
     environment |= {"CUDA_VISIBLE_DEVICES": card, **(variables or {})}
     with log.open("ab") as output:
         return subprocess.Popen(
-            command, env=environment, cwd=REPOSITORY, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            command, env=environment, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
 
 

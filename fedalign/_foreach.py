@@ -12,6 +12,8 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
     >>> by_dtype([torch.zeros(2), torch.tensor(1), torch.ones(3)])
     [[0, 2], [1]]
     """
+    if len({tensor.dtype for tensor in tensors}) == 1:
+        return [list(range(len(tensors)))]
     groups: dict[torch.dtype, list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault(tensor.dtype, []).append(index)
@@ -49,6 +51,8 @@ def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     >>> [copy.stride() for copy in contiguous_copies([torch.ones(2, 3).T, torch.tensor([1])])]
     [(2, 1), (1,)]
     """
+    if all(tensor.device.type == "cpu" for tensor in tensors):
+        return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
     copies = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
     # One tensor in another layout would cost the others a kernel each, as one of another type would.
     layouts = [tensor.is_contiguous() for tensor in tensors]

@@ -1,7 +1,7 @@
 """Turn stored images into batches: gather, augment and normalise several batches at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -65,7 +65,7 @@ class Examples:
 
     def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
         targets = None if self.targets is None else self.targets[which]
-        return replace(self, rows=self.rows[which], labels=self.labels[which], targets=targets)
+        return Examples(self.images, self.rows[which], self.labels[which], self.pixel_order, self.token_order, targets)
 
 
 class Batcher:
@@ -145,7 +145,10 @@ class Batcher:
             if scramble is not None:
                 flat = flat.gather(1, scramble.expand(len(flat), -1))
             inputs = self._normalise(flat, channels_last)
-            yield from zip(inputs.split(batch_size), labels[piece].split(batch_size), strict=True)
+            if len(examples) <= batch_size:
+                yield inputs, labels
+            else:
+                yield from zip(inputs.split(batch_size), labels[piece].split(batch_size), strict=True)
 
     def _normalise(self, flat: Tensor, channels_last: bool) -> Tensor:
         channels, height, width = self.stored_shape

@@ -23,6 +23,7 @@ class Origin:
         alphabet, words: As in the data's `Tokens`.
         lora_scale: LoRA's alpha over its rank, in the config.
         never_called: The layers with adapters whose weights the model reads for itself.
+        pads_left: The model needs its padding before a text.
         reads_padding: The model's logits depend on its padding, whatever it is told.
         notes: Warnings about the weights as they were loaded, for a run that starts from them to give once.
         legacy: The model is built as release fd8f702 built it.
@@ -40,6 +41,7 @@ class Origin:
     words: str | None = None
     lora_scale: float | None = None
     never_called: list[str] = field(default_factory=list)
+    pads_left: bool = False
     reads_padding: bool = False
     notes: list[str] = field(default_factory=list)
     legacy: bool = False

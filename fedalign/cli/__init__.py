@@ -12,7 +12,20 @@ import typer
 from fedalign.errors import InputError, RunError
 
 # Each is a module of this package, with the function `command`.
-_COMMANDS = ("demo", "run", "compare", "report", "partition", "barrier", "fuse", "star", "doctor", "list")
+_COMMANDS = (
+    "demo",
+    "run",
+    "compare",
+    "report",
+    "partition",
+    "barrier",
+    "fuse",
+    "star",
+    "export",
+    "predict",
+    "doctor",
+    "list",
+)
 _INTERRUPTED = 130
 
 

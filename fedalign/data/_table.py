@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.config.base import squash
 from fedalign.config.data import DataSettings
 from fedalign.data._features import choose_features, feature_rows, warn_of_lookalikes
 from fedalign.data._labels import class_names_of, labelled_split, ordered_classes, targets_of
@@ -19,8 +21,9 @@ from fedalign.data._tokenising import tokenised
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.columns import CLIENT_COLUMNS, Column, column_of
 from fedalign.data.readers import _cells
-from fedalign.data.readers._table_files import Table, arrow_table, named, read_table_file
+from fedalign.data.readers._table_files import Table, arrow_table, named, read_table_file, read_text
 from fedalign.data.readers._table_splits import read_splits
+from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
 
 
@@ -91,16 +94,30 @@ def stored_rows(
 
 @dataclass(frozen=True)
 class NewRows:
-    """Rows to predict for: their `features` as the model gets them, or their one or two columns of `texts`."""
+    """Rows to predict for: their `features` as the model gets them, or their one or two columns of `texts`.
+
+    `numbers` are the rows' places in their file.
+    """
 
     features: NDArray[np.float32] | None
     texts: list[list[str]] | None
+    numbers: list[int]
 
 
 def read_new_rows(path: str | os.PathLike[str], schema: TableSchema, settings: DataSettings | None = None) -> NewRows:
-    """The rows of the file at `path`, which needs only the columns of `schema`. `settings` say how it is written."""
-    settings = settings or DataSettings()
-    return _new_rows(read_table_file(Path(path), settings), schema, settings.decimal)
+    """The rows of the file at `path`, which needs only the columns of `schema`. `settings` say how it is written.
+
+    A .txt file holds a text on each line, unless its first line names the column of texts.
+    """
+    settings, path = settings or DataSettings(), Path(path)
+    if path.suffix.lower() == ".txt" and len(schema.text_columns) == 1:
+        with reading(path):
+            lines = dict(enumerate(read_text(path, settings.encoding).split("\n"), start=1))
+        if not (lines := {number: line for number, line in lines.items() if line.strip()}):
+            raise InputError(f"{path} is empty")
+        if squash(schema.text_columns[0]) not in map(squash, re.split('[\t,;|"]', lines[min(lines)])):
+            return NewRows(None, [list(lines.values())], list(lines))
+    return _new_rows(read_table_file(path, settings), schema, settings.decimal)
 
 
 def new_rows(rows: Any, schema: TableSchema) -> NewRows:
@@ -126,8 +143,8 @@ def new_rows(rows: Any, schema: TableSchema) -> NewRows:
 
 def _new_rows(table: Table, schema: TableSchema, decimal: str) -> NewRows:
     if schema.text_columns:
-        return NewRows(None, _texts([table], schema))
-    return NewRows(schema.standardised(feature_rows([table], schema.features, decimal)), None)
+        return NewRows(None, _texts([table], schema), table.numbers.tolist())
+    return NewRows(schema.standardised(feature_rows([table], schema.features, decimal)), None, table.numbers.tolist())
 
 
 def _texts(tables: Sequence[Table], schema: TableSchema) -> list[list[str]]:

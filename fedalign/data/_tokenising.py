@@ -56,6 +56,9 @@ class Characters:
     def stream(self, pieces: Iterable[str], origin: object) -> Iterator[Ids]:
         return (self.encode(piece, origin) for piece in pieces)
 
+    def spell(self, token: int) -> str:
+        return self.alphabet[token]
+
 
 class Tokeniser:
     """The Hugging Face tokeniser of that `name` or folder.
@@ -99,6 +102,9 @@ class Tokeniser:
             pending += piece
         yield self._after(before, pending)
 
+    def spell(self, token: int) -> str:
+        return self.library.decode([token])
+
     def _after(self, before: str, text: str) -> Ids:
         return np.array(self._plain(before + text)[len(self._plain(before)) :], np.int64)
 
@@ -136,10 +142,25 @@ def tokenised_like(columns: Sequence[Sequence[str]], tokens: Tokens) -> Ids:
     return _packed(rows, segments, tokens, max(map(len, rows)))[:, 0]
 
 
+def prompts_like(texts: Sequence[str], tokens: Tokens, context: int) -> list[Ids]:
+    """The last `context` ids of each of `texts`, opened as the windows of the data that `tokens` describes are."""
+    reader, prompts = reader_of(tokens), []
+    for number, text in enumerate(_normal(texts), start=1):
+        ids = np.concatenate(list(reader.stream([text], f"text {number}")))
+        kept = ids[max(0, len(ids) + len(reader.opening) - context) :]
+        prompts.append(np.concatenate([np.array(reader.opening, np.int64), kept]))
+        if not len(prompts[-1]):
+            raise InputError(f"text {number} has no tokens")
+    return prompts
+
+
 def reader_of(tokens: Tokens) -> Characters | Tokeniser:
     """What made the ids that `tokens` describes."""
     if tokens.tokenizer:
-        return Tokeniser(tokens.tokenizer)
+        reader = Tokeniser(tokens.tokenizer)
+        if reader.described["words"] != tokens.words:
+            raise InputError(f"{tokens.tokenizer} has other tokens than the run trained on; see data.tokenizer")
+        return reader
     if tokens.alphabet is None:
         raise InputError("the run was trained on token ids from a factory, so it cannot read text")
     return Characters(tokens.alphabet)

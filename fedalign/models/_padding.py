@@ -79,6 +79,7 @@ def settle_padding(model: Any, hook: Unpack) -> None:
         hook.pads_left = True
         if not same_outputs(alone, logits(padded)):
             hook.pads_left, noted(model).reads_padding = False, True
+    noted(model).pads_left = hook.pads_left
 
 
 def _own_padding(model: Any, tokens: Tokens) -> int | None:

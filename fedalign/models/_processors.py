@@ -1,18 +1,24 @@
 """What a pretrained model's own library does to an image."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from fedalign.config.training import ModelSettings
+from fedalign.data._description import StoredImages
 from fedalign.errors import InputError
 from fedalign.models._libraries import loading
 
 _PROBE_SIDE = 61
+LEVELS = 3 / 255
+"""How far two resizings may differ. Each of two passes may round the other way, and the second magnifies the first."""
 
 
 def image_settings(model: ModelSettings, resize: int | None = None) -> dict[str, Any]:
@@ -49,6 +55,32 @@ def library_pixels(model: ModelSettings, image: Image.Image, side: tuple[int, in
 def pixels(processor: Any, image: Image.Image, **options: Any) -> Tensor:
     """What a Hugging Face `processor` makes of one `image`."""
     return processor(image, return_tensors="pt", **options)["pixel_values"][0]
+
+
+def processor_like(model: ModelSettings, kept: StoredImages, shape: tuple[int, ...]) -> Any:
+    """A Hugging Face processor that prepares a whole image as a run did, to the `shape` of the model's input."""
+    from transformers import ViTImageProcessor
+
+    ours, (channels, height, width) = kept.settings, shape
+    resample = Image.Resampling[ours.get("interpolation", "bilinear").upper()]
+    options = {"do_resize": True, "size": {"height": height, "width": width}, "resample": int(resample)}
+    options |= {"do_center_crop": False, "do_flip_channel_order": bool(ours.get("bgr"))}
+    options |= {"do_normalize": True, "image_mean": ours["mean"], "image_std": ours["std"]}
+    noise = np.random.default_rng(0).integers(256, size=(5, 7, channels), dtype=np.uint8)
+    image = Image.fromarray(noise.squeeze()).resize((_PROBE_SIDE, 2 * _PROBE_SIDE), Image.Resampling.BILINEAR)
+    wanted = torch.tensor(np.atleast_3d(np.asarray(image.resize((width, height), resample)))).permute(2, 0, 1) / 255
+    mean, std = torch.tensor([ours["mean"], ours["std"]])[..., None, None]
+    own = processor_of(model)
+    # Some processors cannot be kept from cropping. ViT's has no ways of its own.
+    for kind, stored in ((type(own), own.to_dict()), (ViTImageProcessor, {})):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            processor = kind.from_dict(stored | options)
+            found = pixels(processor, image) * std + mean
+            found = found.flip(0) if ours.get("bgr") else found
+            if kept.are_bytes and found.shape == wanted.shape and found.allclose(wanted, atol=LEVELS):
+                return processor
+    warnings.warn("no processor repeats this run's preprocessing; follow the images in model.json", stacklevel=1)
+    return own
 
 
 @lru_cache

@@ -3,13 +3,19 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedalign._metrics import BY_PATH
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.extras import require
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from fedalign.runs._trained import Trained
 
 FORMAT = 1
 CONFIG_FILE = "config.toml"
@@ -44,6 +50,32 @@ class Run:
     def model_path(self) -> Path:
         """The path of the run's `model.safetensors`, whether or not it has been written."""
         return self.path / MODEL_FILE
+
+    def model(self) -> "nn.Module":
+        """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
+        from fedalign.runs._trained import Trained
+
+        return Trained(self.path).model
+
+    def predict(self, inputs: Any) -> "Tensor":
+        """The final model's logits for `inputs`, which are prepared as the run's own were, as (examples, classes).
+
+        In regression they are the predictions, in the label's units. For a language model they are those of the token
+        that follows each text.
+
+        Args:
+            inputs: For images, a file or folder, PIL images, or an array as the data held them. For a table, a file, a
+                data frame, a mapping from columns to values, or an array. For text, a file, or a list of texts or of
+                pairs; with `data.tokens`, a list of sequences of ids.
+        """
+        return self._trained.predict(inputs).outputs
+
+    @cached_property
+    def _trained(self) -> "Trained":
+        # Imported late, since reading a run needs no PyTorch.
+        from fedalign.runs._trained import Trained
+
+        return Trained(self.path)
 
     def frame(self) -> Any:
         """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.

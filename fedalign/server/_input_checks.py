@@ -16,8 +16,6 @@ from fedalign.server._model_checks import check_model
 from fedalign.strategies.personal import kept_names
 
 _OWN_CHOICES = ("mean", "std", "channels", "interpolation", "bgr")
-# Rounding to 8 bits may fall the other way in each of two passes, and the second magnifies the first.
-_LEVELS = 3 / 255
 
 
 def check_images(experiment: Experiment) -> None:
@@ -28,7 +26,7 @@ def check_images(experiment: Experiment) -> None:
         return
     from PIL import Image
 
-    from fedalign.models._processors import library_pixels
+    from fedalign.models._processors import LEVELS, library_pixels
 
     examples = data.examples("train")
     stored = examples.images.on(torch.device("cpu"))
@@ -45,7 +43,7 @@ def check_images(experiment: Experiment) -> None:
     image = Image.fromarray(stored[examples.rows[0]].expand(-1, -1, len(ours)).squeeze(2).numpy())
     theirs = library_pixels(config.model, image, (ours.shape[1], ours.shape[2]))
     std = torch.tensor(data.batcher.recipe["std"])[:, None, None]
-    if theirs.shape != ours.shape or ((ours - theirs) * std).abs().max() > _LEVELS:
+    if theirs.shape != ours.shape or ((ours - theirs) * std).abs().max() > LEVELS:
         raise InputError(
             f"the processor of {config.model.pretrained} does more to an image than resize, scale and reorder it; "
             "set data.mean and data.std to go on without it"

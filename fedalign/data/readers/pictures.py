@@ -55,9 +55,7 @@ def decode(files: Iterable[Encoded], shape: tuple[int, int, int], wanted: Wanted
                 if (deep := deep_pixels(opened, content)) is not None:
                     size, pixels = deep.shape[1::-1], fitted(deep, shape, wanted.interpolation)
                 else:
-                    if "exif" in opened.info:
-                        ImageOps.exif_transpose(opened, in_place=True)
-                    image = with_channels(opened, channels)
+                    image = with_channels(_upright(opened), channels)
                     size = image.size
                     pixels = resized(image, width, height, wanted.interpolation).reshape(shape)
             if size != (width, height):
@@ -70,6 +68,10 @@ def decode(files: Iterable[Encoded], shape: tuple[int, int, int], wanted: Wanted
             "Resized %d image(s) of other sizes to %d×%d, such as %s; data.resize chooses the size",
             *(len(odd_sizes), height, width, odd_sizes[0]),
         )
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    return ImageOps.exif_transpose(image) if "exif" in image.info else image
 
 
 def count_channels(image: Image.Image) -> int:

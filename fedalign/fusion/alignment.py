@@ -1,6 +1,8 @@
 """Reorder a model's units, without changing its function, so that it can be averaged with another."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,9 +19,11 @@ from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
 from fedalign.fusion.states import State, average, borrowed
 from fedalign.hardware import true_float32
 from fedalign.neurons import Neurons, Permutations, check_unchanged, permute, trace
+from fedalign.progress import Bar
 from fedalign.seeding import derive_seed, numpy_rng
 
 METHODS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
+_QUIET_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,8 @@ class Alignment:
 class Aligner:
     """Traces a model once, to align many of its states."""
 
-    def __init__(self, model: nn.Module, inputs: Tensor) -> None:
-        self._model, self._inputs = model, inputs.to(device_of(model))
+    def __init__(self, model: nn.Module, inputs: Tensor, *, progress: bool = False) -> None:
+        self._model, self._inputs, self._progress = model, inputs.to(device_of(model)), progress
         self.neurons: Neurons = trace(model, self._inputs)
 
     def by_weights(self, reference: State, other: State, seed: int) -> Alignment:
@@ -66,7 +70,8 @@ class Aligner:
             return replace(rotated, state={name: rotated.state[name].to(one.device) for name, one in other.items()})
         search, usual = (straight_through, STE_STEPS) if method == "ste" else (anneal, ANNEAL_STEPS)
         midpoint = Midpoint(self._model, self.neurons, ends[0], ends[1], batches)
-        return self.apply(other, search(midpoint, steps or usual, seed), steps or usual)
+        with _counting(method, steps or usual, shown=self._progress) as after_step:
+            return self.apply(other, search(midpoint, steps or usual, seed, after_step), steps or usual)
 
     @true_float32()
     def _rotated(self, reference: State, other: State, batches: Batches, seed: int, *, steps: int) -> Alignment:
@@ -74,7 +79,8 @@ class Aligner:
         state, permutations, sweeps = match_rotations(freedom, reference, other, seed)
         if steps:
             midpoint = Midpoint(self._model, self.neurons, reference, state, batches)
-            state, orders = learn_symmetries(midpoint, freedom, steps, seed)
+            with _counting("learned", steps, shown=self._progress) as after_step:
+                state, orders = learn_symmetries(midpoint, freedom, steps, seed, after_step)
             permutations, sweeps = followed_by(permutations, orders), steps
         check_unchanged(self._model, other, state, self._inputs)
         return Alignment(state, permutations, sweeps, (*self.neurons.notes, *freedom.notes))
@@ -96,6 +102,7 @@ def align(
     batches: Batches,
     seed: int = 0,
     steps: int | None = None,
+    progress: bool = True,
 ) -> Alignment:
     """Permute the hidden units of `other` to match `reference`, without changing its function.
 
@@ -109,6 +116,7 @@ def align(
         batches: Training data. "weight" takes only a few examples, to trace the model and check the result.
         seed: Seeds the search.
         steps: The length of an "ste", "anneal" or "learned" search; by default 100, 1,000 and 500.
+        progress: Show those three searches on standard error: as a bar on a terminal, or else a line now and then.
 
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
     >>> state, inputs, labels = model.state_dict(), torch.randn(8, 4), torch.zeros(8, dtype=torch.long)
@@ -123,24 +131,31 @@ def align(
         if method == "none":
             return Alignment(other, {}, 0)
         batches = batches if method == "weight" else reusable(batches)
-        return Aligner(model, example_inputs(batches)).search(reference, other, method, batches, seed, steps)
+        aligner = Aligner(model, example_inputs(batches), progress=progress)
+        return aligner.search(reference, other, method, batches, seed, steps)
 
 
 def align_many(
-    model: nn.Module, states: Sequence[State], *, method: str = "weight", batches: Batches, seed: int = 0
+    model: nn.Module,
+    states: Sequence[State],
+    *,
+    method: str = "weight",
+    batches: Batches,
+    seed: int = 0,
+    progress: bool = True,
 ) -> list[Alignment]:
     """Permute all of `states` into the first one's order of units, ready to be averaged.
 
     Each is matched to the first. With "weight" and three or more, each is then matched to the mean of the others
     until nothing improves (MergeMany in Git Re-Basin), and `sweeps` counts those passes over the models.
-    `model`, `method`, `batches` and `seed` are as in `align`.
+    `model`, `method`, `batches`, `seed` and `progress` are as in `align`.
     """
     _check_method(method)
     with borrowed(model, states) as states:
         if method == "none" or len(states) < 2:
             return [Alignment(state, {}, 0) for state in states]
         batches = batches if method == "weight" else reusable(batches)
-        aligner = Aligner(model, example_inputs(batches))
+        aligner = Aligner(model, example_inputs(batches), progress=progress)
         found = [aligner.search(states[0], state, method, batches, seed) for state in states[1:]]
         found.insert(0, replace(found[0], state=states[0], permutations=unchanged(aligner.neurons), sweeps=0))
         if method != "weight" or len(states) == 2:
@@ -167,6 +182,23 @@ def _match_to_the_mean(neurons: Neurons, found: list[Alignment], seed: int) -> t
         if not improved:
             break
     return permutations, passes
+
+
+@contextmanager
+def _counting(method: str, steps: int, *, shown: bool) -> Iterator[Callable[[], None]]:
+    """Yields the function to call after each step of a search."""
+    label, done, said = f"Aligning ({method})", 0, time.monotonic()
+
+    def after_step() -> None:
+        nonlocal done, said
+        done += 1
+        bar.update(done)
+        if not bar.is_live and time.monotonic() - said >= _QUIET_SECONDS:
+            bar.say(f"{label}: step {done} of {steps}")
+            said = time.monotonic()
+
+    with Bar(label, steps, shown=shown) as bar:
+        yield after_step
 
 
 def _check_method(method: str) -> None:

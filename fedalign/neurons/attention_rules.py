@@ -1,52 +1,30 @@
-"""Tracing rules for attention, whose heads move as wholes.
-
-Cutting a layer's output into heads takes its units apart, so no layout describes the pieces. Each piece instead
-carries the index of the unit behind every entry, and attention reads from those which rows of the layer a head owns.
-"""
+"""Tracing rules for attention, whose heads move as wholes. The pieces that it is given tell which rows a head owns."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from fedalign.neurons._pieces import pieces_of
 from fedalign.neurons.calls import Call, NotUnderstoodError, Rule, require
 from fedalign.neurons.groups import Axis, Part
 from fedalign.neurons.ledger import Draft, Layout, Pieces, Segment
 
-_MOVES = ("reshape", "unflatten", "permute", "transpose", "unbind", "split", "chunk", "getitem", "squeeze", "unsqueeze")
-_KEEPS = ("contiguous", "clone", "to", "float", "type_as", "mul", "rmul", "div", "true_divide", "cat")
 _PARTS: tuple[Part, ...] = ("query", "key", "value")
-
-
-def follow_pieces(call: Call) -> None:
-    """If `call` only moves or scales one layer's outputs, note which unit each entry of its results comes from."""
-    # An empty cache of keys is concatenated with the first ones.
-    operands = [operand for operand in call.operands if operand.ndim and operand.numel()]
-    if len(operands) != 1 or (pieces := _pieces(call, operands[0])) is None:
-        return
-    if call.name in _KEEPS and call.output.shape == pieces.units.shape:
-        call.ledger.pieces[id(call.output)] = pieces
-    elif call.name in (*_MOVES, "view") and call.args and len(call.operands) == 1 and not call.is_in_place:
-        move: Any = Tensor.reshape if call.name == "view" else call.func
-        results = move(pieces.units, *call.args[1:], **call.kwargs)
-        for output, units in zip(call.outputs, [results] if isinstance(results, Tensor) else results, strict=True):
-            call.ledger.pieces[id(output)] = Pieces(pieces.draft, units)
 
 
 def fused_attention(call: Call) -> Layout:
     """`scaled_dot_product_attention`, on tensors of (examples, heads, positions, width)."""
-    return _heads(call, {part: _pieces(call, call.arg(at, part)) for at, part in enumerate(_PARTS)})
+    return _heads(call, {part: pieces_of(call, call.arg(at, part)) for at, part in enumerate(_PARTS)})
 
 
 def written_attention(call: Call) -> Layout:
     """The two products of attention that is written out: queries by keys, and then weights by values."""
-    first, second = call.arg(0, "input"), _pieces(call, call.arg(1, "other"))
+    first, second = call.arg(0, "input"), pieces_of(call, call.arg(1, "other"))
     weights = call.layout_of(first)
     if weights is not None and weights.dim == 1 and weights.is_heads:
         return _heads(call, {"value": second}, weights.segments[0].draft)
-    require(second is not None and second.units.ndim == 4)
-    return _heads(call, {"query": _pieces(call, first), "key": second and second._replace(units=second.units.mT)})
+    require(second is not None and second.low.ndim == 4)
+    return _heads(call, {"query": pieces_of(call, first), "key": second and second.mapped(lambda part: part.mT)})
 
 
 def attention_module(call: Call) -> Layout:
@@ -72,37 +50,54 @@ def attention_module(call: Call) -> Layout:
     return written
 
 
-def _pieces(call: Call, tensor: Tensor) -> Pieces | None:
-    layout = call.layout_of(tensor)
-    if layout is None or not layout.is_plain or layout.segments[0].activated or layout.is_heads:
-        return call.ledger.pieces.get(id(tensor))
-    units = torch.arange(tensor.shape[layout.dim]).view(-1, *[1] * (tensor.ndim - 1 - layout.dim))
-    return Pieces(layout.segments[0].draft, units.expand(tensor.shape))
-
-
 def _heads(call: Call, parts: dict[Part, Pieces | None], heads: Draft | None = None) -> Layout:
     """Give a group of heads, new unless given, the rows of the layers that make these parts."""
-    found = {part: pieces for part, pieces in parts.items() if pieces is not None and _is_by_head(call, pieces)}
-    counts = {pieces.units.shape[1] for pieces in found.values()} | ({heads.size} if heads else set())
-    require(len(found) == len(parts) and len(counts) == 1)
-    heads = heads or call.ledger.new(1, counts.pop(), found["query"].draft.name, kind="heads").segments[0].draft
-    for part, (draft, units) in found.items():
-        rows = {"size": heads.size, "offset": int(units[0, 0, 0, 0]), "block": units.shape[3]}
-        for writer in call.ledger.joined_with(draft):
+    found = {part: pieces for part, pieces in parts.items() if pieces is not None}
+    require(len(found) == len(parts))
+    rows = {part: _rows(call, pieces) for part, pieces in found.items()}
+    count = heads.size if heads else found["query"].low.shape[1]
+    shared = {own["size"] for part, own in rows.items() if part != "query"}
+    shared |= {axis.size for axis in heads.axes if axis.part == "key"} if heads else set()
+    require(len(shared) == 1 and count % min(shared) == 0 and (heads is not None or rows["query"]["size"] == count))
+    if heads is None:
+        heads = call.ledger.new(1, count, found["query"].draft.name, kind="heads").segments[0].draft
+        heads.limits += [(groups, True) for groups in shared if groups < count]
+        heads.partners = _partners(found["query"])
+    for part, pieces in found.items():
+        for writer in call.ledger.joined_with(pieces.draft):
             writer.is_divided = True
-            heads.axes += [replace(axis, part=part, **rows) for axis in writer.axes]  # type: ignore[arg-type]
+            heads.axes += [replace(axis, part=part, **rows[part]) for axis in writer.axes]  # type: ignore[arg-type]
     return Layout(1, (Segment(heads),))
 
 
-def _is_by_head(call: Call, pieces: Pieces) -> bool:
-    """Whether each head is one run of a layer's own outputs, and the runs follow one another."""
-    draft, units = pieces
+def _rows(call: Call, pieces: Pieces) -> dict[str, int]:
+    """Where the heads lie in their layer, as an `Axis` has it.
+
+    Each must be made, in the same way, from one run of the layer's own outputs, and the runs must follow one another.
+    Under grouped queries, each run of keys or values may be repeated for several heads.
+    """
+    draft, low, high, met = pieces
     # A layer and its LoRA adapter write the same units.
     roles = {axis.role for writer in call.ledger.joined_with(draft) for axis in writer.axes}
-    if units.ndim != 4 or not draft.name or roles - {"incoming", "bias"}:
-        return False
-    runs = torch.arange(units.shape[1] * units.shape[3]).view(units.shape[1], 1, -1)
-    return bool((units == units[0, 0, 0, 0] + runs).all())
+    require(low.ndim == 4 and bool(draft.name) and not roles - {"incoming", "bias"})
+    count, width, offset = low.shape[1], low.shape[3], int(low.min())
+    size = len(low[0, :, 0, 0].unique())
+    require(count % size == 0 and int(high[:, 0].max()) == offset + width - 1)
+    starts = (torch.arange(count) // (count // size) * width).view(-1, 1, 1)
+    require(all(bool((part == part[:, :1]).all()) for part in (low - starts, high - starts, met)))
+    return {"size": size, "offset": offset, "block": width}
+
+
+def _partners(query: Pieces) -> tuple[int, ...] | None:
+    """For each of a head's rows, the one that it was mixed with on the way to attention. See `UnitGroup`."""
+    offset, rows = query.low.min(), torch.arange(query.low.shape[3])
+    low, high = query.low[:, 0].amin((0, 1)) - offset, query.high[:, 0].amax((0, 1)) - offset
+    partners = rows.clone()
+    partners[low], partners[high] = high, low
+    in_pairs = partners[low].equal(high) and partners[high].equal(low)
+    if not in_pairs or not torch.cat([low, high]).unique().equal(rows):
+        return None
+    return () if partners.equal(rows) else tuple(partners.tolist())
 
 
 ATTENTION_RULES: dict[str, Rule] = {

@@ -21,6 +21,7 @@ class Axis:
 
     Unit u owns `block` entries of dimension `dim`, from `offset + u * block`. An offset comes from a concatenation
     and a block from a flatten. `role` says what the entries are to the unit, such as its "incoming" weights.
+    The keys and values of grouped queries have a smaller `size` than their group: one for each of its blocks.
     """
 
     tensor: str
@@ -107,7 +108,13 @@ class UnitGroup:
     held: str | None = None
     """Why the units must stay where they are, or None if they may move."""
     kind: Kind = "units"
-    """A "stream" is what an embedding or attention writes to. In a group of "heads", a unit is a whole head."""
+    """A "stream" is what an embedding or attention writes to. In a group of "heads", a unit is a whole head.
+    Under grouped queries it is a query head, and each of the `blocks` shares one key and value."""
+    _partners: tuple[int, ...] | None = field(default=(), repr=False)
+    """For each entry of a head's query, the one that rotary positions mix it with, or itself. Empty if none are mixed,
+    and None if they are mixed in some other way, as by a norm."""
+    _ungated: tuple[str, ...] = field(default=(), repr=False)
+    """In a gated unit such as SwiGLU: the weight and bias of the factor that passes through no non-linearity."""
 
     @property
     def has_neurons(self) -> bool:

@@ -1,7 +1,7 @@
 """The bookkeeping of a trace: which units each tensor carries, and which groups turned out to be one."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -28,6 +28,9 @@ class Draft:
     kind: Kind = "units"
     is_divided: bool = False
     """Its units were cut into attention heads, whose group stands in for it."""
+    partners: tuple[int, ...] | None = ()
+    ungated: tuple[str, ...] = ()
+    """These two are as in `UnitGroup`."""
 
     @property
     def root(self) -> "Draft":
@@ -76,10 +79,17 @@ class Layout(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """A tensor cut from one layer's outputs: `units` has its shape, and names the unit behind each entry."""
+    """A tensor made from the outputs of one layer, `draft`. The other fields have that tensor's shape."""
 
     draft: Draft
-    units: Tensor
+    low: Tensor
+    high: Tensor
+    """The first and last of the units behind each entry."""
+    met: Tensor
+    """Equal for entries that met the same entries of other tensors, such as a table of rotary angles."""
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Pieces":
+        return Pieces(self.draft, change(self.low), change(self.high), change(self.met))
 
 
 class Ledger:
@@ -180,6 +190,8 @@ class Ledger:
             blocks_move=len(limits) == 1 and all(moves for _, moves in limits),
             held=next(filter(None, reasons), None),
             kind=next((draft.kind for draft in drafts if draft.kind != "units"), "units"),
+            _partners=drafts[0].partners,
+            _ungated=tuple(name for draft in drafts for name in draft.ungated),
         )
 
 

@@ -36,8 +36,8 @@ def permute(state: Mapping[str, Tensor], neurons: Neurons, permutations: Mapping
                 continue
             if result[axis.tensor] is state[axis.tensor]:
                 result[axis.tensor] = state[axis.tensor].clone()
-            tensor = result[axis.tensor]
-            axis.write(tensor, axis.read(tensor)[order.to(tensor.device)])
+            tensor, sharing = result[axis.tensor], group.size // axis.size
+            axis.write(tensor, axis.read(tensor)[(order[::sharing] // sharing).to(tensor.device)])
     return result
 
 

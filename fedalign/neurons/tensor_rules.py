@@ -39,6 +39,10 @@ def elementwise(call: Call) -> Layout:
     for other in layouts[1:]:
         call.ledger.join(result, other)
         result = _combined(result, other, is_product)
+    if is_product and len(layouts) == 2 and all(part.activated for part in result.segments):
+        for layout in filter(None, map(call.layout_of, operands)):
+            if source := layout.source:
+                layout.segments[0].draft.ungated = tuple(filter(None, (source.weight, source.bias)))
     for operand in operands:
         dim = result.dim - ndim + operand.ndim
         if call.layout_of(operand) is None and dim >= 0 and operand.shape[dim] > 1:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedalign.errors import InputError
-from fedalign.neurons.attention_rules import ATTENTION_RULES, follow_pieces
+from fedalign.neurons._pieces import follow_pieces
+from fedalign.neurons.attention_rules import ATTENTION_RULES
 from fedalign.neurons.calls import Call, NotUnderstoodError
 from fedalign.neurons.groups import Neurons
 from fedalign.neurons.layer_rules import LAYER_RULES

@@ -1,16 +1,16 @@
 """Learn every symmetry at once, by gradient descent on the loss near the midpoint (Theus et al., arXiv 2506.22712)."""
 
-import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fedalign.fusion.batchnorm import batch_statistics
-from fedalign.fusion.matching.heads import CIRCUITS, projection
+from fedalign.fusion.matching.heads import _allowed, _maps_shape
 from fedalign.fusion.matching.midpoint import Midpoint
 from fedalign.fusion.matching.orders import better_order, unchanged
 from fedalign.fusion.matching.rotations import Freedom
-from fedalign.fusion.matching.symmetries import fixing_ones, map_inside_heads, mix_units, rotate_stream
+from fedalign.fusion.matching.symmetries import _scale_ungated, fixing_ones, map_inside_heads, mix_units, rotate_stream
 from fedalign.fusion.states import State
 from fedalign.neurons import Permutations, permute
 from fedalign.neurons.permuting import call_with
@@ -29,19 +29,19 @@ class _Maps:
     def __init__(self, freedom: Freedom, state: State) -> None:
         self._freedom, self._state = freedom, state
         like = next(tensor for tensor in state.values() if tensor.is_floating_point())
-        self._turns = [like.new_zeros(group.size - 1, group.size - 1) for group in freedom.streams]
+        sides = [group.size - (group in freedom.centred) for group in freedom.streams]
+        self._turns = [like.new_zeros(side, side) for side in sides]
         norms = (axis.tensor for group in freedom.streams for axis in group.with_role("scale"))
         self._gains = {name: torch.zeros_like(state[name]) for name in norms}
-        self._insides = {}
-        for group, circuit in itertools.product(freedom.heads, CIRCUITS):
-            count, width, _ = projection(group, circuit[0], state).shape
-            self._insides[group, circuit] = like.new_zeros(count, width, width)
+        self._insides = {pair: like.new_zeros(_maps_shape(*pair)) for pair in freedom.circuits}
+        self._scales = {group: like.new_zeros(group.size) for group in freedom.gated}
         units = [group for group in freedom.permuted.free if group.kind != "heads"]
         self._scores = {group: torch.eye(group.size).to(like) for group in units}
         self.orders = unchanged(freedom.permuted)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        smooth, scores = [*self._turns, *self._gains.values(), *self._insides.values()], list(self._scores.values())
+        smooth = [*self._turns, *self._gains.values(), *self._insides.values(), *self._scales.values()]
+        scores = list(self._scores.values())
         for tensor in smooth + scores:
             tensor.requires_grad_()
         return torch.optim.Adam([{"params": smooth, "lr": _RATE}, {"params": scores, "lr": _ORDER_RATE}])
@@ -49,6 +49,8 @@ class _Maps:
     def state(self) -> State:
         """The model under the present maps. A permutation passes its gradient straight through to its scores."""
         state = self._state
+        for group, scale in self._scales.items():
+            state = _scale_ungated(state, group, scale.exp())
         for group, scores in self._scores.items():
             order = self.orders[group.name]
             if (better := better_order(group, scores.detach().cpu()[:, order])) is not None:
@@ -58,14 +60,17 @@ class _Maps:
             else:
                 state = mix_units(state, group, torch.eye(group.size)[order].to(scores) + (scores - scores.detach()))
         for (group, circuit), inside in self._insides.items():
-            state = map_inside_heads(state, group, circuit, inside.matrix_exp())
+            state = map_inside_heads(state, group, circuit, _allowed(group, circuit, inside).matrix_exp())
         gains = {name: self._state[name] * change.exp() for name, change in self._gains.items()}
         for group, turn in zip(self._freedom.streams, self._turns, strict=True):
-            state = rotate_stream(state, group, fixing_ones((turn - turn.T).matrix_exp()), gains)
+            rotation = (turn - turn.T).matrix_exp()
+            state = rotate_stream(state, group, fixing_ones(rotation) if len(turn) < group.size else rotation, gains)
         return state
 
 
-def learn_symmetries(midpoint: Midpoint, freedom: Freedom, steps: int, seed: int) -> tuple[State, Permutations]:
+def learn_symmetries(
+    midpoint: Midpoint, freedom: Freedom, steps: int, seed: int, after_step: Callable[[], None] = lambda: None
+) -> tuple[State, Permutations]:
     """The other model of `midpoint` under the learned maps, and their permutations; or as it is, if that is better."""
     model, maps, rng = midpoint.model, _Maps(freedom, midpoint.other), numpy_rng(seed, "learned")
     inputs, labels = (torch.cat(parts) for parts in zip(*midpoint.batches, strict=True))
@@ -82,6 +87,7 @@ def learn_symmetries(midpoint: Midpoint, freedom: Freedom, steps: int, seed: int
         if loss.isfinite():
             optimizer.step()
             schedule.step()
+        after_step()
     with torch.no_grad():
         learned = maps.state()
     after = Midpoint(model, midpoint.neurons, midpoint.reference, learned, midpoint.batches)

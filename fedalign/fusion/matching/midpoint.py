@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -60,7 +61,9 @@ class Midpoint:
         return objective_of(self.model)(self.model, inputs, labels)
 
 
-def straight_through(midpoint: Midpoint, steps: int, seed: int) -> Permutations:
+def straight_through(
+    midpoint: Midpoint, steps: int, seed: int, after_step: Callable[[], None] = lambda: None
+) -> Permutations:
     """The straight-through estimator of Git Re-Basin (arXiv 2209.04836).
 
     Free weights start at the reference. Each step matches the other model to them and moves them against the
@@ -80,10 +83,11 @@ def straight_through(midpoint: Midpoint, steps: int, seed: int) -> Permutations:
         ends_pass = step % len(midpoint.batches) == 0 or step == steps
         if ends_pass and (loss := midpoint.loss(match.permutations)) < lowest:
             best, lowest = match.permutations, loss
+        after_step()
     return best
 
 
-def anneal(midpoint: Midpoint, steps: int, seed: int) -> Permutations:
+def anneal(midpoint: Midpoint, steps: int, seed: int, after_step: Callable[[], None] = lambda: None) -> Permutations:
     """Simulated annealing (Entezari et al., arXiv 2110.06296), from the present order.
 
     Each step swaps a pair of units in every group. The energy is the midpoint's loss, which differs from its barrier
@@ -101,6 +105,7 @@ def anneal(midpoint: Midpoint, steps: int, seed: int) -> Permutations:
             current, energy = proposal, loss
         if energy < lowest:
             best, lowest = current, energy
+        after_step()
     return best
 
 

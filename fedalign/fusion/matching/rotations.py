@@ -1,13 +1,16 @@
 """Weight matching past permutations: Procrustes rotations of a residual stream, and inside attention heads."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from fedalign.fusion.matching.heads import CIRCUITS, projection
-from fedalign.fusion.matching.orders import followed_by, unchanged
+from fedalign.fusion.matching.heads import CIRCUITS, _allowed, _maps_shape, projection
+from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
 from fedalign.fusion.matching.symmetries import (
+    _linear_axes,
+    _scale_ungated,
     centred_basis,
     fixing_ones,
     map_inside_heads,
@@ -29,42 +32,60 @@ class Freedom:
     """Which of a model's groups may do more than change places."""
 
     streams: tuple[UnitGroup, ...]
-    heads: tuple[UnitGroup, ...]
+    centred: tuple[UnitGroup, ...]
+    """Those of `streams` whose norms subtract the mean, so that a rotation must fix the all-ones vector."""
+    circuits: tuple[tuple[UnitGroup, tuple[str, str]], ...]
+    """Each group of heads with a pair of its projections between which the basis may change."""
+    gated: tuple[UnitGroup, ...]
+    """The groups whose units have a factor that may change its sign and scale."""
     permuted: Neurons
     """Every group but `streams`."""
     notes: list[str]
 
 
 def find_freedom(model: nn.Module, neurons: Neurons, reference: State, other: State, inputs: Tensor) -> Freedom:
-    """Try a random rotation of each stream of `other`, and a random map in its heads; keep those that are harmless."""
+    """Try a random one of each kind of map on `other`, and keep the kinds that leave its outputs alone."""
     expected, generator, like = outputs_of(model, other, inputs), torch_rng(0, "rotation"), inputs.float()
 
     def orthogonal(*shape: int) -> Tensor:
-        return torch.linalg.qr(torch.randn(*shape, shape[-1], generator=generator)).Q.to(like)
+        return _nearest_orthogonal(torch.randn(*shape, generator=generator).to(like))
 
-    def is_harmless(group: UnitGroup) -> bool:
-        if group.kind == "stream":
-            plain = group.size > 2 and all(axis.conv_groups == 1 and not axis.is_statistic for axis in group.axes)
-            tried = plain and rotate_stream(other, group, fixing_ones(orthogonal(group.size - 1)), reference)
-        else:
-            tried = other
-            for circuit in CIRCUITS:
-                maps = orthogonal(group.size, projection(group, circuit[0], other).shape[1])
-                tried = map_inside_heads(tried, group, circuit, 2 * maps)
-        return bool(tried) and same_outputs(expected, outputs_of(model, tried or {}, inputs))
+    def is_harmless(state: State) -> bool:
+        return same_outputs(expected, outputs_of(model, state, inputs))
 
-    candidates = [group for group in neurons.free if group.kind in ("stream", "heads")]
-    free = [group for group in candidates if is_harmless(group)]
+    def turns(group: UnitGroup, rotation: Tensor) -> bool:
+        return is_harmless(rotate_stream(other, group, rotation, reference))
+
+    def maps_inside(group: UnitGroup, circuit: tuple[str, str]) -> bool:
+        maps = _nearest_orthogonal(_allowed(group, circuit, orthogonal(*_maps_shape(group, circuit))))
+        is_mixed = "query" in circuit and group._partners is None
+        return not is_mixed and is_harmless(map_inside_heads(other, group, circuit, 2 * maps))
+
+    def scales(group: UnitGroup) -> bool:
+        return is_harmless(_scale_ungated(other, group, like.new_full((group.size,), -2)))
+
+    every, heads = ([group for group in neurons.free if group.kind == kind] for kind in ("stream", "heads"))
+    plain = [one for one in every if one.size > 2 and all(x.conv_groups == 1 and not x.is_statistic for x in one.axes)]
+    streams = tuple(one for one in plain if turns(one, fixing_ones(orthogonal(one.size - 1, one.size - 1))))
+    centred = tuple(one for one in streams if not turns(one, orthogonal(one.size, one.size)))
+    circuits = tuple(pair for pair in itertools.product(heads, CIRCUITS) if maps_inside(*pair))
+    gated = tuple(group for group in neurons.free if group._ungated and scales(group))
+
     notes = [
-        f"{group.name} is only permuted, since a rotation changes the outputs"
-        + "; the usual causes are post-norm blocks and an embedding that is tied to the head" * (group.kind == "stream")
-        for group in candidates
-        if group not in free
+        f"{group.name} is only permuted, since a rotation changes the outputs; "
+        "the usual causes are post-norm blocks and an embedding that is tied to the head"
+        for group in every
+        if group not in streams
     ]
-    notes += [] if candidates else ["the model has no residual stream or attention to rotate, so it is only permuted"]
-    streams, heads = (tuple(group for group in free if group.kind == kind) for kind in ("stream", "heads"))
+    notes += [
+        f"in {group.name}, the basis between {' and '.join(circuit)} stays as it is, since another changes the outputs"
+        for group, circuit in itertools.product(heads, CIRCUITS)
+        if (group, circuit) not in circuits
+    ]
+    if not (every or heads or gated):
+        notes.append("the model has no residual stream or attention to rotate, so it is only permuted")
     permuted = replace(neurons, groups=tuple(group for group in neurons.groups if group not in streams))
-    return Freedom(streams, heads, permuted, notes)
+    return Freedom(streams, centred, circuits, gated, permuted, notes)
 
 
 def match_rotations(freedom: Freedom, reference: State, other: State, seed: int) -> tuple[State, Permutations, int]:
@@ -74,40 +95,72 @@ def match_rotations(freedom: Freedom, reference: State, other: State, seed: int)
     the heads' insides and the streams take turns, each solved exactly with the others held.
     """
     moving = {axis.tensor for group in freedom.permuted.free for axis in group.axes}
-    state, permutations, matcher = other, unchanged(freedom.permuted), WeightMatcher(freedom.permuted, reference)
+    ungated = replace(
+        freedom.permuted, groups=tuple(one for one in freedom.permuted.groups if one not in freedom.gated)
+    )
+    state, permutations, matcher = other, unchanged(freedom.permuted), WeightMatcher(ungated, reference)
     for group in freedom.streams:
-        state = _turned(state, reference, group, [axis for axis in group.axes if axis.tensor not in moving])
+        axes = [axis for axis in group.axes if axis.tensor not in moving]
+        state = _turned(state, reference, group, axes, is_centred=group in freedom.centred)
     distance, sweeps = float("inf"), 0
     while sweeps < MAX_SWEEPS:
         sweeps += 1
         orders = matcher.match(state, seed).permutations
-        state, permutations = permute(state, freedom.permuted, orders), followed_by(permutations, orders)
-        for group in freedom.heads:
-            for circuit in CIRCUITS:
-                products = (projection(group, part, reference) @ projection(group, part, state).mT for part in circuit)
-                state = map_inside_heads(state, group, circuit, _nearest_orthogonal(sum(products)))
+        state = permute(state, freedom.permuted, orders)
+        for group in freedom.gated:
+            orders[group.name], signs = _signed_order(group, reference, state)
+            state = _scale_ungated(permute(state, freedom.permuted, {group.name: orders[group.name]}), group, signs)
+        permutations = followed_by(permutations, orders)
+        for group, circuit in freedom.circuits:
+            first, second = (projection(group, part, reference) @ projection(group, part, state).mT for part in circuit)
+            state = map_inside_heads(state, group, circuit, _best_maps(group, circuit, first, second))
         for group in freedom.streams:
-            state = _turned(state, reference, group, list(group.axes))
+            state = _turned(state, reference, group, list(group.axes), is_centred=group in freedom.centred)
         before, distance = distance, _distance(reference, state)
         if not distance < (1 - _SETTLED) * before:
             break
     return state, permutations, sweeps
 
 
-def _turned(state: State, reference: State, group: UnitGroup, axes: list[Axis]) -> State:
+def _best_maps(group: UnitGroup, circuit: tuple[str, str], query_or_value: Tensor, key_or_output: Tensor) -> Tensor:
+    """The allowed rotations that best fit these products with the reference, which are given for each query head."""
+    shared, own = (key_or_output, query_or_value) if "key" in circuit else (query_or_value, key_or_output)
+    count = _maps_shape(group, circuit)[0]
+    products = shared[:: group.size // count] + own.unflatten(0, (count, -1)).sum(1)
+    return _nearest_orthogonal(_allowed(group, circuit, products))
+
+
+def _signed_order(group: UnitGroup, reference: State, state: State) -> tuple[Tensor, Tensor]:
+    """The best order of gated units whose linear factors may each change sign, and those signs in that order."""
+
+    def similarity(axes: list[Axis]) -> Tensor:
+        return torch.stack([axis.read(reference[axis.tensor]) @ axis.read(state[axis.tensor]).T for axis in axes]).sum(
+            0
+        )
+
+    linear = _linear_axes(group)
+    signed, rows = similarity(linear), torch.arange(group.size)
+    gates = similarity([axis for axis in group.axes if axis not in linear and not axis.is_statistic])
+    order = better_order(group, gates + signed.abs())
+    order = rows if order is None else order
+    return order, torch.where(signed[rows, order] < 0, -1, 1).to(signed)
+
+
+def _turned(state: State, reference: State, group: UnitGroup, axes: list[Axis], *, is_centred: bool) -> State:
     product = reference[group.axes[0].tensor].new_zeros(group.size, group.size)
     for axis in axes:
         if axis.role != "scale":
             product += stream_rows(reference, axis) @ stream_rows(state, axis).T
+    if not is_centred:
+        return rotate_stream(state, group, _nearest_orthogonal(product), reference)
     basis = centred_basis(group.size, product)
     return rotate_stream(state, group, fixing_ones(_nearest_orthogonal(basis.T @ product @ basis)), reference)
 
 
-def _nearest_orthogonal(products: Tensor | int) -> Tensor:
+def _nearest_orthogonal(products: Tensor) -> Tensor:
     """The orthogonal Q with the largest ⟨Q, product⟩ (Schönemann, 1966)."""
-    matrices = torch.as_tensor(products)
-    left, _, right = torch.linalg.svd(matrices.cpu().double())
-    return (left @ right).to(matrices)
+    left, _, right = torch.linalg.svd(products.cpu().double())
+    return (left @ right).to(products)
 
 
 def _distance(first: State, second: State) -> float:

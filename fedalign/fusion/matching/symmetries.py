@@ -24,8 +24,8 @@ def mix_units(state: State, group: UnitGroup, matrix: Tensor) -> State:
 def rotate_stream(state: State, group: UnitGroup, rotation: Tensor, gains: State) -> State:
     """Turn a pre-norm residual stream by `rotation`, and give its norms the weights in `gains`.
 
-    A norm commutes with a rotation that fixes the all-ones vector, but for its gain. So the old gain is folded into
-    what reads the norm, and the new one is divided out again.
+    But for its gain, RMSNorm commutes with any rotation, and LayerNorm with one that fixes the all-ones vector. So the
+    old gain is folded into what reads the norm, and the new one is divided out again.
     """
     result = dict(state)
     for axis in group.axes:
@@ -46,12 +46,28 @@ def stream_rows(state: State, axis: Axis) -> Tensor:
 
 
 def map_inside_heads(state: State, group: UnitGroup, circuit: tuple[str, str], maps: Tensor) -> State:
-    """Apply each head's invertible matrix in `maps` to one projection of `circuit`, and undo it in the other."""
+    """Apply each invertible matrix in `maps` to one projection of `circuit`, and undo it in the other.
+
+    There is a matrix for each key and value head, which the query heads that read it share.
+    """
     result = dict(state)
     for part, matrices in zip(circuit, (maps, torch.linalg.inv(maps).mT), strict=True):
         for axis in axes_of(group, part):
-            _edit(result, axis, lambda rows, by=matrices: (by @ rows.unflatten(1, (by.shape[1], -1))).flatten(1))
+            each = matrices.repeat_interleave(axis.size // len(matrices), dim=0)
+            _edit(result, axis, lambda rows, by=each: (by @ rows.unflatten(1, (by.shape[1], -1))).flatten(1))
     return result
+
+
+def _scale_ungated(state: State, group: UnitGroup, factors: Tensor) -> State:
+    """Multiply the linear factor of each gated unit, such as SwiGLU's `up`, and undo that in what reads the unit."""
+    result = dict(state)
+    for axis in _linear_axes(group):
+        _edit(result, axis, (1 / factors if axis.role == "outgoing" else factors)[:, None].mul)
+    return result
+
+
+def _linear_axes(group: UnitGroup) -> list[Axis]:
+    return [axis for axis in group.axes if axis.role == "outgoing" or axis.tensor in group._ungated]
 
 
 def centred_basis(size: int, like: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from fedalign.config import Config
 NUMBER, SHARE, COUNT = Format(3), Format(1, is_share=True), Format(0)
 LABEL_UNITS = Format(None)
 
-Summary = Literal["last", "best", "target", "latest", "first-tasks", "last-tasks", "change", "within-tasks", "sum"]
+Summary = Literal[
+    "last", "best", "target", "latest", "mean", "first-tasks", "last-tasks", "change", "within-tasks", "sum"
+]
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ _TABLE = (
 
     Metric("train_loss", "train_loss", "Clients' training loss", NUMBER, "lower"),
     Metric("update_norm", "update_norm", "Update norm"),
+    Metric("lora_error", "lora_error", "LoRA averaging error", NUMBER, "lower", "mean"),
     Metric("bytes_sent", "", "Sent", Format(with_unit=size), "lower"),
     Metric("seconds", "seconds", "Time", Format(with_unit=duration), "lower"),
 )  # fmt: skip

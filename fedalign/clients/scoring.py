@@ -87,7 +87,7 @@ def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> di
     found: dict[str, Any] = {}
     if job["align"]:
         aligned = fusion.align(
-            bench.model, start, end, method=settings.align, batches=_calibration(bench, task), seed=seed
+            bench.model, start, end, method=settings.align, batches=_calibration(bench, task), seed=seed, progress=False
         )
         end, found["sweeps"] = aligned.state, aligned.sweeps
     calibration = _calibration(bench, task) if fusion.has_batchnorm(bench.model) else None

@@ -35,6 +35,8 @@ def _summed_up(run: Run, metric: Metric, window: Window, target: float | None) -
     match metric.summary, window.tasks:
         case "latest", _:
             return latest(run, path)
+        case "mean", _:
+            return fmean(values.values()) if (values := by_round(run, path)) else None
         case "last", _:
             return window.last(run, path)
         case "best", False:

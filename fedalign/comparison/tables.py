@@ -22,7 +22,7 @@ def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
     scores = (_main_score, _other_scores, _text, _by_client, course)
-    builders = (*scores, privacy_table, _fusion, _pairs, _alignment, _layers, _aligned, _diagnostics, _tuning)
+    builders = (*scores, privacy_table, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
@@ -241,6 +241,11 @@ def _aligned(comparison: Comparison) -> Table:
     ]
     caption = "The same pairs after matching their neurons. Fewer sweeps mean that they were nearer to aligned."
     return arm_table(comparison, "Barrier after alignment", columns, caption)
+
+
+def _lora(comparison: Comparison) -> Table:
+    caption = "The adapters' distance from the clients' mean product, over the round's change. The mean of all rounds."
+    return arm_table(comparison, "Averaging adapters", [mean_column("lora_error")], caption)
 
 
 def _diagnostics(comparison: Comparison) -> Table:

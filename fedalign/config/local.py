@@ -14,6 +14,10 @@ _METHODS = {
     "ntd": "ntd:NotTrueDistillation",
     "sam": "sam:SharpnessAware",
     "fedacg": "fedacg:FedACG",
+    "ffa-lora": "ffa_lora:FfaLora",
+    "rolora": "rolora:RoLora",
+    "flexlora": "flexlora:FlexLora",
+    "fedrot": "fedrot:FedRot",
     "fedprox": "fedprox:FedProx",
     "scaffold": "scaffold:Scaffold",
     "feddyn": "feddyn:FedDyn",
@@ -66,6 +70,11 @@ class FedAcgSettings(Section):
     """The strength of the proximal term to the look-ahead."""
 
 
+class _FedRotSettings(Section):
+    strength: Float = Field(1.0, ge=0, le=1)
+    """λ, how far an adapter is turned towards the global one. 0 is plain LoRA."""
+
+
 class _FedProxSettings(Section):
     mu: Float | None = Field(None, ge=0)
     """μ, the strength of the proximal term. Unset: `strategy.prox_mu`."""
@@ -96,6 +105,7 @@ class LocalSettings(Section):
     ntd: NtdSettings = Field(default_factory=NtdSettings)
     sam: SamSettings = Field(default_factory=SamSettings)
     fedacg: FedAcgSettings = Field(default_factory=FedAcgSettings)
+    fedrot: _FedRotSettings = Field(default_factory=_FedRotSettings)
     fedprox: _FedProxSettings = Field(default_factory=_FedProxSettings)
     feddyn: _FedDynSettings = Field(default_factory=_FedDynSettings)
     l2: _PenaltySettings = Field(default_factory=_PenaltySettings)

@@ -5,10 +5,14 @@ from fedalign.methods.centre import Centre
 from fedalign.methods.fedacg import FedACG
 from fedalign.methods.feddyn import FedDyn
 from fedalign.methods.fedprox import FedProx
+from fedalign.methods.fedrot import FedRot
+from fedalign.methods.ffa_lora import FfaLora
+from fedalign.methods.flexlora import FlexLora
 from fedalign.methods.l2 import L2
 from fedalign.methods.l2_init import L2Init
 from fedalign.methods.logit_adjust import LogitAdjust
 from fedalign.methods.ntd import NotTrueDistillation
+from fedalign.methods.rolora import RoLora
 from fedalign.methods.sam import SharpnessAware
 from fedalign.methods.scaffold import Scaffold
 from fedalign.methods.wasserstein import Wasserstein
@@ -23,6 +27,9 @@ __all__ = [
     "FedACG",
     "FedDyn",
     "FedProx",
+    "FedRot",
+    "FfaLora",
+    "FlexLora",
     "L2Init",
     "LocalMethod",
     "LogitAdjust",
@@ -30,6 +37,7 @@ __all__ = [
     "NotTrueDistillation",
     "Outputs",
     "Reply",
+    "RoLora",
     "Scaffold",
     "ServerContext",
     "SharpnessAware",

@@ -20,12 +20,14 @@ from fedalign.messages import State, decode, encode
 from fedalign.runs.checkpoint import Checkpoint
 from fedalign.seeding import seeded_globals
 from fedalign.server import accuracy, checks
+from fedalign.server._averaging_error import AveragingError
 from fedalign.server._privacy_checks import check_privacy
 from fedalign.server.barriers import FusionEvaluator
 from fedalign.server.by_client import score_clients
 from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
 from fedalign.server.moving_average import MovingAverage
+from fedalign.strategies._lora import never_trained
 from fedalign.strategies._sent import check_obeyed, read_back
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.memory import Stateful
@@ -176,7 +178,7 @@ class Server:
     def _start_from(self, initial: State) -> None:
         self._initial = self._packed(initial)
         initial = _moved(initial, "cpu", copy=True)
-        self._fixed = self.strategy.fixed_entries(initial)
+        self._fixed = self.strategy.fixed_entries(initial) | never_trained(self.strategy.server_halves, initial)
         self._resets: Resets | None = None
         if self.config.reset.chosen:
             from fedalign import resets
@@ -231,7 +233,8 @@ class Server:
             # The run's first weights are those that the strategy prepared.
             self._start_from(current.start)
         evaluator = FusionEvaluator(config, current, task) if scored and current.cohort else None
-        current._listeners.append(observe)
+        averaging = AveragingError(current)
+        current._listeners += [observe, averaging.add]
         replies = self.client_hardware.watch(self._send(exchange, self._with_initial(tasks), read))
         arrays, metrics = strategy.aggregate_train(number, replies)
         if arrays is None or metrics is None or (current.cohort and not (current.accepted or current.rejected)):
@@ -244,6 +247,7 @@ class Server:
         line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
         line |= {"update_norm": current.update_norm(decode(self._arrays))}
         line |= strategy._privacy.metrics(current) if strategy._privacy else {}
+        line |= averaging.measure(decode(self._arrays))
         line |= {"bytes_down": current.bytes_down, "bytes_up": current.bytes_up}
         if config.strategy.name == "centralised":
             line |= {"bytes_down": 0, "bytes_up": 0}

@@ -19,6 +19,7 @@ from fedalign.messages import KEPT_LOCAL, State, mask_entries
 from fedalign.methods import ClientTask
 from fedalign.seeding import numpy_rng
 from fedalign.strategies._accepting import AcceptedUpdates, all_finite
+from fedalign.strategies._lora import with_frozen_factors
 from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.personal import KeptLocal
@@ -86,8 +87,9 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
     start = state.model if (prepared := state.prepare(state.model)) is state.model else _retied(state, prepared)
     current = Round(state.number, start, state.parameters, cohort, dropped, config=dict(state.config))
     current._sizes, current._training, current._kept_local = state.sizes, state.training, frozenset(state.kept.names)
+    mask = with_frozen_factors(state.mask(current), state.methods, current)
     config = {key: value for method in state.methods for key, value in method.order().items()}
-    config |= {**state.config, "server-round": state.number} | _draw_mask(current, state.mask(current))
+    config |= {**state.config, "server-round": state.number} | _draw_mask(current, mask)
     # Under privacy a round without clients must look like any other, so it goes on and gets its noise.
     if not cohort and not state.privacy:
         return current, iter(())

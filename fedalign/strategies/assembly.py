@@ -14,6 +14,7 @@ from fedalign.errors import InputError
 from fedalign.experiment import tied_names
 from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.strategies._lora import check_lora_methods
 from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
@@ -48,6 +49,7 @@ def build_strategy(
         sampling = len(client_sizes), strategy.fraction, strategy.dropout
         strategy._privacy = PrivateMean(config.privacy, *sampling, config.rounds, strategy.seed)
     _check_combination(strategy, config)
+    check_lora_methods(strategy, example[0] if example else None)
     strategy._check_parameters(parameters)
     return strategy
 

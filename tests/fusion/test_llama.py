@@ -1,4 +1,4 @@
-"""Models with grouped queries, rotary positions, RMSNorm and SwiGLU. What is planted here is written without tracing."""
+"""Models with grouped queries, rotary positions, RMSNorm and SwiGLU. Symmetries are planted without tracing."""
 
 import pytest
 import torch

@@ -9,6 +9,8 @@ from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.strategies import FedPFN
 from tests import toys
 
+LORA = {"model.lora_rank": 2, "model.lora_layers": ["0", "5"]}
+LORA_METHODS = ("ffa-lora", "rolora", "flexlora", "fedrot")
 # Each method's settings, and those that make it do nothing. SCAFFOLD and FedDyn have none.
 METHODS = {
     "logit-adjust": ({"local.name": "logit-adjust"}, {"local.logit_adjust.tau": 0}),
@@ -23,7 +25,7 @@ METHODS = {
     "feddyn": ({"strategy.correction": "feddyn"}, None),
     **{name: ({"client.regularizer": name}, {"client.regularizer_strength": 0}) for name in REGULARIZERS[1:]},
     "together": (
-        {"local.name": list(LOCAL_METHODS), "strategy.aggregator": "fedavgm"},
+        {"local.name": [name for name in LOCAL_METHODS if name not in LORA_METHODS], "strategy.aggregator": "fedavgm"},
         None,
     ),
 }
@@ -31,7 +33,7 @@ COMMON = {"model.name": "tests.toys:normalised_convnet", "strategy.name": "fedpf
 
 
 def test_no_method_is_left_out():
-    assert set(LOCAL_METHODS) - {"none"} <= METHODS.keys()
+    assert set(LOCAL_METHODS) - {"none"} <= {*METHODS, *LORA_METHODS}
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -63,3 +65,34 @@ def test_a_neutral_setting_equals_fedavg(tmp_path, name):
     assert toys.run(tmp_path / "neutral", common, settings, neutral).model_path.read_bytes() == plain
     if neutral:
         assert toys.run(tmp_path / "active", common, settings).model_path.read_bytes() != plain
+
+
+@pytest.mark.filterwarnings("ignore:model.lora_rank freezes")
+class TestFederatedLora:
+    """The same promises, on a model with adapters. The methods that turn an adapter refuse a mask on it."""
+
+    @pytest.fixture(autouse=True)
+    def _peft(self):
+        pytest.importorskip("peft")
+
+    @pytest.mark.parametrize("name", LORA_METHODS)
+    def test_engines_lanes_and_a_resume_agree_under_a_mask(self, tmp_path, name):
+        layers = ["8"] if name in ("flexlora", "fedrot") else []
+        settings = COMMON | LORA | {"local.name": name, "strategy.mask_layers": layers, "reset.name": "shrink-perturb"}
+        whole = toys.run(tmp_path / "whole", settings)
+        toys.run(tmp_path / "parts", settings, {"rounds": 2, "engine.lanes": 3})
+        start = read_checkpoint(tmp_path / "parts/checkpoint.safetensors").parts["model"]
+        resumed = toys.run(tmp_path / "parts", settings, {"engine.workers": 2}, resume=True)
+        toys.assert_same(whole, resumed)
+        trainable = {key: one for key, one in start.items() if "lora_" in key or key.startswith("8.")}
+        frozen, after = FedPFN(mask_layers=layers).mask(3).frozen(trainable), toys.weights(resumed)
+        assert all(
+            torch.equal(toys.bits(start[key])[mask], toys.bits(after[key])[mask]) for key, mask in frozen.items()
+        )
+        assert not any(start[key].equal(after[key]) for key in trainable if "lora_B" in key)
+
+    def test_fedrot_at_no_strength_is_plain_lora(self, tmp_path):
+        changes = [{}, {"local.name": "fedrot", "local.fedrot.strength": 0}, {"local.name": "fedrot"}]
+        runs = [toys.run(tmp_path / str(at), {"model.lora_rank": 2}, one) for at, one in enumerate(changes)]
+        plain, neutral, active = (run.model_path.read_bytes() for run in runs)
+        assert plain == neutral != active

@@ -22,7 +22,8 @@ PARTS = "tests.privacy.parts"
 COVERED = {
     "strategy.name": {"fedavg", "fedpfn", "fedpnu", "fedprox", "fedacg"},
     "strategy.aggregator": {"mean", "fedavgm", "fedadam", "fedyogi"},
-    "local.name": {"none", "logit-adjust", "centre", "ntd", "sam", "fedacg", "fedprox", "l2", "l2-init", "wasserstein"},
+    "local.name": {"none", "logit-adjust", "centre", "ntd", "sam", "fedacg", "fedprox", "l2", "l2-init", "wasserstein"}
+    | {"ffa-lora", "rolora", "fedrot"},
     "reset.name": {"none", "shrink-perturb", "head"},
 }
 BUILT_IN = dict(zip(COVERED, (STRATEGIES, AGGREGATORS, LOCAL_METHODS, RESETS), strict=True))
@@ -40,6 +41,9 @@ def assert_refused(words, *changes):
 @pytest.mark.parametrize(("key", "name"), [(key, name) for key, names in BUILT_IN.items() for name in names])
 def test_each_built_in_part(key, name):
     settings = {key: name, "model.norm": "layer"}
+    if name in ("ffa-lora", "rolora", "flexlora", "fedrot"):
+        pytest.importorskip("peft")
+        settings["model.lora_rank"] = 2
     if name in COVERED[key]:
         checked(settings)
     else:

@@ -22,6 +22,8 @@ def test_every_declared_path_is_one_that_a_run_logs():
     lines = [line for release in recorded for line in release.values()] + [regression_line(1.0, seconds=1.0)]
     # tests/privacy finds these in a private run.
     lines += [{"epsilon": 1.0, "clip": 1.0, "clipped": 0.5}]
+    # And tests/methods this, in a run with adapters.
+    lines += [{"lora_error": 0.1}]
     logged = {tag.replace("/", ".") for line in lines for tag, _ in numbers(line)}
     # These are made from the names of the test set's scores, as the server makes them.
     derived = ("validation_", "ema_", "client_validation_", "earlier_rmse")

@@ -37,6 +37,8 @@ CASES = {
     "lstm": {"model.name": "lstm", "model.width": 8, "model.dropout": 0.1, "partition.name": "iid", "barrier.every": 2}
     | {"data.name": "tests.texts:counting", "data.tokens": True, "local.name": "ntd", "diagnostics.every": 2},
     "lora": {"model.name": "vit", "model.depth": 1, "model.lora_rank": 2, "barrier.every": 3},
+    "rolora": {"model.lora_rank": 2, "local.name": "rolora", "rounds": 3},
+    "fedrot": {"model.lora_rank": 2, "local.name": "fedrot"},
     "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
     "pruned": {"model.name": "tests.toys:Awkward", "client.regularizer": "l2", "client.independent_init": True}

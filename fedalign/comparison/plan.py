@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from fedalign._metrics import SCORES
 from fedalign.config import Config
-from fedalign.config.identity import OPERATING_PREFIXES, changed_settings, digest, effective_settings
+from fedalign.config.identity import OPERATING_PREFIXES, _canonical, changed_settings, digest, effective_settings
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import HUBS
@@ -86,6 +86,7 @@ def cell_name(config: Config, *, by_root: bool = False) -> str:
 
 def signature(config: Config) -> str:
     """What a cell's saved config must still give. A run saves `data.root` resolved, so that key is left out."""
+    config = _canonical(config)
     return _name(config, changed_settings(config, without=_unsigned_prefixes(config)))
 
 

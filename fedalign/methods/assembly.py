@@ -15,8 +15,6 @@ from fedalign.imports import accepted_arguments, construct
 from fedalign.methods import FedProx, LocalMethod
 from fedalign.seeding import seeded_globals
 
-REGULARIZER = "regularizer"
-
 
 def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:
     """The methods of `config` in their order, by name, and set up on any `example`: a model and a few inputs."""

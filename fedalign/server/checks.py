@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fedalign._needs import declared_needs, parts_of
 from fedalign.backbone import Backbone
 from fedalign.config import Config
 from fedalign.config.training import BUILT_IN_MODELS
@@ -10,14 +11,10 @@ from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.extras import require
 from fedalign.hardware import memory_bytes, resolve_device, worker_count
-from fedalign.masks import check_layers
-from fedalign.methods import L2
-from fedalign.methods.assembly import REGULARIZER
 from fedalign.neurons._heads import LAYERS
 from fedalign.server._input_checks import check_images, check_legacy
 from fedalign.server._model_checks import check_model
-from fedalign.strategies.fedavg import FedAvg, cohort_size
-from fedalign.strategies.masked import FedPFN
+from fedalign.strategies.fedavg import cohort_size
 from fedalign.training.optimizers import build_optimizer
 from fedalign.training.schedules import Schedule
 
@@ -67,16 +64,6 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
         trace(model, experiment.example_inputs())
 
 
-def check_strategy(strategy: FedAvg, parameters: list[str]) -> None:
-    """Refuse a pattern of `strategy` or of its methods that matches none of the model's `parameters`."""
-    if isinstance(strategy, FedPFN):
-        check_layers(parameters, strategy.mask_layers, "strategy.mask_layers")
-    for half in strategy.local_methods:
-        if isinstance(half.method, L2):
-            key = "client.regularizer_layers" if half.slot == REGULARIZER else "local.args.layers"
-            check_layers(parameters, half.method.layers, key)
-
-
 def _check_training(config: Config, model: nn.Module) -> None:
     client = config.client
     if ":" in client.optimizer:
@@ -96,11 +83,11 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     frozen = sum(tensor.nbytes for tensor in Backbone(config, model).tensors.values())
     size = sum(weight.nbytes for weight in model.parameters())
     size = max(size - frozen, sum(weight.nbytes for weight in trainable(model).values()))
-    stateful = (config.strategy.chosen_correction in ("scaffold", "feddyn")) + bool(config.strategy.kept_local)
+    stateful = len(config.methods.keys() & {"scaffold", "feddyn"}) + bool(config.strategy.kept_local)
     # Once in memory, and twice more while a checkpoint is written.
     copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
-    if config.strategy.aggregator in ("matched", "matched-regmean"):
-        # Each reply, and two permuted forms of it.
+    if any(needs.all_replies for needs in map(declared_needs, parts_of(config)) if needs):
+        # Each reply, and two more forms of it: its delta, or permuted copies.
         copies += 3 * cohort
     if config.barrier.every:
         copies += min(cohort, 2 * config.barrier.pairs + config.barrier.to_global)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, linear, one_hot
 
+from fedalign.comparison.plan import signature
 from fedalign.config.identity import effective_settings
 from fedalign.config.ignored import ignored_settings
 from fedalign.errors import InputError, RunError
@@ -190,6 +191,7 @@ def test_the_old_keys_are_aliases_and_a_run_resumes_under_either_spelling(tmp_pa
     mixed = OLD | LISTED | {"strategy.correction": "none"}
     identities = [effective_settings(toys.config(one)) for one in (OLD, NEW, mixed, NEW | {"strategy.name": "feddyn"})]
     assert identities == [identities[0]] * 4
+    assert signature(toys.config(OLD)) == signature(toys.config(NEW)) != signature(toys.config(LISTED))
     assert identities[0] != effective_settings(toys.config(NEW, {"local.name": ["feddyn", "centre", "l2-init"]}))
     toys.run(tmp_path / "parts", OLD, {"rounds": 2, "engine.state_mb": 0})
     toys.assert_same(toys.run(tmp_path / "parts", NEW, resume=True), toys.run(tmp_path / "whole", OLD))

@@ -123,6 +123,11 @@ def keeps_state(message, context, call_next):
     [
         (CLIPPING, InputError, "set client.mods to flwr.clientapp.mod:fixedclipping_mod"),
         (CLIPPING | {"client.mods": f"{MODS}:message_size_mod"}, RunError, "only a Flower client mod clips"),
+        (
+            CLIPPING | {"client.mods": f"{MODS}:fixedclipping_mod", "strategy.aggregator_args.adaptive": True},
+            RunError,
+            "refused the replies.*adaptiveclipping_mod",
+        ),
         ({"client.mods": f"{MODS}:fixedclipping_mod"}, RunError, "requires the key 'clipping_norm'"),
         ({"client.mods": f"{__name__}:keeps_state"}, RunError, "keeps 'seen' in context.state"),
         ({"client.mods": f"{__name__}:clipping"}, InputError, "is no Flower mod"),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from flwr.serverapp.exception import AggregationError
 from flwr.serverapp.strategy import (
     DifferentialPrivacyClientSideAdaptiveClipping,
     DifferentialPrivacyClientSideFixedClipping,
@@ -20,6 +21,7 @@ from fedalign._needs import Needs
 from fedalign.errors import RunError
 from fedalign.messages import State, decode, encode
 from fedalign.seeding import seeded_globals
+from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
 from fedalign.strategies.updates import Round
 
@@ -47,7 +49,7 @@ class FlowerAggregator(StoringAggregator):
 
     @property
     def is_proximal(self) -> bool:
-        """Whether the strategy orders FedProx's term, which takes the place of a correction."""
+        """Whether the strategy asks for FedProx's term, which takes the place of a correction."""
         return any(hasattr(layer, "proximal_mu") for layer in self._layers())
 
     @property
@@ -79,7 +81,7 @@ class FlowerAggregator(StoringAggregator):
             )
         entries = _entries_by_client(tasks)
         first = next(iter(entries.values()), {})
-        if all(own == first for own in entries.values()):
+        if all(other == first for other in entries.values()):
             if set(current.cohort) - entries.keys():
                 warnings.warn(
                     f"{type(self.strategy).__name__}'s own sampling, such as fraction_train, does nothing: "
@@ -118,7 +120,11 @@ class FlowerAggregator(StoringAggregator):
             record = MetricRecord({**metrics, messages.EXAMPLES: examples})
             replies.append(_reply(client, RecordDict({messages.ARRAYS: arrays, messages.METRICS: record}), "train"))
         with seeded_globals(self._seed, "wrapped-aggregate", current.number):
-            merged, _ = self.strategy.aggregate_train(current.number, replies)
+            try:
+                merged, _ = self.strategy.aggregate_train(current.number, replies)
+            except AggregationError as error:
+                hint = f"; {NEEDS_A_MOD}" if self._clips_on_clients else ""
+                raise RunError(f"{type(self.strategy).__name__} refused the replies: {error}{hint}") from error
         if merged is None:
             raise RunError(f"{type(self.strategy).__name__} made no model from round {current.number}'s replies")
         self._take_memory(current)
@@ -135,8 +141,8 @@ class FlowerAggregator(StoringAggregator):
         """A node for each client, and as many more as the strategy would wait for."""
         wanted = [getattr(layer, key, 0) for layer in self._layers() for key in ("min_available_nodes", minimum)]
         nodes = [client + 1 for client in clients]
-        spare = max(nodes, default=0) + 1
-        nodes += range(spare, spare + max(1, *wanted) - len(nodes))
+        unused = max(nodes, default=0) + 1
+        nodes += range(unused, unused + max(1, *wanted) - len(nodes))
         return cast(Grid, SimpleNamespace(get_node_ids=lambda: list(nodes)))
 
     def _layers(self) -> Iterator[Any]:

@@ -1,3 +1,0 @@
-"""Moved to `fedalign.runs._loggers`."""
-
-from fedalign.runs._loggers import TensorBoardLog as TensorBoardLog

@@ -57,7 +57,7 @@ def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_pa
         resumed = fedalign.run(alone.path, {"engine.lanes": 3}, out=f"{index}-resumed", resume=True)
         assert resumed.model_path.read_bytes() == alone.model_path.read_bytes()
         models.append(alone.model_path.read_bytes())
-    assert len(set(models)) == 3
+    assert len(set(models)) == 4
 
 
 def test_the_tutorial_ends_in_a_table(page, tmp_path):
@@ -97,6 +97,13 @@ def test_the_transformer_recipe(page, capsys):
         succeed(command, "data.name=fashion-mnist-sample", "model.patch=7", "barrier.every=0")
     printed = capsys.readouterr()
     assert "aligned" in printed.out and "only permuted" not in printed.err
+
+
+def test_the_clipping_recipe_runs_and_needs_its_mod(page):
+    [command] = page("flower.md")
+    succeed([*command, "--out", "clipped"], "rounds=1", "barrier.every=0")
+    with pytest.raises(SystemExit, match="2"):
+        main(command[:-2])
 
 
 def test_the_flower_app_learns(page):

@@ -28,7 +28,7 @@ from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
 from fedalign.server.moving_average import MovingAverage
 from fedalign.strategies._lora import never_trained
-from fedalign.strategies._sent import check_obeyed, read_back
+from fedalign.strategies._sent import check_obeyed, named_entries, read_back
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.memory import Stateful
 from fedalign.strategies.updates import Round, Update
@@ -64,6 +64,7 @@ class Server:
         self.strategy.kept.names = [name for name in self.strategy.kept.names if name not in self.backbone.tensors]
         self._tied = {alias: name for alias, name in self.strategy._tied.items() if name not in self.backbone.tensors}
         self.strategy._tied = self._tied
+        self._named_entries = {key for half in self.strategy.server_halves for key in named_entries(half.method)}
         self.schedule = Schedule(self.config.client, self.config.rounds)
         self.client_hardware = ClientHardware(self.config)
         self.average = None if self.config.eval.ema is None else MovingAverage(self.config.eval.ema)
@@ -223,7 +224,7 @@ class Server:
         tasks = strategy.configure_train(number, self._arrays, ConfigRecord(dict(entries)), exchange.grid)
         # An override may be a generator, which has done nothing yet.
         edited = list(tasks) if strategy._edits_messages else None
-        current, read = strategy.round, set(entries)
+        current, read = strategy.round, self._named_entries | set(entries)
         must_call = f"{config.strategy.name} must call FedAvg's configure_train and aggregate_train"
         if current.number != number:
             raise RunError(must_call)

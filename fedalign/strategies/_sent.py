@@ -1,7 +1,9 @@
 """What a round really sent: its size, a subclass's edits to it, and any entry that nothing obeyed."""
 
+import inspect
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 import torch
@@ -95,6 +97,20 @@ def check_obeyed(current: Round, read: Collection[str], correction: str) -> None
         if squash(key) in map(squash, _SETTINGS):
             raise RunError(f'{unread}; they obey "lr", "steps", "epochs", "batch-size" and "proximal-mu"')
         warnings.warn(f"clients are sent config[{key!r}], which no local method or client mod has read", stacklevel=1)
+
+
+def named_entries(method: object) -> set[str]:
+    """The entries that the client's half of `method` may look up, though perhaps not in every round."""
+    functions = inspect.getmembers(type(method), inspect.isfunction)
+    bodies = [list(_nested(function.__code__)) for name, function in functions if name != "configure"]
+    readers = [code for body in bodies if any("config" in code.co_names for code in body) for code in body]
+    return {constant for code in readers for constant in code.co_consts if isinstance(constant, str)}
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _nested(constant) if isinstance(constant, CodeType) else ()
 
 
 def _narrow_frozen(current: Round, mask: Mask | None) -> None:

@@ -54,9 +54,14 @@ def test_an_entry_does_what_its_setting_does(tmp_path, entries, settings, common
     torch.testing.assert_close(toys.weights(wrapped), toys.weights(configured))
 
 
+SHADE = "shade"
+
+
 class Reads(LocalMethod):
     def begin(self, client):
-        assert client.config["momentum"] == 0.5
+        assert client.config[SHADE] == "dark"
+        # Not in the first round, as a method that needs the last one's state would not.
+        return {name: client.config["momentum"] * one for name, one in client.state.items()}
 
 
 @pytest.mark.parametrize("key", ["momentum", "learning_rate", "batch_size", "local_epochs", "clipping_norm"])
@@ -66,7 +71,9 @@ def test_a_training_setting_that_nothing_reads_is_refused(tmp_path, key):
 
 
 def test_an_entry_that_a_method_reads_passes_and_any_other_is_named(tmp_path):
-    settings = using(Sends, entries={"momentum": 0.5, "colour": "red"}) | {"local.name": f"{__name__}:Reads"}
+    settings = using(Sends, entries={"momentum": 0.5, "shade": "dark", "colour": "red"}) | {
+        "local.name": f"{__name__}:Reads"
+    }
     with pytest.warns(UserWarning, match="which no local method") as caught:
         toys.run(tmp_path, settings, {"rounds": 1, "engine.workers": 1})
     assert ["'colour'" in str(warning.message) for warning in caught if "no local" in str(warning.message)] == [True]

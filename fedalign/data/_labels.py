@@ -16,7 +16,7 @@ from fedalign.errors import InputError
 
 _WHOLE = re.compile(r"-?\d+")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?|[-+]?\d+[eE][-+]\d+")
-_NO_CLASS = re.compile(r"\?|[-+]?(inf|Inf|Infinity)|#[A-Z/0]+[!?]")
+_NO_CLASS = re.compile(r"\?|[-+]?(inf|Inf|Infinity)")
 _FEW_CLASSES, _WELL_FILLED = 20, 10
 _HINT = 'To predict a number, set data.task = "regression"'
 

@@ -94,6 +94,7 @@ def test_files_as_people_save_them(tmp_path, text, settings):
         ("2,b,yes", "2,b,", {}, "row 3: 'label' is missing"),
         ("2,b,yes", "2,b,?", {}, r"row 3: 'label' is \?"),
         ("2,b,yes", "2,b,#DIV/0!", {}, "row 3: 'label' is #DIV/0!"),
+        ("2,b,yes", "2,#REF!,yes", {}, "row 3: .* is #REF!"),
         ("\n2,", "\ninf,", {}, "row 3: 'size' is infinite"),
         ("\n2,", "\ntwo,", {}, "row 3: 'size' should be a plain number, not 'two'"),
         ("\n2,", '\n"2,5",', {}, "row 3: .*'2,5'.*data.decimal"),

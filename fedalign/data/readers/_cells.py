@@ -19,6 +19,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # Also what is meant as a number, but has separators, a currency, a percent sign or a unit.
 _LIKE_NUMBER = r"^[-+−('$€£\s]*[.,]?\d[\d.,'’\s\x{a0}\x{202f}]*([eE][+-]?\d+|[%)$€£-]|\s[^\d\s]{1,4})?$"
 _WHOLE_WITH_POINT = re.compile(r"[+-]?\d{1,30}(\.\d+|,00?|(\.\d+)?[eE]\+\d\d?)|\+[1-9]", re.ASCII)
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
 _LARGEST = float(np.finfo(np.float32).max)
 _SAMPLE = 2_000
 
@@ -69,6 +70,9 @@ def names(table: Table, column: str, *, required: bool = True) -> list[Any]:
     cells = _trimmed(table, column).to_pylist()
     spelling = {cell: _spelled(cell) for cell in set(cells)}
     found = [spelling[cell] for cell in cells]
+    if broken := [cell for cell in spelling if required and _SPREADSHEET_ERROR.fullmatch(cell)]:
+        row = min(map(cells.index, broken))
+        raise InputError(f"{table.place(row)}: {column!r} is {cells[row]}, which is a spreadsheet's error")
     if required and None in spelling.values():
         _refuse_missing(table, column, np.array([name is None for name in found]))
     return found

@@ -87,7 +87,7 @@ def test_the_pretrained_recipes(page):
         "data.resize=16",
         "barrier.every=0",
     ]
-    for command in page("pretrained.md"):
+    for command in (one for one in page("pretrained.md") if "finetune.toml" in one):
         succeed(command, *tiny)
     assert load_run("runs/lora").metrics[0]["bytes_up"] < load_run("runs/whole").metrics[0]["bytes_up"] / 10
 

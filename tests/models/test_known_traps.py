@@ -154,6 +154,15 @@ def test_a_processor_that_is_bgr_and_does_not_normalise(tmp_path):
     torch.testing.assert_close(inputs, theirs.pixel_values[order])
 
 
+def test_a_processor_that_does_more_than_we_can_is_refused(tmp_path, monkeypatch):
+    settings = zoo.photos(tmp_path / "data")[0] | zoo.vit(tmp_path / "model")
+    kind = type(transformers.AutoImageProcessor.from_pretrained(tmp_path / "model"))
+    plain = kind.preprocess
+    monkeypatch.setattr(kind, "preprocess", lambda self, image, **options: plain(self, image.rotate(180), **options))
+    with pytest.raises(InputError, match="does more to an image"):
+        run(tmp_path / "run", settings)
+
+
 def test_position_embeddings_are_interpolated_to_another_size(tmp_path):
     made = experiment(
         zoo.photos(tmp_path / "data")[0], zoo.vit(tmp_path / "model", num_labels=3), {"model.args.image_size": 24}

@@ -1,4 +1,4 @@
-"""A client's update on its way up: the one place where it is encoded, and where it is decoded and counted."""
+"""A client's reply: how its records are made, and how they are read and counted. `_packing.py` makes them smaller."""
 
 import math
 from collections.abc import Callable, Container, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from fedalign import messages
+from fedalign._packing import PACKED
 from fedalign.messages import State
 
 
@@ -41,11 +42,17 @@ def encode_upload(upload: Upload, pack: Callable[[State], ArrayRecord]) -> dict[
     return records | {key: pack(tensors) for key, tensors in upload.extras.items()}
 
 
-def decode_upload(reply: Message | None, keys: tuple[str, str], kept_local: Container[str] = ()) -> Upload:
+def decode_upload(
+    reply: Message | None,
+    keys: tuple[str, str],
+    kept_local: Container[str] = (),
+    unpack: Callable[[ArrayRecord | None], State] | None = None,
+) -> Upload:
     """On the server: what `reply` holds, with its size as it was encoded.
 
     The simulation carries a client's own state and its `kept_local` weights, but a real client would keep them, so
-    they do not count. `keys` name the model's record and the metric that weights it.
+    they do not count. `keys` name the model's record and the metric that weights it. `unpack` rebuilds the
+    parameters that were sent as their free entries, or through a codec.
     """
     if reply is None:
         raise BadReplyError("it did not reply in time")
@@ -59,12 +66,13 @@ def decode_upload(reply: Message | None, keys: tuple[str, str], kept_local: Cont
     examples = metrics.pop(weight_key, None)
     if not isinstance(examples, int | float) or not 0 < examples < math.inf:
         raise BadReplyError(f"its MetricRecord needs a positive {weight_key!r}")
+    size, rebuilt = _size(records, kept_local), unpack(records.pop(PACKED, None)) if unpack else {}
     try:
         extras = {key: messages.decode(record) for key, record in records.items()}
     except (TypeError, ValueError, EOFError) as error:
         raise BadReplyError(f"its arrays cannot be read: {error}") from None
     weights = extras.pop(model_key if model_key in extras else next(iter(extras), ""), {})
-    return Upload(weights, examples, metrics, extras, _size(records, kept_local))
+    return Upload(rebuilt | weights, examples, metrics, extras, size)
 
 
 def reply_metrics(content: RecordDict) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the server and the clients send each other."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Container, Mapping
 from functools import lru_cache
@@ -60,6 +61,10 @@ class TensorArray(Array):
     def data(self) -> bytes:  # type: ignore[override]
         return _encoded(self.tensor).data
 
+    @property
+    def _encoded_bytes(self) -> int:
+        return _encoded_size(self.tensor.dtype, self.tensor.shape)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # NumPy writes its memory straight into a worker's pipe.
         return _from_numpy, (self.tensor.cpu().contiguous().numpy(),)
@@ -110,7 +115,7 @@ def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
 def record_bytes(record: ArrayRecord, without: Container[str] = ()) -> int:
     """The size of the arrays in `record`, encoded, but for those named in `without`."""
     return sum(
-        _encoded_size(array.tensor.dtype, array.tensor.shape) if isinstance(array, TensorArray) else len(array.data)
+        array._encoded_bytes if isinstance(array, TensorArray) else len(array.data)
         for name, array in record.items()
         if name not in without
     )
@@ -175,8 +180,8 @@ def _view(array: Array) -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _encoded_size(dtype: torch.dtype, shape: torch.Size) -> int:
-    return dtype.itemsize * shape.numel() + len(_npy_header(str(dtype).removeprefix("torch."), tuple(shape)))
+def _encoded_size(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    return dtype.itemsize * math.prod(shape) + len(_npy_header(str(dtype).removeprefix("torch."), tuple(shape)))
 
 
 @lru_cache(maxsize=4096)

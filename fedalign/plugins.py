@@ -78,6 +78,7 @@ def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
         "client.schedule": [config.client.schedule],
         "client.mods": config.client.mods,
         "local.name": config.local.name,
+        "upload.name": [config.upload.name],
         "reset.name": config.reset.name,
     }
     return ((key, path) for key, paths in names.items() for path in paths if ":" in path)

@@ -60,6 +60,14 @@ def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_pa
     assert len(set(models)) == 4
 
 
+def test_each_upload_straggler_and_attack_example_runs_and_changes_the_model(page, tmp_path):
+    for index, command in enumerate([["run", "quickstart"], *page("uploads.md")]):
+        succeed([*command, "--out", str(index)], "barrier.every=0")
+    runs = [load_run(tmp_path / str(index)) for index in range(5)]
+    assert len({run.model_path.read_bytes() for run in runs}) == 5
+    assert runs[2].metrics[0]["bytes_up"] < runs[0].metrics[0]["bytes_up"] / 10
+
+
 def test_the_tutorial_ends_in_a_table(page, tmp_path):
     for command in page("tutorial.md"):
         succeed(command + ["--seeds", "1", "--set", "barrier.every=0"] * (command[0] == "compare"))

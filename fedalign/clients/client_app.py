@@ -12,6 +12,7 @@ from flwr.common.constant import ErrorCode
 from fedalign import messages
 from fedalign.clients import scoring, tasks
 from fedalign.clients._mods import through_mods
+from fedalign.clients._shrinking import shrink
 from fedalign.clients.own_app import answer_roll_call
 from fedalign.clients.workbench import Workbench, workbench_for
 from fedalign.errors import explain
@@ -23,11 +24,18 @@ answer_roll_call(app)
 
 
 @app.train()
+def _train_and_shrink(message: Message, context: Context) -> Message:
+    return train_together([message], context, _shrinks=True)[0]
+
+
 def train(message: Message, context: Context) -> Message:
+    """The reply to `message`, with whole arrays, for a ClientApp of your own."""
     return train_together([message], context)[0]
 
 
-def train_together(batch: Sequence[Message], context: Context, pack: tasks.Pack = messages.encode) -> list[Message]:
+def train_together(
+    batch: Sequence[Message], context: Context, pack: tasks.Pack = messages.encode, *, _shrinks: bool = False
+) -> list[Message]:
     """`train` for a `batch` of one run's messages, on as many lanes as there are. `pack` makes array records."""
     try:
         with single_threaded():
@@ -35,11 +43,15 @@ def train_together(batch: Sequence[Message], context: Context, pack: tasks.Pack 
             if bench._mods:
                 # A mod waits for one client's reply, so the clients take turns.
                 alone = partial(_train_alone, bench)
-                return [through_mods(bench._mods, bench.config.seed, one, context, alone) for one in batch]
-            contents = tasks.train_all(bench, [one.content for one in batch], pack)
+                replies = [through_mods(bench._mods, bench.config.seed, one, context, alone) for one in batch]
+            else:
+                contents = tasks.train_all(bench, [one.content for one in batch], pack)
+                replies = [Message(content, reply_to=one) for one, content in zip(batch, contents, strict=True)]
+            if _shrinks:
+                shrink(bench, batch, replies)
     except Exception as error:
         return [_failure(message, error) for message in batch]
-    return [Message(content, reply_to=message) for message, content in zip(batch, contents, strict=True)]
+    return replies
 
 
 def _train_alone(bench: Workbench, message: Message, context: Context) -> Message:

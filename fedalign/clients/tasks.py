@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
 from fedalign import messages
+from fedalign._attackers import with_flipped_labels
 from fedalign._uploads import Upload, encode_upload
 from fedalign.clients import scoring
 from fedalign.clients._entries import MethodEntries, note_reads
@@ -81,7 +82,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
         return counts[0]
 
     states = messages.CLIENT_STATE, messages.SERVER_STATE
-    return Task(
+    made = Task(
         config.seed,
         number,
         client,
@@ -101,6 +102,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
         count_activations=entries["count-activations"],
         config=MethodEntries(entries) if methods else entries,
     )
+    return with_flipped_labels(made, federation.num_classes) if client in bench._label_flippers else made
 
 
 def _own_start(bench: Workbench, client: int, mask: Mask | None, methods: dict[str, LocalMethod]) -> State:

@@ -10,7 +10,9 @@ from flwr.app import ArrayRecord, Context, Message
 from torch import nn
 
 from fedalign import hardware
+from fedalign._attackers import attackers
 from fedalign._foreach import copy_all
+from fedalign._packing import Packing
 from fedalign.data.batching import Batch, Passes
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
@@ -49,6 +51,10 @@ class Workbench:
         self._methods = lru_cache(1)(self._methods_with)
         self._mods = _client_mods(self.config.client.mods, self.config.client.mod_args)
         self._has_accuracy = objective_of(self.model).has_accuracy
+        self._frozen_on_cpu = lru_cache(1)(lambda mask: mask.frozen(self._weights))
+        self._packing = Packing(self.config, self.model, self._frozen_on_cpu)
+        flips, clients = self.config.attack.name == "label-flip", len(experiment.federation.client_sizes(0))
+        self._label_flippers = attackers(self.config, clients) if flips else frozenset()
         self.drawn = lru_cache(1)(self._draw)
         """For a mask: one object for all equal ones, and what it freezes, on the device."""
         self._received: tuple[ArrayRecord, int, State] | None = None
@@ -145,7 +151,7 @@ class Workbench:
         return Step(model, self.config.client, bfloat16=bfloat16, dense=dense)
 
     def _draw(self, mask: Mask) -> tuple[Mask, State]:
-        return mask, {name: frozen.to(self.device) for name, frozen in mask.frozen(self._weights).items()}
+        return mask, {name: frozen.to(self.device) for name, frozen in self._frozen_on_cpu(mask).items()}
 
     def _try_channels_last(self) -> bool:
         """Convolutions are about half as fast again this way, but a model that calls `view` cannot take it."""

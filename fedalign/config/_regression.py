@@ -26,4 +26,6 @@ def _needing_classes(config: Config) -> Iterator[str]:
         yield "data.classes"
     if config.stream.name in _STREAMS:
         yield f'stream.name = "{config.stream.name}"'
+    if config.attack.name == "label-flip":
+        yield 'attack.name = "label-flip"'
     yield from (f'local.name = "{name}"' for name in config.local_methods if name in _METHODS)

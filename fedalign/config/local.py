@@ -21,6 +21,8 @@ _METHODS = {
     "fedprox": "fedprox:FedProx",
     "scaffold": "scaffold:Scaffold",
     "feddyn": "feddyn:FedDyn",
+    "fednova": "fednova:FedNova",
+    "moon": "moon:Moon",
     "l2": "l2:L2",
     "l2-init": "l2_init:L2Init",
     "wasserstein": "wasserstein:Wasserstein",
@@ -85,6 +87,13 @@ class _FedDynSettings(Section):
     """α, the strength of the dynamic regulariser. Unset: `strategy.feddyn_alpha`."""
 
 
+class _MoonSettings(Section):
+    mu: Float = Field(1.0, ge=0)
+    """μ, the weight of the contrastive loss."""
+    temperature: Float = Field(0.5, gt=0)
+    """Divides the cosines."""
+
+
 class _PenaltySettings(Section):
     strength: Float | None = Field(None, ge=0)
     """The penalty's λ. Unset: `client.regularizer_strength`."""
@@ -108,6 +117,7 @@ class LocalSettings(Section):
     fedrot: _FedRotSettings = Field(default_factory=_FedRotSettings)
     fedprox: _FedProxSettings = Field(default_factory=_FedProxSettings)
     feddyn: _FedDynSettings = Field(default_factory=_FedDynSettings)
+    moon: _MoonSettings = Field(default_factory=_MoonSettings)
     l2: _PenaltySettings = Field(default_factory=_PenaltySettings)
     l2_init: _PenaltySettings = Field(default_factory=_PenaltySettings)
     wasserstein: _PenaltySettings = Field(default_factory=_PenaltySettings)

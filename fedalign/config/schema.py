@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedalign.config._privacy import PrivacySettings
+from fedalign.config._uploads import AttackSettings, StragglerSettings, UploadSettings
 from fedalign.config._used import UsedIf, used_if_set
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
@@ -107,6 +108,9 @@ class Config(Section):
     client: ClientSettings = Field(default_factory=ClientSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     privacy: PrivacySettings = Field(default_factory=PrivacySettings)
+    upload: UploadSettings = Field(default_factory=UploadSettings)
+    stragglers: StragglerSettings = Field(default_factory=StragglerSettings)
+    attack: AttackSettings = Field(default_factory=AttackSettings)
     stream: StreamSettings = Field(default_factory=StreamSettings)
     reset: ResetSettings = Field(default_factory=ResetSettings)
     diagnostics: DiagnosticsSettings = Field(default_factory=DiagnosticsSettings)

@@ -58,6 +58,8 @@ def _across_tables(config: Config) -> Iterator[Use]:
     split, source, reset = config.partition.name, config.data.name, config.reset
     yield Use(("partition.column",), "partition.name", split == "natural" or ":" in split or source == "table")
     yield Use(("stream.task_size",), "data.name", source in TEXTS)
+    is_federated = config.strategy.name != "centralised"
+    yield Use(("upload.", "stragglers.", "attack."), "strategy.name", is_federated, swappable=True)
     falls_back = (name not in RESETS or not getattr(reset, name.replace("-", "_")).every for name in reset.chosen)
     yield Use(("reset.every",), "reset.name", any(falls_back), swappable=True)
 

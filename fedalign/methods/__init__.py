@@ -4,6 +4,7 @@ from fedalign._needs import Needs
 from fedalign.methods.centre import Centre
 from fedalign.methods.fedacg import FedACG
 from fedalign.methods.feddyn import FedDyn
+from fedalign.methods.fednova import FedNova
 from fedalign.methods.fedprox import FedProx
 from fedalign.methods.fedrot import FedRot
 from fedalign.methods.ffa_lora import FfaLora
@@ -11,6 +12,7 @@ from fedalign.methods.flexlora import FlexLora
 from fedalign.methods.l2 import L2
 from fedalign.methods.l2_init import L2Init
 from fedalign.methods.logit_adjust import LogitAdjust
+from fedalign.methods.moon import Moon
 from fedalign.methods.ntd import NotTrueDistillation
 from fedalign.methods.rolora import RoLora
 from fedalign.methods.sam import SharpnessAware
@@ -26,6 +28,7 @@ __all__ = [
     "ClientTask",
     "FedACG",
     "FedDyn",
+    "FedNova",
     "FedProx",
     "FedRot",
     "FfaLora",
@@ -33,6 +36,7 @@ __all__ = [
     "L2Init",
     "LocalMethod",
     "LogitAdjust",
+    "Moon",
     "Needs",
     "NotTrueDistillation",
     "Outputs",

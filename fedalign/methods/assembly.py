@@ -26,6 +26,8 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
             taken |= set(options)
         elif name == "centre" and options["weights"] is None:
             options["weights"] = not config.model.init
+        elif name == "fednova" and config.client.optimizer not in ("adam", "adamw"):
+            options["momentum"] = config.client.optimizer_args.get("momentum", config.client.momentum)
         made[name] = construct(kind, options, "local.name")
     if (paths := [name for name in made if name not in _METHODS]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fedalign._needs import Needs
+from fedalign._packing import RESIDUAL_KEY
 from fedalign.config import Config, load_config
+from fedalign.config._uploads import FORGERIES
 from fedalign.data._description import run_folder_of
 from fedalign.data.catalog import CATALOG
 from fedalign.errors import InputError
@@ -91,11 +93,16 @@ def _parts(experiment: Experiment, strategy: FedAvg, resets: "Resets | None") ->
         yield f'strategy.{key} = "{getattr(config.strategy, key)}" reads single clients\' updates'
     elif not _is_private(aggregator):
         yield f'strategy.{key} = "{getattr(config.strategy, key)}" {_UNDECLARED}'
-    for name, half in zip([*config.methods, "correction"], strategy.server_halves, strict=False):
+    halves = [half for half in strategy.server_halves if half.slot != RESIDUAL_KEY]
+    for name, half in zip([*config.methods, "correction"], halves, strict=False):
         if half.method.overrides("collect"):
             yield f'the local method "{name}" collects single clients\' replies on the server'
         elif not _is_private(half.method):
             yield f'the local method "{name}" {_UNDECLARED}'
+    if strategy._packing and strategy._packing.codec and not _is_private(strategy._packing.codec):
+        yield f'upload.name = "{config.upload.name}" {_UNDECLARED}'
+    if strategy._attack and config.attack.name in FORGERIES:
+        yield f"attack.name = \"{config.attack.name}\" lets one client's data change every attacker's update"
     for path in config.client.mods:
         if not _is_private(load_object(path, "client.mods")):
             yield f'client.mods = "{path}" {_UNDECLARED}'

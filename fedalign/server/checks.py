@@ -83,7 +83,8 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     frozen = sum(tensor.nbytes for tensor in Backbone(config, model).tensors.values())
     size = sum(weight.nbytes for weight in model.parameters())
     size = max(size - frozen, sum(weight.nbytes for weight in trainable(model).values()))
-    stateful = len(config.methods.keys() & {"scaffold", "feddyn"}) + bool(config.strategy.kept_local)
+    stateful = len(config.methods.keys() & {"scaffold", "feddyn", "moon"}) + bool(config.strategy.kept_local)
+    stateful += config.upload.name == "top-k"
     # Once in memory, and twice more while a checkpoint is written.
     copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
     if any(needs.all_replies for needs in map(declared_needs, parts_of(config)) if needs):

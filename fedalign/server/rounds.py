@@ -11,6 +11,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedalign import messages
+from fedalign._packing import FREE_ONLY
 from fedalign.backbone import weights_fingerprint
 from fedalign.errors import DivergedError, InputError, RunError
 from fedalign.experiment import Experiment, trainable
@@ -220,6 +221,7 @@ class Server:
             "lr": self.schedule(number),
             "score": scored,
             "count-activations": counted,
+            FREE_ONLY: not strategy._needs_whole_arrays,
         }
         tasks = strategy.configure_train(number, self._arrays, ConfigRecord(dict(entries)), exchange.grid)
         # An override may be a generator, which has done nothing yet.
@@ -253,7 +255,9 @@ class Server:
         if config.strategy.name == "centralised":
             line |= {"bytes_down": 0, "bytes_up": 0}
         rejected = [{"client": client, "reason": reason} for client, reason in current.rejected.items()]
-        line |= {key: clients for key, clients in (("dropped", current.dropped), ("rejected", rejected)) if clients}
+        attackers = sorted(strategy._attack.clients.intersection(current.cohort)) if strategy._attack else []
+        listed = {"dropped": current.dropped, "rejected": rejected, "attackers": attackers}
+        line |= {key: clients for key, clients in listed.items() if clients}
         return line, activations, evaluator
 
     def _evaluate(self, exchange: Exchange, number: int) -> dict[str, Any]:

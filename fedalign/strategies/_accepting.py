@@ -13,6 +13,7 @@ from fedalign._foreach import map_all
 from fedalign._uploads import BadReplyError, Upload
 from fedalign.hardware import memory_bytes
 from fedalign.messages import State
+from fedalign.strategies._attack import Attack
 from fedalign.strategies.updates import NOT_FINITE, Round, Update, _square_norms, _widened
 
 # The most replies, and bytes of their deltas, that a GPU checks with one read-back.
@@ -24,9 +25,13 @@ _WAITING_BYTES = 1 << 30
 class AcceptedUpdates:
     """The updates of the `current` round, one at a time. An upload that is refused goes to `current.rejected`."""
 
-    def __init__(self, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]]) -> None:
+    def __init__(
+        self, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]], attack: Attack | None = None
+    ) -> None:
         self._round, self._checker = current, Checker(current)
         self._updates, self._total = self._accept(iter(uploads)), 0.0
+        if attack:
+            self._updates = attack.corrupt(current, self._updates)
         current._all_examples = self._all_examples
 
     def __iter__(self) -> Iterator[Update]:

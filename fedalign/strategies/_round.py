@@ -19,8 +19,10 @@ from fedalign.messages import KEPT_LOCAL, State, mask_entries
 from fedalign.methods import ClientTask
 from fedalign.seeding import numpy_rng
 from fedalign.strategies._accepting import AcceptedUpdates, all_finite
+from fedalign.strategies._attack import Attack
 from fedalign.strategies._lora import with_frozen_factors
 from fedalign.strategies._privacy import PrivateMean
+from fedalign.strategies._stragglers import cut_short
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
@@ -60,6 +62,9 @@ class ServerState:
     aggregator: Aggregator
     kept: KeptLocal
     privacy: PrivateMean | None
+    stragglers: float
+    """The share of each cohort that stops early."""
+    attack: Attack | None
 
 
 class Task(NamedTuple):
@@ -113,6 +118,8 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
                 method.configure(task)
             own = task._plain_config()
         current._sent[client] = own
+    if state.stragglers:
+        cut_short(current, sampled, state.stragglers, state.seed, by_coin=bool(state.privacy))
     for method in state.methods:
         current._broadcast |= method.broadcast()
     if state.number == 1 and state.own_starts:
@@ -136,7 +143,7 @@ def apply(
         state.aggregator.updates = held
     if state.privacy:
         state.privacy.begin(current)
-    for update in AcceptedUpdates(current, uploads):
+    for update in AcceptedUpdates(current, uploads, state.attack):
         current.add(update)
         if state.privacy:
             state.privacy.add(update)

@@ -6,7 +6,9 @@ from typing import Any
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
+from fedalign._attackers import attackers
 from fedalign._needs import aggregator_factory
+from fedalign._packing import RESIDUAL_KEY, Packing
 from fedalign.config import Config
 from fedalign.config.local import _CORRECTIONS
 from fedalign.config.training import STRATEGIES
@@ -14,6 +16,7 @@ from fedalign.errors import InputError
 from fedalign.experiment import tied_names
 from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.strategies._attack import Attack
 from fedalign.strategies._lora import check_lora_methods
 from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._sent import NEEDS_A_MOD
@@ -45,6 +48,13 @@ def build_strategy(
         strategy._tied = tied_names(example[0])
     if example and config.strategy.name != "centralised":
         strategy.kept = KeptLocal(kept_names(config.strategy.kept_local, *example), shares)
+        strategy._packing = Packing(config, example[0])
+        if strategy._packing.codec and strategy._packing.codec.error_feedback:
+            # It has no hooks, and only keeps each client's residual.
+            strategy.local_methods.append(ServerHalf(slot=RESIDUAL_KEY))
+    strategy._stragglers = config.stragglers.share if config.strategy.name != "centralised" else 0.0
+    if chosen := attackers(config, len(client_sizes)):
+        strategy._attack = Attack(config.attack, chosen, strategy._tied)
     if config.privacy.is_on:
         sampling = len(client_sizes), strategy.fraction, strategy.dropout
         strategy._privacy = PrivateMean(config.privacy, *sampling, config.rounds, strategy.seed)
@@ -112,5 +122,12 @@ def _check_combination(strategy: FedAvg, config: Config) -> None:
         )
     if getattr(aggregator, "is_proximal", False) and (listed := [one for one in config.methods if one in _CORRECTIONS]):
         raise InputError(f"Flower's FedProx has its own correction, which conflicts with {listed[0]!r}")
+    if "fednova" in config.methods and type(aggregator).finish is not Aggregator.finish:
+        raise InputError("fednova corrects the weighted mean, so it cannot follow another aggregator")
+    if strategy._packing and strategy._packing.codec and strategy._needs_whole_arrays:
+        raise InputError(
+            f"{config.strategy.name} overrides configure_train or aggregate_train, so it needs whole arrays, and "
+            "upload.name would send others; use a local method's `configure`, or an Aggregator, in its place"
+        )
     if getattr(aggregator, "_clips_on_clients", False) and not config.client.mods:
         raise InputError(f"the strategy counts on its clients to clip their updates, and {NEEDS_A_MOD}")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -10,11 +11,13 @@ from flwr.serverapp.strategy import Strategy
 
 from fedalign import messages
 from fedalign._needs import Needs, Part
+from fedalign._packing import Packing
 from fedalign._uploads import BadReplyError, Upload, decode_upload, reply_metrics
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError, RunError
 from fedalign.masks import Mask
 from fedalign.messages import State, decode, encode
+from fedalign.strategies._attack import Attack
 from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._round import ServerState, apply, plan, sample
 from fedalign.strategies._sent import download_size
@@ -84,6 +87,9 @@ class FedAvg(Part, Strategy):
         self.local_methods, self.kept = list[ServerHalf](), KeptLocal()
         self._tied: Mapping[str, str] = {}
         self._privacy: PrivateMean | None = None
+        self._packing: Packing | None = None
+        self._attack: Attack | None = None
+        self._stragglers = 0.0
         self._training, self._own_starts = ClientSettings(), False
         # For a ServerApp of the user's: a last method, and a function to call with each accepted update.
         self.correction: ServerHalf | None = None
@@ -147,8 +153,10 @@ class FedAvg(Part, Strategy):
             for client, reply in self._in_order(replies):
                 if combine and reply is not None and reply.has_content():
                     reported[client] = RecordDict({**reply.content.metric_records, **reply.content.config_records})
+                known = client, current._sent[client], current.start, current._kept_local
+                unpack = partial(self._packing.unpack, *known) if self._packing else None
                 try:
-                    yield client, decode_upload(reply, current.keys, current._kept_local)
+                    yield client, decode_upload(reply, current.keys, current._kept_local, unpack)
                 except BadReplyError as error:
                     yield client, error
 
@@ -202,6 +210,11 @@ class FedAvg(Part, Strategy):
     def _edits_messages(self) -> bool:
         return type(self).configure_train is not FedAvg.configure_train
 
+    @property
+    def _needs_whole_arrays(self) -> bool:
+        """Whether a subclass may change the weights in a message, or read those in a reply."""
+        return self._edits_messages or type(self).aggregate_train is not FedAvg.aggregate_train
+
     def _check_parameters(self, parameters: list[str]) -> None:
         """Refuse, before any training, a setting that does not fit a model with these `parameters`."""
 
@@ -229,6 +242,8 @@ class FedAvg(Part, Strategy):
             aggregator=self.aggregator,
             kept=self.kept,
             privacy=self._privacy,
+            stragglers=self._stragglers,
+            attack=self._attack,
         )
 
     def _prepare_a_copy(self, model: State) -> State:

@@ -11,7 +11,7 @@ from tests import toys
 
 LORA = {"model.lora_rank": 2, "model.lora_layers": ["0", "5"]}
 LORA_METHODS = ("ffa-lora", "rolora", "flexlora", "fedrot")
-# Each method's settings, and those that make it do nothing. SCAFFOLD and FedDyn have none.
+# Each method's settings, and those that make it do nothing. SCAFFOLD, FedDyn and FedNova have none.
 METHODS = {
     "logit-adjust": ({"local.name": "logit-adjust"}, {"local.logit_adjust.tau": 0}),
     "centre": ({"local.name": "centre"}, {"local.centre.exclude": "*"}),
@@ -21,11 +21,16 @@ METHODS = {
     "ema": ({"eval.ema": 0.7}, {}),
     "matched": ({"strategy.aggregator": "matched"}, {}),
     "fedprox": ({"local.name": "fedprox"}, {"local.fedprox.mu": 0}),
+    "moon": ({"local.name": "moon"}, {"local.moon.mu": 0}),
+    "fednova": ({"local.name": "fednova"}, None),
     "scaffold": ({"strategy.correction": "scaffold"}, None),
     "feddyn": ({"strategy.correction": "feddyn"}, None),
     **{name: ({"client.regularizer": name}, {"client.regularizer_strength": 0}) for name in REGULARIZERS[1:]},
     "together": (
-        {"local.name": [name for name in LOCAL_METHODS if name not in LORA_METHODS], "strategy.aggregator": "fedavgm"},
+        {
+            "local.name": [name for name in LOCAL_METHODS if name not in (*LORA_METHODS, "fednova")],
+            "strategy.aggregator": "fedavgm",
+        },
         None,
     ),
 }

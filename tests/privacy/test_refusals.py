@@ -22,7 +22,19 @@ PARTS = "tests.privacy.parts"
 COVERED = {
     "strategy.name": {"fedavg", "fedpfn", "fedpnu", "fedprox", "fedacg"},
     "strategy.aggregator": {"mean", "fedavgm", "fedadam", "fedyogi"},
-    "local.name": {"none", "logit-adjust", "centre", "ntd", "sam", "fedacg", "fedprox", "l2", "l2-init", "wasserstein"}
+    "local.name": {
+        "none",
+        "logit-adjust",
+        "centre",
+        "ntd",
+        "sam",
+        "moon",
+        "fedacg",
+        "fedprox",
+        "l2",
+        "l2-init",
+        "wasserstein",
+    }
     | {"ffa-lora", "rolora", "fedrot"},
     "reset.name": {"none", "shrink-perturb", "head"},
 }

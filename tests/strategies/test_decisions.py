@@ -59,7 +59,8 @@ def test_clients_train_under_a_users_mask(tmp_path, kind, workers):
     for state in (toys.weights(result), *toys.client_weights(result).values()):
         assert torch.equal(unmoved(before, state), expected)
     bits = sum(-(-tensor.numel() // 8) for tensor in before.values())
-    assert result.metrics[0]["bytes_down"] == result.metrics[0]["bytes_up"] + 4 * bits
+    assert result.metrics[0]["bytes_down"] == 4 * (sum(tensor.nbytes + 128 for tensor in before.values()) + bits)
+    assert result.metrics[0]["bytes_up"] == 4 * (4 * int((~expected).sum()) + 128)
 
 
 def test_a_users_mask_reverses(tmp_path):

@@ -1,0 +1,53 @@
+"""Normalised averaging, FedNova (Wang et al., arXiv 2007.07481)."""
+
+import torch
+
+from fedalign._needs import Needs
+from fedalign.training.hooks import LocalMethod, Reply, ServerContext, State
+
+
+class FedNova(LocalMethod):
+    """Replaces the mean update Σpᵢ·Δᵢ by (Σpᵢ·aᵢ)·Σpᵢ·Δᵢ/aᵢ, so that a client does not count more for its steps.
+
+    pᵢ is a client's share of the round's examples, and aᵢ its effective steps. With equal steps it is FedAvg.
+
+    Args:
+        momentum: That of the clients' optimiser, under which an early gradient moves the weights many times.
+    """
+
+    capturable = True
+    needs = Needs()
+
+    def __init__(self, momentum: float = 0.0) -> None:
+        self.momentum = momentum
+
+    def effective_steps(self, steps: int) -> float:
+        """How far so many `steps` with a constant gradient move a weight, in units of the first.
+
+        >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
+        4.25
+        """
+        beta = self.momentum
+        return (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+
+    def collect(self, server: ServerContext, reply: Reply) -> None:
+        # Sums by examples, since `reply.weight` would hold every reply until the last is in.
+        effective = self.effective_steps(reply.steps)
+        server.state[f"work/{reply.client}"] = torch.tensor([reply.examples, effective], dtype=torch.float64)
+        for name, delta in reply.delta.items():
+            for kind, scale in (("plain", reply.examples), ("normalised", reply.examples / effective)):
+                if f"{kind}/{name}" not in server.state:
+                    server.state[f"{kind}/{name}"] = torch.zeros_like(delta)
+                server.state[f"{kind}/{name}"].add_(delta, alpha=scale)
+
+    def finish(self, server: ServerContext, weights: State) -> State:
+        sums = dict(server.state)
+        server.state.clear()
+        examples, effective = torch.stack([one for key, one in sums.items() if key.startswith("work/")]).T
+        if (effective == effective[0]).all():
+            return weights
+        total, mean_steps = examples.sum().item(), (examples @ effective / examples.sum()).item()
+        return weights | {
+            name: weights[name] + (mean_steps * sums[f"normalised/{name}"] - sums[f"plain/{name}"]) / total
+            for name in server.weights
+        }

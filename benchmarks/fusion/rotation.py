@@ -1,7 +1,9 @@
-"""Barriers between two small GPTs and two small ViTs: aligned in training, or afterwards by each method."""
+"""Barriers between two small GPTs, ViTs or Llamas: aligned in training, or afterwards by each method."""
 
 import argparse
 from pathlib import Path
+
+from torch import nn
 
 from benchmarks.fusion.training import header, row, spread
 from fedalign.comparison import compare
@@ -11,6 +13,20 @@ from fedalign.runs.record import Run
 
 METHODS = ("none", "weight", "activation", "rotation", "learned")
 TEST_EXAMPLES, TRAINING_EXAMPLES, POINTS = 2_000, 5_000, 5
+# The Llamas train as the GPTs do, from independent starts alone.
+LLAMA = {
+    "model.name": "benchmarks.fusion.rotation:llama",
+    "arm": [{"label": "Independent", "set": {"client.independent_init": True}}],
+}
+STUDIES = {"gpt": ("tna-gpt", {}), "vit": ("tna-vit", {}), "llama": ("tna-gpt", LLAMA)}
+
+
+def llama(vocabulary: int) -> nn.Module:
+    """transformers' Llama at about the GPT's size, with four query heads in two groups."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 48, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, use_cache=False, **sizes))
 
 
 def curve_of(run: Run, method: str) -> Curve:
@@ -26,9 +42,11 @@ def curve_of(run: Run, method: str) -> Curve:
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="where the trained models stay")
+    arguments.add_argument("--models", nargs="+", choices=list(STUDIES), default=list(STUDIES))
     options = arguments.parse_args()
-    for name in ("tna-gpt", "tna-vit"):
-        comparison = compare(name, {"barrier.every": 0}, out=options.out / name)
+    for name in options.models:
+        config, changes = STUDIES[name]
+        comparison = compare(config, {"barrier.every": 0, **changes}, out=options.out / f"tna-{name}")
         header(name, "`--align`", "Ends' loss", "Loss barrier", "Removed, %", "Ends, %", "Midpoint, %")
         for arm in comparison.arms:
             unaligned: list[Curve] = []

@@ -13,7 +13,7 @@ from fedalign.fusion.matching.activations import match_activations
 from fedalign.fusion.matching.learned import LEARNED_STEPS, learn_symmetries
 from fedalign.fusion.matching.midpoint import ANNEAL_STEPS, STE_STEPS, Midpoint, anneal, straight_through
 from fedalign.fusion.matching.orders import followed_by, inverse, unchanged
-from fedalign.fusion.matching.rotations import find_freedom, match_rotations
+from fedalign.fusion.matching.rotations import _value_products, find_freedom, match_rotations
 from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher
 from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
 from fedalign.fusion.states import State, average, borrowed
@@ -76,7 +76,9 @@ class Aligner:
     @true_float32()
     def _rotated(self, reference: State, other: State, batches: Batches, seed: int, *, steps: int) -> Alignment:
         freedom = find_freedom(self._model, self.neurons, reference, other, self._inputs)
-        state, permutations, sweeps = match_rotations(freedom, reference, other, seed)
+        batch = next(iter(batches))[0].to(self._inputs.device)
+        values = _value_products(self._model, freedom, reference, other, batch)
+        state, permutations, sweeps = match_rotations(freedom, reference, other, seed, values)
         if steps:
             midpoint = Midpoint(self._model, self.neurons, reference, state, batches)
             with _counting("learned", steps, shown=self._progress) as after_step:

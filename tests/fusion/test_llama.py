@@ -86,6 +86,16 @@ def test_what_was_planted_by_hand_is_undone(method, tolerance, attention):
     assert found.notes == ()
 
 
+def test_the_stream_is_fitted_to_its_values_and_not_to_embeddings_that_are_never_used():
+    model, inputs = llama()
+    state, table = dict(model.state_dict()), "model.model.embed_tokens.weight"
+    other = planted(state, rotated=True)
+    for one in (state, other):
+        one[table] = torch.cat([one[table][:30], 30 * torch.randn(TOKENS - 30, WIDTH)])
+    found = fusion.align(model, state, other, method="rotation", batches=batches_of(model, inputs % 30)).state
+    assert (found[table][:30] - state[table][:30]).norm() < 0.5 * state[table][:30].norm()
+
+
 class Rotary(nn.Module):
     """One layer of attention, whose queries and keys pass through `turn` on (examples, positions, heads, width)."""
 

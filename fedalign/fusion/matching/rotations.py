@@ -1,10 +1,12 @@
 """Weight matching past permutations: Procrustes rotations of a residual stream, and inside attention heads."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from fedalign.fusion.matching.heads import CIRCUITS, _allowed, _maps_shape, projection
 from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
@@ -19,12 +21,17 @@ from fedalign.fusion.matching.symmetries import (
 )
 from fedalign.fusion.matching.weights import WeightMatcher
 from fedalign.fusion.states import State
-from fedalign.neurons import Axis, Neurons, Permutations, UnitGroup, permute
+from fedalign.neurons import Axis, Neurons, Permutations, Site, UnitGroup, Watch, permute
 from fedalign.neurons.permuting import outputs_of, same_outputs
+from fedalign.neurons.watching import in_mode
 from fedalign.seeding import torch_rng
 
 MAX_SWEEPS = 30
 _SETTLED = 1e-4
+# Beside a stream's values, its weights only settle the directions that the batch leaves open.
+_WEIGHTS_SHARE = 0.1
+# The reference's values at every reader are held at once.
+_MOST_POSITIONS = 4_096
 
 
 @dataclass(frozen=True)
@@ -88,20 +95,61 @@ def find_freedom(model: nn.Module, neurons: Neurons, reference: State, other: St
     return Freedom(streams, centred, circuits, gated, permuted, notes)
 
 
-def match_rotations(freedom: Freedom, reference: State, other: State, seed: int) -> tuple[State, Permutations, int]:
+def _value_products(
+    model: nn.Module, freedom: Freedom, reference: State, other: State, inputs: Tensor
+) -> dict[UnitGroup, Tensor]:
+    """For each stream under RMSNorm, Σ x·yᵀ over the two models' normalised values wherever a layer reads it."""
+    sites = {site: group for group in freedom.streams if group not in freedom.centred for site in group.post}
+    products: dict[UnitGroup, Tensor] = {}
+    held: dict[Site, Tensor] = {}
+
+    def see(site: Site, values: Tensor) -> None:
+        rows = values.movedim(1, 0).flatten(1)
+        rows = rows[:, torch.randperm(rows.shape[1], generator=torch_rng(0, "positions"))[:_MOST_POSITIONS]].float()
+        if site in held:
+            products[sites[site]] = products.get(sites[site], 0) + held.pop(site) @ rows.T
+        else:
+            held[site] = rows
+
+    for state in (reference, other) if sites else ():
+        for group in set(sites.values()):
+            ones = {axis.tensor: torch.ones_like(state[axis.tensor]) for axis in group.with_role("scale")}
+            state = rotate_stream(state, group, torch.eye(group.size).to(state[group.axes[0].tensor]), ones)
+        model.load_state_dict(state)
+        with in_mode(model, training=False), torch.no_grad(), Watch(sites, see):
+            model(inputs)
+    return {group: product for group, product in products.items() if product.isfinite().all() and product.any()}
+
+
+def match_rotations(
+    freedom: Freedom, reference: State, other: State, seed: int, values: Mapping[UnitGroup, Tensor] | None = None
+) -> tuple[State, Permutations, int]:
     """`other` brought close to `reference`, the permutations among its changes, and the sweeps that it took.
 
     The streams are first turned to fit the tensors that nothing else moves, such as embeddings. Then permutations,
-    the heads' insides and the streams take turns, each solved exactly with the others held.
+    the heads' insides and the streams take turns, each solved exactly with the others held. A stream that has
+    a product of the models' `values` is fitted to that.
     """
+    values = dict(values or {})
+
+    def turned(state: State, group: UnitGroup, axes: list[Axis]) -> State:
+        product = _weight_product(state, reference, group, axes)
+        if group in values:
+            product = values[group] + _WEIGHTS_SHARE * values[group].norm() * normalize(
+                product.flatten(), dim=0
+            ).view_as(product)
+        rotation = _best_rotation(product, is_centred=group in freedom.centred)
+        if group in values:
+            values[group] = values[group] @ rotation.T
+        return rotate_stream(state, group, rotation, reference)
+
     moving = {axis.tensor for group in freedom.permuted.free for axis in group.axes}
     ungated = replace(
         freedom.permuted, groups=tuple(one for one in freedom.permuted.groups if one not in freedom.gated)
     )
     state, permutations, matcher = other, unchanged(freedom.permuted), WeightMatcher(ungated, reference)
     for group in freedom.streams:
-        axes = [axis for axis in group.axes if axis.tensor not in moving]
-        state = _turned(state, reference, group, axes, is_centred=group in freedom.centred)
+        state = turned(state, group, [axis for axis in group.axes if axis.tensor not in moving])
     distance, sweeps = float("inf"), 0
     while sweeps < MAX_SWEEPS:
         sweeps += 1
@@ -115,7 +163,7 @@ def match_rotations(freedom: Freedom, reference: State, other: State, seed: int)
             first, second = (projection(group, part, reference) @ projection(group, part, state).mT for part in circuit)
             state = map_inside_heads(state, group, circuit, _best_maps(group, circuit, first, second))
         for group in freedom.streams:
-            state = _turned(state, reference, group, list(group.axes), is_centred=group in freedom.centred)
+            state = turned(state, group, list(group.axes))
         before, distance = distance, _distance(reference, state)
         if not distance < (1 - _SETTLED) * before:
             break
@@ -146,15 +194,19 @@ def _signed_order(group: UnitGroup, reference: State, state: State) -> tuple[Ten
     return order, torch.where(signed[rows, order] < 0, -1, 1).to(signed)
 
 
-def _turned(state: State, reference: State, group: UnitGroup, axes: list[Axis], *, is_centred: bool) -> State:
+def _weight_product(state: State, reference: State, group: UnitGroup, axes: list[Axis]) -> Tensor:
     product = reference[group.axes[0].tensor].new_zeros(group.size, group.size)
     for axis in axes:
         if axis.role != "scale":
             product += stream_rows(reference, axis) @ stream_rows(state, axis).T
+    return product
+
+
+def _best_rotation(product: Tensor, *, is_centred: bool) -> Tensor:
     if not is_centred:
-        return rotate_stream(state, group, _nearest_orthogonal(product), reference)
-    basis = centred_basis(group.size, product)
-    return rotate_stream(state, group, fixing_ones(_nearest_orthogonal(basis.T @ product @ basis)), reference)
+        return _nearest_orthogonal(product)
+    basis = centred_basis(len(product), product)
+    return fixing_ones(_nearest_orthogonal(basis.T @ product @ basis))
 
 
 def _nearest_orthogonal(products: Tensor) -> Tensor:

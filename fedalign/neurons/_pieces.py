@@ -94,6 +94,6 @@ def _is_of_last_dimension(call: Call) -> bool:
 def _compact(tensor: Tensor) -> Tensor:
     """`tensor` with one entry along each dimension in which it does not vary, since a trace holds all of these."""
     for dim in range(tensor.ndim):
-        if not tensor.stride(dim) or (tensor == tensor.narrow(dim, 0, 1)).all():
+        if tensor.shape[dim] > 1 and (not tensor.stride(dim) or (tensor == tensor.narrow(dim, 0, 1)).all()):
             tensor = tensor.narrow(dim, 0, 1)
     return tensor.clone()

@@ -142,6 +142,7 @@ MODELS = {
     "qwen3": (lambda: llama("Qwen3"), "between query and key"),
     "complex": (lambda: written(as_complex), ""),
     "interleaved": (lambda: written(interleaved), ""),
+    "nothing left unturned": (lambda: written(lambda x, at: torch.cat([interleaved(x, at), x[..., SIDE:]], -1)), ""),
     "partly rotary": (lambda: written(partly), ""),
 }
 

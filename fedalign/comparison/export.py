@@ -32,6 +32,7 @@ def write_results(comparison: Comparison) -> None:
     ours = {
         "differences",
         "bytes",
+        "uploads",
         "epsilon",
         "sweep-epsilon",
         "each-client",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedalign._metrics import Metric
+from fedalign.comparison._uploads import upload_chart
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
@@ -94,6 +95,7 @@ def _curves(arms: Sequence[ArmResult], score: Metric) -> dict[str, Chart]:
     drawn = {panel.name: draw_panel(panel, series, first_line_only=True) for panel in panels}
     first = {
         score.name: drawn[score.name],
+        "uploads": upload_chart(arms, score),
         "bytes": _by_bytes(series, score),
         "epsilon": epsilon_chart(series, score),
         "each-client": spread_chart(series, score),

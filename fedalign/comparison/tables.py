@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fedalign._metrics import METRICS, SCORES, Metric, client_metrics
 from fedalign.comparison._privacy import epsilon_column, privacy_table
+from fedalign.comparison._uploads import upload_table
 from fedalign.comparison.columns import PARTIAL as PARTIAL
 from fedalign.comparison.columns import Column, arm_table, by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.measures import MOVED_IN
@@ -21,7 +22,7 @@ _MANY_ARMS = 5
 def make_tables(comparison: Comparison) -> list[Table]:
     """Columns that no run measured are left out, and so are tables with none."""
     course = _tasks if comparison.window.tasks else _cost
-    scores = (_main_score, _other_scores, _text, _by_client, course)
+    scores = (_main_score, _other_scores, _text, _by_client, course, upload_table)
     builders = (*scores, privacy_table, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]

@@ -109,6 +109,7 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
         method.begin(current)
 
     # 4. Let each method set each client's steps, learning rate and entries, and then broadcast its tensors.
+    # Stragglers take only a part of those steps.
     configuring = [method for method in state.methods if method.method.overrides("configure")]
     for client in cohort:
         own = config | current.client_config[client] if client in current.client_config else config
@@ -138,6 +139,7 @@ def apply(
         return replace(state, number=state.number + 1, model=current.start), {}
 
     # 6. Check each upload, add its delta to the running sum, show it to every part, and drop it.
+    # An attack replaces its clients' updates before any part sees them.
     held: list[Update] = []
     if state.aggregator.needs.all_replies:
         state.aggregator.updates = held

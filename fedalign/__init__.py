@@ -19,22 +19,38 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 if TYPE_CHECKING:
-    from fedalign.config import load_config
+    from fedalign.comparison import compare, load_comparison
+    from fedalign.config import Config, load_config
     from fedalign.engines.launch import run
-    from fedalign.runs.record import load_run
+    from fedalign.errors import InputError, RunError
+    from fedalign.runs.record import Run, load_run
 
 __version__ = "0.1.0"
-__all__ = ["load_config", "load_run", "run"]
+__all__ = ["Config", "InputError", "Run", "RunError", "compare", "load_comparison", "load_config", "load_run", "run"]
 
-_FUNCTIONS = {"load_config": "config", "load_run": "runs.record", "run": "engines.launch"}
+_MODULES = {
+    "Config": "config",
+    "InputError": "errors",
+    "Run": "runs.record",
+    "RunError": "errors",
+    "compare": "comparison",
+    "load_comparison": "comparison",
+    "load_config": "config",
+    "load_run": "runs.record",
+    "run": "engines.launch",
+}
 _PACKAGES: tuple[str, ...] = ("clients", "comparison", "data", "diagnostics", "fusion", "methods", "models", "neurons")
 _PACKAGES += ("resets", "strategies", "training")
 
 
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES, "__version__"])
+
+
 def __getattr__(name: str) -> Any:
     """Import on first use: PyTorch takes seconds, and `fedalign --help` needs none of it."""
-    if name in _FUNCTIONS:
-        return getattr(importlib.import_module(f"fedalign.{_FUNCTIONS[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"fedalign.{_MODULES[name]}"), name)
     if name in _PACKAGES:
         return importlib.import_module(f"fedalign.{name}")
     raise AttributeError(f"module 'fedalign' has no attribute {name!r}")

@@ -8,12 +8,15 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from fedalign import _objects
 from fedalign.errors import InputError
 from fedalign.seeding import seeded_globals
 
 
 def load_object(path: str, key: str) -> Any:
     """Import `path`, also looking in the working directory. `key` is the setting to name in an error."""
+    if path.startswith(_objects.PREFIX):
+        return _objects.find(path, key).value
     module_name, _, attribute = path.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

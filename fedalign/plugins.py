@@ -9,9 +9,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
+from fedalign import _objects
 from fedalign.config import Config
+from fedalign.config.base import as_list
 from fedalign.imports import load_object
 
 Digests = dict[str, str]
@@ -30,6 +33,9 @@ def plugin_digests(config: Config) -> Digests:
     digests = {}
     for key, path in _import_paths(config):
         found, module = load_object(path, key), path.partition(":")[0]
+        if path.startswith(_objects.PREFIX):
+            digests[f"the object {path.removeprefix(_objects.PREFIX)}"] = _objects.find(path, key).digest
+            continue
         if module == "__main__":
             digests[path] = hashlib.sha256("".join(_sources(found)).encode()).hexdigest()[:16]
             continue
@@ -68,20 +74,7 @@ def keep_loaded_plugins() -> None:
 
 
 def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
-    names = {
-        "data.name": [config.data.name],
-        "partition.name": [config.partition.name],
-        "model.name": [config.model.name],
-        "strategy.name": [config.strategy.name],
-        "strategy.aggregator": [config.strategy.aggregator],
-        "client.optimizer": [config.client.optimizer],
-        "client.schedule": [config.client.schedule],
-        "client.mods": config.client.mods,
-        "local.name": config.local.name,
-        "upload.name": [config.upload.name],
-        "reset.name": config.reset.name,
-    }
-    return ((key, path) for key, paths in names.items() for path in paths if ":" in path)
+    return ((key, path) for key in _objects.IMPORTABLE_KEYS for path in as_list(attrgetter(key)(config)) if ":" in path)
 
 
 def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = False) -> None:

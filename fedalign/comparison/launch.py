@@ -2,11 +2,13 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from fedalign._given.taking import take_objects
+from fedalign._objects import lending
 from fedalign.comparison._cluster import cluster_address, joined
 from fedalign.comparison._sameness import hardware_notes
 from fedalign.comparison.export import write_results
@@ -18,7 +20,7 @@ from fedalign.comparison.progress import Progress
 from fedalign.comparison.results import Comparison, load_comparison
 from fedalign.comparison.schedule import _waiting, run_cells, usable_cores
 from fedalign.config import Config, ConfigSource, Overrides, load_config
-from fedalign.config.loading import find_config, read_overrides
+from fedalign.config.loading import find_config
 from fedalign.errors import InputError
 from fedalign.report.text import counted, describe
 
@@ -39,6 +41,9 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
     holm: bool = False,
+    model: Any = None,
+    data: Any = None,
+    methods: Sequence[Any] = (),
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
@@ -47,7 +52,7 @@ def compare(
     Ray cluster, whose nodes must share `out`.
 
     Args:
-        config, overrides: As for `fedalign.run`.
+        config, overrides, model, data, methods: As for `fedalign.run`. Arms and grids may hold objects too.
         vary: Keys with lists of values to run, as a mapping or as "key=a,b" strings.
         tune: Likewise, the values among which each arm gets its best, by validation accuracy or RMSE.
         seeds, tune_seeds: How many seeds to report, and how many others to tune on.
@@ -57,7 +62,9 @@ def compare(
         progress: Report each finished run on standard error.
         holm: Correct the verdicts for their number, by Holm's method.
     """
-    overrides = read_overrides(overrides)
+    taken = take_objects(config, overrides, model=model, data=data, methods=methods)
+    config, overrides = taken.config, taken.overrides
+    vary, tune = (taken.settings(grid, grid=True) if isinstance(grid, Mapping) else grid for grid in (vary, tune))
     base = load_config(config, overrides)
     name = "experiment" if isinstance(config, Config | Mapping) else find_config(config).stem
     plan, cells = make_plan(
@@ -77,7 +84,13 @@ def compare(
         raise InputError("WANDB_RUN_ID would log every run of the comparison as one; unset it")
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
+    with lending(taken.objects):
+        return _carry_out(plan, cells, base, folder, progress=progress)
+
+
+def _carry_out(plan: Plan, cells: dict[str, Config], base: Config, folder: Path, *, progress: bool) -> Comparison:
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
+    from fedalign._given.wrapping import check_objects
     from fedalign.comparison.reuse import accept_saved_configs, adopt_cells, find_outdated, set_aside
     from fedalign.plugins import forget_edited_plugins
     from fedalign.runs.inputs import Fingerprints
@@ -89,10 +102,14 @@ def compare(
     accept_saved_configs(folder, plan, cells, outdated)
     plan.notes += notes
     address = cluster_address(cells.values())
+    for config in cells.values():
+        check_objects(config, on_cluster=bool(address))
     _check_cells(plan, cells, Outcomes(folder, plan), outdated, fingerprints, on_cluster=bool(address))
     with claim(folder):
         with Progress(plan, shown=progress) as display, ExitStack() as stack:
-            display.say(f"Comparing {counted(len(plan.rows), 'arm')} over {counted(seeds, 'seed')} in {folder}")
+            display.say(
+                f"Comparing {counted(len(plan.rows), 'arm')} over {counted(len(plan.seeds), 'seed')} in {folder}"
+            )
             for note in plan.notes:
                 display.say(note)
             cluster = None

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedalign._metrics import Metric
+from fedalign.comparison._answer import answer
 from fedalign.comparison._uploads import upload_chart
-from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
 from fedalign.comparison.tables import make_tables, sweep_tables
@@ -35,30 +35,23 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
     configs = [arm.runs[0].config.model_copy(update={"seed": plan.seeds[0]}) for arm in finished]
     subtitle = " · ".join(filter(None, (experiment_line(configs), counted(len(plan.seeds), "seed"))))
     page = Page(f"Comparison: {plan.name}", subtitle)
+    for paragraph in answer(comparison):
+        page.text(paragraph)
     if warnings := comparison.warnings():
         page.warning("\n".join(warnings))
-    charts: dict[str, Chart] = {}
     overview = sweep_tables(comparison)
-    if sweep := comparison.sweep:
+    main, *details = make_tables(comparison)[len(overview) :]
+    page.section("Results")
+    _add_table(page, main)
+    sweep = comparison.sweep
+    charts = sweep_charts(comparison, sweep, MAX_ARMS_DRAWN) if sweep else {}
+    # Two values make no curve, and the table has them.
+    if sweep and len(sweep.values) > 2:
         page.section("Sweep")
-        charts |= sweep_charts(comparison, sweep, MAX_ARMS_DRAWN)
         for swept in charts.values():
             page.chart(swept)
         for table in overview:
             _add_table(page, table)
-    page.section(
-        "Results",
-        "Under one seed, arms with the same data and model share their partition, initialisation, cohorts and "
-        "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
-        "95% interval leaves out zero" + (", and its Holm-adjusted p is under 0.05." if plan.holm else "."),
-    )
-    for table in paper_tables(comparison) if len(comparison.groups()) > 1 else ():
-        _add_table(page, table)
-    main, *details = make_tables(comparison)[len(overview) :]
-    _add_table(page, main)
-    if chart := _differences(comparison):
-        charts["differences"] = chart
-        page.chart(chart)
     groups = comparison.groups()
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
         bands = "Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
@@ -68,7 +61,15 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
             page.chart(chart)
     if len(groups) > MAX_GROUPS_DRAWN or any(len(arms) > MAX_ARMS_DRAWN for arms in groups.values()):
         page.text(f"Curves show the first {MAX_GROUPS_DRAWN} settings and {MAX_ARMS_DRAWN} arms; the tables hold all.")
-    page.section("Details")
+    page.section(
+        "Details",
+        "Under one seed, arms with the same data and model share their partition, initialisation, cohorts and "
+        "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
+        "95% interval leaves out zero" + (", and its Holm-adjusted p is under 0.05." if plan.holm else "."),
+    )
+    if chart := _differences(comparison):
+        charts["differences"] = chart
+        page.chart(chart)
     for table in details:
         _add_table(page, table)
     if finished:

@@ -4,9 +4,20 @@ import re
 
 from fedalign._metrics import client_metrics
 from fedalign.comparison._privacy import privacy_note
-from fedalign.comparison.columns import by_client_note, mean_column, partial_note
+from fedalign.comparison.columns import by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.results import Comparison
 from fedalign.report.text import MISSING, Table
+
+_DIFFERENCE = "Δ"
+_SYMBOLS = {"partition.alpha": "α", "strategy.mask_ratio": "ρ", "privacy.epsilon": "ε"}
+_WORDS = {
+    "client.batch_size": "Batch size",
+    "client.epochs": "Local epochs",
+    "client.lr": "Learning rate",
+    "partition.clients": "Clients",
+    "rounds": "Rounds",
+    "strategy.fraction": "Participation",
+}
 
 
 def paper_tables(comparison: Comparison) -> list[Table]:
@@ -25,9 +36,18 @@ def paper_tables(comparison: Comparison) -> list[Table]:
         subject = words[score.name][0] + ", overall and on each client's own examples" * (len(names) > 1)
         return [_table(comparison, subject, "", {words[name][1]: (groups[0], name) for name in names})] if names else []
     return [
-        _table(comparison, words[name][0], name.removeprefix(score.name), {one: (one, name) for one in groups})
+        _table(comparison, words[name][0], name.removeprefix(score.name), {_heading(one): (one, name) for one in groups})
         for name in names
     ]
+
+
+def _heading(group: str) -> str:
+    """A setting as a paper would print it: "α = 0.1" for "partition.alpha=0.1"."""
+
+    def worded(key: str, value: str) -> str:
+        return f"{(_SYMBOLS | _WORDS).get(key) or key.rpartition('.')[2].replace('_', ' ').capitalize()} = {value}"
+
+    return ", ".join(worded(*part.split("=", 1)) if "=" in part else part for part in group.split(", "))
 
 
 def _scores_training_set(comparison: Comparison) -> list[bool]:
@@ -37,21 +57,33 @@ def _scores_training_set(comparison: Comparison) -> list[bool]:
 def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> Table:
     score, arms = comparison.score, {(arm.row.arm, arm.row.group): arm for arm in comparison.arms}
     labels = list(dict.fromkeys(label for label, _ in arms))
-    rows, bold = [[label] for label in labels], set()
-    for column, (group, name) in enumerate(columns.values(), start=1):
+    header, rows, bold = ["Method"], [[label] for label in labels], set()
+    for title, (group, name) in columns.items():
         cell, means = mean_column(name).cell, {}
         for row, label in enumerate(labels):
             arm = arms.get((label, group))
             rows[row].append(MISSING if arm is None else "diverged" if arm.diverged and not arm.runs else cell(arm))
             # A mean over only the seeds that survived cannot win.
-            if arm and (estimate := arm.estimate(name)) and estimate.count == len(comparison.plan.seeds):
+            if arm and not arm._is_bound and (estimate := arm.estimate(name)) and estimate.count == len(comparison.plan.seeds):
                 means[row] = score.sign * float(score.format.number(estimate.mean))
-        bold |= {(row, column) for row, mean in means.items() if mean == max(means.values()) and len(labels) > 1}
+        bold |= {(row, len(header)) for row, mean in means.items() if mean == max(means.values()) and len(labels) > 1}
+        header.append(title)
+        in_group = [arms.get((label, group)) for label in labels]
+        differences = [difference_column(name).cell(arm) if arm else MISSING for arm in in_group]
+        if set(differences) != {MISSING}:
+            header.append(_DIFFERENCE)
+            rows = [[*row, difference] for row, difference in zip(rows, differences, strict=True)]
     seeds = len(comparison.plan.seeds)
     caption = f"In {score.format.unit}, in the {comparison.window.name()}"
     caption += f", as mean ± standard deviation over {seeds} seeds." if seeds > 1 else ", on one seed."
     best = "highest" if score.better == "higher" else "lowest"
     caption += f" The {best} mean of each column is in bold, whether or not its lead is clear." * bool(bold)
+    if bounds := [label for label in labels if any(arm._is_bound for arm in arms.values() if arm.row.arm == label)]:
+        caption += f" {', '.join(bounds)} trains on the pooled data; it is a bound, and never in bold."
+    if _DIFFERENCE in header:
+        baseline = next(arm.baseline.row.arm for arm in arms.values() if arm.baseline)
+        caption += f" {_DIFFERENCE} is the paired difference from {baseline}" + ", with its 95% interval" * (seeds > 1)
+        caption += ", not corrected for the number of comparisons." if comparison.plan.holm else "."
     if tuned := sorted({key for arm in comparison.arms if arm.tuning.chosen for key in arm.tuning.chosen.values}):
         where = "other seeds" if any(_scores_training_set(comparison)) else "a validation split"
         caption += f" Tuned on {where}: {', '.join(tuned)}."
@@ -62,7 +94,7 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
     caption += privacy_note(comparison)
     caption += partial_note(text for row in rows for text in row[1:])
     label = "-".join(re.findall(r"[A-Za-z0-9]+", f"{comparison.plan.name} {suffix}")) or "results"
-    return Table(subject, ["Method", *columns], rows, caption, bold=frozenset(bold), label=f"tab:{label}")
+    return Table(subject, header, rows, caption, bold=frozenset(bold), label=f"tab:{label}")
 
 
 def accuracy_notes(comparison: Comparison) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from fedalign._metrics import LABEL_UNITS, METRICS, Metric, client_metrics
 from fedalign._metrics.formats import rounded_up
+from fedalign.comparison._rising import rising_warnings
 from fedalign.comparison.folder import Outcome, Outcomes, read_plan
 from fedalign.comparison.measures import measure
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
@@ -51,6 +52,11 @@ class ArmResult:
     def keeps_local(self) -> bool:
         """Whether its clients keep some of the model to themselves."""
         return any(map(keeps_local, self.runs))
+
+    @property
+    def _is_bound(self) -> bool:
+        """Whether it trains on the pooled data, which shows what is possible and is no rival."""
+        return any(run.config.strategy.name == "centralised" for run in self.runs)
 
     @property
     def rejected_replies(self) -> int:
@@ -113,10 +119,17 @@ def _same_model(first: Run, second: Run) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison's folder, its plan, the rounds that are scored, and a result for each arm in each setting."""
+
     path: Path
-    plan: Plan
-    window: Window
-    arms: list[ArmResult]
+    plan: Plan = field(repr=False)
+    window: Window = field(repr=False)
+    arms: list[ArmResult] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        from fedalign.comparison.page import build_page
+
+        return build_page(self)[0]._embedded()
 
     @property
     def score(self) -> Metric:
@@ -191,6 +204,8 @@ class Comparison:
             if rejected := sum(outcome.rejected_replies for outcome in tried):
                 warnings.append(f"{label}, tuning: the runs leave out replies that were rejected, {rejected:,} in all.")
             warnings += [f"{label}, tuning, failed: {outcome.error}" for outcome in tried if outcome.status == "failed"]
+        if not self.window.tasks:
+            warnings += [text for arms in self.groups().values() for text in rising_warnings(arms)]
         return list(dict.fromkeys(warnings))
 
 

@@ -17,7 +17,7 @@ from fedalign.config import Config, load_config
 from fedalign.config.identity import digest
 from fedalign.errors import InputError
 from fedalign.plugins import changed_plugins, plugin_digests
-from fedalign.report.text import counted
+from fedalign.report.text import counted, show
 from fedalign.runs.inputs import Fingerprints, has_same_init
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import portable_settings
@@ -73,6 +73,8 @@ def find_outdated(folder: Path, cells: Mapping[str, Config], fingerprints: Finge
                 unknown |= now.keys()
             elif changed := changed_plugins(summary["plugins"], now) or ", ".join(edits):
                 outdated[name] = f"The code of {changed}"
+            elif not fingerprints.has_same_model(summary, config):
+                outdated[name] = f"The model that {show(config.model.name)} makes"
         if file.is_file() and config.model.init:
             saved = load_config(file.with_name(CONFIG_FILE))
             if not has_same_init(file.parent, saved, config, fingerprints.init(config)):

@@ -8,7 +8,7 @@ import numpy as np
 from fedalign._metrics import METRICS
 from fedalign.comparison.plan import Sweep
 from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.report.chart import Chart, colour, dash
+from fedalign.report.chart import _SHAPES, Chart, colour, dash
 
 SWEPT = {
     "sweep-accuracy": METRICS["accuracy"],
@@ -35,13 +35,13 @@ def sweep_charts(comparison: Comparison, sweep: Sweep, most_arms: int) -> dict[s
         if is_score and any(cell.by_moving_average for cell in cells):
             caption += " An arm with eval.ema is drawn by its moving average."
         if len(comparison.plan.seeds) > 1:
-            caption += " Dots are means, and bars reach from the lowest seed to the highest."
+            caption += " Marks are means, and bars reach from the lowest seed to the highest."
         chart = Chart(f"{title} against {sweep.key}", caption, sweep.key, title, percent=metric.format.is_share)
         charts[file] = chart
         _set_x_axis(chart, x, list(sweep.values.values()))
         hollow = [_draw(chart, x, line, name, index) for index, line in enumerate(lines.values())]
         if any(hollow):
-            chart.caption += " A hollow dot lacks some seeds, so it may flatter."
+            chart.caption += " A hollow mark lacks some seeds, so it may flatter."
         if not is_score:
             chart.zero_line()
         _mark_diverged(chart, x, list(lines.values()))
@@ -80,9 +80,10 @@ def _draw(chart: Chart, x: np.ndarray, cells: Sequence[ArmResult], name: str, in
     mean, low, high = np.array([(np.mean(own), min(own), max(own)) if own else (np.nan,) * 3 for own in seeds]).T
     partial = np.array([0 < len(own) < len(cell.outcomes) for own, cell in zip(seeds, cells, strict=True)])
     shade, known = colour(index), np.isfinite(mean)
-    chart.axes.plot(x, mean, color=shade, linestyle=dash(index), linewidth=1.6, marker="o", markersize=4)
+    marker = _SHAPES[shade][0]
+    chart.axes.plot(x, mean, color=shade, linestyle=dash(index), linewidth=1.6, marker=marker, markersize=4)
     chart.axes.vlines(x[known], low[known], high[known], color=shade, alpha=0.3, linewidth=5)
-    chart.axes.scatter(x[partial], mean[partial], s=36, facecolors="white", edgecolors=shade, zorder=3)
+    chart.axes.scatter(x[partial], mean[partial], s=36, marker=marker, facecolors="white", edgecolors=shade, zorder=3)
     chart.key(cells[0].row.arm, shade, dash(index))
     return bool(partial.any())
 

@@ -4,6 +4,7 @@ import rich.box
 import rich.console
 import rich.table
 
+from fedalign.comparison._answer import answer
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
 from fedalign.report.text import Table, printable
@@ -23,6 +24,8 @@ def print_comparison(comparison: Comparison) -> None:
             console.print(_grid(table, columns, console.width))
         console.print(table.caption, style="dim", width=min(console.width, _WIDTH))
     console.print()
+    for paragraph in answer(comparison):
+        console.print(printable(paragraph), soft_wrap=True)
     for warning in comparison.warnings():
         console.print(f"warning: {printable(warning)}", style="yellow", soft_wrap=True)
 

@@ -1,5 +1,6 @@
 """Feature vectors as a model gets them."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,22 @@ class RowBatcher(Batcher):
     ) -> Iterator[Batch]:
         for rows, labels in super()._cut(examples, moves, batch_size, where, False):
             yield rows.flatten(1), labels
+
+
+class TensorBatcher(RowBatcher):
+    """Makes batches of (examples, *shape) from a Dataset's tensors, which are stored as rows, with their own values."""
+
+    def __init__(self, shape: tuple[int, ...], settings: DataSettings) -> None:
+        if key := next((key for key in ("normalize", *_FOR_IMAGES) if getattr(settings, key)), None):
+            raise InputError(f"data.{key} is for images, and tensors of shape {shape} reach the model as they are")
+        super().__init__(math.prod(shape), settings)
+        self.input_shape = shape
+
+    def _cut(
+        self, examples: Examples, moves: Indices | None, batch_size: int, where: Device, channels_last: bool
+    ) -> Iterator[Batch]:
+        for rows, labels in super()._cut(examples, moves, batch_size, where, False):
+            yield rows.view(-1, *self.input_shape), labels
 
 
 def warn_of_mixed_units(images: NDArray[Any], name: str) -> None:

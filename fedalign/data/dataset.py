@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from fedalign.config.data import TABLES, TEXTS, DataSettings
-from fedalign.data._rows import RowBatcher, warn_of_mixed_units
+from fedalign.data._rows import RowBatcher, TensorBatcher, warn_of_mixed_units
 from fedalign.data._schema import TableSchema, moments
 from fedalign.data._selection import SPLITS as SPLITS
 from fedalign.data._selection import divided, kept_classes
 from fedalign.data._targets import with_ranges
-from fedalign.data.batching import Batch, Device, Examples, Images
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
 from fedalign.data.cache import Stored, open_cached
 from fedalign.data.columns import find_clients, read_column
 from fedalign.data.preprocessing import batcher_for
+from fedalign.data.readers.factory import _kept_shape
 from fedalign.data.sampling import Indices
 from fedalign.data.sources import data_root, find_source
 from fedalign.data.text import read_text
@@ -65,6 +66,13 @@ def _open(settings: DataSettings, schema: TableSchema | None) -> tuple[Stored, s
     return open_cached(source, settings.resize), source.root
 
 
+def _batcher(stored: Stored, settings: DataSettings) -> Batcher:
+    if stored.schema and stored.schema.features:
+        return RowBatcher(stored.train.images.shape[1], settings)
+    shape = _kept_shape(settings.name)
+    return batcher_for(stored, settings) if shape is None else TensorBatcher(shape, settings)
+
+
 class Data:
     """A data set's "train", "validation" and "test" splits, as `load_data` returns them.
 
@@ -77,10 +85,7 @@ class Data:
     """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
-        has_features = bool(stored.schema and stored.schema.features)
-        self.batcher = (
-            RowBatcher(stored.train.images.shape[1], settings) if has_features else batcher_for(stored, settings)
-        )
+        self.batcher = _batcher(stored, settings)
         kept = kept_classes(stored.classes, settings.classes)
         self.root = root
         self.input_shape = self.batcher.input_shape

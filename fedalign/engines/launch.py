@@ -1,15 +1,23 @@
 """Start a run on the engine that its config names."""
 
 import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
+from fedalign._given.taking import take_objects
+from fedalign._given.wrapping import check_objects
+from fedalign._objects import lending
 from fedalign.config import Config, ConfigSource, Overrides, dump_config
 from fedalign.config.ignored import warn_of_ignored
-from fedalign.config.loading import read_overrides
 from fedalign.engines.local import run_local
 from fedalign.experiment import Experiment
 from fedalign.hardware import resolve_device, single_threaded, worker_count
+from fedalign.methods import LocalMethod
 from fedalign.plugins import forget_edited_plugins
 from fedalign.runs.record import Run, load_run
 from fedalign.runs.resuming import check_folder, place_run
@@ -25,6 +33,9 @@ def run(
     resume: bool = False,
     progress: bool = False,
     allow_changed_code: bool = False,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+    data: tuple[Any, Any] | Callable[..., Any] | None = None,
+    methods: Sequence[LocalMethod | type[LocalMethod] | str] = (),
 ) -> Run:
     """Run an experiment and return its folder's contents.
 
@@ -35,17 +46,38 @@ def run(
         resume: Carry on the run in `out`, if there is one; without `out`, the run whose folder is `config`.
         progress: Show the rounds and the time left on standard error.
         allow_changed_code: Resume even though code that the config names has been edited. The summary records it.
+        model: In place of `model.name`: a function that makes the model, or a module whose weights to start from.
+        data: In place of `data.name`: a training and a test Dataset of (input, label) pairs.
+        methods: Local methods to run after those that the config names.
+
+    A folder cannot hold `model`, `data` or `methods`, so a resume needs the same ones again. In a mapping, any key
+    that takes an import path also takes the class or function itself.
 
     Raises:
         InputError: A setting or file is wrong; nothing was trained.
         RunError: The run failed. `DivergedError` is one kind.
     """
-    overrides = read_overrides(overrides)
+    taken = take_objects(config, overrides, model=model, data=data, methods=methods)
+    with lending(taken.objects):
+        options = {"resume": resume, "progress": progress, "allow_changed_code": allow_changed_code}
+        return replace(load_run(_run(taken.config, taken.overrides, out, **options)), _objects=taken.objects)
+
+
+def _run(
+    config: ConfigSource,
+    overrides: dict[str, Any],
+    out: str | os.PathLike[str] | None,
+    *,
+    resume: bool,
+    progress: bool,
+    allow_changed_code: bool,
+) -> Path:
     forget_edited_plugins()
     settings, folder = place_run(config, overrides, out, resume=resume)
     folder = folder.resolve()
     check_folder(folder, settings, resume=resume)
     warn_of_ignored(settings, config, overrides)
+    check_objects(settings)
     device = _device(settings)
     workers = worker_count(settings, device)
     request = {"resolved": dump_config(settings), "out": str(folder), "resume": resume, "progress": progress}
@@ -60,7 +92,7 @@ def run(
         request["resolved"] = dump_config(experiment.config)
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
-    return load_run(folder)
+    return folder
 
 
 def check(config: Config, *, resumes: bool = False) -> Experiment:

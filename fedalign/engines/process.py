@@ -18,6 +18,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Error, Message, Metadata
 from flwr.common.constant import ErrorCode
 
+from fedalign._objects import worker_environment
 from fedalign.engines.worker import answer_parts, serve
 from fedalign.errors import RunError, WorkerLostError
 from fedalign.messages import array_records
@@ -131,6 +132,7 @@ class WorkerProcess:
             self._start_alone(fork=fork)
 
     def _start_alone(self, *, fork: bool) -> None:
+        objects = {} if fork else worker_environment()
         (task_read, task_write), (reply_read, reply_write) = _pipe(), _pipe()
         parent = os.getpid()
         self._child: subprocess.Popen[bytes] | None = None
@@ -139,7 +141,7 @@ class WorkerProcess:
             self._pid = _fork(task_read, reply_write, parent)
         else:
             command = [sys.executable, "-c", _SERVE, str(task_read), str(reply_write), str(parent)]
-            environment = os.environ | self._environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            environment = os.environ | self._environment | objects | {"PYTHONPATH": os.pathsep.join(sys.path)}
             self._child = subprocess.Popen(
                 command, env=environment, pass_fds=(task_read, reply_write), start_new_session=True
             )

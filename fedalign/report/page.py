@@ -1,6 +1,7 @@
 """One HTML page that opens offline: no script, no link out, and figures inside the file."""
 
 import base64
+import html
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,6 +83,11 @@ class Page:
         environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
         sections = [section for section in self._sections if section.blocks]
         return environment.get_template("page").render(page=self, sections=sections, version=__version__)
+
+    def _embedded(self) -> str:
+        """The page in a frame, which keeps its style apart from a notebook's."""
+        style = "width: 100%; height: 44rem; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -177,7 +177,7 @@ def drawn_by_task(series: Sequence[Series]) -> bool:
 
 
 def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
-    """None if it has nothing to show: no run measured it, it is zero throughout, or it would be a single dot.
+    """None if it has nothing to show: no run measured it, it is zero throughout, or it holds one run's one round.
 
     `first_line_only` is for comparisons, in which a run's moving average stands in for its global model.
     """
@@ -200,7 +200,8 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     if not lines or (panel.needs_all_lines and len(lines) < len(panel.lines)):
         return None
     drawn = [run for values in lines.values() for runs in values for run in runs]
-    is_dot = sum(map(len, drawn)) == 1 and panel.name not in SCORES
+    # One run's figures of a single round are in its tables.
+    is_dot = len(series) == 1 and len(set().union(*drawn)) == 1 and panel.name not in SCORES
     if is_dot or not any(value for run in drawn for value in run.values()):
         return None
     caption = panel.caption

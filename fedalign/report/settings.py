@@ -44,7 +44,10 @@ def experiment_line(configs: Sequence[Config]) -> str:
         # Only the data or the partitioner knows how many there are.
         clients = [] if split.name == "natural" or ":" in split.name else [counted(split.clients, "client")]
         data, rounds = config.data.dataset or config.data.name, counted(config.rounds, "round")
-        return [config.strategy.name, data, *stream, config.model.name, *clients, split.name + alpha, rounds]
+        aggregator = [config.strategy.aggregator] * (config.strategy.aggregator != "mean")
+        methods = [name for name in config.methods if name != config.strategy.name] + aggregator + config.reset.chosen
+        names = [config.strategy.name, *methods, data, *stream, config.model.name, *clients, split.name + alpha, rounds]
+        return list(map(show, names))
 
     described = [parts(config) for config in configs]
     return " · ".join(part for part in described[0] if all(part in other for other in described)) if configs else ""

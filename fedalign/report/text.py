@@ -8,6 +8,7 @@ from fedalign._metrics.formats import decimal as decimal
 from fedalign._metrics.formats import duration as duration
 from fedalign._metrics.formats import percent as percent
 from fedalign._metrics.formats import size as size
+from fedalign._objects import PREFIX
 from fedalign.config import Config
 
 
@@ -44,7 +45,7 @@ def show(value: Any) -> str:
         return "+".join(map(show, value)) or "[]"
     if isinstance(value, float) and float(f"{value:g}") == value:
         return f"{value:g}"
-    return "unset" if value is None else str(value)
+    return "unset" if value is None else str(value).removeprefix(PREFIX)
 
 
 def describe(settings: dict[str, Any]) -> str:

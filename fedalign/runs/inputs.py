@@ -1,11 +1,17 @@
 """Know a run's data, split file and first weights by their content, wherever they now lie."""
 
+import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from fedalign.backbone import weights_fingerprint
 from fedalign.config import Config
+from fedalign.config.identity import digest
 from fedalign.config.training import STRATEGIES
 from fedalign.data import Data, Federation
 from fedalign.data.split_file import with_split_digest
@@ -25,6 +31,7 @@ class Fingerprints:
     def __init__(self) -> None:
         self._data: dict[str, Data] = {}
         self._weights: dict[str, str] = {}
+        self._first_weights: dict[str, dict[str, Any]] = {}
 
     def data(self, config: Config) -> str:
         """The `data_fingerprint` that a run of `config` would record."""
@@ -36,11 +43,18 @@ class Fingerprints:
         # Adapters that the file lacks are drawn from the seed.
         key = config.model_dump_json(include={"data", "model", "stream", *["seed"] * bool(config.model.lora_rank)})
         if config.model.init and key not in self._weights:
-            federation = Federation(self._loaded(config), config.partition, config.stream, config.seed)
-            with seeded_globals(config.seed, "init"):
-                model = model_for(config, federation)
-            self._weights[key] = weights_fingerprint(load_checkpoint(config.model.init, model))
+            self._weights[key] = weights_fingerprint(load_checkpoint(config.model.init, self._model(config)))
         return self._weights.get(key)
+
+    def has_same_model(self, summary: Mapping[str, Any], config: Config) -> bool:
+        """Whether the user's code for the model of `config` draws the first weights that `summary` records, if any."""
+        if not (recorded := summary.get("first_weights")):
+            return True
+        key = config.model_dump_json(include={"data", "model", "stream", "seed"})
+        if key not in self._first_weights:
+            self._first_weights[key] = describe_first_weights(self._model(config))
+        now = self._first_weights[key]
+        return now["shapes"] == recorded["shapes"] and math.isclose(now["norm"], recorded["norm"] or 0, rel_tol=1e-6)
 
     def match(self, folder: Path, saved: Config, config: Config) -> bool:
         """Whether `config` reads what the run in `folder` did, whose config is `saved`. False if that is unreadable."""
@@ -50,11 +64,24 @@ class Fingerprints:
             return same_data and has_same_init(folder, saved, config, self.init(config))
         return False
 
+    def _model(self, config: Config) -> nn.Module:
+        federation = Federation(self._loaded(config), config.partition, config.stream, config.seed)
+        with seeded_globals(config.seed, "init"):
+            return model_for(config, federation)
+
     def _loaded(self, config: Config) -> Data:
         key = f"{data_settings(config).model_dump_json()} {config.model.init}"
         if key not in self._data:
             self._data[key] = data_for(config, init_description(config))
         return self._data[key]
+
+
+def describe_first_weights(model: nn.Module) -> dict[str, Any]:
+    """A digest of the shapes of `model`, and its norm. The weights' last bits would differ between processors."""
+    weights = dict(model.named_parameters())
+    shapes = digest({name: [*weight.shape, weight.requires_grad] for name, weight in weights.items()})
+    norm = math.hypot(*(float(weight.detach().double().norm()) for weight in weights.values()))
+    return {"shapes": shapes[:16], "norm": norm}
 
 
 def recorded_init(folder: Path, saved: Config) -> str | None:

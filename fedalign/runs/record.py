@@ -2,12 +2,14 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedalign._metrics import BY_PATH
+from fedalign._objects import Given
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.extras import require
@@ -42,9 +44,15 @@ class Run:
     """
 
     path: Path
-    config: Config
-    metrics: list[dict[str, Any]]
-    summary: dict[str, Any]
+    config: Config = field(repr=False)
+    metrics: list[dict[str, Any]] = field(repr=False)
+    summary: dict[str, Any] = field(repr=False)
+    _objects: Mapping[str, Given] = field(default_factory=dict, repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        from fedalign.report.runs import build_page
+
+        return build_page([self])._embedded()
 
     @property
     def model_path(self) -> Path:

@@ -28,7 +28,7 @@ from fedalign.plugins import changed_plugins
 from fedalign.runs import record
 from fedalign.runs._loggers import TensorBoardLog, WandbLog
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
-from fedalign.runs.inputs import has_same_init, names_same_init, recorded_init
+from fedalign.runs.inputs import describe_first_weights, has_same_init, names_same_init, recorded_init
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
 from fedalign.server._privacy_checks import check_extension
@@ -85,6 +85,8 @@ class RunFolder:
         }
         if self._config.model.init:
             self._facts["init_fingerprint"] = weights_fingerprint(experiment.initial_state(experiment.seeded_model()))
+        if ":" in self._config.model.name:
+            self._facts["first_weights"] = describe_first_weights(experiment.seeded_model())
         self.already_complete = False
         """The folder holds the finished run, and is left as it is."""
 
@@ -207,6 +209,9 @@ class RunFolder:
         before, now = summary.get("parameters"), self._facts["parameters"]
         if before not in (None, now):
             raise InputError(f"cannot resume {self.path}: the model had {before:,} parameters and now has {now:,}")
+        if "first_weights" in summary:
+            # The run goes on from its checkpoint, whatever the model's code draws now.
+            self._facts["first_weights"] = summary["first_weights"]
         file = self.path / record.PARTITION_FILE
         if file.exists() and record.read_json(file).get("counts") != counts:
             raise InputError(f"cannot resume {self.path}: the partition has changed since the run began")

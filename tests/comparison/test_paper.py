@@ -30,16 +30,16 @@ def test_methods_go_down_settings_across_and_the_best_is_bold(scripted, undrawn)
     arms = [{"label": label, "set": {"strategy.name": name}} for name, label in labels.items()]
     comparison = scripted(script, TINY | {"arm": arms}, vary={"client.epochs": [1, 2]})
     [paper] = paper_tables(comparison)
-    assert paper.header == ["Method", "client.epochs=1", "client.epochs=2"]
+    assert paper.header == ["Method", "Local epochs = 1", "Δ", "Local epochs = 2", "Δ"]
     assert markdown([paper]).splitlines()[4:7] == [
-        r"| A\&B | **61.0 ± 1.0** | 51.0 ± 1.0 |",
-        r"| \*C\* | 51.0 ± 1.0 | **61.0 ± 1.0** |",
-        "| D | 46.0 ± 1.0 | 91.5 ± 0.7† |",
+        r"| A\&B | **61.0 ± 1.0** | – | 51.0 ± 1.0 | – |",
+        r"| \*C\* | 51.0 ± 1.0 | -10.0 [-10.0, -10.0] | **61.0 ± 1.0** | +10.0 [+10.0, +10.0] |",
+        "| D | 46.0 ± 1.0 | -15.0 [-15.0, -15.0] | 91.5 ± 0.7† | – |",
     ]
-    assert r"A\&B & \textbf{61.0 $\pm$ 1.0} & 51.0 $\pm$ 1.0 \\" in latex([paper])
+    assert r"A\&B & \textbf{61.0 $\pm$ 1.0} & \textendash{} & 51.0 $\pm$ 1.0 &" in latex([paper])
     write_results(comparison)
     assert r"\label{tab:experiment}" in (comparison.path / "paper.tex").read_text(encoding="utf-8")
-    assert "<b>61.0 ± 1.0</b>" in (comparison.path / "report.html").read_text(encoding="utf-8")
+    assert "*C* has the highest accuracy, 61.0%" in (comparison.path / "report.html").read_text(encoding="utf-8")
     frame = comparison.frame()
     assert len(frame) == 18 and (frame.status == "diverged").sum() == 1
     assert frame.groupby(["arm", "setting"]).accuracy.mean()["*C*", "client.epochs=2"] == pytest.approx(0.61)

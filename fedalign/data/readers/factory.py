@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedalign.data.readers.arrays import as_images, to_stored
+from fedalign._objects import PREFIX, find
+from fedalign.data.readers.arrays import MAX_PLAIN_CHANNELS, as_images, to_stored
 from fedalign.data.readers.base import Decoded, in_chunks
 from fedalign.data.readers.classes import match_classes
 from fedalign.data.readers.depth import deep_pixels
@@ -23,9 +24,16 @@ Example = tuple[NDArray[Any], Any, str]
 
 
 def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
-    pair = called_factory(path, root, resources)
-    classes, test = matched_labels(pair, _examples(pair[1], f"{path} (test)"), path)
-    return Decoded(classes, in_chunks(_examples(pair[0], f"{path} (train)")), in_chunks(test))
+    pair, shape, name = called_factory(path, root, resources), _kept_shape(path), path.removeprefix(PREFIX)
+    classes, test = matched_labels(pair, _examples(pair[1], f"{name} (test)", shape), name)
+    return Decoded(classes, in_chunks(_examples(pair[0], f"{name} (train)", shape)), in_chunks(test))
+
+
+def _kept_shape(path: str) -> tuple[int, ...] | None:
+    """For Datasets given as objects: an input's shape, if they are float tensors but no (C, H, W) images."""
+    shape = getattr(find(path, "data.name").value, "shape", None) if path.startswith(PREFIX) else None
+    is_image = shape and len(shape) == 3 and (shape[0] <= MAX_PLAIN_CHANNELS or shape[2] > MAX_PLAIN_CHANNELS)
+    return None if is_image else shape
 
 
 def called_factory(path: str, root: str | None, resources: ExitStack) -> Sequence[Any]:
@@ -85,7 +93,7 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
 
 
-def _examples(dataset: Any, name: str) -> Iterator[Example]:
+def _examples(dataset: Any, name: str, shape: tuple[int, ...] | None = None) -> Iterator[Example]:
     with _blaming(name):
         for item, origin in items_of(dataset, name):
             if isinstance(item, Mapping) and "label" in item:
@@ -95,7 +103,9 @@ def _examples(dataset: Any, name: str) -> Iterator[Example]:
             label = np.asarray(item[1].cpu() if isinstance(item[1], torch.Tensor) else item[1])
             if label.size != 1:
                 raise InputError(f"{origin}: the label should be one number, not an array of shape {label.shape}")
-            yield _as_array(item[0], origin), label.item(), origin
+            if shape is not None and getattr(item[0], "shape", None) != shape:
+                raise InputError(f"{origin} should be a tensor of shape {shape}, as the first one is")
+            yield _as_array(item[0] if shape is None else item[0].flatten(), origin), label.item(), origin
 
 
 def _as_array(image: Any, origin: str) -> NDArray[Any]:

@@ -1,0 +1,73 @@
+"""Make a module, a method or Datasets look like the factory or the class that an import path names."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedalign._given.digests import digest_of
+from fedalign._objects import PREFIX, Datasets, Given, find, names
+from fedalign.config import Config
+from fedalign.data.readers.factory import items_of
+from fedalign.errors import InputError
+from fedalign.methods import LocalMethod
+from fedalign.plugins import _import_paths
+from fedalign.seeding import seeded_globals
+
+
+def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
+    """`value` as the setting `key` would import it. With `is_pair`, it is a training and a test Dataset."""
+    if is_pair:
+        # The run knows its data by content.
+        return Given(Datasets(*value, _tensor_shape(value[0])), "")
+    if (key, True) in (("model.name", isinstance(value, nn.Module)), ("local.name", isinstance(value, LocalMethod))):
+        try:
+            value = copy.deepcopy(value)
+        except Exception as error:
+            raise InputError(f"{key}: each process needs its own copy of {type(value).__name__}: {error}") from error
+        if isinstance(value, LocalMethod):
+            return Given(_class_of_copies(value), digest_of(value))
+        value.cpu().train().zero_grad()
+        return Given(_Copies(value), digest_of(value))
+    if not callable(value):
+        wanted = {"data.name": "a pair of Datasets, (train, test)", "local.name": "a LocalMethod, or a subclass"}
+        raise InputError(f"{key} should be {wanted.get(key, 'a class or a function')}, not a {type(value).__name__}")
+    return Given(value, digest_of(value))
+
+
+def _class_of_copies(method: LocalMethod) -> type:
+    """A config names classes, so this one takes no arguments and gives a copy of `method`."""
+    members = {"__new__": lambda _: copy.deepcopy(method), "needs": method.needs, "__module__": type(method).__module__}
+    return type(type(method).__name__, (type(method),), members)
+
+
+def _tensor_shape(dataset: Any) -> tuple[int, ...] | None:
+    """The shape of the first input, if that is a float tensor."""
+    with seeded_globals(0, "data factory"):
+        item, _ = next(items_of(dataset, "data (train)"), (None, ""))
+    first = item[0] if isinstance(item, tuple | list) and item else None
+    return tuple(first.shape) if isinstance(first, torch.Tensor) and first.is_floating_point() else None
+
+
+def check_objects(config: Config, *, on_cluster: bool = False) -> None:
+    """Refuse a config whose objects are missing, cannot reach the clients, or cannot do what it asks of them."""
+    found = {path: find(path, key).value for key, path in _import_paths(config) if path.startswith(PREFIX)}
+    if found and (on_cluster or config.engine.name != "local"):
+        raise InputError(
+            f"{'A Ray cluster' if on_cluster else 'engine.name = flower'} may train on other machines, which get only "
+            f'the config, so it cannot carry {names(found)}. Put the code in a module, and name it as "module:name"'
+        )
+    draws = {"reset.name": config.reset.chosen, "client.independent_init": config.client.independent_init}
+    if isinstance(found.get(config.model.name), _Copies) and (key := next(filter(draws.get, draws), None)):
+        raise InputError(f"{key} draws fresh weights, so give a function that makes the model, not the module")
+
+
+class _Copies:
+    """Makes copies of an object as it was when it was given, so that the caller's own is never changed."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __call__(self) -> Any:
+        return copy.deepcopy(self.original)

@@ -1,0 +1,51 @@
+"""What a comparison found, in a few sentences."""
+
+from fedalign.comparison.columns import difference_column
+from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.report.text import counted
+
+_MOST_GROUPS = 4
+
+
+def answer(comparison: Comparison) -> list[str]:
+    """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline."""
+    groups = comparison.groups()
+    found = [(group, " ".join(_sentences(comparison, arms))) for group, arms in list(groups.items())[:_MOST_GROUPS]]
+    paragraphs = [f"At {group}: {text}" if group else text for group, text in found if text]
+    if len(groups) > _MOST_GROUPS:
+        paragraphs.append(f"The table has {counted(len(groups) - _MOST_GROUPS, 'more setting')}.")
+    return paragraphs
+
+
+def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
+    score = comparison.score
+    means = [(one.mean, arm) for arm in arms if not arm.problem and not arm._is_bound and (one := arm.estimate())]
+    if not means:
+        return []
+    mean, best = max(means, key=lambda pair: score.sign * pair[0])
+    extreme = "highest" if score.better == "higher" else "lowest"
+    lead = f"has the {extreme} {score.noun}," if len(means) > 1 else f"ends with {score.noun}"
+    sentences = [f"{best.row.arm} {lead} {score.format.text(mean)}."]
+    others = [arm for arm in arms if arm.baseline and arm.difference() and not arm.problem]
+    if not others or others[0].baseline is None:
+        return sentences
+    if len(comparison.plan.seeds) == 1:
+        return [*sentences, "One seed cannot tell a difference from chance."]
+    baseline, cell = others[0].baseline.row.arm, difference_column(score.name).cell
+    kinds: dict[str, list[str]] = {}
+    for arm in others:
+        difference, note = arm.difference(), ""
+        assert difference
+        if arm.verdict().startswith(("higher", "lower")):
+            kind = f"Clearly {'better' if score.sign * difference.mean > 0 else 'worse'} than {baseline}"
+        elif difference.is_clear:
+            kind = f"Apart from {baseline} when taken alone, but not after Holm's correction for their number"
+            note = f", adjusted p = {arm.holm[score.name]:.2g}" if score.name in arm.holm else ""
+        else:
+            kind = f"No clear difference from {baseline}"
+        kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)}{note})")
+    return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds, key=_is_unclear)]
+
+
+def _is_unclear(kind: str) -> tuple[bool, str]:
+    return not kind.startswith("Clearly"), kind

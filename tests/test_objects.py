@@ -1,0 +1,176 @@
+"""`fedalign.run` and `fedalign.compare` take a model, Datasets and methods as objects."""
+
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import fedalign
+from fedalign._given.digests import digest_of
+from fedalign.comparison import schedule
+from fedalign.methods import LocalMethod
+from tests import toys
+
+SETTINGS = {key: value for key, value in toys.BASE.items() if not key.startswith(("data.", "model."))}
+ALONE = SETTINGS | {"partition.name": "iid", "partition.clients": 1, "partition.alpha": 0.5}
+WIDTH = {"now": 1}
+
+
+class Scaled(LocalMethod):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def logits(self, step, logits):
+        return self.factor * logits
+
+
+def signals(*shape):
+    generator = torch.Generator().manual_seed(0)
+    inputs = 100 + 7 * torch.randn(36, *shape, generator=generator)
+    labels = (inputs.reshape(36, -1)[:, 0] > 100).long()
+    return TensorDataset(inputs[:24], labels[:24]), TensorDataset(inputs[24:], labels[24:])
+
+
+def linear(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(36, num_classes))
+
+
+def of_global_width():
+    return nn.Sequential(nn.Flatten(), nn.Linear(36, WIDTH["now"]), nn.Linear(WIDTH["now"], 3))
+
+
+class Shaped(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(shape.numel(), 2)
+        self.shape = shape
+
+    def forward(self, inputs):
+        assert inputs.shape[1:] == self.shape
+        return super().forward(inputs.flatten(1) / 100)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 7), (3, 6, 5), (6, 5, 3), (2, 3, 4, 2)])
+def test_a_module_trains_on_a_datasets_own_tensors_as_in_a_plain_loop(tmp_path, shape):
+    train, test = signals(*shape)
+    model = Shaped(torch.Size(shape))
+    before = model.weight.detach().clone()
+    plain = {"client.batch_size": 24, "client.lr": 0.1, "client.momentum": 0, "client.weight_decay": 0}
+    run = fedalign.run(ALONE, plain | {"client.lr_decay": 1}, model=model, data=(train, test), out=tmp_path)
+    assert torch.equal(model.weight, before)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(train.tensors[0]), train.tensors[1]).backward()
+        optimizer.step()
+    torch.testing.assert_close(toys.weights(run), dict(model.state_dict()))
+    loss = nn.functional.cross_entropy(model(test.tensors[0]), test.tensors[1])
+    assert run.metrics[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_objects_give_the_bytes_of_their_import_paths_with_or_without_workers(tmp_path):
+    by_path = {"model.name": f"{__name__}:linear", "local.name": ["centre", f"{__name__}:Scaled"]}
+    expected = fedalign.run(
+        SETTINGS, by_path | {"data.name": "tests.toys:blobs", "local.args.factor": 3}, out=tmp_path / "paths"
+    )
+
+    class Local(Scaled):
+        pass
+
+    objects = {"model": lambda num_classes: linear(num_classes), "data": toys.blobs(), "methods": [Local(3)]}
+    for name, workers in (("alone", 0), ("forked", 2)):
+        run = fedalign.run(
+            SETTINGS, {"local.name": "centre", "engine.workers": workers}, **objects, out=tmp_path / name
+        )
+        toys.assert_same(run, expected)
+
+
+def test_a_resume_needs_the_same_objects(tmp_path):
+    objects = {"model": linear, "data": toys.blobs()}
+    whole = fedalign.run(SETTINGS, **objects, methods=[Scaled(2)], out=tmp_path / "whole")
+    part = fedalign.run(SETTINGS, {"rounds": 1}, **objects, methods=[Scaled(2)], out=tmp_path / "part").path
+    for changes, message in [
+        ({"methods": []}, "Scaled was given as a Python object.*the same objects again"),
+        ({"methods": [Scaled(3)]}, "the object Scaled has changed"),
+        ({"methods": [Scaled(2)], "data": toys.blobs()[::-1]}, "the data or the split file has changed"),
+    ]:
+        with pytest.raises(fedalign.InputError, match=message):
+            fedalign.run(part, {"rounds": 3}, **objects | changes, resume=True)
+    toys.assert_same(fedalign.run(part, {"rounds": 3}, **objects, methods=[Scaled(2)], resume=True), whole)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "objects", "message"),
+    [
+        ({"engine.name": "flower"}, {}, "engine.name = flower may train on other machines.*cannot carry data, linear"),
+        ({"reset.name": "redo"}, {"model": linear(3)}, "reset.name draws fresh weights, so give a function"),
+        ({"model.name": "mlp"}, {}, "model.name is set twice"),
+        (
+            {},
+            {"data": toys.blobs()[0]},
+            r"data.name should be a pair of Datasets, \(train, test\), not a TensorDataset",
+        ),
+        ({}, {"methods": [object()]}, "local.name should be a LocalMethod"),
+        ({}, {"methods": [Scaled(threading.Lock())]}, "each process needs its own copy of Scaled"),
+        ({"data.augment": ["flip"]}, {"data": signals(36)}, r"data.augment is for images.*shape \(36,\)"),
+        ({}, {"data": (signals(4, 9)[0], signals(9, 4)[1])}, r"test\), example 0 should be a tensor of shape \(4, 9\)"),
+    ],
+)
+def test_objects_that_cannot_work_are_refused_by_name(tmp_path, overrides, objects, message):
+    with pytest.raises(fedalign.InputError, match=message):
+        fedalign.run(SETTINGS, overrides, **{"model": linear, "data": toys.blobs()} | objects, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_worker_that_cannot_be_sent_an_object_says_why(tmp_path, monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(fedalign.InputError, match="a worker process cannot be sent .*model.*lock"):
+        fedalign.run(
+            SETTINGS, {"engine.workers": 1}, model=lambda: lock and linear(3), data=toys.blobs(), out=tmp_path / "run"
+        )
+
+
+def test_a_comparison_varies_objects(tmp_path, monkeypatch, undrawn):
+    # As on a GPU, where no worker is forked.
+    monkeypatch.setattr(schedule, "_can_fork", lambda has_gpu: False)
+    objects = {"model": lambda num_classes: linear(num_classes), "data": toys.blobs()}
+    result = fedalign.compare(
+        SETTINGS, vary={"local.name": ["none", Scaled(3)]}, seeds=1, **objects, out=tmp_path / "c"
+    )
+    assert [arm.row.arm for arm in result.arms] == ["local.name=none", "local.name=Scaled"]
+    toys.assert_same(result.arms[1].runs[0], fedalign.run(SETTINGS, **objects, methods=Scaled(3), out=tmp_path / "r"))
+
+
+@pytest.mark.parametrize("model", [of_global_width, f"{__name__}:of_global_width"])
+def test_a_comparison_knows_a_model_by_its_first_weights(tmp_path, monkeypatch, undrawn, model):
+    def parameters():
+        result = fedalign.compare(
+            SETTINGS, {"model.name": model, "data.name": "tests.toys:blobs"}, seeds=1, out=tmp_path
+        )
+        return result.arms[0].runs[0].summary["parameters"], (tmp_path / "outdated").exists()
+
+    assert parameters() == parameters() == (43, False)
+    monkeypatch.setitem(WIDTH, "now", 64)
+    assert parameters() == (2563, True)
+
+
+def test_a_digest_follows_code_constants_and_attributes_but_not_comments_or_logs():
+    def made(source, **constants):
+        names = {"__name__": "__main__", "LocalMethod": LocalMethod, "MU": 1, "log": []} | constants
+        helper = "def scaled(x): return MU * x\n"
+        exec(f"{helper}class M(LocalMethod):\n  def logits(self, step, x):\n    log.append(1)\n    {source}", names)
+        return names["M"]()
+
+    first, tagged = made("return scaled(x)"), made("return scaled(x)")
+    tagged.table = torch.ones(2)
+    assert digest_of(first) == digest_of(made("return scaled( x )  # a note", log=[1]))
+    others = [first, tagged, made("return scaled(x) + 1"), made("return scaled(x)", MU=2)]
+    assert len(set(map(digest_of, others))) == 4
+
+
+def test_the_front_door_lists_what_it_offers():
+    assert {"run", "compare", "Config", "Run", "InputError", "RunError", "fusion"} <= set(dir(fedalign))
+    assert all(hasattr(fedalign, name) for name in dir(fedalign))

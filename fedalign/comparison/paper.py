@@ -36,7 +36,9 @@ def paper_tables(comparison: Comparison) -> list[Table]:
         subject = words[score.name][0] + ", overall and on each client's own examples" * (len(names) > 1)
         return [_table(comparison, subject, "", {words[name][1]: (groups[0], name) for name in names})] if names else []
     return [
-        _table(comparison, words[name][0], name.removeprefix(score.name), {_heading(one): (one, name) for one in groups})
+        _table(
+            comparison, words[name][0], name.removeprefix(score.name), {_heading(one): (one, name) for one in groups}
+        )
         for name in names
     ]
 
@@ -64,7 +66,12 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
             arm = arms.get((label, group))
             rows[row].append(MISSING if arm is None else "diverged" if arm.diverged and not arm.runs else cell(arm))
             # A mean over only the seeds that survived cannot win.
-            if arm and not arm._is_bound and (estimate := arm.estimate(name)) and estimate.count == len(comparison.plan.seeds):
+            if (
+                arm
+                and not arm._is_bound
+                and (estimate := arm.estimate(name))
+                and estimate.count == len(comparison.plan.seeds)
+            ):
                 means[row] = score.sign * float(score.format.number(estimate.mean))
         bold |= {(row, len(header)) for row, mean in means.items() if mean == max(means.values()) and len(labels) > 1}
         header.append(title)

@@ -1,0 +1,49 @@
+import html
+
+import pytest
+
+from fedalign.comparison._answer import answer
+from fedalign.comparison.page import build_page
+from fedalign.comparison.paper import paper_tables
+from tests.comparison.conftest import TINY, flat
+from tests.report.folders import HOSTILE, Parsed
+
+NOISE = [0.0, 0.004, -0.003]
+NAMES = {"Base": "fedavg", "Near": "fedpfn", HOSTILE: "fedpnu", "Low": "fedprox", "Pooled": "centralised"}
+ARMS = TINY | {"arm": [{"label": label, "set": {"strategy.name": name}} for label, name in NAMES.items()]}
+
+
+def gains(config):
+    gain = {"fedavg": 0, "fedpfn": 0.011, "fedpnu": 0.1, "fedprox": -0.001, "centralised": 0.3}[config.strategy.name]
+    return flat(0.5 + gain + NOISE[config.seed] * bool(gain))
+
+
+def test_a_page_opens_with_the_answer_and_explains_what_holm_withdrew(scripted, undrawn):
+    comparison = scripted(gains, ARMS, holm=True)
+    [text] = answer(comparison)
+    assert text == (
+        f"{HOSTILE} has the highest accuracy, 60.0%. "
+        f"Clearly better than Base: {HOSTILE} (+10.0 [+9.2, +10.9]), Pooled (+30.0 [+29.2, +30.9]). "
+        "Apart from Base when taken alone, but not after Holm's correction for their number: "
+        "Near (+1.1 [+0.3, +2.0], adjusted p = 0.061). No clear difference from Base: Low (-0.1 [-0.9, +0.8])."
+    )
+    page = build_page(comparison)[0].html()
+    parsed = Parsed(page)
+    assert parsed.text.index(text) < parsed.text.index("Verdict") and "script" not in parsed.tags
+    frame = comparison._repr_html_()
+    assert Parsed(frame).tags == {"iframe"} and page in html.unescape(frame)
+    [paper] = paper_tables(comparison)
+    assert paper.bold == {(2, 1)} and "Pooled trains on the pooled data" in paper.caption
+
+
+@pytest.mark.parametrize(
+    ("slope", "lead", "warns"), [(0.02, 0.1, True), (0.004, 0.05, False), (0.01, 0.3, False), (0.02, 0.0, False)]
+)
+def test_a_verdict_over_an_arm_that_is_still_rising_is_warned_of(scripted, slope, lead, warns):
+    def script(config):
+        scores = [0.3 + slope * number for number in range(1, 9)]
+        return [{"accuracy": one + (lead + NOISE[config.seed]) * (config.strategy.name == "fedpfn")} for one in scores]
+
+    comparison = scripted(script, TINY | {"rounds": 8}, vary={"strategy.name": ["fedavg", "fedpfn"]})
+    expected = "fedavg is still improving, from 41.0% to 45.0% between the last two quarters of its rounds, so the "
+    assert comparison.warnings() == [expected + "lead of fedpfn may be one of speed; run more rounds."] * warns

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-floors lint bench gpu-check docs check-wheel
+.PHONY: demo test test-floors lint bench gpu-check docs site check-wheel
 
 demo: $(VENV)/.base
 	$(BIN)/fedalign demo
@@ -30,6 +30,9 @@ gpu-check: $(VENV)/.dev $(VENV)/.bench
 
 docs: $(VENV)/.base
 	$(BIN)/python -m fedalign.config.reference > docs/config.md
+
+site: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 check-wheel: $(VENV)/.dev
 	$(BIN)/python .ci/check_wheel.py

@@ -76,6 +76,24 @@ def test_the_tutorial_ends_in_a_table(page, tmp_path):
     assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
 
 
+def test_the_python_page(page, capsys, undrawn):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec("\n".join(blocks), {"__name__": "__main__"})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Slow [0.")
+
+
+def test_the_notebook_runs_and_shows_its_reports(tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    run, comparison = [one.data["text/html"] for one in outputs if "text/html" in one.get("data", {})]
+    assert "Run: notebook" in run and "has the highest accuracy" in comparison
+    accuracy = load_run(tmp_path / "runs/notebook").metrics[-1]["accuracy"]
+    assert accuracy > 0.5 and any(f"{accuracy:.1%} of the test" in one.get("text", "") for one in outputs)
+
+
 def test_the_text_recipes(page, tmp_path):
     (tmp_path / "play.txt").write_text(PLAY * 10)
     *plays, own = page("text.md")

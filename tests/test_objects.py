@@ -65,7 +65,8 @@ def test_a_module_trains_on_a_datasets_own_tensors_as_in_a_plain_loop(tmp_path, 
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(train.tensors[0]), train.tensors[1]).backward()
         optimizer.step()
-    torch.testing.assert_close(toys.weights(run), dict(model.state_dict()))
+    torch.testing.assert_close(run.model().state_dict(), model.state_dict())
+    torch.testing.assert_close(run.predict(test.tensors[0]), model(test.tensors[0]))
     loss = nn.functional.cross_entropy(model(test.tensors[0]), test.tensors[1])
     assert run.metrics[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
@@ -127,7 +128,7 @@ def test_objects_that_cannot_work_are_refused_by_name(tmp_path, overrides, objec
 def test_a_worker_that_cannot_be_sent_an_object_says_why(tmp_path, monkeypatch):
     lock = threading.Lock()
     monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(fedalign.InputError, match="a worker process cannot be sent .*model.*lock"):
+    with pytest.raises(fedalign.InputError, match=r"a worker process cannot be sent .*model.*lock"):
         fedalign.run(
             SETTINGS, {"engine.workers": 1}, model=lambda: lock and linear(3), data=toys.blobs(), out=tmp_path / "run"
         )
@@ -140,7 +141,8 @@ def test_a_comparison_varies_objects(tmp_path, monkeypatch, undrawn):
     result = fedalign.compare(
         SETTINGS, vary={"local.name": ["none", Scaled(3)]}, seeds=1, **objects, out=tmp_path / "c"
     )
-    assert [arm.row.arm for arm in result.arms] == ["local.name=none", "local.name=Scaled"]
+    assert [arm.row.arm for arm in result.arms] == ["local=none", "Scaled"]
+    assert result.arms[0].runs[0].predict(toys.blobs()[1].tensors[0]).shape == (60, 3)
     toys.assert_same(result.arms[1].runs[0], fedalign.run(SETTINGS, **objects, methods=Scaled(3), out=tmp_path / "r"))
 
 

@@ -64,7 +64,7 @@ def _members(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.ismodule(value) or (isinstance(value, type | FunctionType) and not _is_users(value)):
-        return [value.__name__, inspect.unwrap(value) if hasattr(value, "__wrapped__") else None]
+        return [value.__name__, getattr(value, "__wrapped__", None) if callable(value) else None]
     if isinstance(value, FunctionType):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, _read_by(value)]
     if isinstance(value, type):
@@ -75,7 +75,7 @@ def _members(value: Any) -> list[Any]:
 
 def _read_by(function: FunctionType) -> dict[str, Any]:
     """The constants, functions and classes that `function` takes from around it."""
-    codes, names = [function.__code__], []
+    codes, names = [function.__code__], list[str]()
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         names += code.co_names

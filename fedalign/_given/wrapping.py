@@ -20,7 +20,7 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
     """`value` as the setting `key` would import it. With `is_pair`, it is a training and a test Dataset."""
     if is_pair:
         # The run knows its data by content.
-        return Given(Datasets(*value, _tensor_shape(value[0])), "")
+        return Given(Datasets(value[0], value[1], _tensor_shape(value[0])), "")
     if (key, True) in (("model.name", isinstance(value, nn.Module)), ("local.name", isinstance(value, LocalMethod))):
         try:
             value = copy.deepcopy(value)

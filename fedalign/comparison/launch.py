@@ -52,10 +52,12 @@ def compare(
     Ray cluster, whose nodes must share `out`.
 
     Args:
-        config, overrides, model, data, methods: As for `fedalign.run`. Arms and grids may hold objects too.
+        config: The experiment. This, `overrides`, `model`, `data` and `methods` are as for `fedalign.run`. Arms and
+            grids may hold objects too.
         vary: Keys with lists of values to run, as a mapping or as "key=a,b" strings.
         tune: Likewise, the values among which each arm gets its best, by validation accuracy or RMSE.
-        seeds, tune_seeds: How many seeds to report, and how many others to tune on.
+        seeds: How many seeds to report.
+        tune_seeds: How many other seeds to tune on.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
         out: The comparison's folder; by default one under `runs/`.
@@ -85,7 +87,10 @@ def compare(
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
     check_usable(folder)
     with lending(taken.objects):
-        return _carry_out(plan, cells, base, folder, progress=progress)
+        comparison = _carry_out(plan, cells, base, folder, progress=progress)
+    for run in (run for arm in comparison.arms for run in arm.runs):
+        run._objects.update(taken.objects)
+    return comparison
 
 
 def _carry_out(plan: Plan, cells: dict[str, Config], base: Config, folder: Path, *, progress: bool) -> Comparison:

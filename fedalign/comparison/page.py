@@ -67,9 +67,9 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         "batches, so each is compared with the baseline seed by seed. A difference is called clear only when its "
         "95% interval leaves out zero" + (", and its Holm-adjusted p is under 0.05." if plan.holm else "."),
     )
-    if chart := _differences(comparison):
-        charts["differences"] = chart
-        page.chart(chart)
+    if differences := _differences(comparison):
+        charts["differences"] = differences
+        page.chart(differences)
     for table in details:
         _add_table(page, table)
     if finished:

@@ -35,12 +35,8 @@ def paper_tables(comparison: Comparison) -> list[Table]:
     if len(groups) == 1:
         subject = words[score.name][0] + ", overall and on each client's own examples" * (len(names) > 1)
         return [_table(comparison, subject, "", {words[name][1]: (groups[0], name) for name in names})] if names else []
-    return [
-        _table(
-            comparison, words[name][0], name.removeprefix(score.name), {_heading(one): (one, name) for one in groups}
-        )
-        for name in names
-    ]
+    columns = {name: {_heading(group): (group, name) for group in groups} for name in names}
+    return [_table(comparison, words[name][0], name.removeprefix(score.name), columns[name]) for name in names]
 
 
 def _heading(group: str) -> str:
@@ -58,7 +54,7 @@ def _scores_training_set(comparison: Comparison) -> list[bool]:
 
 def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> Table:
     score, arms = comparison.score, {(arm.row.arm, arm.row.group): arm for arm in comparison.arms}
-    labels = list(dict.fromkeys(label for label, _ in arms))
+    labels, seeds = list(dict.fromkeys(label for label, _ in arms)), len(comparison.plan.seeds)
     header, rows, bold = ["Method"], [[label] for label in labels], set()
     for title, (group, name) in columns.items():
         cell, means = mean_column(name).cell, {}
@@ -66,12 +62,7 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
             arm = arms.get((label, group))
             rows[row].append(MISSING if arm is None else "diverged" if arm.diverged and not arm.runs else cell(arm))
             # A mean over only the seeds that survived cannot win.
-            if (
-                arm
-                and not arm._is_bound
-                and (estimate := arm.estimate(name))
-                and estimate.count == len(comparison.plan.seeds)
-            ):
+            if arm and not arm._is_bound and (estimate := arm.estimate(name)) and estimate.count == seeds:
                 means[row] = score.sign * float(score.format.number(estimate.mean))
         bold |= {(row, len(header)) for row, mean in means.items() if mean == max(means.values()) and len(labels) > 1}
         header.append(title)
@@ -80,7 +71,6 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
         if set(differences) != {MISSING}:
             header.append(_DIFFERENCE)
             rows = [[*row, difference] for row, difference in zip(rows, differences, strict=True)]
-    seeds = len(comparison.plan.seeds)
     caption = f"In {score.format.unit}, in the {comparison.window.name()}"
     caption += f", as mean ± standard deviation over {seeds} seeds." if seeds > 1 else ", on one seed."
     best = "highest" if score.better == "higher" else "lowest"

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fedalign._objects import PREFIX
 from fedalign._origin import origin_of
 from fedalign._transformers import is_transformers
 from fedalign.config import Overrides
@@ -97,6 +98,8 @@ class Trained:
         elif not len(inputs):
             raise InputError("there is nothing to predict for")
         read = self._images if kept.images else self._token_ids if self.config.data.tokens else self._rows
+        if self.config.data.name.startswith(PREFIX) and not (kept.images or kept.tokens):
+            read = self._tensors
         batches, kind, places = read(inputs)
         with evaluating(self.model):
             outputs = torch.cat([self._logits(batch) for batch in batches])
@@ -125,6 +128,14 @@ class Trained:
         else:
             images = preparer.arrays(np.asarray(inputs), "the input")
         return preparer.batches(images, _BATCH_SIZE), "file" if names else "index", names
+
+    def _tensors(self, inputs: Any) -> tuple[Iterable[Tensor], str, Sequence[int]]:
+        """A Dataset's own tensors reached the model as they were."""
+        inputs = read_array(inputs) if isinstance(inputs, Path) else inputs
+        rows = [torch.as_tensor(one, dtype=torch.float32) for one in inputs]
+        if wrong := [tuple(one.shape) for one in rows if one.shape != self.description.input_shape]:
+            raise InputError(f"each input should have the shape {self.description.input_shape}, not {wrong[0]}")
+        return torch.stack(rows).split(_BATCH_SIZE), "index", ()
 
     def _rows(self, inputs: Any) -> tuple[Iterable[Tensor], str, Sequence[int]]:
         kept = self.description

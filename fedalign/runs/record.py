@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedalign._metrics import BY_PATH
-from fedalign._objects import Given
+from fedalign._objects import Given, lending
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.extras import require
@@ -47,7 +46,7 @@ class Run:
     config: Config = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
-    _objects: Mapping[str, Given] = field(default_factory=dict, repr=False, compare=False)
+    _objects: dict[str, Given] = field(default_factory=dict, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         from fedalign.report.runs import build_page
@@ -63,7 +62,8 @@ class Run:
         """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
         from fedalign.runs._trained import Trained
 
-        return Trained(self.path).model
+        with lending(self._objects):
+            return Trained(self.path).model
 
     def predict(self, inputs: Any) -> "Tensor":
         """The final model's logits for `inputs`, which are prepared as the run's own were, as (examples, classes).
@@ -83,7 +83,8 @@ class Run:
         # Imported late, since reading a run needs no PyTorch.
         from fedalign.runs._trained import Trained
 
-        return Trained(self.path)
+        with lending(self._objects):
+            return Trained(self.path)
 
     def frame(self) -> Any:
         """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.

@@ -33,8 +33,8 @@ def test_methods_go_down_settings_across_and_the_best_is_bold(scripted, undrawn)
     assert paper.header == ["Method", "Local epochs = 1", "Δ", "Local epochs = 2", "Δ"]
     assert markdown([paper]).splitlines()[4:7] == [
         r"| A\&B | **61.0 ± 1.0** | – | 51.0 ± 1.0 | – |",
-        r"| \*C\* | 51.0 ± 1.0 | -10.0 [-10.0, -10.0] | **61.0 ± 1.0** | +10.0 [+10.0, +10.0] |",
-        "| D | 46.0 ± 1.0 | -15.0 [-15.0, -15.0] | 91.5 ± 0.7† | – |",
+        r"| \*C\* | 51.0 ± 1.0 | -10.0 | **61.0 ± 1.0** | +10.0 |",
+        "| D | 46.0 ± 1.0 | -15.0 | 91.5 ± 0.7† | – |",
     ]
     assert r"A\&B & \textbf{61.0 $\pm$ 1.0} & \textendash{} & 51.0 $\pm$ 1.0 &" in latex([paper])
     write_results(comparison)
@@ -90,4 +90,4 @@ def test_a_personalised_arm_is_tuned_and_compared_by_client(scripted):
     assert [arm.tuning.chosen.values["client.lr"] for arm in comparison.arms] == [0.01, 0.1]
     row = table(comparison, "Accuracy by client")["local"]
     assert (row["Mean (%)"], row["Worst (%)"], row["Verdict"]) == ("90.0 ± 0.4", "60.0 ± 0.4", "higher")
-    assert paper_tables(comparison)[0].header == ["Method", "Accuracy", "Mean client", "Worst client"]
+    assert paper_tables(comparison)[0].header == ["Method", "Accuracy", "Δ", "Mean client", "Δ", "Worst client", "Δ"]

@@ -35,7 +35,9 @@ def test_arms_measured_in_one_round_stand_side_by_side(tmp_path):
 
 @pytest.mark.parametrize(("accuracy", "lines"), [(0.6, 2), (0.7, 3)])
 def test_the_global_model_is_drawn_when_it_is_not_the_average(tmp_path, accuracy, lines):
-    run = write_run(tmp_path, metrics=[{"barrier": barrier(global_model={"accuracy": accuracy})}])
+    metrics = [{"barrier": barrier(global_model={"accuracy": accuracy})}]
+    assert draw_panel(PANEL["client-accuracy"], [Series("", [write_run(tmp_path, metrics=metrics)])]) is None
+    run = write_run(tmp_path, metrics=metrics * 2)
     assert len(drawn(draw_panel(PANEL["client-accuracy"], [Series("", [run])]))) == lines
 
 

@@ -1,0 +1,55 @@
+site_name: fedalign
+site_dir: site
+strict: true
+# The pages then also open straight from the disk.
+use_directory_urls: false
+theme:
+  name: readthedocs
+  # It would come from another host.
+  highlightjs: false
+markdown_extensions:
+  - pymdownx.superfences
+  # GitHub's anchors, so that a link works in both places.
+  - toc:
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_source: false
+            show_submodules: false
+            show_root_toc_entry: false
+nav:
+  - Start: index.md
+  - tutorial.md
+  - Guides:
+      - python.md
+      - data.md
+      - text.md
+      - pretrained.md
+      - compare.md
+      - reports.md
+      - fusion.md
+      - personalisation.md
+      - privacy.md
+      - continual.md
+      - local-methods.md
+      - extending.md
+      - gpu.md
+      - flower.md
+  - Reference:
+      - config.md
+      - methods.md
+      - api.md
+      - run-folder.md
+      - architecture.md
+  - Results:
+      - results.md
+      - performance.md

@@ -56,7 +56,14 @@ def serve(node: str, has_gpu: bool, releases: Mapping[str, str], *arguments: byt
         check = partial(_admit, node=node, has_gpu=has_gpu)
         if fault := _in_child(lambda worker: worker.call(check, lambda: study, None, attempts=1)):
             raise InputError(fault)
-    return None if job is None else _await_lock(job.path) or _in_child(partial(train_on, job))
+    try:
+        return None if job is None else _await_lock(job.path) or _in_child(partial(train_on, job))
+    except KeyboardInterrupt:
+        from fedalign.server.folder import mark_stopped
+
+        # On a busy node the cell may have been killed before it could say so itself.
+        mark_stopped(job.path, "interrupted")
+        raise
 
 
 def _enter(study: Study) -> None:

@@ -20,6 +20,8 @@ METHODS = {
     "fedacg": ({"local.name": "fedacg"}, {"local.fedacg.momentum": 0, "local.fedacg.mu": 0}),
     "ema": ({"eval.ema": 0.7}, {}),
     "matched": ({"strategy.aggregator": "matched"}, {}),
+    "regmean": ({"strategy.aggregator": "regmean"}, None),
+    "matched-regmean": ({"strategy.aggregator": "matched-regmean"}, None),
     "fedprox": ({"local.name": "fedprox"}, {"local.fedprox.mu": 0}),
     "moon": ({"local.name": "moon"}, {"local.moon.mu": 0}),
     "fednova": ({"local.name": "fednova"}, None),

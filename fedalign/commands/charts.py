@@ -3,9 +3,10 @@
 import numpy as np
 from matplotlib.ticker import FuncFormatter
 
+from fedalign.commands._search import Search
 from fedalign.commands.results import ALIGNED, AS_GIVEN, REPAIRED, Study, number
 from fedalign.fusion import Plane
-from fedalign.report.chart import Chart, colour
+from fedalign.report.chart import Chart, colour, dash
 
 _COLOURS = {AS_GIVEN: colour(1), ALIGNED: colour(0), REPAIRED: colour(2)}
 _LABELLED_MODELS = 8
@@ -23,6 +24,24 @@ def path_chart(study: Study, metric: str, *, calibrated: bool = False) -> Chart:
         for stage, curve in pair.curves.items():
             values = getattr(curve.calibrated if calibrated else curve, metric)
             chart.line(curve.alphas, values, stage, colour=_COLOURS[stage], alpha=0.7 if several else 1)
+    return chart
+
+
+def search_chart(search: Search, metric: str) -> Chart:
+    across, *lines = search.varied
+    name = f"{search.split_name} {metric}"
+    caption = "The ring marks the choice." + "".join(f" There is a line for each {other}." for other in lines)
+    chart = Chart(f"{name} by {across}", caption, across.capitalize(), name, percent=metric == "accuracy")
+    for index, (label, trials) in enumerate(search.rows().items()):
+        points = [trial.settings[across] for trial in trials], [getattr(trial, metric) for trial in trials]
+        chart.line(*points, label if lines else None, colour=colour(index), dash=dash(index))
+    chart.axes.plot(search.best.settings[across], getattr(search.best, metric), "ko", markersize=11, fillstyle="none")
+    if across == "ridge" and all(trial.settings[across] for trial in search.trials):
+        chart.axes.set_xscale("log")
+        chart.axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    if metric == "loss" and 0 < search.best.loss < np.inf:
+        # A scale that is much too large has a loss that would flatten the rest.
+        chart.axes.set_ylim(0, min(1.05 * chart.axes.get_ylim()[1], 4 * search.best.loss))
     return chart
 
 

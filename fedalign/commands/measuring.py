@@ -43,7 +43,8 @@ def measure_pairs(
     points = len(pairs) * (1 + (method != "none") + repair) * len(path_alphas(settings.points))
     with terminal.counting("Paths", examples, points) as batches:
         for first, second in pairs:
-            given = members[first].state, members[second].state
+            # A state may be on the disk, and is read once for its pair.
+            given = dict(members[first].state), dict(members[second].state)
             if joint:
                 start, found = joint[first].state, joint[second]
             else:
@@ -76,7 +77,7 @@ def measure_pairs(
 def measure_details(bench: ModelSet, terminal: Terminal, study: Study) -> Details:
     model, calibration = bench.model, bench.calibration(DETAIL_EXAMPLES)
     count = min(study.examples, DETAIL_EXAMPLES)
-    start, given, aligned = study.members[0].state, study.members[1].state, study.aligned[1]
+    start, given, aligned = map(dict, (study.members[0].state, study.members[1].state, study.aligned[1]))
     ends = {AS_GIVEN: given} | ({ALIGNED: aligned} if study.method != "none" else {})
     if len(study.aligned) == 3:
         mark = "" if study.method == "none" else " aligned"

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -21,6 +23,7 @@ from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
 from fedalign.models._for_config import data_for, model_for
+from fedalign.models.build import build_model
 from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.record import CONFIG_FILE
 from fedalign.runs.resuming import as_begun
@@ -48,9 +51,9 @@ class Member:
 
 class ModelSet:
     """The models at `paths`, with the architecture and data of `config`. With a task stream,
-    the data are those of the config's last task."""
+    the data are those of the config's last task. Without `load`, it is their data alone."""
 
-    def __init__(self, config: Config, paths: Sequence[Path]) -> None:
+    def __init__(self, config: Config, paths: Sequence[Path], *, load: bool = True) -> None:
         config = _as_members_began(config, paths)
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device, deterministic=config.engine.deterministic)
@@ -61,21 +64,43 @@ class ModelSet:
         self._task = self._pool.task_of(config.rounds)
         if not self.size(config.barrier.split):
             raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
-        self.model = self.fresh_model("workbench")
         self.description = Description.of(self._pool, config.rounds)
-        self.has_batchnorm = has_batchnorm(self.model)
+        self.scored = "tokens" if self._data.predicts_tokens else "examples"
+        given = paths if load else []
         # On the device, so that mixing two models is not a copy of every tensor from the host.
-        loaded = (load_checkpoint(path, self.model) for path in paths)
+        loaded = (load_checkpoint(path, self.model) for path in given)
         states = [{name: tensor.to(self.device) for name, tensor in state.items()} for state in loaded]
-        self.members = [self.member(str(path), state) for path, state in zip(paths, states, strict=True)]
-        self.warnings = [*self._near_chance(), *self._other_settings(paths)]
+        self.members = [self.member(str(path), state) for path, state in zip(given, states, strict=True)]
+        self.warnings = [text for path, one in zip(given, self.members, strict=True) for text in self.doubts(path, one)]
 
-    def fresh_model(self, purpose: str) -> nn.Module:
-        """The model without LoRA adapters. Those of a checkpoint are folded in, so that their products are mixed."""
-        settings = self.config.model
+    @cached_property
+    def model(self) -> nn.Module:
+        return self.fresh_model("workbench")
+
+    @property
+    def has_batchnorm(self) -> bool:
+        return has_batchnorm(self.model)
+
+    def fresh_model(self, purpose: str, classes: Sequence[str] | None = None) -> nn.Module:
+        """The model without LoRA adapters. Those of a checkpoint are folded in, so that their products are mixed.
+
+        With `classes`, it has a logit for each of those, in place of the data's.
+        """
+        return self._built((purpose, "initialisation"), classes)
+
+    def first_model(self) -> nn.Module:
+        """`fresh_model` with the weights that a run of the config draws."""
+        return self._built(("init",), None)
+
+    def _built(self, address: Sequence[str], classes: Sequence[str] | None) -> nn.Module:
+        settings, data = self.config.model, self._data
         plain = self.config.model_copy(update={"model": settings.model_copy(update={"lora_rank": None})})
-        with seeded_globals(self.config.seed, purpose, "initialisation"):
-            model = model_for(plain, self._pool)
+        with seeded_globals(self.config.seed, *address):
+            if classes is None:
+                model = model_for(plain, self._pool)
+            else:
+                options: dict[str, Any] = {"classes": classes, "legacy": plain.data.legacy}
+                model = build_model(plain.model, data.input_shape, len(classes), data.tokens, **options)
         # However it is built, a checkpoint is read for what it means.
         origin = noted(model)
         origin.lora_scale, origin.legacy = settings.lora_scale, False
@@ -83,8 +108,7 @@ class ModelSet:
 
     def member(self, name: str, state: State) -> Member:
         self.model.load_state_dict(state)
-        scored = "tokens" if self._data.predicts_tokens else "examples"
-        return Member(printable(name), state, score(self.model, self.batches("test")), scored)
+        return Member(printable(name), state, score(self.model, self.batches("test")), self.scored)
 
     def size(self, split: str) -> int:
         return self._pool.size(split, self._task)
@@ -112,31 +136,32 @@ class ModelSet:
             lambda: self._pool.client_batches(0, self._task, batch_size=size, steps=steps, rng=rng, device=self.device)
         )
 
-    def _near_chance(self) -> Iterator[str]:
+    def doubts(self, path: Path, member: Member) -> list[str]:
+        """Warnings that the `member` at `path` may not be read as it was trained."""
+        return [*self._near_chance(member), *self._other_settings(path, member)]
+
+    def _near_chance(self, member: Member) -> Iterator[str]:
         chance = 1 / self._pool.num_classes
         margin = max(min(chance, 0.05), 2 * math.sqrt(chance * (1 - chance) / self.size("test")))
-        for member in self.members:
-            if member.score.accuracy <= chance + margin:
-                yield (
-                    f"{member.name} scores {percent(member.score.accuracy)}, near chance ({percent(chance)}). "
-                    "If it was trained, check that data.normalize, data.mean, data.std and the order of the classes "
-                    "are those of its training"
-                )
+        if member.score.accuracy <= chance + margin:
+            yield (
+                f"{member.name} scores {percent(member.score.accuracy)}, near chance ({percent(chance)}). "
+                "If it was trained, check that data.normalize, data.mean, data.std and the order of the classes "
+                "are those of its training"
+            )
 
-    def _other_settings(self, paths: Sequence[Path]) -> Iterator[str]:
-        ours = flat_settings(self.config)
-        for path, member in zip(paths, self.members, strict=True):
-            try:
-                theirs = flat_settings(load_config(path.expanduser() / CONFIG_FILE))
-            except InputError:
-                continue  # not a run folder
-            is_older = as_begun(self.config, path.expanduser()).data.legacy
-            if is_older != self.config.data.legacy and (self.config.model.name in HUBS or self.config.data.tokenizer):
-                yield f"{member.name} began under another release than the others, which may have prepared other inputs"
-            for key in _MEANING:
-                # An unset norm is the model's usual one, which the other config may have spelt out.
-                if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
-                    yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
+    def _other_settings(self, path: Path, member: Member) -> Iterator[str]:
+        try:
+            ours, theirs = flat_settings(self.config), flat_settings(load_config(path.expanduser() / CONFIG_FILE))
+        except InputError:
+            return  # not a run folder
+        is_older = as_begun(self.config, path.expanduser()).data.legacy
+        if is_older != self.config.data.legacy and (self.config.model.name in HUBS or self.config.data.tokenizer):
+            yield f"{member.name} began under another release than the others, which may have prepared other inputs"
+        for key in _MEANING:
+            # An unset norm is the model's usual one, which the other config may have spelt out.
+            if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
+                yield f"{member.name} was run with {key} = {show(theirs[key])}, but is read with {show(ours[key])}"
 
 
 def _as_members_began(config: Config, paths: Sequence[Path]) -> Config:

@@ -1,9 +1,11 @@
 """The files that the commands write. None of them replaces a file that exists."""
 
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
@@ -18,6 +20,9 @@ from fedalign.files import replacing
 from fedalign.fusion.states import State
 from fedalign.report.text import Table
 
+if TYPE_CHECKING:
+    from fedalign.report.page import Page
+
 _TORCH_SUFFIXES = (".pt", ".pth")
 
 
@@ -25,9 +30,20 @@ def check_new(path: Path) -> None:
     """Refuse now, before any work, a file that could not be written."""
     if os.path.lexists(path):
         raise InputError(f"{path} already exists, and is never overwritten; choose another --out")
-    nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+    nearest = _nearest_folder(path)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{path} cannot be written: {nearest} is not a folder that you can write in")
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+
+
+@contextmanager
+def scratch_folder(out: Path) -> Iterator[Path]:
+    """A folder that lasts for the block, on the disk of `out`. The system's own may be in memory."""
+    with tempfile.TemporaryDirectory(prefix=".fedalign-", dir=_nearest_folder(out)) as folder:
+        yield Path(folder)
 
 
 def model_outputs(out: Path, *, report: bool) -> tuple[Path, Path | None]:
@@ -72,11 +88,17 @@ def write_report(
     study: Study,
     tables: Sequence[Table] = (),
     headline: Mapping[str, float] | None = None,
+    *,
+    first: Mapping[str, str] | None = None,
 ) -> None:
     from fedalign.commands.page import fusion_page  # Matplotlib takes a second to import
 
     details = measure_details(bench, terminal, study)
-    page = fusion_page(title, bench.config, study, details, tables, terminal.warnings, headline)
+    page = fusion_page(title, bench.config, study, details, tables, terminal.warnings, headline, first=first)
+    write_page(path, page, terminal)
+
+
+def write_page(path: Path, page: "Page", terminal: Terminal) -> None:
     with creating(path) as scratch:
         scratch.write_text(page.html(), encoding="utf-8", errors="replace")
     terminal.say(f"Report: {path}")

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from fedalign.commands.charts import layers_chart, matrix_chart, path_chart, plane_chart
+from fedalign.commands._search import Search
+from fedalign.commands.charts import layers_chart, matrix_chart, path_chart, plane_chart, search_chart
 from fedalign.commands.results import (
     Details,
     Study,
@@ -26,8 +27,13 @@ def fusion_page(
     tables: Sequence[Table],
     warnings: Sequence[str],
     headline: Mapping[str, float] | None = None,
+    *,
+    first: Mapping[str, str] | None = None,
 ) -> Page:
-    """`tables` are the command's own results, which come first. `headline` replaces the means over all pairs."""
+    """`tables` are the command's own results, which come first. `headline` replaces the means over all pairs.
+
+    `first` are further figures for the top of the page.
+    """
     page = Page(title, f"{config.model.name} · {config.data.name} · alignment: {study.method}")
     stages = list(study.pairs[0].curves)
     name = "Loss barrier" if len(study.pairs) == 1 else "Mean loss barrier"
@@ -38,7 +44,7 @@ def fusion_page(
     facts, moved = {label: number(value) for label, value in headline.items()}, study.moved
     if calibrated := [pair.last.calibrated.loss_barrier for pair in study.pairs if pair.last.calibrated]:
         facts[f"Calibrated, {stages[-1]}"] = number(statistics.fmean(calibrated))
-    page.facts(facts | ({"Units moved": percent(moved.share)} if moved else {}))
+    page.facts({**(first or {})} | facts | ({"Units moved": percent(moved.share)} if moved else {}))
     for warning in warnings:
         page.warning(f"Warning: {warning}.")
     for table in (*tables, members_table(study.members, "Models on the paths below")):
@@ -92,8 +98,34 @@ def fusion_page(
     return page
 
 
+def merge_page(
+    config: Config,
+    recipe: str,
+    facts: Mapping[str, str],
+    tables: Sequence[Table],
+    search: Search | None,
+    warnings: Sequence[str],
+) -> Page:
+    """The page of a merge that no straight path between its models explains."""
+    page = Page("A fused model", f"{config.model.name} · {recipe} · alignment: {config.barrier.align}")
+    page.facts(facts)
+    for warning in warnings:
+        page.warning(f"Warning: {warning}.")
+    for table in tables:
+        _add_table(page, table)
+    if search:
+        page.section("The search", search.conditions)
+        for metric in ["accuracy"] * search.has_accuracy + ["loss"]:
+            page.chart(search_chart(search, metric))
+        _add_table(page, search.table())
+    _add_settings(page, config)
+    return page
+
+
 def _add_table(page: Page, table: Table) -> None:
-    page.table(table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns)
+    page.table(
+        table.header, table.rows, table.caption, title=table.title, text_columns=table.text_columns, bold=table.bold
+    )
 
 
 def _add_settings(page: Page, config: Config) -> None:

@@ -1,7 +1,12 @@
 """Measure, align and merge models of one architecture. Everything here works on plain PyTorch modules."""
 
+from fedalign.fusion._dare import dare
+from fedalign.fusion._deltas import merge_deltas
 from fedalign.fusion._moments import input_moments
 from fedalign.fusion._regmean import regmean
+from fedalign.fusion._stored import StoredState
+from fedalign.fusion._task_arithmetic import task_arithmetic
+from fedalign.fusion._ties import ties
 from fedalign.fusion.alignment import Alignment, align, align_many
 from fedalign.fusion.barriers import Barrier, Curve, fusion_barrier, path_curve
 from fedalign.fusion.batchnorm import has_batchnorm, reestimate_batchnorm
@@ -25,11 +30,13 @@ __all__ = [
     "Plane",
     "Score",
     "Soup",
+    "StoredState",
     "UnitsMoved",
     "align",
     "align_many",
     "average",
     "calibrated_score",
+    "dare",
     "ensemble",
     "fit_calibrator",
     "fusion_barrier",
@@ -41,12 +48,15 @@ __all__ = [
     "load_checkpoint",
     "loss_plane",
     "merge",
+    "merge_deltas",
     "path_curve",
     "path_ensemble",
     "reestimate_batchnorm",
     "regmean",
     "score",
     "star_ensemble",
+    "task_arithmetic",
+    "ties",
     "train_star",
     "units_moved",
 ]

@@ -25,7 +25,11 @@ class Mixer:
 
     def load(self, shares: Sequence[float]) -> nn.Module:
         """`shares` sum to one."""
-        self._model.load_state_dict(combine(self._states, shares))
+        return self._finish(combine(self._states, shares), shares)
+
+    def _finish(self, merged: State, shares: Sequence[float]) -> nn.Module:
+        """As `load`, for a state that was merged in any way."""
+        self._model.load_state_dict(merged)
         if self._repair is not None and sum(share != 0 for share in shares) > 1:
             self._repair.correct(shares)
         if self._calibration is not None:

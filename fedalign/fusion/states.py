@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
+from fedalign.fusion._stored import StoredState
 
 State = dict[str, Tensor]
 
@@ -22,6 +23,7 @@ def borrowed(model: nn.Module, states: Sequence[State]) -> Iterator[list[State]]
     """Use the model to try weights in, then give it its own back. Yields `states`, made safe from that use.
 
     A state from `model.state_dict()` is the model's own memory, so such tensors are copied.
+    A state on the disk stays there.
     """
     check_alike([model.state_dict(), *states])
     own = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
@@ -31,7 +33,10 @@ def borrowed(model: nn.Module, states: Sequence[State]) -> Iterator[list[State]]
 
     before = snapshot(model)
     try:
-        yield [{name: safe(tensor) for name, tensor in state.items()} for state in states]
+        yield [
+            state if isinstance(state, StoredState) else {name: safe(tensor) for name, tensor in state.items()}
+            for state in states
+        ]
     finally:
         model.load_state_dict(before)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import torch
 
 from fedalign import fusion
+from fedalign.commands._methods import METHODS as MERGES
 from fedalign.config.schema import ALIGNMENTS
 from fedalign.fusion.alignment import METHODS
 
@@ -22,3 +23,7 @@ def test_the_examples_run_and_do_what_they_say():
 def test_every_public_name_and_method_is_documented():
     assert METHODS == ALIGNMENTS
     assert [name for name in (*fusion.__all__, *METHODS) if not re.search(f"`{name}[(`]", MANUAL)] == []
+
+
+def test_every_merge_method_is_documented():
+    assert [name for name in MERGES if f"`{name}`" not in MANUAL] == []

@@ -182,10 +182,10 @@ class Parents:
         Sets `tasks` and `classes`, which are the config's and then any others, and `own_tasks`, the models' alone.
         """
         bench = self.bench
-        sets, keys = {_data_key(bench.config): (bench.config.data.name, bench)}, []
+        sets, keys = {_data_key(bench): (bench.config.data.name, bench)}, []
         for path, (name, own) in zip(paths, own_data, strict=False):
             config = bench.config.model_copy(update={key: getattr(own, key) for key in _DATA_KEYS})
-            data = bench if (key := _data_key(config)) in sets else ModelSet(config, [path], load=False)
+            key = _data_key(data := ModelSet(config, [path], load=False))
             _check_same_inputs(name, data, bench)
             sets[key] = printable(name), sets.get(key, ("", data))[1]
             keys.append(key)
@@ -228,7 +228,7 @@ class Parents:
         self.base_name = self.base_name or f"the first weights of seed {config.seed}"
         start = self.bench.first_model()
         self.averaged |= set(origin_of(start).fresh if config.model.name in HUBS else ())
-        if self.model is self.bench.model:
+        if self.classes == self.bench.description.classes:
             return self.store(start.state_dict())
         return self.store(start.state_dict() | {name: 0 * self.model.state_dict()[name] for name in self._head})
 
@@ -286,10 +286,11 @@ def _adapters_bases(paths: Sequence[Path]) -> dict[Path, str]:
     return bases
 
 
-def _data_key(config: Config) -> str:
-    """Equal for configs that give the same examples."""
-    data = config.data.model_dump_json(exclude={"root", "augment", "pad_mode", "legacy"})
-    return data if config.stream.name == "none" else f"{data} {config.stream} {config.rounds} {config.seed}"
+def _data_key(data: ModelSet) -> str:
+    """Equal for the same examples, wherever their files are."""
+    config = data.config
+    key = data.fingerprint + config.data.model_dump_json(exclude={"root", "augment", "pad_mode", "legacy"})
+    return key if config.stream.name == "none" else f"{key} {config.stream} {config.rounds} {config.seed}"
 
 
 def _check_same_inputs(name: str, data: ModelSet, bench: ModelSet) -> None:

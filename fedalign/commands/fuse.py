@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from fedalign.commands._comparison import FUSED, PLAIN_MEAN, Comparison
 from fedalign.commands._methods import RULES, Method, chosen_method
 from fedalign.commands._parents import Parents
@@ -123,7 +125,10 @@ def _aligned(parents: Parents) -> list[Alignment]:
 
 
 def _check_descent(parents: Parents, base: State, found: Sequence[Alignment]) -> None:
-    matrices = [name for name, one in parents.model.named_parameters() if one.ndim > 1 and name not in parents.averaged]
+    # Weight decay alone can erase an embedding's unused rows.
+    tables = {id(one.weight) for one in parents.model.modules() if isinstance(one, nn.Embedding)}
+    named = {name: one for name, one in parents.model.named_parameters() if name not in parents.averaged}
+    matrices = [name for name, one in named.items() if one.ndim > 1 and id(one) not in tables]
     for parent, aligned in zip(parents.models, found, strict=True):
         given = likeness(base, parent.state, matrices)
         if given < _LIKENESS and likeness(base, aligned.state, matrices) < _LIKENESS_ALIGNED:

@@ -58,7 +58,7 @@ class ModelSet:
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device, deterministic=config.engine.deterministic)
         self._data = data_for(config, next(filter(None, map(description_with, paths)), None))
-        self.at_most = self._data.at_most
+        self.at_most, self.fingerprint = self._data.at_most, self._data.fingerprint
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
         self._task = self._pool.task_of(config.rounds)

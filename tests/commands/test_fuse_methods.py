@@ -18,7 +18,7 @@ from fedalign.data._description import description_with
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
 from fedalign.neurons import permute, random_permutations, trace
-from tests import tables, toys
+from tests import tables, texts, toys
 from tests.test_docs import page, succeed  # noqa: F401
 
 SMALL = {"rounds": 1, "data.name": "fashion-mnist-sample", "data.train_size": 500, "data.test_size": 200}
@@ -279,3 +279,45 @@ def test_the_manuals_recipes(page, capsys):  # noqa: F811
     for command in (one for one in page("fusion.md") if {"runs/low", "runs/high"} & set(one)):
         succeed(command, "barrier.every=0")
     assert re.findall(r"Fused: ([\w:]+)", capsys.readouterr().out) == ["ties", "my_merge:median"]
+
+
+@pytest.mark.parametrize("method", ["dare-ties --scale 1,2 --density 0.5", "regmean --ridge 1"])
+def test_a_gpu_gives_the_cpus_model(fuse, card, method):
+    line = f"low high --data low --data high --method {method} --align weight --repair"
+    line += " --base base" * ("dare" in method)
+    torch.testing.assert_close(fuse(f"{line} --set engine.device=cuda")[0], fuse(line)[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:model.(width|heads|depth) does nothing")
+def test_lora_runs_of_two_text_tasks_merge_on_their_pretrained_model(fuse):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=12, **sizes)).save_pretrained("bert")
+    settings = {"model.name": "huggingface", "model.pretrained": texts.save_tokeniser("bert"), "model.lora_rank": 2}
+    settings |= {"data.name": "table", "data.text_column": "text", "rounds": 1, "partition.name": "iid"}
+    for seed, (name, labels) in enumerate({"pets": ["cat", "dog"], "verbs": ["on", "ran", "sat"]}.items()):
+        columns = {"text": [f"{'the ' * seed}a {label}" for label in labels * 15], "label": labels * 15}
+        toys.run(name, settings, {"data.root": str(tables.write_csv(Path(f"{name}.csv"), columns)), "seed": seed})
+    merged, printed = fuse("pets verbs --data pets --data verbs --method task-arithmetic --scale 1", "pets")
+    assert description_with(Path("out.safetensors")).classes == ["cat", "dog", "on", "ran", "sat"]
+    parents, layer = [state("pets"), state("verbs")], "bert.encoder.layer.0.attention.self.value"
+    products = [one[f"{layer}.lora_B.default.weight"] @ one[f"{layer}.lora_A.default.weight"] for one in parents]
+    delta = merged[f"{layer}.weight"] - parents[0][f"{layer}.base_layer.weight"]
+    torch.testing.assert_close(delta, sum(products), rtol=0, atol=sum(products).abs().max().item() / 50)
+    torch.testing.assert_close(merged["classifier.weight"], torch.cat([one["classifier.weight"] for one in parents]))
+    assert "Accuracy on verbs" in printed.out
+
+
+@pytest.mark.filterwarnings("ignore:model.(width|heads|depth) does nothing")
+def test_a_language_model_keeps_its_head_tied(fuse):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained("gpt2")
+    settings = {"model.name": "huggingface", "model.pretrained": "gpt2", "data.name": "tests.texts:counting"}
+    toys.run("lm", texts.GPT, settings, {"data.tokens": True, "rounds": 1, "output.keep_clients": True})
+    for method in ("dare --scale 0.5,1 --density 0.5", "regmean --ridge 0.1,1"):
+        merged, printed = fuse(
+            f"lm/clients/client-0.safetensors lm/clients/client-1.safetensors --method {method}", "lm"
+        )
+        assert torch.equal(merged["lm_head.weight"], merged["transformer.wte.weight"])
+        assert "best loss" in printed.out and "test tokens" in printed.out

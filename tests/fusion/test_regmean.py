@@ -203,7 +203,12 @@ def test_a_client_measures_no_more_examples_than_it_is_asked_to(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"model.name": "tests.toys:Awkward"}, {"strategy.name": "fedper"}, {"strategy.name": "fedpnu"}],
+    [
+        {"model.name": "tests.toys:Awkward"},
+        {"strategy.name": "fedper"},
+        {"strategy.name": "fedpnu"},
+        {"model.lora_rank": 2, "local.name": "rolora"},
+    ],
     ids=str,
 )
 def test_it_combines_with_tied_frozen_and_kept_local_weights(tmp_path, settings):
@@ -218,3 +223,12 @@ def test_moments_that_cannot_fit_are_refused_before_training(tmp_path, monkeypat
     monkeypatch.setattr("fedalign.server.checks.memory_bytes", lambda: 10**9)
     with pytest.raises(InputError, match="RegMean's moments need about"):
         toys.run(tmp_path, {"strategy.aggregator": "regmean", "model.width": 10_000, "model.depth": 1})
+
+
+def test_a_gpu_gives_the_cpus_model(tmp_path, card):
+    settings = {"strategy.aggregator": "regmean", "strategy.name": "fedpfn", "rounds": 1}
+    settings |= {"model.name": "tests.toys:normalised_convnet"}
+    on_gpu = toys.run(tmp_path / "gpu", settings, {"engine.device": "cuda", "engine.workers": "auto"})
+    assert on_gpu.summary["hardware"]["captured"]
+    if card:
+        torch.testing.assert_close(toys.weights(on_gpu), toys.weights(toys.run(tmp_path / "cpu", settings)))

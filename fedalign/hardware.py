@@ -50,7 +50,7 @@ def worker_count(config: Config, device: torch.device) -> int:
         return config.engine.workers
     if device.type != "cpu":
         count = torch.get_device_module(device).device_count()
-        # One card trains in the server's process, where no weights have to leave it.
+        # One GPU trains in the server's process, where no weights have to leave it.
         return 0 if device.type == "cuda" and count == 1 and not config.strategy.has_timeout else count
     # More workers than a round has clients would only help with scoring.
     split = config.partition
@@ -73,7 +73,7 @@ def single_threaded() -> Iterator[None]:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Switch off TF32, which by default rounds a convolution's inputs to 10 bits on NVIDIA cards since Ampere."""
+    """Switch off TF32, which by default rounds a convolution's inputs to 10 bits on NVIDIA GPUs since Ampere."""
     backends: Any = torch.backends
     cudnn, matmul = backends.cudnn, backends.cuda.matmul
     newer = (cudnn.conv, cudnn.rnn, matmul) if _HAS_FP32_PRECISION else ()
@@ -117,13 +117,13 @@ def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> in
 
 def convolution_precision(device: torch.device, precision: str) -> str:
     """What training's convolutions really compute in on `device`, when `engine.precision` is `precision`."""
-    # The cards that have TF32 are those with bfloat16 in hardware.
+    # The GPUs that have TF32 are those with bfloat16 in hardware.
     has_tf32 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "tf32" if has_tf32 and _allows_tf32("conv") and precision == "float32" else precision
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    """This machine, for a run's summary, with its cards if `device` is one."""
+    """This machine, for a run's summary, with its GPUs if `device` is one."""
     cpu = platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -25,14 +25,14 @@ def through_mods(
     address = "client mods", entries["server-round"], entries["client"]
     records[messages.CONFIG] = noted = ConfigRecord()
     vars(noted)["_data"] = entries
-    own = Context(context.run_id, context.node_id, context.node_config, RecordDict(), context.run_config)
+    fresh = Context(context.run_id, context.node_id, context.node_config, RecordDict(), context.run_config)
     app = ClientApp()
     app.train(mods=mods)(train)
     with seeded_globals(seed, *address):
-        reply = app(Message(content=RecordDict(records), metadata=message.metadata), own)  # type: ignore[call-overload]
-    if own.state:
+        reply = app(Message(content=RecordDict(records), metadata=message.metadata), fresh)  # type: ignore[call-overload]
+    if fresh.state:
         raise RunError(
-            f"a client mod keeps {next(iter(own.state))!r} in context.state, but any node plays any client, so that "
+            f"a client mod keeps {next(iter(fresh.state))!r} in context.state, but any node plays any client, so that "
             "would be lost; keep a client's state with a local method's `end`"
         )
     if reply.has_content():

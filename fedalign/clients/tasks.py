@@ -42,13 +42,13 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
             placed[id(record)] = bench.like_weights(decode(record))
         return placed.get(id(record), {})
 
-    entries = [dict(content[messages.CONFIG].items()) for content in contents]
-    tasks = [_task(bench, dict(one.items()), own, received) for one, own in zip(contents, entries, strict=True)]
+    configs = [dict(content[messages.CONFIG].items()) for content in contents]
+    tasks = [_task(bench, dict(one.items()), entries, received) for one, entries in zip(contents, configs, strict=True)]
     results = bench.lanes.train(tasks)
     means, hardware = _means_of([trained.tally for trained in results]), {"json": json.dumps(bench.describe())}
     replies = []
-    for own, task, trained, mean in zip(entries, tasks, results, means, strict=True):
-        records = encode_upload(_upload(bench, own, task, trained, mean), pack)
+    for entries, task, trained, mean in zip(configs, tasks, results, means, strict=True):
+        records = encode_upload(_upload(bench, entries, task, trained, mean), pack)
         steps = {"steps": task.steps, "eager-steps": trained.eager_steps} if bench.device.type == "cuda" else {}
         records[messages.HARDWARE] = messages._filled(ConfigRecord(), hardware | steps)
         note_reads(records, getattr(task.config, "read", ()))
@@ -64,7 +64,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
     steps, batch_size, lr = workload(config.client, examples, entries)
     mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
     if config.client.independent_init and number == 1:
-        weights = _own_start(bench, client, mask, methods)
+        weights = _independent_start(bench, client, mask, methods)
     else:
         weights = bench._global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
 
@@ -105,7 +105,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
     return with_flipped_labels(made, federation.num_classes) if client in bench._label_flippers else made
 
 
-def _own_start(bench: Workbench, client: int, mask: Mask | None, methods: dict[str, LocalMethod]) -> State:
+def _independent_start(bench: Workbench, client: int, mask: Mask | None, methods: dict[str, LocalMethod]) -> State:
     """The weights that `client` draws under `client.independent_init`, prepared as the server's would have been."""
     bench.load(bench.experiment.initial_state(bench.experiment.seeded_model("client", client)))
     if mask and bench.config.strategy.prune:

@@ -19,6 +19,8 @@ _MOVED = {
     "comparison.outdated": "comparison.reuse",
     "comparison.sweep": "comparison.plan",
     "comparison.outcomes": "comparison.folder",
+    "server.by_client": "server.accuracy",
+    "strategies.memory": "strategies.client_store",
     "server.sent": "strategies._sent",
     "report.fusion": "commands.page",
     "report.fusion_charts": "commands.charts",
@@ -41,5 +43,5 @@ class MovedModules(MetaPathFinder, Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if home := _MOVED.get(module.__name__.partition(".")[2]):
-            sys.modules[module.__name__] = importlib.import_module(f"fedalign.{home}")
+        if moved := _MOVED.get(module.__name__.partition(".")[2]):
+            sys.modules[module.__name__] = importlib.import_module(f"fedalign.{moved}")

@@ -1,6 +1,7 @@
 """`fedalign.strategies.corrections`, as the server halves of local methods."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from flwr.app import ArrayRecord
 
@@ -10,11 +11,17 @@ from fedalign.strategies.server_half import ServerHalf
 
 
 class Correction(ServerHalf):
+    def order(self) -> dict[str, Any]:
+        return super().entries()
+
     def shared_records(self) -> dict[str, ArrayRecord]:
         return {key: encode(tensors) for key, tensors in super().broadcast().items()}
 
     def client_records(self, client: int) -> dict[str, ArrayRecord]:
         return {key: encode(tensors) for key, tensors in super().state_of(client).items()}
+
+    def entries(self) -> dict[str, Any]:
+        return self.order()
 
     def broadcast(self) -> dict[str, State]:
         return {key: decode(record) for key, record in self.shared_records().items()}

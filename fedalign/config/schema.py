@@ -53,15 +53,15 @@ class EngineSettings(Section):
     name: Annotated[str, OneOf(("local", "flower"))] = "local"
     """`local` is the embedded engine; `flower` is Flower's simulation runtime on Ray."""
     workers: Workers = "auto"
-    """Worker processes. 0 trains in the server's process. `auto` is one per core, 0 with one CUDA card, or else one
-    per card."""
+    """Worker processes. 0 trains in the server's process. `auto` is one per core, 0 with one CUDA GPU, or else one
+    per GPU."""
     lanes: Lanes = "auto"
-    """Clients in flight in one process. `auto` is 1 on a CPU, and on a CUDA card as many as fit, up to 32. The result
+    """Clients in flight in one process. `auto` is 1 on a CPU, and on a CUDA GPU as many as fit, up to 32. The result
     does not depend on it."""
     device: Annotated[str, OneOf(("auto", "cpu", "cuda", "mps"))] = "auto"
     """Where clients compute. `auto` is `cuda` if present, else `cpu`."""
     precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
-    """The type of training's forward pass. On recent NVIDIA cards `float32` convolutions train in TF32. Weights and
+    """The type of training's forward pass. On recent NVIDIA GPUs `float32` convolutions train in TF32. Weights and
     scoring are true float32."""
     deterministic: Annotated[bool, UsedIf("device", lambda engine: engine.device != "cpu", swappable=True)] = True
     """If false, a GPU may use faster kernels, whose sums can differ between runs."""

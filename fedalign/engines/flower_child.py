@@ -66,7 +66,7 @@ def _simulate(job: dict[str, Any], scratch: Path) -> None:
 
 
 def _cluster_gpus(device: str) -> int:
-    """The cards of the whole cluster that `engine.device = device` may use."""
+    """The GPUs of the whole cluster that `engine.device = device` may use."""
     if device not in ("auto", "cuda"):
         return 0
     import ray

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Pool:
-    """`count` single-threaded workers, which start at the first job. With `gpus`, each sees one card, in turn.
+    """`count` single-threaded workers, which start at the first job. With `gpus`, each sees one GPU, in turn.
 
     With `fork` they inherit what this process has loaded by then; `fork_again` is as for `WorkerProcess`.
     """
@@ -64,7 +64,7 @@ class Pool:
     def _environment(self, index: int) -> dict[str, str]:
         environment = {"OMP_NUM_THREADS": "1"}
         if self._gpus:
-            cards = torch.cuda.device_count()
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(cards)))).split(",")
-            environment["CUDA_VISIBLE_DEVICES"] = visible[index % cards]
+            count = torch.cuda.device_count()
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+            environment["CUDA_VISIBLE_DEVICES"] = visible[index % count]
         return environment

@@ -31,10 +31,10 @@ class FusionEvaluator:
         self._weights: list[float] = []
 
     def add(self, update: Update) -> None:
-        own = update.metrics
-        self._scores.append(Score(own["own_loss"], own.get("own_accuracy", math.nan), 0))
-        if "own_calibrated_loss" in own:
-            self._calibrated.append(Score(own["own_calibrated_loss"], own["own_calibrated_accuracy"], 0))
+        metrics = update.metrics
+        self._scores.append(Score(metrics["own_loss"], metrics.get("own_accuracy", math.nan), 0))
+        if "own_calibrated_loss" in metrics:
+            self._calibrated.append(Score(metrics["own_calibrated_loss"], metrics["own_calibrated_accuracy"], 0))
         self._weights.append(update.examples)
         if update.client in self._needed:
             self._models[update.client] = update.state
@@ -106,6 +106,6 @@ def _nth_pair(number: int) -> tuple[int, int]:
 
 def _means(curves: list[dict[str, Any]], kind: str) -> dict[str, Any] | None:
     chosen = [Curve(curve["alphas"], curve["loss"], curve["accuracy"]) for curve in curves if curve["kind"] == kind]
-    figures = {"loss": "loss_barrier", "accuracy": "accuracy_barrier"}
-    figures |= {name: name for name in ("midpoint_loss_gap", "midpoint_accuracy", "end_accuracy")}
-    return {key: fmean(getattr(curve, name) for curve in chosen) for key, name in figures.items()} if chosen else None
+    metrics = {"loss": "loss_barrier", "accuracy": "accuracy_barrier"}
+    metrics |= {name: name for name in ("midpoint_loss_gap", "midpoint_accuracy", "end_accuracy")}
+    return {key: fmean(getattr(curve, name) for curve in chosen) for key, name in metrics.items()} if chosen else None

@@ -39,13 +39,13 @@ class ClientHardware:
         if not (seen := list(self._seen.values())):
             return {}
         values = {key: sorted({entries[key] for entries in seen} - {""}) for key in seen[0]}
-        figures: dict[str, Any] = {key: "+".join(values[key]) for key in ("device", "convolutions")}
-        figures |= {"gpus": values["gpu"], "lanes": values["lanes"][-1], "captured": values["captured"] == [True]}
+        summary: dict[str, Any] = {key: "+".join(values[key]) for key in ("device", "convolutions")}
+        summary |= {"gpus": values["gpu"], "lanes": values["lanes"][-1], "captured": values["captured"] == [True]}
         if self._steps:
-            figures["eager_share"] = round(self._eager_steps / self._steps, 4)
+            summary["eager_share"] = round(self._eager_steps / self._steps, 4)
         if False in values["repeats"]:
-            figures["repeats"] = False
-        return figures | ({"eager_because": "; ".join(values["eager-because"])} if values["eager-because"] else {})
+            summary["repeats"] = False
+        return summary | ({"eager_because": "; ".join(values["eager-because"])} if values["eager-because"] else {})
 
     def _warn(self, entries: dict[str, Any]) -> None:
         if (reason := entries["eager-because"]) and self._engine.capture:

@@ -100,8 +100,8 @@ class Exchange:
             self.nodes = follow_nodes(self.grid, self.nodes, 1, _NODE_WAIT_SECONDS)
 
     def _message(self, index: int, job: Job, node: int) -> Message:
-        order = ConfigRecord({**self._entries, "job": json.dumps(job.details)})
-        content = RecordDict({messages.ARRAYS: job.arrays, messages.CONFIG: order})
+        config = ConfigRecord({**self._entries, "job": json.dumps(job.details)})
+        content = RecordDict({messages.ARRAYS: job.arrays, messages.CONFIG: config})
         for key, record in ((messages.PATH_END, job.path_end), (messages.KEPT_LOCAL, job.kept)):
             if record is not None:
                 content[key] = record

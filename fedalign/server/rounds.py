@@ -1,4 +1,4 @@
-"""The one round loop's body: train, aggregate, measure, reset."""
+"""The server's work in each round: run the strategy's round (`strategies/_round.py`), score the model, reset it."""
 
 import math
 import time
@@ -24,14 +24,13 @@ from fedalign.server import accuracy, checks
 from fedalign.server._averaging_error import AveragingError
 from fedalign.server._privacy_checks import check_privacy
 from fedalign.server.barriers import FusionEvaluator
-from fedalign.server.by_client import score_clients
 from fedalign.server.client_hardware import ClientHardware
 from fedalign.server.exchange import Exchange, Job
 from fedalign.server.moving_average import MovingAverage
 from fedalign.strategies._lora import never_trained
 from fedalign.strategies._sent import check_obeyed, named_entries, read_back
 from fedalign.strategies.assembly import build_strategy
-from fedalign.strategies.memory import Stateful
+from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 from fedalign.training._workload import COUNTS
 from fedalign.training.schedules import Schedule
@@ -60,11 +59,10 @@ class Server:
             experiment.entries["backbone"] = self.backbone.digest
         self._batchnorm = has_batchnorm(model)
         sizes = experiment.federation.client_sizes(0).tolist()
-        self.strategy = build_strategy(self.config, list(trainable(model)), sizes, (model, experiment.example_inputs()))
+        example = model, experiment.example_inputs()
+        self.strategy = build_strategy(self.config, list(trainable(model)), sizes, example, self.backbone.tensors)
         self.strategy.flower.check_usual_keys()
-        self.strategy.kept.names = [name for name in self.strategy.kept.names if name not in self.backbone.tensors]
-        self._tied = {alias: name for alias, name in self.strategy._tied.items() if name not in self.backbone.tensors}
-        self.strategy._tied = self._tied
+        self._tied = self.strategy._tied
         self._named_entries = {key for half in self.strategy.server_halves for key in named_entries(half.method)}
         self.schedule = Schedule(self.config.client, self.config.rounds)
         self.client_hardware = ClientHardware(self.config)
@@ -147,8 +145,8 @@ class Server:
             if not math.isfinite(line.get("validation_loss", line["loss"])):
                 raise DivergedError(f"the {split} loss is not finite in round {number}; try a lower client.lr")
             if config.eval.clients or kept.names:
-                own = (lambda client: self._pack(kept.of(client))) if kept.names else None
-                line |= score_clients(exchange, self.experiment, self._arrays, number, own)
+                kept_of = (lambda client: self._pack(kept.of(client))) if kept.names else None
+                line |= accuracy.score_clients(exchange, self.experiment, self._arrays, number, kept_of)
             if self.average:
                 scores = accuracy.score_round(exchange, self.experiment, self._pack(self.average.state), number)
                 line |= {f"ema_{key}": value for key, value in scores.items()}

@@ -98,8 +98,8 @@ class Checker:
                 checked[client] = BadReplyError(self._misfit(upload)) if isinstance(upload, Upload) else upload
                 continue
             model, delta = models[client], deltas[client]
-            own = dict(zip(delta, squares, strict=False))
-            infinite = [name for name, square in own.items() if not math.isfinite(square)]
+            square_of = dict(zip(delta, squares, strict=False))
+            infinite = [name for name, square in square_of.items() if not math.isfinite(square)]
             # A constant buffer may hold −inf, as an attention mask does.
             moved = (name in self._parameters or not model[name].equal(self._start[name]) for name in infinite)
             if any(moved) or not (all_sound or all_finite(_must_be_finite(extras[client]))):
@@ -107,7 +107,7 @@ class Checker:
                 continue
             for name in infinite:
                 delta[name].zero_()
-            square_norm = sum(own[name] for name in self._parameters)
+            square_norm = sum(square_of[name] for name in self._parameters)
             checked[client] = Update(client, upload.examples, model, delta, square_norm, upload.metrics, extras[client])
         return checked
 

@@ -14,7 +14,7 @@ from fedalign.errors import InputError
 from fedalign.extras import require
 from fedalign.seeding import numpy_rng
 from fedalign.strategies._accounting import epsilon, noise_for
-from fedalign.strategies.memory import Stateful
+from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 
 _CLIP_LR = 0.2

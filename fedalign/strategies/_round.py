@@ -53,7 +53,7 @@ class ServerState:
     sizes: Sequence[int] | None
     """Each client's examples, where the server knows them."""
     training: ClientSettings
-    own_starts: bool
+    independent_init: bool
     """Whether each client draws its own first weights, frozen ones included."""
 
     prepare: Callable[[State], State]
@@ -61,6 +61,7 @@ class ServerState:
     methods: Sequence[ServerHalf]
     aggregator: Aggregator
     kept: KeptLocal
+    """The tensors that stay with each client, as under FedBN."""
     privacy: PrivateMean | None
     stragglers: float
     """The share of each cohort that stops early."""
@@ -93,7 +94,7 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
     current = Round(state.number, start, state.parameters, cohort, dropped, config=dict(state.config))
     current._sizes, current._training, current._kept_local = state.sizes, state.training, frozenset(state.kept.names)
     mask = with_frozen_factors(state.mask(current), state.methods, current)
-    config = {key: value for method in state.methods for key, value in method.order().items()}
+    config = {key: value for method in state.methods for key, value in method.entries().items()}
     config |= {**state.config, "server-round": state.number} | _draw_mask(current, mask)
     # Under privacy a round without clients must look like any other, so it goes on and gets its noise.
     if not cohort and not state.privacy:
@@ -112,18 +113,18 @@ def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
     # Stragglers take only a part of those steps.
     configuring = [method for method in state.methods if method.method.overrides("configure")]
     for client in cohort:
-        own = config | current.client_config[client] if client in current.client_config else config
+        entries = config | current.client_config[client] if client in current.client_config else config
         if configuring and state.sizes:
-            task = ClientTask(client, state.sizes[client], dict(own), state.training)
+            task = ClientTask(client, state.sizes[client], dict(entries), state.training)
             for method in configuring:
                 method.configure(task)
-            own = task._plain_config()
-        current._sent[client] = own
+            entries = task._plain_config()
+        current._sent[client] = entries
     if state.stragglers:
         cut_short(current, sampled, state.stragglers, state.seed, by_coin=bool(state.privacy))
     for method in state.methods:
         current._broadcast |= method.broadcast()
-    if state.number == 1 and state.own_starts:
+    if state.number == 1 and state.independent_init:
         # Each client freezes its own initial values, not the server's, so there is nothing to restore.
         current.frozen.clear()
 
@@ -159,7 +160,7 @@ def apply(
     if state.guessed:
         _confirm_frozen(current)
 
-    # 7. Aggregate, let each method have its say, and restore the frozen entries.
+    # 7. Aggregate, let each method edit the result, and restore the frozen entries.
     # Under privacy the aggregator gets only the noisy mean of the clipped deltas.
     model = state.aggregator.finish(state.privacy.release(current) if state.privacy else current)
     held.clear()

@@ -1,6 +1,7 @@
 """Put a config's strategy together from its parts."""
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
@@ -28,11 +29,16 @@ from fedalign.strategies.server_half import ServerHalf
 
 
 def build_strategy(
-    config: Config, parameters: list[str], client_sizes: list[int], example: tuple[nn.Module, Tensor] | None = None
+    config: Config,
+    parameters: list[str],
+    client_sizes: list[int],
+    example: tuple[nn.Module, Tensor] | None = None,
+    backbone: Container[str] = (),
 ) -> FedAvg:
     """The strategy that `config` names, for a model with these trainable `parameters` and these `client_sizes`.
 
-    `example` is that model and a few of its inputs, for the parts that must see it.
+    `example` is that model and a few of its inputs, for the parts that must see it. `backbone` names its frozen
+    weights that do not travel.
     """
     strategy, total = _strategy(config, parameters, example), sum(client_sizes)
     shares, keys = [size / total for size in client_sizes], _storage_keys(config)
@@ -43,11 +49,12 @@ def build_strategy(
         for name, method in configured_methods(config, example).items()
     ]
     strategy._training = config.client
-    strategy._own_starts = config.client.independent_init and not config.strategy.prune
+    strategy._independent_init = config.client.independent_init and not config.strategy.prune
     if example:
-        strategy._tied = tied_names(example[0])
+        strategy._tied = {alias: name for alias, name in tied_names(example[0]).items() if name not in backbone}
     if example and config.strategy.name != "centralised":
-        strategy.kept = KeptLocal(kept_names(config.strategy.kept_local, *example), shares)
+        kept = kept_names(config.strategy.kept_local, *example)
+        strategy.kept = KeptLocal([name for name in kept if name not in backbone], shares)
         strategy._packing = Packing(config, example[0])
         if strategy._packing.codec and strategy._packing.codec.error_feedback:
             # It has no hooks, and only keeps each client's residual.

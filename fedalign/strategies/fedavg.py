@@ -90,7 +90,7 @@ class FedAvg(Part, Strategy):
         self._packing: Packing | None = None
         self._attack: Attack | None = None
         self._stragglers = 0.0
-        self._training, self._own_starts = ClientSettings(), False
+        self._training, self._independent_init = ClientSettings(), False
         # For a ServerApp of the user's: a last method, and a function to call with each accepted update.
         self.correction: ServerHalf | None = None
         self.on_update: Callable[[Update], None] | None = None
@@ -178,8 +178,8 @@ class FedAvg(Part, Strategy):
             asked = {client: {} for client in sample(self.seed, "evaluators", server_round, clients, count)}
         entries = {**config, "server-round": server_round}
         tasks = [
-            (client, entries | own, {messages.KEPT_LOCAL: kept} if (kept := self.kept.of(client)) else {})
-            for client, own in asked.items()
+            (client, entries | added, {messages.KEPT_LOCAL: kept} if (kept := self.kept.of(client)) else {})
+            for client, added in asked.items()
         ]
         return list(self._messages(MessageType.EVALUATE, {self.flower.arrayrecord_key: arrays}, tasks))
 
@@ -235,7 +235,7 @@ class FedAvg(Part, Strategy):
             min_replies=None if self._allows_empty_rounds and self.min_replies == 1 else self.min_replies,
             sizes=self.client_sizes,
             training=self._training,
-            own_starts=self._own_starts,
+            independent_init=self._independent_init,
             prepare=self._prepare_a_copy if self.needs.edits_model else self.prepare,
             mask=self._mask_of,
             methods=self.server_halves,

@@ -14,7 +14,7 @@ from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
 from fedalign.messages import State
 from fedalign.neurons._heads import LAYERS, last_layer, modules_run
-from fedalign.strategies.memory import Stateful
+from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)

@@ -11,7 +11,7 @@ from typing import Any
 from fedalign.errors import RunError
 from fedalign.messages import CLIENT_STATE, SERVER_STATE, State, in_model_order, reply_records, slot_record
 from fedalign.methods import ClientTask, LocalMethod, Reply, ServerContext
-from fedalign.strategies.memory import Stateful
+from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 
 _SERVER = "server"
@@ -62,7 +62,7 @@ class ServerHalf(Stateful):
         self.begin(current)
         return self._whole_model("prepare", current.start)
 
-    def order(self) -> dict[str, Any]:
+    def entries(self) -> dict[str, Any]:
         """The entries that the method adds to every message."""
         return dict(self._entries)
 
@@ -82,8 +82,8 @@ class ServerHalf(Stateful):
 
     def state_of(self, client: int) -> dict[str, State]:
         """What the method has kept for `client`, by record."""
-        own = self.memory.get(str(client))
-        return {slot_record(self.slot, CLIENT_STATE): own} if own else {}
+        state = self.memory.get(str(client))
+        return {slot_record(self.slot, CLIENT_STATE): state} if state else {}
 
     def add(self, update: Update) -> None:
         """Commit what the client of `update` keeps, and have the method collect its reply."""

@@ -76,7 +76,7 @@ class Graphs:
         else:
             self._stream.take_generators()
             # Kernels are chosen by alignment too, so an eager step's inputs are fresh tensors, as a graph's are.
-            own, runs = [tensor.clone() for tensor in inputs], self._runs[variant, shapes]
+            copies, runs = [tensor.clone() for tensor in inputs], self._runs[variant, shapes]
             if graphs:
                 # This stream's workspaces exist by now, so the shape alone is new.
                 runs = max(runs, self._runs_anywhere[variant, shapes])
@@ -84,12 +84,12 @@ class Graphs:
             self._runs_anywhere[variant, shapes] += self.enabled
             if not self.enabled or not runs or (graphs and not self._has_room()):
                 self._eager_steps += 1
-                return function(*own)
+                return function(*copies)
             try:
                 if runs < EAGER_RUNS:
                     self._eager_steps += 1
-                    return self._watched(function, own)
-                graphs[shapes] = own, self._stream.capture(lambda: function(*own), self._generators)
+                    return self._watched(function, copies)
+                graphs[shapes] = copies, self._stream.capture(lambda: function(*copies), self._generators)
             except Exception as error:
                 raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
         replay, outputs = graphs[shapes][1]

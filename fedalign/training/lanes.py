@@ -15,7 +15,7 @@ from fedalign.training.graphs import EAGER_RUNS, CaptureError, _Reference
 from fedalign.training.lane import Lane, Task, Trained
 from fedalign.training.step import Step
 
-# PyTorch has 32 streams for a card. Lanes that shared one would share cuBLAS's workspace too.
+# PyTorch has 32 streams for a GPU. Lanes that shared one would share cuBLAS's workspace too.
 MOST_LANES = 32
 # The rest is for replies, scoring, and the graphs of short batches.
 _MEMORY_SHARE = 0.5

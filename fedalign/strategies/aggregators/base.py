@@ -4,7 +4,7 @@ from typing import Any
 
 from fedalign._needs import Needs, Part
 from fedalign.messages import State
-from fedalign.strategies.memory import Stateful
+from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 
 

@@ -27,12 +27,18 @@ class Collecting(LocalMethod):
 
 
 class Broken(LocalMethod):
-    """Every client's update is NaN."""
+    """Makes the update of the client `only` NaN, or every client's."""
 
     needs = Needs(private=True)
 
+    def __init__(self, only=None):
+        self.only = only
+
+    def begin(self, client):
+        return {"factor": torch.tensor(torch.nan if self.only in (None, client.id) else 1.0)}
+
     def loss(self, step, loss):
-        return loss * torch.nan
+        return loss * step.context["factor"]
 
 
 class OwnMean(Aggregator):

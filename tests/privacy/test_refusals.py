@@ -73,6 +73,7 @@ def test_each_built_in_part(key, name):
         ("local.name", f"{PARTS}:Collecting", 'Collecting" collects'),
         ("reset.name", f"{PARTS}:reset", f"{PARTS}:reset"),
         ("client.mods", "flwr.clientapp.mod:fixedclipping_mod", "fixedclipping_mod"),
+        ("attack.name", "sign-flip", "sign-flip"),
         ("strategy.keep_local", "head", "strategy.keep_local"),
         ("strategy.min_replies", 1, "strategy.min_replies"),
         ("strategy.timeout", 60, "strategy.timeout"),

@@ -14,6 +14,7 @@ from fedalign.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
 from fedalign.strategies._accounting import epsilon
+from fedalign.strategies._privacy import PrivateMean
 from tests import toys
 from tests.privacy.parts import ADAPTIVE, PRIVATE
 from tests.strategies import plain_loop
@@ -26,7 +27,10 @@ CASES = {
     "fixed": {"strategy.name": "fedpfn", "strategy.dropout": 0.2, "strategy.aggregator": "fedadam"},
     "adaptive": ADAPTIVE
     | {"strategy.name": "fedpfn", "local.name": ["centre", "fedacg"], "model.norm": "group", "model.dropout": 0.1},
+    "uploads": {"strategy.name": "fedpfn", "upload.name": "top-k", "upload.share": 0.5, "local.name": "moon"}
+    | {"stragglers.share": 0.5, "attack.name": "label-flip", "attack.share": 0.5},
 }
+LORA = {"model.lora_rank": 2, "local.name": "ffa-lora"}
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedpfn"])
@@ -61,6 +65,36 @@ def test_contract(tmp_path, case):
     after = toys.weights(resumed)
     for name, frozen in FedPFN().mask(3).frozen(before).items():
         assert torch.equal(toys.bits(before[name]) == toys.bits(after[name]), frozen)
+
+
+@pytest.mark.filterwarnings("ignore:model.lora_rank freezes")
+@pytest.mark.parametrize("settings", [CASES["adaptive"], CASES["uploads"], LORA], ids=["adaptive", "uploads", "lora"])
+def test_one_client_moves_a_whole_round_by_just_the_clip(tmp_path, monkeypatch, settings):
+    """It would be more if that client's presence changed another's steps, dropout, batches or upload."""
+    if settings is LORA:
+        pytest.importorskip("peft")
+
+    def after(cohort):
+        monkeypatch.setattr(PrivateMean, "sample", lambda private, number: cohort)
+        changes = {"rounds": 1, "privacy.clip": 0.002, "privacy.count_noise": None}
+        return toys.weights(toys.run(tmp_path / str(cohort), PRIVATE, settings, changes))
+
+    everyone = after([0, 1, 2, 3])
+    for cohort in ([1, 2, 3], [0, 1, 3]):
+        moved = torch.cat([(everyone[name] - tensor).ravel() for name, tensor in after(cohort).items()])
+        assert 0.6 * 4 * moved.norm().item() == pytest.approx(0.002, rel=1e-3)
+    if settings is LORA:
+        first = Experiment(toys.config(PRIVATE, LORA)).seeded_model().state_dict()
+        changed = {name for name in first if not first[name].equal(everyone[name])}
+        assert changed == {name for name in first if "lora_B" in name or name.startswith("head")}
+
+
+def test_a_reply_that_is_not_finite_counts_as_no_reply(tmp_path, monkeypatch):
+    settings = PRIVATE | ADAPTIVE | {"local.name": f"{PARTS}:Broken", "local.args.only": 1, "strategy.fraction": 1}
+    rejected = toys.run(tmp_path / "rejected", settings)
+    assert [line["clients"] for line in rejected.metrics] == [3, 3, 3]
+    monkeypatch.setattr(PrivateMean, "sample", lambda private, number: [0, 2, 3])
+    assert toys.run(tmp_path / "absent", settings).model_path.read_bytes() == rejected.model_path.read_bytes()
 
 
 def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, card):

@@ -39,8 +39,8 @@ class Layout:
         return flat.index_select(0, self._positions_on(flat.device)) if self.is_masked else flat
 
     def with_free(self, flat: Tensor, values: Tensor) -> Tensor:
-        """`flat` with `values` in place of its free entries."""
-        return flat.index_copy(0, self._positions_on(flat.device), values) if self.is_masked else values
+        """`flat` with `values` for its free entries. It may edit `flat`."""
+        return flat.index_copy_(0, self._positions_on(flat.device), values) if self.is_masked else values
 
     def named(self, flat: Tensor) -> State:
         """The inverse of `flat`, as views."""

@@ -57,6 +57,8 @@ def test_flwr_run_chooses_experiment_and_strategy(tmp_path, flower):
 
 def test_the_flower_engine_survives_a_kill_and_leaves_nothing_behind(tmp_path, flower):
     settings = SMALL | {"rounds": 12, "output.checkpoint_seconds": 0, "engine.workers": 1}
+    # There `bytes_up` is the length of the arrays that arrived, so this also holds the embedded engine's count.
+    settings |= {"strategy.name": "fedpfn", "upload.name": "top-k", "upload.share": 0.1}
     command = [*FEDALIGN, "run", config_file(tmp_path, settings), "--set", "engine.name=flower", "--out", "run"]
     process = flower.start(command, cwd=tmp_path)
     wait_until(lambda: rounds_logged(tmp_path / "run") >= 2 or process.poll() is not None)
@@ -85,7 +87,7 @@ def test_the_flower_engine_outlasts_a_dead_worker_and_passes_on_a_failure(tmp_pa
 
 def test_a_ray_cluster_whose_second_node_does_the_work_and_has_the_gpu(tmp_path, flower):
     flower.environment |= {"TOY_CARDS": str(tmp_path / "cards"), "CUDA_VISIBLE_DEVICES": "99"}
-    settings = SMALL | paths("Shift", "NotesItsCards")
+    settings = SMALL | paths("Shift", "NotesItsCards") | {"strategy.name": "fedpfn"}
     cluster = flower.start([sys.executable, "-c", RAY_CLUSTER], stdin=-1)
     address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
     assert address.startswith("127.0.0.1:")

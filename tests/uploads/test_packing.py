@@ -3,7 +3,8 @@
 import pytest
 import torch
 from flwr.app import Context, RecordDict
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 from fedalign.clients import client_app
 from fedalign.errors import InputError, RunError
@@ -27,15 +28,18 @@ def free_entries(weights, number=1):
 
 
 class Wire(Nodes):
-    """Passes each reply through Flower's serialisation, and adds up the arrays that a real client would send."""
+    """Passes each reply through the bytes that a SuperLink carries, and adds up the arrays that a real client would send."""
 
     def __init__(self):
         super().__init__([10], lambda *_: None)
-        self.size = 0
+        self.size = self.rest = 0
 
     def send_and_receive(self, messages, *, timeout):
         for reply in super().send_and_receive(messages, timeout=timeout):
-            reply = message_from_proto(message_to_proto(reply))
+            pieces = {key: piece.deflate() for key, piece in get_all_nested_objects(reply).items()}
+            total, reply = sum(map(len, pieces.values())), inflate_object_from_contents(reply.object_id, pieces)
+            arrays = [array for record in reply.content.array_records.values() for array in record.values()]
+            self.rest = max(self.rest, bool(arrays) * total - sum(len(array.data) for array in arrays))
             sent = [one for key, one in reply.content.array_records.items() if not key.endswith("/client-state")]
             self.size += sum(len(array.data) for record in sent for array in record.values())
             yield reply
@@ -66,6 +70,8 @@ def test_fedpfn_sends_its_free_entries_and_gives_the_model_of_whole_arrays(tmp_p
 def test_the_count_is_what_crosses_flowers_wire(tmp_path, settings, size):
     sent = run_on(wire := Wire(), tmp_path / "wire", MASKED | settings)
     assert sent.metrics[0]["bytes_up"] == wire.size == 4 * size(free_entries(first_weights()))
+    # The envelope, the metrics, and each piece's name and hash.
+    assert 0 < wire.rest < 5000
     toys.assert_same(sent, toys.run(tmp_path / "embedded", MASKED, settings))
 
 

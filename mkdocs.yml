@@ -39,6 +39,7 @@ nav:
       - fusion.md
       - personalisation.md
       - privacy.md
+      - uploads.md
       - continual.md
       - local-methods.md
       - extending.md

@@ -26,8 +26,8 @@ class Layout:
             for name, length in zip(shapes, self._lengths, strict=True)
         }
         """Each parameter's free entries."""
-        self.size = sum(self.sizes.values())
-        self.is_masked = self.size < sum(self._lengths)
+        self.size, self.total = sum(self.sizes.values()), sum(self._lengths)
+        self.is_masked = self.size < self.total
         self._placed: dict[torch.device, Tensor] = {}
 
     def flat(self, state: Mapping[str, Tensor]) -> Tensor:

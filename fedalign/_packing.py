@@ -40,7 +40,8 @@ class Packing:
 
     def __init__(self, config: Config, model: nn.Module, draw: Callable[[Mask], State] | None = None) -> None:
         self.codec, self._config = configured_codec(config), config
-        like = {name: torch.empty_like(weight, device="meta") for name, weight in trainable(model).items()}
+        # A mask reads only shapes, so these hold no memory.
+        like = {name: torch.empty((), dtype=one.dtype).expand(one.shape) for name, one in trainable(model).items()}
         self._shapes = {name: weight.shape for name, weight in like.items()}
         self._dtype = torch.cat([torch.empty(0, dtype=weight.dtype) for weight in like.values()]).dtype
         self._tied = {alias: name for alias, name in tied_names(model).items() if name in like}
@@ -71,13 +72,11 @@ class Packing:
         assert self.codec
         context = self._context(layout, entries["server-round"], entries["client"])
         update = layout.free(layout.flat(weights) - layout.flat(start))
-        update = update.to(torch.promote_types(update.dtype, torch.float32))
+        update = update.to(torch.promote_types(self._dtype, torch.float32))
         if not self.codec.error_feedback:
             return {PACKED: self.codec.encode(update, context)}
         # The residual covers every entry, so that one which is frozen now keeps its own for a later round.
-        kept = (
-            layout.flat(residual) if residual else update.new_zeros(sum(map(torch.Size.numel, layout.shapes.values())))
-        )
+        kept = layout.flat(residual) if residual else update.new_zeros(layout.total)
         update = update + layout.free(kept)
         encoded = self.codec.encode(update, context)
         lost = update - self.codec.decode(encoded, context).to(update.dtype)

@@ -34,14 +34,7 @@ def train(bench: Workbench, content: RecordDict) -> RecordDict:
 
 def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = encode) -> list[RecordDict]:
     """As `train` for each of `contents`, side by side. `pack` makes the replies' array records."""
-    placed: dict[int, State] = {}
-
-    def received(record: Any) -> State:
-        """A record on the device. One that the messages share is moved once."""
-        if record is not None and id(record) not in placed:
-            placed[id(record)] = bench.like_weights(decode(record))
-        return placed.get(id(record), {})
-
+    received = _receiver(bench)
     configs = [dict(content[messages.CONFIG].items()) for content in contents]
     tasks = [_task(bench, dict(one.items()), entries, received) for one, entries in zip(contents, configs, strict=True)]
     results = bench.lanes.train(tasks)
@@ -54,6 +47,18 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
         note_reads(records, getattr(task.config, "read", ()))
         replies.append(messages._filled(RecordDict(), records))
     return replies
+
+
+def _receiver(bench: Workbench) -> Callable[[Any], State]:
+    """A function that gives a record's tensors on the device. A record that several messages share is moved once."""
+    placed: dict[int, State] = {}
+
+    def received(record: Any) -> State:
+        if record is not None and id(record) not in placed:
+            placed[id(record)] = bench.like_weights(decode(record))
+        return placed.get(id(record), {})
+
+    return received
 
 
 def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], received: Callable[[Any], State]) -> Task:

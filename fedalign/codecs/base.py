@@ -28,12 +28,13 @@ class Codec(Part):
     The update is one vector: the change in every trainable entry that no mask froze. The bytes of the tensors that
     `encode` returns are what `bytes_up` counts. Keep nothing on `self` between calls, since any process may make any.
 
-    >>> class Half(Codec):
-    ...     def encode(self, update, context):
-    ...         return {"values": update.half()}
-    ...
-    ...     def decode(self, encoded, context):
-    ...         return encoded["values"].float()
+    Examples:
+        >>> class Half(Codec):
+        ...     def encode(self, update, context):
+        ...         return {"values": update.half()}
+        ...
+        ...     def decode(self, encoded, context):
+        ...         return encoded["values"].float()
     """
 
     error_feedback = False

@@ -24,8 +24,9 @@ class FedNova(LocalMethod):
     def effective_steps(self, steps: int) -> float:
         """How far so many `steps` with a constant gradient move a weight, in units of the first.
 
-        >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
-        4.25
+        Examples:
+            >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
+            4.25
         """
         beta = self.momentum
         return (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)

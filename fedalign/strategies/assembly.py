@@ -22,7 +22,7 @@ from fedalign.strategies._lora import check_lora_methods
 from fedalign.strategies._privacy import PrivateMean
 from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
-from fedalign.strategies.fedavg import FedAvg
+from fedalign.strategies.fedavg import FedAvg, cohort_size
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.personal import KeptLocal, kept_names
 from fedalign.strategies.server_half import ServerHalf
@@ -60,6 +60,9 @@ def build_strategy(
             # It has no hooks, and only keeps each client's residual.
             strategy.local_methods.append(ServerHalf(slot=RESIDUAL_KEY))
     strategy._stragglers = config.stragglers.share if config.strategy.name != "centralised" else 0.0
+    cohort = cohort_size(len(client_sizes), strategy.fraction)
+    if 0 < strategy._stragglers * cohort < 0.5 and not config.privacy.is_on:
+        raise InputError(f"stragglers.share = {strategy._stragglers:g} of a round's {cohort} clients is no client")
     if chosen := attackers(config, len(client_sizes)):
         strategy._attack = Attack(config.attack, chosen, strategy._tied)
     if config.privacy.is_on:

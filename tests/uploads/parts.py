@@ -77,3 +77,15 @@ def shifts_the_head(message, context, call_next):
     reply = call_next(message, context)
     reply.content["arrays"]["head.bias"] = Array(reply.content["arrays"]["head.bias"].numpy() + 0.01)
     return reply
+
+
+def widens_the_head(message, context, call_next):
+    reply = call_next(message, context)
+    reply.content["arrays"]["head.bias"] = Array(reply.content["arrays"]["head.bias"].numpy().astype("float64"))
+    return reply
+
+
+def drops_the_head(message, context, call_next):
+    reply = call_next(message, context)
+    del reply.content["arrays"]["head.bias"]
+    return reply

@@ -170,6 +170,7 @@ def test_attackers_follow_from_the_seed_and_not_the_attack():
     ("settings", "message"),
     [
         ({"attack.name": "alie", "attack.share": 0.1}, "of 4 clients is no client"),
+        ({"stragglers.share": 0.1}, "round's 4 clients is no client"),
         ({"attack.name": "label-flip", "data.task": "regression"}, "label-flip.* needs classes"),
         ({"local.name": "fednova", "strategy.aggregator": "median"}, "cannot follow another aggregator"),
     ],

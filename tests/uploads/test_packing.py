@@ -28,7 +28,7 @@ def free_entries(weights, number=1):
 
 
 class Wire(Nodes):
-    """Passes each reply through the bytes that a SuperLink carries, and adds up the arrays that a real client would send."""
+    """Passes each reply through the bytes that a SuperLink carries, and adds up the arrays that count."""
 
     def __init__(self):
         super().__init__([10], lambda *_: None)
@@ -106,7 +106,7 @@ def test_top_k_sends_the_largest_free_entries_of_the_delta_and_what_it_kept(tmp_
         {"model.norm": "batch", "strategy.name": "fedper"},
         {"strategy.name": "local"},
         MASKED | {"client.independent_init": True},
-        MASKED | {"client.mods": f"{PARTS}:shifts_the_head"},
+        MASKED | {"client.mods": [f"{PARTS}:shifts_the_head", f"{PARTS}:widens_the_head"]},
     ],
     ids=["tied", "kept-local", "local", "own-starts", "mod"],
 )
@@ -127,6 +127,11 @@ def test_frozen_entries_are_sent_only_if_a_users_code_moved_them(tmp_path, key, 
     )
     assert still["bytes_up"] < still["bytes_down"] / 8
     assert moved["bytes_up"] == moved["bytes_down"]
+
+
+def test_a_mod_that_changes_a_type_sends_whole_arrays(tmp_path):
+    [line] = toys.run(tmp_path, MASKED, {"client.mods": f"{PARTS}:widens_the_head"}).metrics
+    assert line["bytes_up"] == line["bytes_down"] + 4 * 3 * 4
 
 
 def test_the_train_function_gives_a_users_clientapp_whole_arrays(tmp_path):
@@ -152,6 +157,7 @@ def test_the_train_function_gives_a_users_clientapp_whole_arrays(tmp_path):
         ({"upload.name": f"{PARTS}:OneWay"}, InputError, "has no method `decode`"),
         ({"upload.name": f"{PARTS}:RandomK", "upload.args.bits": 2}, InputError, "'bits'"),
         ({"upload.name": "top-k", "strategy.name": f"{PARTS}:ReadsReplies"}, InputError, "needs whole arrays"),
+        ({"upload.name": "top-k", "client.mods": f"{PARTS}:drops_the_head"}, RunError, "changed the names or shapes"),
         ({"upload.name": f"{PARTS}:Short"}, RunError, "must return a vector of 915 entries"),
         ({"upload.name": f"{PARTS}:Bare"}, RunError, "must return a dict"),
         ({"upload.name": f"{PARTS}:Brain"}, RunError, "Flower cannot carry"),

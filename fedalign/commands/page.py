@@ -1,5 +1,6 @@
 """The page of `fedalign barrier`, `fuse` and `star`."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -93,6 +94,8 @@ def fusion_page(
         "is the mean gap between confidence and accuracy. AUROC is the chance that a right answer is more confident "
         "than a wrong one."
     )
+    if math.isnan(study.members[0].score.accuracy):
+        caption = f"Each averages its members' predictions, on {examples:,} {study.split} examples."
     _add_table(page, ensembles_table("", details.ensembles, caption))
     _add_settings(page, config)
     return page

@@ -22,7 +22,10 @@ CALIBRATION_BINS = 15
 
 @dataclass(frozen=True)
 class EnsembleScore:
-    """The quality of the mean of `members` softmax outputs. Confidence is its largest probability."""
+    """The quality of the mean of `members` softmax outputs. Confidence is its largest probability.
+
+    In regression it is the mean of their predictions, which has only a loss.
+    """
 
     loss: float
     accuracy: float
@@ -70,16 +73,22 @@ def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleSco
     batches = list(batches)  # a loader that shuffles would show each member the examples in another order
     if not batches:
         raise InputError("there are no examples to score the ensemble on")
-    log_sum, count = torch.tensor(-math.inf, dtype=torch.float64), 0
+    log_sum, total, count = torch.tensor(-math.inf, dtype=torch.float64), torch.tensor(0.0), 0
     for member in members:
         objective = objective_of(member)
         with in_mode(member, training=False), torch.no_grad(), true_float32():
             logits = torch.cat([objective.logits(member(inputs.to(device_of(member)))) for inputs, _ in batches])
-        log_sum, count = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=-1)), count + 1
+        if objective.has_accuracy:
+            log_sum = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=-1))
+        else:
+            total = total + logits.cpu()
+        count += 1
     if not count:
         raise InputError("an ensemble needs at least one model")
     log_mean = log_sum - math.log(count)
     labels = torch.cat([labels for _, labels in batches]).cpu()
+    if not objective.has_accuracy:
+        return EnsembleScore(float(objective.loss(total / count, labels)), math.nan, math.nan, math.nan, count)
     if by_position(log_mean, labels):
         log_mean, labels = log_mean[labels >= 0], labels[labels >= 0]
     confidence, right = log_mean.exp().amax(dim=1), objective.correct(log_mean, labels)

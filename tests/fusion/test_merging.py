@@ -26,6 +26,7 @@ from fedalign.fusion import (
 )
 from fedalign.fusion.states import snapshot
 from fedalign.seeding import numpy_rng, seeded_globals, torch_rng
+from fedalign.training.objectives import SquaredError
 from tests.fusion.nets import TEST, TRAIN, assert_same, loaded, mlp, trained
 
 INPUTS = torch.cat([inputs for inputs, _ in TRAIN])
@@ -206,3 +207,10 @@ def test_merging_leaves_the_model_alone():
     before = score(model, TEST)
     merge(model, [model.state_dict(), trained(1, norm=True)], calibration=TRAIN, repair=True)
     assert score(model, TEST) == before
+
+
+def test_a_regression_ensemble_averages_predictions():
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.objective = SquaredError()
+    states = [{"weight": torch.tensor([[weight]])} for weight in (1.0, 3.0)]
+    assert ensemble(model, states, [(torch.tensor([[1.0], [2.0]]), torch.tensor([2.0, 6.0]))]).loss == 2

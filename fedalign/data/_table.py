@@ -122,8 +122,8 @@ def read_new_rows(path: str | os.PathLike[str], schema: TableSchema, settings: D
 
 def new_rows(rows: Any, schema: TableSchema) -> NewRows:
     """`rows` in memory: a data frame, a mapping from columns to values, or an array in the order of the columns."""
-    if hasattr(rows, "keys"):
-        columns = {str(name): list(rows[name]) for name in rows.keys()}  # noqa: SIM118  (a data frame)
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):
+        columns = {str(name): list(rows[name]) for name in rows}
     else:
         cells = np.asarray(rows.tolist() if hasattr(rows, "tolist") else rows, object)
         cells = cells[:, None] if cells.ndim == 1 and schema.text_columns else cells

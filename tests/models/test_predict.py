@@ -108,7 +108,8 @@ def test_texts_in_a_table_or_one_on_a_line(tmp_path, capsys):
     run = toys.run(tmp_path / "run", zoo.BASE, texts.GPT, data)
     (tmp_path / "lines.txt").write_text("\n\n".join(written))
     shutil.copy(tmp_path / "data/test.csv", tmp_path / "table.txt")
-    for inputs in (written, tmp_path / "data/test.csv", tmp_path / "lines.txt", tmp_path / "table.txt"):
+    column = pytest.importorskip("pandas").Series(written)
+    for inputs in (written, column, tmp_path / "data/test.csv", tmp_path / "lines.txt", tmp_path / "table.txt"):
         assert_repeats(run, inputs, labels)
     rows, shown = predicted(capsys, run.path, tmp_path / "lines.txt"), ["-1", "'=SUM(A1)", "night"]
     expected = [(str(1 + 2 * at), shown[label]) for at, label in enumerate(run.predict(written).argmax(1))]

@@ -51,12 +51,12 @@ def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     >>> [copy.stride() for copy in contiguous_copies([torch.ones(2, 3).T, torch.tensor([1])])]
     [(2, 1), (1,)]
     """
-    if all(tensor.device.type == "cpu" for tensor in tensors):
-        return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
-    copies = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
-    # One tensor in another layout would cost the others a kernel each, as one of another type would.
-    layouts = [tensor.is_contiguous() for tensor in tensors]
     with torch.no_grad():
+        if not tensors or tensors[0].device.type == "cpu":
+            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        copies = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
+        # One tensor in another layout would cost the others a kernel each, as one of another type would.
+        layouts = [tensor.is_contiguous() for tensor in tensors]
         for layout in set(layouts):
             copy_all(*_chosen((copies, tensors), [index for index, one in enumerate(layouts) if one == layout]))
     return copies

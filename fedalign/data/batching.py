@@ -86,7 +86,7 @@ class Batcher:
         self._affine = np.array([offset, scale], np.float32)
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"
-        self._tiled: dict[tuple[torch.device, bool], Tensor] = {}
+        self._tiled: dict[tuple[torch.device, bool], tuple[Tensor, ...]] = {}
         self._movers: dict[torch.device, _Mover] = {}
 
     def in_order(
@@ -158,7 +158,7 @@ class Batcher:
         if (flat.device, channels_last) not in self._tiled:
             # One constant per value: broadcasting over three channels would not vectorise.
             spread = np.tile(self._affine, height * width) if channels_last else self._affine.repeat(height * width, 1)
-            self._tiled[flat.device, channels_last] = torch.from_numpy(spread).to(flat.device)
+            self._tiled[flat.device, channels_last] = torch.from_numpy(spread).to(flat.device).unbind()
         offset, scale = self._tiled[flat.device, channels_last]
         # Two correctly rounded steps; a fused multiply-add would round differently from machine to machine.
         values = flat.float().sub_(offset).div_(scale)

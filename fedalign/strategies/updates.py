@@ -158,4 +158,5 @@ def _widened(tensors: list[Tensor]) -> list[Tensor]:
 def _square_norms(tensors: list[Tensor]) -> list[float]:
     if tensors and tensors[0].device.type != "cpu":
         return [norm * norm for norm in torch.stack(map_all(torch._foreach_norm, tensors)).tolist()]
-    return [flat.dot(flat).item() for flat in map(torch.ravel, tensors)]
+    vectors = (tensor if tensor.ndim == 1 else tensor.ravel() for tensor in tensors)
+    return [vector.dot(vector).item() for vector in vectors]

@@ -57,7 +57,8 @@ def test_only_what_trains_travels_and_the_model_file_is_whole(tmp_path, vit):
     for folder in (result.path / "clients", tmp_path):
         torch.testing.assert_close(load_checkpoint(folder / "client-0.safetensors", model), first | own, rtol=0, atol=0)
     assert read_checkpoint(result.path / "checkpoint.safetensors").parts["model"].keys() == trained
-    assert result.metrics[0]["bytes_up"] == 4 * sum(first[name].nbytes + 128 for name in trained)
+    line = result.metrics[0]
+    assert line["bytes_up"] < line["bytes_down"] == 4 * sum(first[name].nbytes + 128 for name in trained)
     toys.run(tmp_path / "resumed", vit, LORA, more, {"rounds": 1, "engine.lanes": 2})
     toys.assert_same(result, toys.run(tmp_path / "resumed", vit, LORA, more, {"engine.workers": 2}, resume=True))
 

@@ -59,6 +59,8 @@ def build_page(runs: Sequence[Run]) -> Page:
         page.section("Privacy", COVERS)
         page.chart(chart)
         _add_panels(page, "Privacy", series)
+        if any(config.privacy.clip == "adaptive" for config in configs):
+            _add_panels(page, "Adaptive clip", series)
     if drawn_by_task(series):
         _add_panels(page, "Tasks", series)
     if any(last_row_with(run, f"client_{score.path}") for run in runs for score in scores):

@@ -34,6 +34,7 @@ nav:
       - data.md
       - text.md
       - pretrained.md
+      - export.md
       - compare.md
       - reports.md
       - fusion.md

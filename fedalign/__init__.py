@@ -40,7 +40,7 @@ _MODULES = {
     "run": "engines.launch",
 }
 _PACKAGES: tuple[str, ...] = ("clients", "comparison", "data", "diagnostics", "fusion", "methods", "models", "neurons")
-_PACKAGES += ("resets", "strategies", "training")
+_PACKAGES += ("codecs", "resets", "strategies", "training")
 
 
 def __dir__() -> list[str]:

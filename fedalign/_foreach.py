@@ -9,8 +9,9 @@ from torch import Tensor
 def by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The positions in `tensors`, grouped by type.
 
-    >>> by_dtype([torch.zeros(2), torch.tensor(1), torch.ones(3)])
-    [[0, 2], [1]]
+    Examples:
+        >>> by_dtype([torch.zeros(2), torch.tensor(1), torch.ones(3)])
+        [[0, 2], [1]]
     """
     if len({tensor.dtype for tensor in tensors}) == 1:
         return [list(range(len(tensors)))]
@@ -34,8 +35,9 @@ def apply_all(operation: Callable[..., object], *lists: Sequence[Tensor]) -> Non
 def map_all(operation: Callable[..., Sequence[Tensor]], *lists: Sequence[Tensor]) -> list[Tensor]:
     """As `apply_all`, for an operation that returns new tensors. They come in the order of `lists`.
 
-    >>> map_all(torch._foreach_neg, [torch.ones(1), torch.tensor(2), torch.tensor(3.0)])
-    [tensor([-1.]), tensor(-2), tensor(-3.)]
+    Examples:
+        >>> map_all(torch._foreach_neg, [torch.ones(1), torch.tensor(2), torch.tensor(3.0)])
+        [tensor([-1.]), tensor(-2), tensor(-3.)]
     """
     results = list(lists[0])
     for group in by_dtype(results):
@@ -48,8 +50,9 @@ def map_all(operation: Callable[..., Sequence[Tensor]], *lists: Sequence[Tensor]
 def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A copy of each of `tensors` in the standard layout, with no history.
 
-    >>> [copy.stride() for copy in contiguous_copies([torch.ones(2, 3).T, torch.tensor([1])])]
-    [(2, 1), (1,)]
+    Examples:
+        >>> [copy.stride() for copy in contiguous_copies([torch.ones(2, 3).T, torch.tensor([1])])]
+        [(2, 1), (1,)]
     """
     with torch.no_grad():
         if not tensors or tensors[0].device.type == "cpu":

@@ -20,8 +20,9 @@ class Mask:
     `layers` are the layers or parameters to mask, by name or `*` pattern; empty is all. For another rule, override
     `frozen`: the server calls it once a round, on the global weights, and sends the clients its answer.
 
-    >>> Mask(seed=0, ratio=1.0, layers=("fc",)).frozen({"fc.bias": torch.zeros(2), "head.bias": torch.zeros(2)})
-    {'fc.bias': tensor([True, True])}
+    Examples:
+        >>> Mask(seed=0, ratio=1.0, layers=("fc",)).frozen({"fc.bias": torch.zeros(2), "head.bias": torch.zeros(2)})
+        {'fc.bias': tensor([True, True])}
     """
 
     seed: int

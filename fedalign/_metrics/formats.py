@@ -28,8 +28,9 @@ def rounded_up(value: float, digits: int) -> float:
 def bound(value: float | None) -> str:
     """An upper bound, which rounding must not lower.
 
-    >>> bound(7.0466), bound(1.9996)
-    ('7.05', '2')
+    Examples:
+        >>> bound(7.0466), bound(1.9996)
+        ('7.05', '2')
     """
     return MISSING if value is None else f"{rounded_up(value, 3):g}"
 
@@ -59,8 +60,9 @@ class Format:
         is_share: Whether a value is from 0 to 1, and is shown as a percentage.
         with_unit: Writes a value that chooses its own unit, such as a size.
 
-    >>> Format(1, is_share=True).text(0.5), Format(None).text(0.0123456), Format(None).number(1.234, like=250.0)
-    ('50.0%', '0.01235', '1.2')
+    Examples:
+        >>> Format(1, is_share=True).text(0.5), Format(None).text(0.0123456), Format(None).number(1.234, like=250.0)
+        ('50.0%', '0.01235', '1.2')
     """
 
     digits: int | None = 3

@@ -57,8 +57,9 @@ def paired_difference(arm: Sequence[float | None], baseline: Sequence[float | No
 def holm(p_values: Sequence[float]) -> list[float]:
     """Holm's adjusted p-values. Calling those under 0.05 clear keeps the chance of any false claim at 5% or less.
 
-    >>> holm([0.01, 0.04, 0.03])
-    [0.03, 0.06, 0.06]
+    Examples:
+        >>> holm([0.01, 0.04, 0.03])
+        [0.03, 0.06, 0.06]
     """
     adjusted, highest = [0.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):

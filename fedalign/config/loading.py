@@ -34,9 +34,10 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         source: A TOML file, a ready experiment's name, a folder holding `config.toml`, a mapping or a `Config`.
         overrides: Settings that replace the source's, as "key=value" strings or a mapping from dotted keys.
 
-    >>> config = load_config({"rounds": 5, "client": {"lr": 0.1}}, ["client.lr=0.01"])
-    >>> config.rounds, config.client.lr
-    (5, 0.01)
+    Examples:
+        >>> config = load_config({"rounds": 5, "client": {"lr": 0.1}}, ["client.lr=0.01"])
+        >>> config.rounds, config.client.lr
+        (5, 0.01)
     """
     if isinstance(source, Config):
         settings = flatten(source.model_dump(exclude_none=True))

@@ -34,10 +34,11 @@ def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: Diagnos
         labels: Their labels.
         settings: The config's `diagnostics` section.
 
-    >>> model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
-    >>> model[0].bias.data = torch.tensor([-9.0, 9.0, 9.0, 9.0])  # the first unit never fires
-    >>> diagnose(model, torch.eye(2), torch.arange(2), DiagnosticsSettings())["dead"]
-    0.25
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+        >>> model[0].bias.data = torch.tensor([-9.0, 9.0, 9.0, 9.0])  # the first unit never fires
+        >>> diagnose(model, torch.eye(2), torch.arange(2), DiagnosticsSettings())["dead"]
+        0.25
     """
     everything = list(model.parameters())
     # A model kept only for scoring may have gradients switched off throughout.

@@ -28,8 +28,9 @@ def dare(
     With `elect_signs`, those that agree in sign are averaged instead, as in `ties`. `base`, `states`, `weights`,
     `scale` and `seed` are as in `merge_deltas`.
 
-    >>> dare({"w": torch.zeros(100)}, [{"w": torch.ones(100)}], density=0.25)["w"].unique()
-    tensor([0., 4.])
+    Examples:
+        >>> dare({"w": torch.zeros(100)}, [{"w": torch.ones(100)}], density=0.25)["w"].unique()
+        tensor([0., 4.])
     """
     rule = dropped_agreeing_mean if elect_signs else dropped_sum
     return merge_deltas(rule, base, states, weights, scale=scale, seed=seed, density=density)

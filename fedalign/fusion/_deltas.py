@@ -43,10 +43,11 @@ def merge_deltas(
         seed: Seeds the `generator`.
         options: For `rule`.
 
-    >>> def median(deltas, weights):
-    ...     return torch.stack(deltas).median(dim=0).values
-    >>> merge_deltas(median, {"w": torch.tensor(1.0)}, [{"w": torch.tensor(w)} for w in (2.0, 3.0, 90.0)])
-    {'w': tensor(3.)}
+    Examples:
+        >>> def median(deltas, weights):
+        ...     return torch.stack(deltas).median(dim=0).values
+        >>> merge_deltas(median, {"w": torch.tensor(1.0)}, [{"w": torch.tensor(w)} for w in (2.0, 3.0, 90.0)])
+        {'w': tensor(3.)}
     """
     return MergedDelta(rule, base, states, weights, seed=seed, options=options).at(scale)
 

@@ -35,9 +35,10 @@ def input_moments(model: nn.Module, batches: Batches, *, only: Container[str] | 
         batches: Its own training data, as (inputs, labels). About 500 examples are enough.
         only: The parameters to measure, by name. By default, all.
 
-    >>> input_moments(nn.Linear(1, 3), [(torch.tensor([[1.0], [3.0]]), torch.zeros(2))])
-    {'weight': tensor([[[5., 2.],
-             [2., 1.]]])}
+    Examples:
+        >>> input_moments(nn.Linear(1, 3), [(torch.tensor([[1.0], [3.0]]), torch.zeros(2))])
+        {'weight': tensor([[[5., 2.],
+                 [2., 1.]]])}
     """
     recorder, device, examples = _Recorder(model, only), device_of(model), 0
     with evaluating(model):

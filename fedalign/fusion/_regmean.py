@@ -31,10 +31,11 @@ def regmean(
 
     Here each model has only seen one of the two inputs, and keeps its weight for that:
 
-    >>> states = [{"weight": torch.tensor([[1.0, 0.0]])}, {"weight": torch.tensor([[0.0, 3.0]])}]
-    >>> moments = [{"weight": torch.diag(seen)[None]} for seen in torch.eye(2)]
-    >>> regmean(states, moments, ridge=0)
-    {'weight': tensor([[1., 3.]])}
+    Examples:
+        >>> states = [{"weight": torch.tensor([[1.0, 0.0]])}, {"weight": torch.tensor([[0.0, 3.0]])}]
+        >>> moments = [{"weight": torch.diag(seen)[None]} for seen in torch.eye(2)]
+        >>> regmean(states, moments, ridge=0)
+        {'weight': tensor([[1., 3.]])}
     """
     mean, problem = average(states, weights), LeastSquares()
     for state, own, share in zip_longest(states, moments, normalised(weights, len(states))):

@@ -16,8 +16,9 @@ def task_arithmetic(
 
     `base`, `states`, `weights` and `scale` are as in `merge_deltas`.
 
-    >>> task_arithmetic({"w": torch.tensor(1.0)}, [{"w": torch.tensor(3.0)}, {"w": torch.tensor(5.0)}], scale=0.5)
-    {'w': tensor(4.)}
+    Examples:
+        >>> task_arithmetic({"w": torch.tensor(1.0)}, [{"w": torch.tensor(3.0)}, {"w": torch.tensor(5.0)}], scale=0.5)
+        {'w': tensor(4.)}
     """
     return merge_deltas(weighted_sum, base, states, weights, scale=scale)
 

@@ -26,9 +26,10 @@ def ties(
     `density` is the share of each tensor's entries that is kept. `base`, `states`, `weights` and `scale` are as in
     `merge_deltas`, but no weight may be negative.
 
-    >>> states = [{"w": torch.tensor(w)} for w in ([4.0, 1.0], [2.0, 0.5], [-3.0, 2.0])]
-    >>> ties({"w": torch.zeros(2)}, states, density=0.5)
-    {'w': tensor([3., 0.])}
+    Examples:
+        >>> states = [{"w": torch.tensor(w)} for w in ([4.0, 1.0], [2.0, 0.5], [-3.0, 2.0])]
+        >>> ties({"w": torch.zeros(2)}, states, density=0.5)
+        {'w': tensor([3., 0.])}
     """
     return merge_deltas(trimmed_agreeing_mean, base, states, weights, scale=scale, density=density)
 

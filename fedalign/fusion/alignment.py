@@ -120,11 +120,12 @@ def align(
         steps: The length of an "ste", "anneal" or "learned" search; by default 100, 1,000 and 500.
         progress: Show those three searches on standard error: as a bar on a terminal, or else a line now and then.
 
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
-    >>> state, inputs, labels = model.state_dict(), torch.randn(8, 4), torch.zeros(8, dtype=torch.long)
-    >>> shuffled = permute(state, trace(model, inputs), {"0": torch.tensor([2, 0, 1])})
-    >>> align(model, state, shuffled, batches=[(inputs, labels)]).permutations
-    {'0': tensor([1, 2, 0])}
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
+        >>> state, inputs, labels = model.state_dict(), torch.randn(8, 4), torch.zeros(8, dtype=torch.long)
+        >>> shuffled = permute(state, trace(model, inputs), {"0": torch.tensor([2, 0, 1])})
+        >>> align(model, state, shuffled, batches=[(inputs, labels)]).permutations
+        {'0': tensor([1, 2, 0])}
     """
     _check_method(method)
     if steps is not None and steps < 1:

@@ -115,11 +115,12 @@ def path_curve(
             every point, ends included. The result's `calibrated` is then the curve of `calibrated_score`. It stays
             None if there are no such examples, or the model gives no row of class logits for each.
 
-    >>> import torch
-    >>> start, end = {"weight": torch.eye(2)}, {"weight": -torch.eye(2)}
-    >>> curve = path_curve(nn.Linear(2, 2, bias=False), start, end, [(torch.eye(2), torch.arange(2))], points=3)
-    >>> curve.alphas, [round(loss, 2) for loss in curve.loss]
-    ([0.0, 0.5, 1.0], [0.31, 0.69, 1.31])
+    Examples:
+        >>> import torch
+        >>> start, end = {"weight": torch.eye(2)}, {"weight": -torch.eye(2)}
+        >>> curve = path_curve(nn.Linear(2, 2, bias=False), start, end, [(torch.eye(2), torch.arange(2))], points=3)
+        >>> curve.alphas, [round(loss, 2) for loss in curve.loss]
+        ([0.0, 0.5, 1.0], [0.31, 0.69, 1.31])
     """
     alphas, batches = path_alphas(points), reusable(batches)
     fitted = None if calibrate_on is None else reusable(calibrate_on)
@@ -141,9 +142,10 @@ def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float
         parts: The score of each model that went into it.
         weights: A weight for each part. Scaled to sum to one, they are λ.
 
-    >>> parts = [Score(loss=1.0, accuracy=0.75, examples=100), Score(loss=2.0, accuracy=0.25, examples=100)]
-    >>> fusion_barrier(Score(loss=2.0, accuracy=0.25, examples=100), parts, weights=[1, 1])
-    Barrier(loss=0.5, accuracy=0.5)
+    Examples:
+        >>> parts = [Score(loss=1.0, accuracy=0.75, examples=100), Score(loss=2.0, accuracy=0.25, examples=100)]
+        >>> fusion_barrier(Score(loss=2.0, accuracy=0.25, examples=100), parts, weights=[1, 1])
+        Barrier(loss=0.5, accuracy=0.5)
     """
     shares = [(share, part) for share, part in zip(normalised(weights, len(parts)), parts, strict=True) if share]
     loss = sum(share * part.loss for share, part in shares)

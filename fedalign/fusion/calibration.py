@@ -48,9 +48,10 @@ def fit_calibrator(logits: Tensor, labels: Tensor) -> Calibrator:
         logits: A row for each example and a column for each class. −inf rules a class out.
         labels: Each example's class.
 
-    >>> logits, labels = torch.tensor([[9.0, 0.0]] * 400), torch.tensor([0, 1, 1, 1] * 100)
-    >>> fit_calibrator(logits, labels)(logits[:1]).exp().round(decimals=2)
-    tensor([[0.2500, 0.7500]])
+    Examples:
+        >>> logits, labels = torch.tensor([[9.0, 0.0]] * 400), torch.tensor([0, 1, 1, 1] * 100)
+        >>> fit_calibrator(logits, labels)(logits[:1]).exp().round(decimals=2)
+        tensor([[0.2500, 0.7500]])
     """
     if not _are_class_logits(logits, labels):
         raise InputError("calibration needs a row of logits, for 2 or more classes, and one class for each example")
@@ -75,9 +76,10 @@ def calibrated_score(model: nn.Module, batches: Batches, calibration: Batches) -
         batches: The (inputs, labels) pairs to score on.
         calibration: Training batches to fit on. They should share no example with `batches`.
 
-    >>> biased = [(torch.tensor([[9.0, 0.0], [9.0, 1.0]]), torch.tensor([0, 1]))]
-    >>> calibrated_score(nn.Identity(), biased, calibration=biased).accuracy
-    1.0
+    Examples:
+        >>> biased = [(torch.tensor([[9.0, 0.0], [9.0, 1.0]]), torch.tensor([0, 1]))]
+        >>> calibrated_score(nn.Identity(), biased, calibration=biased).accuracy
+        1.0
     """
     calibrated = raw_and_calibrated_scores(model, batches, calibration)[1]
     if calibrated is None:

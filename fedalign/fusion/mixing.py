@@ -55,12 +55,13 @@ def merge(
         repair: Apply REPAIR, which rescales each unit to the weighted mean of its means and standard deviations in
             `states`. Needs `calibration`.
 
-    >>> import torch
-    >>> model, batch = nn.BatchNorm1d(1), (torch.tensor([[1.0], [3.0]]), torch.tensor([0, 0]))
-    >>> other = model.state_dict() | {"weight": torch.tensor([5.0])}
-    >>> merged = merge(model, [model.state_dict(), other], calibration=[batch])
-    >>> merged["weight"], merged["running_mean"]
-    (tensor([3.]), tensor([2.]))
+    Examples:
+        >>> import torch
+        >>> model, batch = nn.BatchNorm1d(1), (torch.tensor([[1.0], [3.0]]), torch.tensor([0, 0]))
+        >>> other = model.state_dict() | {"weight": torch.tensor([5.0])}
+        >>> merged = merge(model, [model.state_dict(), other], calibration=[batch])
+        >>> merged["weight"], merged["running_mean"]
+        (tensor([3.]), tensor([2.]))
     """
     shares = normalised(weights, len(states))
     with borrowed(model, states) as states:

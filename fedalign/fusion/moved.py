@@ -43,12 +43,13 @@ def units_moved(
         seed: Seeds the order in which layers are matched.
         max_width: A model with a wider layer is not measured, since memory grows with the square of the width.
 
-    >>> from fedalign.neurons import permute
-    >>> model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
-    >>> state, inputs, labels = model.state_dict(), torch.randn(8, 3), torch.zeros(8, dtype=torch.long)
-    >>> swapped = permute(state, trace(model, inputs), {"0": torch.tensor([1, 0, 2, 3])})
-    >>> units_moved(model, state, swapped, batches=[(inputs, labels)])
-    UnitsMoved(share=0.5, by_layer={'0': 0.5}, notes=())
+    Examples:
+        >>> from fedalign.neurons import permute
+        >>> model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
+        >>> state, inputs, labels = model.state_dict(), torch.randn(8, 3), torch.zeros(8, dtype=torch.long)
+        >>> swapped = permute(state, trace(model, inputs), {"0": torch.tensor([1, 0, 2, 3])})
+        >>> units_moved(model, state, swapped, batches=[(inputs, labels)])
+        UnitsMoved(share=0.5, by_layer={'0': 0.5}, notes=())
     """
     check_alike([model.state_dict(), reference, other])
     inputs = example_inputs(batches).to(device_of(model))

@@ -51,10 +51,11 @@ def score(model: nn.Module, batches: Batches) -> Score:
 
     An example with a NaN logit counts as wrong.
 
-    >>> logits, labels = torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])
-    >>> result = score(nn.Identity(), [(logits, labels)])
-    >>> round(result.loss, 2), result.accuracy, result.examples
-    (1.13, 0.5, 2)
+    Examples:
+        >>> logits, labels = torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])
+        >>> result = score(nn.Identity(), [(logits, labels)])
+        >>> round(result.loss, 2), result.accuracy, result.examples
+        (1.13, 0.5, 2)
     """
     with evaluating(model):
         return score_logits(objective_of(model), logits_of(model, batches))

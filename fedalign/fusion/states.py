@@ -97,8 +97,9 @@ def average(states: Sequence[State], weights: Sequence[float] | None = None) -> 
 
     λ is `weights` scaled to sum to one, equal by default. Integer and boolean tensors come from the heaviest state.
 
-    >>> average([{"w": torch.tensor([0.0])}, {"w": torch.tensor([4.0])}], weights=[3, 1])
-    {'w': tensor([1.])}
+    Examples:
+        >>> average([{"w": torch.tensor([0.0])}, {"w": torch.tensor([4.0])}], weights=[3, 1])
+        {'w': tensor([1.])}
     """
     check_alike(states)
     return combine(states, normalised(weights, len(states)))

@@ -60,9 +60,10 @@ def build_model(
         classes: The names of the logits. A head that is loaded, now or from a checkpoint, is put in their order.
         legacy: Build it as release fd8f702 did, for one of its runs.
 
-    >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
-    >>> model(torch.zeros(5, 1, 28, 28)).shape
-    torch.Size([5, 10])
+    Examples:
+        >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
+        >>> model(torch.zeros(5, 1, 28, 28)).shape
+        torch.Size([5, 10])
     """
     _check_kind(settings.name, input_shape, tokens)
     make = partial(_made, settings, input_shape, num_classes, tokens, legacy=legacy)

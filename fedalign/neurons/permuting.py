@@ -20,10 +20,11 @@ def permute(state: Mapping[str, Tensor], neurons: Neurons, permutations: Mapping
         neurons: The model's groups, from `trace`.
         permutations: An order for each group to move, by name: new unit i is old unit `order[i]`.
 
-    >>> from fedalign.neurons import trace
-    >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
-    >>> permute({"0.bias": torch.tensor([10.0, 11.0, 12.0])}, neurons, {"0": torch.tensor([2, 0, 1])})
-    {'0.bias': tensor([12., 10., 11.])}
+    Examples:
+        >>> from fedalign.neurons import trace
+        >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
+        >>> permute({"0.bias": torch.tensor([10.0, 11.0, 12.0])}, neurons, {"0": torch.tensor([2, 0, 1])})
+        {'0.bias': tensor([12., 10., 11.])}
     """
     result = dict(state)
     for name, order in permutations.items():

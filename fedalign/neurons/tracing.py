@@ -40,11 +40,12 @@ def trace(model: nn.Module, example_inputs: Tensor) -> Neurons:
         model: The module to trace. It and the global random generators are not changed.
         example_inputs: A batch of inputs, of which the first two are used.
 
-    >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
-    >>> [(group.name, group.size) for group in neurons.free]
-    [('0', 3)]
-    >>> [(axis.tensor, axis.role) for axis in neurons["0"].axes]
-    [('0.weight', 'incoming'), ('0.bias', 'bias'), ('2.weight', 'outgoing')]
+    Examples:
+        >>> neurons = trace(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.ones(2, 4))
+        >>> [(group.name, group.size) for group in neurons.free]
+        [('0', 3)]
+        >>> [(axis.tensor, axis.role) for axis in neurons["0"].axes]
+        [('0.weight', 'incoming'), ('0.bias', 'bias'), ('2.weight', 'outgoing')]
     """
     inputs = example_inputs[:2]
     neurons = follow(model, inputs, training=False)

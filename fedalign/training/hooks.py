@@ -156,12 +156,13 @@ class LocalMethod(Part):
     Override the hooks that you need. Each client gets its own shallow copy of the instance, so an attribute that a hook
     sets lasts for that client's round alone. Whatever must last longer goes through `end`.
 
-    >>> class Shift(LocalMethod):
-    ...     def begin(self, client):
-    ...         return {"shift": (client.class_counts + 1).log()}
-    ...
-    ...     def logits(self, step, logits):
-    ...         return logits + step.context["shift"]
+    Examples:
+        >>> class Shift(LocalMethod):
+        ...     def begin(self, client):
+        ...         return {"shift": (client.class_counts + 1).log()}
+        ...
+        ...     def logits(self, step, logits):
+        ...         return logits + step.context["shift"]
     """
 
     capturable = False

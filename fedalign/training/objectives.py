@@ -19,10 +19,11 @@ class Objective:
     Logits of (examples, positions, classes) take a target for each position, and one of −100 counts for nothing.
     A model that needs another loss carries a subclass as its attribute `objective`.
 
-    >>> model, inputs, labels = nn.Identity(), torch.tensor([[0.0, 0.0], [0.0, 9.0]]), torch.tensor([1, 1])
-    >>> objective = objective_of(model)
-    >>> round(objective(model, inputs, labels).item(), 3), objective.correct(inputs, labels).tolist()
-    (0.347, [False, True])
+    Examples:
+        >>> model, inputs, labels = nn.Identity(), torch.tensor([[0.0, 0.0], [0.0, 9.0]]), torch.tensor([1, 1])
+        >>> objective = objective_of(model)
+        >>> round(objective(model, inputs, labels).item(), 3), objective.correct(inputs, labels).tolist()
+        (0.347, [False, True])
     """
 
     has_accuracy = True
@@ -62,8 +63,9 @@ class Objective:
 class SquaredError(Objective):
     """Regression: the squared difference between a model's one output and the label.
 
-    >>> SquaredError()(nn.Identity(), torch.tensor([[1.0], [2.0]]), torch.tensor([1.0, 4.0])).item()
-    2.0
+    Examples:
+        >>> SquaredError()(nn.Identity(), torch.tensor([[1.0], [2.0]]), torch.tensor([1.0, 4.0])).item()
+        2.0
     """
 
     has_accuracy = False

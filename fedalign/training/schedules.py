@@ -17,9 +17,10 @@ class Schedule:
 
     The rate rises linearly through `warmup_rounds`, and the schedule spans the rounds after them.
 
-    >>> schedule = Schedule(ClientSettings(lr=0.1, schedule="cosine", warmup_rounds=1), rounds=4)
-    >>> [round(schedule(number), 3) for number in (1, 2, 3, 4)]
-    [0.05, 0.1, 0.075, 0.025]
+    Examples:
+        >>> schedule = Schedule(ClientSettings(lr=0.1, schedule="cosine", warmup_rounds=1), rounds=4)
+        >>> [round(schedule(number), 3) for number in (1, 2, 3, 4)]
+        [0.05, 0.1, 0.075, 0.025]
     """
 
     def __init__(self, settings: ClientSettings, rounds: int) -> None:

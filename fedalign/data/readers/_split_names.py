@@ -21,10 +21,11 @@ def words_of(name: str) -> list[str]:
 def splits_of(names: Sequence[str]) -> list[str | None]:
     """The split that each file is named after, if any. What all names share is the data set's own name.
 
-    >>> splits_of(["eye_test-train.csv", "eye_test-test.csv", "notes.csv"])
-    ['train', 'test', None]
-    >>> splits_of(["train-eye_test.csv", "test-eye_test.csv"])
-    ['train', 'test']
+    Examples:
+        >>> splits_of(["eye_test-train.csv", "eye_test-test.csv", "notes.csv"])
+        ['train', 'test', None]
+        >>> splits_of(["train-eye_test.csv", "test-eye_test.csv"])
+        ['train', 'test']
     """
     found = [[word for word in words_of(name) if word in SPLIT_NAMES] for name in names]
     shared = reduce(and_, [Counter(words) for words in found if words] or [Counter()])

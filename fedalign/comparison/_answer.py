@@ -24,7 +24,8 @@ def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
         return []
     mean, best = max(means, key=lambda pair: score.sign * pair[0])
     extreme = "highest" if score.better == "higher" else "lowest"
-    lead = f"has the {extreme} {score.noun}," if len(means) > 1 else f"ends with {score.noun}"
+    among = " of the federated arms" * any(arm._is_bound for arm in arms)
+    lead = f"has the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
     sentences = [f"{best.row.arm} {lead} {score.format.text(mean)}."]
     others = [arm for arm in arms if arm.baseline and arm.difference() and not arm.problem]
     if not others or others[0].baseline is None:
@@ -39,13 +40,9 @@ def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
         if arm.verdict().startswith(("higher", "lower")):
             kind = f"Clearly {'better' if score.sign * difference.mean > 0 else 'worse'} than {baseline}"
         elif difference.is_clear:
-            kind = f"Apart from {baseline} when taken alone, but not after Holm's correction for their number"
+            kind = "Not clear after Holm's correction for the number of comparisons, though its interval excludes zero"
             note = f", adjusted p = {arm.holm[score.name]:.2g}" if score.name in arm.holm else ""
         else:
             kind = f"No clear difference from {baseline}"
         kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)}{note})")
-    return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds, key=_is_unclear)]
-
-
-def _is_unclear(kind: str) -> tuple[bool, str]:
-    return not kind.startswith("Clearly"), kind
+    return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds)]

@@ -22,10 +22,11 @@ def test_a_page_opens_with_the_answer_and_explains_what_holm_withdrew(scripted, 
     comparison = scripted(gains, ARMS, holm=True)
     [text] = answer(comparison)
     assert text == (
-        f"{HOSTILE} has the highest accuracy, 60.0%. "
+        f"{HOSTILE} has the highest accuracy of the federated arms, 60.0%. "
         f"Clearly better than Base: {HOSTILE} (+10.0 [+9.2, +10.9]), Pooled (+30.0 [+29.2, +30.9]). "
-        "Apart from Base when taken alone, but not after Holm's correction for their number: "
-        "Near (+1.1 [+0.3, +2.0], adjusted p = 0.061). No clear difference from Base: Low (-0.1 [-0.9, +0.8])."
+        "No clear difference from Base: Low (-0.1 [-0.9, +0.8]). "
+        "Not clear after Holm's correction for the number of comparisons, though its interval excludes zero: "
+        "Near (+1.1 [+0.3, +2.0], adjusted p = 0.061)."
     )
     page = build_page(comparison)[0].html()
     parsed = Parsed(page)

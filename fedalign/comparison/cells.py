@@ -1,5 +1,6 @@
 """Train one cell in a worker process, which stays warm for the next."""
 
+import logging
 import signal
 import sys
 import warnings
@@ -51,6 +52,8 @@ def _train(job: Job) -> str | None:
     keep_loaded_plugins()
     # The plan's notes name the settings that no arm uses.
     warnings.simplefilter("ignore", IgnoredSettingWarning)
+    # A Flower strategy logs two lines a round, which would bury the comparison's own.
+    logging.getLogger("flwr").addFilter(_is_warning)
     try:
         if job.script and any(name.startswith("__main__:") for name in job.plugins or ()):
             # It does nothing in a forked worker, which has the script already.
@@ -63,6 +66,10 @@ def _train(job: Job) -> str | None:
     except Exception as error:
         return explain(error)
     return None
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
 
 
 def _interrupt_once(signal_number: int, frame: FrameType | None) -> None:

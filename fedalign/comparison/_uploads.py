@@ -1,5 +1,6 @@
 """What each arm uploaded, as a table and against its score. Both appear only where the arms differ in that."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -53,6 +54,7 @@ def upload_chart(arms: Sequence[ArmResult], score: Metric) -> "Chart | None":
     low, high = chart.axes.dataLim.intervalx
     if high > 10 * low:
         chart.axes.set_xscale("log")
+        chart.axes.set_xlim(10 ** math.floor(math.log10(low / 1.1)), 1.3 * high)
         chart.axes.minorticks_off()
     chart.axes.xaxis.set_major_formatter(FuncFormatter(lambda sent, _: size(sent)))
     return chart

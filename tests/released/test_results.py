@@ -11,8 +11,10 @@ from safetensors.torch import load_file
 
 import fedalign
 from fedalign.comparison import compare, load_comparison
+from fedalign.comparison.columns import Column
 from fedalign.comparison.export import write_results
 from fedalign.errors import InputError
+from fedalign.report.text import MISSING
 from tests import toys
 from tests.released import recording
 from tests.released.recording import ROOT
@@ -129,7 +131,9 @@ def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, r
     assert all(file.read_bytes() == content for file, content in before.items())
 
 
-def test_a_released_comparison_gives_the_tables_that_it_gave(tmp_path, undrawn):
+def test_a_released_comparison_gives_the_tables_that_it_gave(tmp_path, undrawn, monkeypatch):
+    # The table for papers has gained columns of differences, and nothing else may change.
+    monkeypatch.setattr("fedalign.comparison.paper.difference_column", lambda name: Column("", lambda arm: MISSING))
     released = ROOT / SECOND / "comparison"
     tables = [file for file in released.iterdir() if file.suffix in (".csv", ".md", ".tex")]
     folder = shutil.copytree(released, tmp_path / "old", ignore=lambda *_: [file.name for file in tables])

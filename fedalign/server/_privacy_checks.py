@@ -12,6 +12,7 @@ from fedalign._packing import RESIDUAL_KEY
 from fedalign.config import Config, load_config
 from fedalign.config._uploads import FORGERIES
 from fedalign.data._description import run_folder_of
+from fedalign.data._schema import TableSchema
 from fedalign.data.catalog import CATALOG
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
@@ -119,13 +120,15 @@ def _data(experiment: Experiment) -> Iterator[str]:
     settings, data, kept = data_settings(experiment.config), experiment.data, init_description(experiment.config)
     if settings.name in _PUBLISHED:
         return
-    if data.schema and not (kept and kept.table):
-        if settings.normalize and (data.schema.features or data.is_regression):
+    if schema := data.schema:
+        # What the run of `model.init` did not supply was fitted here.
+        known = kept.table if kept and kept.table else TableSchema()
+        if settings.normalize and (schema.mean, schema.std, schema.target) != (known.mean, known.std, known.target):
             yield (
                 "data.normalize standardises columns and regression's labels by all clients' rows; scale them by "
                 "public constants, and set it to false"
             )
-        for column in [feature.column for feature in data.schema.features if feature.categories][:1]:
+        for column in [one.column for one in schema.features if one.categories and one not in known.features][:1]:
             yield f"the categories of the column {column!r} are read from the clients' rows; write them as numbers"
     if data.tokens is None:
         is_fitted = settings.normalize and (settings.mean is None or settings.std is None)

@@ -10,6 +10,7 @@ from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import AGGREGATORS, STRATEGIES
+from fedalign.data._description import description_with
 from fedalign.engines.launch import check
 from fedalign.errors import InputError
 from tests import tables, texts, toys
@@ -110,6 +111,22 @@ def test_nothing_is_fitted_to_a_table(tmp_path):
     assert_refused("data.normalize standardises", table, {"data.normalize": True})
     schema = checked(table).data.schema
     assert (schema.mean, schema.std, schema.target) == ([0, 0], [1, 1], (0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split", "ignore:.*trained for other classes")
+def test_a_table_may_take_only_the_scaling_that_its_first_weights_have(tmp_path):
+    public, private = tmp_path / "public", tmp_path / "private"
+    for folder in (public, private):
+        folder.mkdir()
+    earlier = toys.run(tmp_path / "run", tables.regression(public), {"rounds": 1}).path
+    table = tables.regression(private) | {"data.normalize": True, "model.init": str(earlier)}
+    tables.write_csv(private / "patients.csv", tables.patients(seed=1))
+    assert checked(table).data.schema == description_with(earlier).table
+    # As after a run on classes, which scaled no labels.
+    description = description_with(earlier)
+    description.table = description.table.model_copy(update={"target": None})
+    (earlier / "model.json").write_text(description.to_json())
+    assert_refused("data.normalize standardises", table)
 
 
 def test_no_vocabulary_is_read_from_the_clients(tmp_path):

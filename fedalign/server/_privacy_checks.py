@@ -11,7 +11,7 @@ from fedalign._needs import Needs
 from fedalign._packing import RESIDUAL_KEY
 from fedalign.config import Config, load_config
 from fedalign.config._uploads import FORGERIES
-from fedalign.data._description import run_folder_of
+from fedalign.data._description import description_with, run_folder_of
 from fedalign.data._schema import TableSchema
 from fedalign.data.catalog import CATALOG
 from fedalign.errors import InputError
@@ -75,8 +75,12 @@ def _settings(experiment: Experiment) -> Iterator[str]:
     if config.partition.name == "shared":
         yield 'partition.name = "shared" gives every client all the data, so hiding one client hides nothing'
     if config.model.init and (earlier := run_folder_of(Path(config.model.init))):
-        source = {"name", "dataset", "subset", "classes", *["root"] * (config.data.name not in _PUBLISHED)}
-        if load_config(earlier).data.model_dump(include=source) == config.data.model_dump(include=source):
+        source = {"name", "dataset", "subset", *["root"] * (config.data.name not in _PUBLISHED)}
+        theirs, kept = load_config(earlier).data, description_with(earlier)
+        is_apart = (
+            theirs.classes and config.data.classes and kept and {*kept.classes}.isdisjoint(experiment.data.classes)
+        )
+        if theirs.model_dump(include=source) == config.data.model_dump(include=source) and not is_apart:
             yield "model.init was trained on this same data, which ε would not count"
 
 

@@ -107,6 +107,10 @@ class ServerHalf(Stateful):
     def finish(self, state: State) -> State:
         return self._whole_model("finish", state) if self.method.overrides("finish") else state
 
+    def forget(self, entries: State) -> None:
+        if not self.method._keeps_models:
+            super().forget(entries)
+
     def _whole_model(self, hook: str, state: State) -> State:
         # Copies both ways: earlier records share the tensors given, and the method may keep those that it returns.
         made = getattr(self.method, hook)(self._server, {name: tensor.clone() for name, tensor in state.items()})

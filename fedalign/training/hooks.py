@@ -175,6 +175,8 @@ class LocalMethod(Part):
     _undeclared = Needs(whole_state=True, edits_model=True, features=True)
     # What it sends or broadcasts under a weight's name corrects that weight, so a kept-local one has no use for it.
     _sends_updates = False
+    # Its state is whole models, which zeros would ruin, so a reset leaves it alone.
+    _keeps_models = False
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,

@@ -10,6 +10,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from fedalign._attackers import attackers, with_flipped_labels
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment
+from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.seeding import numpy_rng
 from fedalign.training.lane import Task
 from tests import texts, toys
@@ -108,6 +109,14 @@ def test_moon_equals_a_plain_loop(tmp_path):
         mean = {name: sum(p * one[name] for p, one in zip(shares(), states, strict=True)) for name in states[0]}
         server.load_state_dict(mean)
     torch.testing.assert_close(toys.weights(toys.run(tmp_path, settings)), mean)
+
+
+def test_a_reset_leaves_moons_last_models_as_they_were_trained(tmp_path):
+    run = toys.run(tmp_path, KEPT, {"local.name": "moon", "reset.name": "shrink-perturb", "reset.every": 1})
+    assert "reset" in run.metrics[0]
+    kept = read_checkpoint(tmp_path / "checkpoint.safetensors").under("local.0")
+    for client, trained in toys.client_weights(run).items():
+        torch.testing.assert_close(kept[str(client)], trained, rtol=0, atol=0)
 
 
 def test_moon_and_label_flipping_run_on_text(tmp_path):

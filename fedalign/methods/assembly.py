@@ -10,10 +10,12 @@ from fedalign._needs import method_class
 from fedalign.config import Config
 from fedalign.config.base import nearest
 from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZERS
+from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct
 from fedalign.methods import FedProx, LocalMethod
 from fedalign.seeding import seeded_globals
+from fedalign.training.optimizers import build_optimizer
 
 
 def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:
@@ -26,8 +28,8 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
             taken |= set(options)
         elif name == "centre" and options["weights"] is None:
             options["weights"] = not config.model.init
-        elif name == "fednova" and config.client.optimizer not in ("adam", "adamw"):
-            options["momentum"] = config.client.optimizer_args.get("momentum", config.client.momentum)
+        elif name == "fednova" and example:
+            options["momentum"] = _momentum(config.client, example[0])
         made[name] = construct(kind, options, "local.name")
     if (paths := [name for name in made if name not in _METHODS]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
@@ -35,6 +37,14 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
         for name, method in made.items():
             _set_up(config, name, method, example)
     return made
+
+
+def _momentum(settings: ClientSettings, model: nn.Module) -> float:
+    """That of the clients' optimiser, or 0 if it has none. One given by path may not take `client.momentum`."""
+    if ":" not in settings.optimizer:
+        return settings.momentum if settings.optimizer == "sgd" else 0.0
+    optimizer = build_optimizer((weight for weight in model.parameters() if weight.requires_grad), settings)
+    return float(optimizer.param_groups[0].get("momentum", 0))
 
 
 def _storage_keys(config: Config) -> dict[str, str]:

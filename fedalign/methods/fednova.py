@@ -28,8 +28,7 @@ class FedNova(LocalMethod):
             >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
             4.25
         """
-        beta = self.momentum
-        return (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+        return sum((steps - age) * self.momentum**age for age in range(steps))
 
     def collect(self, server: ServerContext, reply: Reply) -> None:
         # Sums by examples, since `reply.weight` would hold every reply until the last is in.

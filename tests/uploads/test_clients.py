@@ -60,7 +60,9 @@ def test_a_share_of_each_cohort_takes_a_uniform_part_of_its_steps(tmp_path):
     assert line["dropped"] and dict(line["steps_by_client"]).items() < rounds[0].items()
 
 
-@pytest.mark.parametrize(("optimizer", "beta"), [("sgd", 0.9), ("adam", 0.0)])
+@pytest.mark.parametrize(
+    ("optimizer", "beta"), [("sgd", 0.9), ("adam", 0.0), ("torch.optim:SGD", 0.9), ("torch.optim:Adam", 0.0)]
+)
 def test_fednova_normalises_by_the_steps_that_stragglers_took(tmp_path, optimizer, beta):
     run = toys.run(tmp_path, KEPT, {"local.name": "fednova", "stragglers.share": 0.5, "client.optimizer": optimizer})
     steps, sent = dict(run.metrics[0]["steps_by_client"]), deltas(run)

@@ -45,7 +45,8 @@ class ServerHalf(Stateful):
         """Start the `current` round."""
         weights = {name: current.start[name] for name in current.parameters}
         self.memory[_SERVER] = state = in_model_order(self.memory.get(_SERVER, {}), weights)
-        self._round, self._server = current, ServerContext(current.number, weights, current.frozen, state)
+        reverses = bool(current.mask and current.mask.reverses)
+        self._round, self._server = current, ServerContext(current.number, weights, current.frozen, state, reverses)
         now, before = dict(vars(self.method)), self._attributes
         if before is not None and (changed := [key for key, value in now.items() if before.get(key) is not value]):
             warnings.warn(

@@ -76,6 +76,7 @@ class ServerContext:
     """True for the entries that no client trains in this round."""
     state: State
     """The method's tensors on the server, to edit or add to. They are checkpointed."""
+    _mask_reverses: bool = field(default=False, repr=False)
 
 
 class ClientTask:

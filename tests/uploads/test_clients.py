@@ -72,6 +72,16 @@ def test_fednova_normalises_by_the_steps_that_stragglers_took(tmp_path, optimize
     assert not torch.allclose(expected, sum(shares()[client] * sent[client] for client in range(4)), atol=1e-4)
 
 
+def test_fednova_allows_for_fedpnus_fresh_optimiser_half_way(tmp_path):
+    settings = {"local.name": "fednova", "strategy.name": "fedpnu", "stragglers.share": 0.5, "client.steps": 4}
+    run = toys.run(tmp_path, KEPT, settings)
+    # At momentum 0.9, a half of one step moves a weight by 1, and one of two by 1 + 1.9.
+    moved, sent = {1: 1, 2: 1 + 1, 3: 2.9 + 1, 4: 2.9 + 2.9}, deltas(run)
+    work = torch.tensor([moved[steps] for _, steps in run.metrics[0]["steps_by_client"]])
+    expected = shares() @ work * sum(shares()[client] * sent[client] / work[client] for client in range(4))
+    torch.testing.assert_close(sent["global"], expected, rtol=0, atol=1e-6)
+
+
 def test_fednova_with_equal_steps_is_fedavg(tmp_path):
     runs = [toys.run(tmp_path / name, {"client.steps": 2, "local.name": name}) for name in ("none", "fednova")]
     toys.assert_same(*runs)

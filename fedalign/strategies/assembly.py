@@ -134,6 +134,15 @@ def _check_combination(strategy: FedAvg, config: Config) -> None:
         raise InputError(f"Flower's FedProx has its own correction, which conflicts with {listed[0]!r}")
     if "fednova" in config.methods and type(aggregator).finish is not Aggregator.finish:
         raise InputError("fednova corrects the weighted mean, so it cannot follow another aggregator")
+    finishing = [
+        name
+        for name, half in zip(config.methods, strategy.local_methods, strict=False)
+        if half.method.overrides("finish")
+    ]
+    if "fednova" in finishing[1:]:
+        raise InputError(
+            f"fednova corrects the weighted mean, which {finishing[0]} uses; list fednova before it in local.name"
+        )
     if strategy._packing and strategy._packing.codec and strategy._needs_whole_arrays:
         raise InputError(
             f"{config.strategy.name} overrides configure_train or aggregate_train, so it needs whole arrays, and "

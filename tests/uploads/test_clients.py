@@ -194,6 +194,7 @@ def test_attackers_follow_from_the_seed_and_not_the_attack():
         ({"stragglers.share": 0.1}, "round's 4 clients is no client"),
         ({"attack.name": "label-flip", "data.task": "regression"}, "label-flip.* needs classes"),
         ({"local.name": "fednova", "strategy.aggregator": "median"}, "cannot follow another aggregator"),
+        ({"local.name": ["fedacg", "fednova"]}, "which fedacg uses; list fednova before it"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, settings, message):

@@ -150,12 +150,14 @@ class _Recorder(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _add(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, groups: int = 1, suffix: str = "") -> None:
-        for name in self._names.get(id(weight), ()):
+        names = self._names.get(id(weight), [])
+        # A tied weight must come out the same under each name, so it is solved with a bias only if they share that too.
+        biases = [self._parameters.get(bias_name(name)) for name in names]
+        own = biases[0] if biases and all(one is biases[0] for one in biases) else None
+        for name in names:
             rows = inputs.reshape(-1, groups, inputs.shape[-1] // groups).transpose(0, 1)
             rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-            if (own := self._parameters.get(bias_name(name))) is not None and own.shape == (
-                weight.shape[bool(suffix)],
-            ):
+            if own is not None and own.shape == (weight.shape[bool(suffix)],):
                 rows = functional.pad(rows, (0, 1), value=float(bias is own))
             if (key := name + suffix) not in self._sums:
                 self._sums[key] = rows.new_zeros(groups, rows.shape[2], rows.shape[2])

@@ -132,6 +132,21 @@ def test_pytorchs_attention_is_seen_and_an_embedding_is_left_to_the_mean():
         torch.testing.assert_close(moments[f"1.{name}"][0], rows.T @ rows / 30, rtol=1e-4, atol=1e-4)
 
 
+def test_a_tied_weight_is_solved_once_for_all_of_its_inputs():
+    models, inputs = [toys.Awkward(3) for _ in range(2)], torch.randn(2, 100, 1, 6, 6)
+    states = [model.state_dict() for model in models]
+    moments = [fusion.input_moments(model, unlabelled(own)) for model, own in zip(models, inputs, strict=True)]
+    merged = fusion.regmean(states, moments, ridge=0)
+    assert merged["first.weight"].equal(merged["second.weight"])
+    seen, wanted = [], []
+    for model, own in zip(models, inputs, strict=True):
+        features = model.conv(own).flatten(1)
+        seen.append(torch.cat([features, model.first(features).relu()]))
+        wanted.append(seen[-1] @ model.first.weight.T)
+    fit = torch.linalg.lstsq(torch.cat(seen), torch.cat(wanted)).solution.T
+    torch.testing.assert_close(merged["first.weight"], fit, rtol=0, atol=1e-3)
+
+
 def test_bad_input_is_refused():
     model = nn.Linear(2, 2)
     states, moments = [model.state_dict()] * 2, fusion.input_moments(model, unlabelled(torch.ones(1, 2)))

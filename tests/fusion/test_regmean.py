@@ -193,6 +193,17 @@ def test_the_aggregator_is_regmean_of_the_clients_and_counts_their_moments(tmp_p
     assert result.metrics[0]["bytes_up"] - plain.metrics[0]["bytes_up"] == 4 * triangles
 
 
+def test_a_shared_weight_is_solved_without_its_kept_local_bias(tmp_path):
+    settings = {"strategy.aggregator": "regmean", "strategy.aggregator_args": {"ridge": 0}}
+    result = toys.run(tmp_path, ONE_ROUND, settings, {"strategy.keep_local": "fc1.bias"})
+    _, states, moments, sizes = clients_of(result, settings)
+    unbiased = [
+        {"fc1.weight": moments(client, state)["fc1.weight"][:, :-1, :-1]} for client, state in enumerate(states)
+    ]
+    expected = fusion.regmean(states, unbiased, sizes, ridge=0)["fc1.weight"]
+    torch.testing.assert_close(toys.weights(result)["fc1.weight"], expected, rtol=0, atol=1e-5)
+
+
 def test_after_matching_it_is_regmean_of_the_matched_clients(tmp_path):
     settings = {"strategy.aggregator": "matched-regmean", "client.independent_init": True}
     result = toys.run(tmp_path, ONE_ROUND, settings)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedalign._needs import Needs
@@ -46,7 +47,10 @@ class RegMean(Aggregator):
 
     def _solve(self, current: Round, mean: State) -> State:
         problem, self._problem = self._problem, LeastSquares()
-        return problem.solve(mean, self.ridge, current.frozen)
+        # A kept-local bias never takes a solved value, so hold it where the updates show it: at the round's start.
+        kept = {name: current.start[name] for name in current._kept_local}
+        held = {name: torch.ones_like(tensor, dtype=torch.bool) for name, tensor in kept.items()}
+        return problem.solve(mean | kept, self.ridge, current.frozen | held)
 
 
 class MatchedRegMean(RegMean):

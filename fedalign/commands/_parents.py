@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from fedalign._origin import origin_of
 from fedalign.commands.model_set import Member, ModelSet
-from fedalign.config import Config
+from fedalign.config import Config, load_config
 from fedalign.config.training import HUBS
+from fedalign.data._description import run_folder_of
 from fedalign.errors import InputError, RunError
 from fedalign.fusion import Score, StoredState, has_batchnorm, load_checkpoint, reestimate_batchnorm
 from fedalign.fusion._adapters import ADAPTER_CONFIG
@@ -62,6 +63,9 @@ class Parent:
     task: Task
     logits: list[int] | None
     """Where its head has only some of the merged model's classes, their places. The other rows are zero."""
+
+    run: Config | None
+    """The config that it was trained under, if it comes from a run."""
 
     def knows(self, task: Task) -> bool:
         return self.logits is None or (task.logits is not None and set(task.logits) <= set(self.logits))
@@ -121,6 +125,16 @@ class Parents:
         except SafetensorError as error:
             raise RunError(f"fuse keeps a copy of each model on the disk of --out, and cannot: {error}") from None
         return cast(State, StoredState(file, self.bench.device))
+
+    def validation_doubts(self) -> Iterator[str]:
+        """Warnings that a model trained on the validation examples that a choice is about to be made on."""
+        for parent in self.models:
+            ours = parent.task.data.config.data
+            if parent.run and (theirs := parent.run.data).name == ours.name and theirs.validation != ours.validation:
+                yield (
+                    f"{parent.member.name} was run with data.validation = {theirs.validation:g}, not "
+                    f"{ours.validation:g}, so it may have trained on these validation examples"
+                )
 
     @cached_property
     def calibration(self) -> Batches:
@@ -249,7 +263,8 @@ class Parents:
             scored = self.store(self.model.state_dict())
         member = Member(printable(str(path)), scored, task.score(self.model), task.data.scored)
         self.warnings += task.data.doubts(path, member)
-        return Parent(member, state, task, logits)
+        run = run_folder_of(path.expanduser().absolute())
+        return Parent(member, state, task, logits, load_config(run) if run else None)
 
     def _in_our_shapes(self, path: Path, task: Task, start: State | None) -> tuple[State, list[int] | None]:
         # An adapter goes on the weights that the model has.

@@ -101,6 +101,8 @@ def run_search(
     if split == "train":
         limit = parents.bench.config.barrier.examples
         terminal.warn([f"the {varied[0]} is chosen on training data; to hold some out, train with data.validation set"])
+    else:
+        terminal.warn(parents.validation_doubts())
     sizes = [min(task.data.size(split), limit or task.data.size(split)) for task in tasks]
     search, best = Search([], varied, split, sizes, by_loss=not parents.classes), State()
     with terminal.progress("Search", method.size) as advance:

@@ -130,6 +130,13 @@ def test_the_search_names_an_edge_and_without_validation_data_uses_training_data
     assert [split for split in splits if split] == [("train",)] * 2
 
 
+def test_validation_examples_that_a_run_trained_on_are_named(fuse):
+    search = "a b --base base --method task-arithmetic --scale 0.5,1"
+    assert "data.validation" not in fuse(search)[1].err
+    for line in (search, "a b --soup"):
+        assert "b was run with data.validation = 100, not 150" in fuse(f"{line} --set data.validation=150")[1].err
+
+
 def test_deltas_are_taken_after_aligning_to_the_base(fuse):
     experiment = Experiment(toys.config(SMALL))
     neurons = trace(experiment.seeded_model(), experiment.example_inputs())

@@ -133,9 +133,9 @@ def _check_descent(parents: Parents, base: State, found: Sequence[Alignment]) ->
         given = likeness(base, parent.state, matrices)
         if given < _LIKENESS and likeness(base, aligned.state, matrices) < _LIKENESS_ALIGNED:
             raise InputError(
-                f"{parent.member.name} was not trained from {parents.base_name}: their weights' correlation is "
-                f"{given:.2f}. Name the model that all were trained from with --base. Models from different starts "
-                "have no base; merge those with --align weight, and --method mean or regmean"
+                f"{parent.member.name} was not trained from {parents.base_name}, or has moved too far from it: their "
+                f"weights' correlation is {given:.2f}. Name the model that all were trained from with --base. Models "
+                "from different starts have no base; merge those with --align weight, and --method mean or regmean"
             )
 
 

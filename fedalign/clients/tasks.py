@@ -131,10 +131,10 @@ def _upload(
     for key, outputs in zip(bench.methods(entries), trained.outputs, strict=True):
         named = zip(messages.reply_records(key), (outputs.keep, outputs.send), strict=True)
         extras |= {name: tensors for name, tensors in named if tensors is not None}
-    if limit := entries.get(messages.MOMENT_EXAMPLES):
+    if limit := entries.get(messages._MOMENT_EXAMPLES):
         bench.load(trained.weights)
         batches = first_examples(task.batches(limit), min(limit, task.examples))
-        extras[messages.MOMENTS] = pack_moments(input_moments(bench.model, batches, only=trainable(bench.model)))
+        extras[messages._MOMENTS] = pack_moments(input_moments(bench.model, batches, only=trainable(bench.model)))
     if entries["score"]:
         bench.load(trained.weights)
         metrics |= scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round))

@@ -17,7 +17,7 @@ from fedalign.masks import Mask, drawn
 from fedalign.strategies.updates import Round
 from fedalign.training._workload import COUNTS
 
-_OBEYED = {*COUNTS, "lr", "proximal-mu", "server-round", "client", messages.MOMENT_EXAMPLES}
+_OBEYED = {*COUNTS, "lr", "proximal-mu", "server-round", "client", messages._MOMENT_EXAMPLES}
 _OBEYED |= {f"mask-{part}" for part in ("seed", "ratio", "layers", "reverses", "bits")}
 # An entry with one of these names, in any spelling, is plainly meant to change how a client trains.
 _SETTINGS = {*ClientSettings.model_fields, *_OBEYED, "learning-rate", "local-lr", "local-steps", "num-steps"}

@@ -1,6 +1,7 @@
 """Put a config's strategy together from its parts."""
 
 import inspect
+import warnings
 from collections.abc import Container
 from typing import Any
 
@@ -11,6 +12,7 @@ from fedalign._attackers import attackers
 from fedalign._needs import aggregator_factory
 from fedalign._packing import RESIDUAL_KEY, Packing
 from fedalign.config import Config
+from fedalign.config._uploads import FORGERIES
 from fedalign.config.local import _CORRECTIONS
 from fedalign.config.training import STRATEGIES
 from fedalign.errors import InputError
@@ -56,6 +58,8 @@ def build_strategy(
         kept = kept_names(config.strategy.kept_local, *example)
         strategy.kept = KeptLocal([name for name in kept if name not in backbone], shares)
         strategy._packing = Packing(config, example[0])
+        if set(parameters) <= set(kept):
+            _warn_of_nothing_sent(config)
         if strategy._packing.codec and strategy._packing.codec.error_feedback:
             # It has no hooks, and only keeps each client's residual.
             strategy.local_methods.append(ServerHalf(slot=RESIDUAL_KEY))
@@ -72,6 +76,12 @@ def build_strategy(
     check_lora_methods(strategy, example[0] if example else None)
     strategy._check_parameters(parameters)
     return strategy
+
+
+def _warn_of_nothing_sent(config: Config) -> None:
+    idle = {"upload.name": config.upload.name != "none", "attack.name": config.attack.name in FORGERIES}
+    for key in filter(idle.get, idle):
+        warnings.warn(f"{key} does nothing, since the clients keep every weight and send none", stacklevel=1)
 
 
 def _strategy(config: Config, parameters: list[str], example: tuple[nn.Module, Tensor] | None) -> FedAvg:

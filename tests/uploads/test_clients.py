@@ -200,3 +200,11 @@ def test_attackers_follow_from_the_seed_and_not_the_attack():
 def test_what_cannot_work_is_refused(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         toys.run(tmp_path, settings)
+
+
+@pytest.mark.parametrize("setting", [{"upload.name": "top-k"}, {"attack.name": "alie", "attack.share": 0.25}])
+def test_a_codec_or_a_forgery_among_clients_that_send_nothing_is_warned_of(tmp_path, setting):
+    alone = {"strategy.name": "local", "rounds": 1}
+    with pytest.warns(UserWarning, match=f"{next(iter(setting))} does nothing, since the clients keep every weight"):
+        run = toys.run(tmp_path / "set", alone, setting)
+    assert run.model_path.read_bytes() == toys.run(tmp_path / "plain", alone).model_path.read_bytes()

@@ -9,7 +9,7 @@ from fedalign._needs import Needs
 from fedalign.errors import InputError, RunError
 from fedalign.fusion._moments import permute_moments, unpack_moments
 from fedalign.fusion._regmean import RIDGE, LeastSquares, check_ridge
-from fedalign.messages import MOMENT_EXAMPLES, MOMENTS, State
+from fedalign.messages import _MOMENT_EXAMPLES, _MOMENTS, State
 from fedalign.neurons import permute
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.aggregators.matched import Matched
@@ -37,7 +37,7 @@ class RegMean(Aggregator):
 
     def begin(self, current: Round) -> dict[str, Any]:
         self._problem = LeastSquares()
-        return {MOMENT_EXAMPLES: self.examples}
+        return {_MOMENT_EXAMPLES: self.examples}
 
     def add(self, update: Update) -> None:
         self._problem.add(update.state, _moments_in(update), update.examples)
@@ -82,9 +82,9 @@ class MatchedRegMean(RegMean):
 
 
 def _moments_in(update: Update) -> State:
-    if not update.extras.get(MOMENTS):
+    if not update.extras.get(_MOMENTS):
         raise RunError(
             f"client {update.client} sent no moments; RegMean needs fedalign's ClientApp, "
             "and a linear or convolution layer that trains"
         )
-    return unpack_moments(update.extras[MOMENTS])
+    return unpack_moments(update.extras[_MOMENTS])

@@ -176,3 +176,12 @@ def test_a_digest_follows_code_constants_and_attributes_but_not_comments_or_logs
 def test_the_front_door_lists_what_it_offers():
     assert {"run", "compare", "Config", "Run", "InputError", "RunError", "fusion"} <= set(dir(fedalign))
     assert all(hasattr(fedalign, name) for name in dir(fedalign))
+
+
+def test_a_factory_that_reuses_a_layer_leaves_it_as_it_was(tmp_path):
+    backbone = nn.Linear(5, 4)
+    before = backbone.weight.detach().clone()
+    objects = {"model": lambda num_classes: nn.Sequential(backbone, nn.LazyLinear(num_classes)), "data": signals(5)}
+    first, second = (fedalign.run(SETTINGS, {"client.lr": 1e-5}, **objects, out=tmp_path / name) for name in "ab")
+    toys.assert_same(first, second)
+    assert torch.equal(backbone.weight, before) and not torch.equal(first.model()[0].weight, before)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fedalign._given.digests import digest_of
 from fedalign._objects import PREFIX, Datasets, Given, find, names
@@ -33,7 +34,7 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
     if not callable(value):
         wanted = {"data.name": "a pair of Datasets, (train, test)", "local.name": "a LocalMethod, or a subclass"}
         raise InputError(f"{key} should be {wanted.get(key, 'a class or a function')}, not a {type(value).__name__}")
-    return Given(value, digest_of(value))
+    return Given(_Unshared(value) if key == "model.name" else value, digest_of(value))
 
 
 def _class_of_copies(method: LocalMethod) -> type:
@@ -71,3 +72,23 @@ class _Copies:
 
     def __call__(self) -> Any:
         return copy.deepcopy(self.original)
+
+
+class _Unshared:
+    """Calls a model's factory, and copies the result if it holds a module that the caller made beforehand."""
+
+    def __init__(self, factory: Any) -> None:
+        self.__wrapped__ = factory
+
+    def __call__(self, **arguments: Any) -> Any:
+        model = self.__wrapped__(**arguments)
+        if not isinstance(model, nn.Module):
+            return model
+        with seeded_globals(0, "second model"):
+            other = self.__wrapped__(**arguments)
+        return copy.deepcopy(model) if model is other or _addresses(model) & _addresses(other) else model
+
+
+def _addresses(model: nn.Module) -> set[int]:
+    tensors = [one for one in (*model.parameters(), *model.buffers()) if not one.is_sparse]
+    return {id(one) if is_lazy(one) else one.data_ptr() for one in tensors} - {0}

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from argparse import Namespace
 
 import pytest
 import torch
@@ -185,3 +186,25 @@ def test_a_factory_that_reuses_a_layer_leaves_it_as_it_was(tmp_path):
     first, second = (fedalign.run(SETTINGS, {"client.lr": 1e-5}, **objects, out=tmp_path / name) for name in "ab")
     toys.assert_same(first, second)
     assert torch.equal(backbone.weight, before) and not torch.equal(first.model()[0].weight, before)
+
+
+@pytest.mark.parametrize(
+    ("line", "holding", "counts"),
+    [
+        ("return x * held['mu']", lambda mu: {"mu": mu}, True),
+        ("x[0] = held[step.index]", lambda mu: [mu], True),
+        ("return x * held.mu", lambda mu: Namespace(mu=mu), True),
+        ("return x * held", torch.tensor, True),
+        ("held['losses'].append(x)", lambda mu: {"losses": [mu]}, False),
+        ("held.calls += 1", lambda mu: Namespace(calls=mu), False),
+        ("return step.held", lambda mu: mu, False),
+    ],
+)
+def test_a_digest_follows_the_settings_that_a_script_keeps_in_containers(line, holding, counts):
+    def digest(mu):
+        names = {"__name__": "__main__", "held": holding(mu)}
+        exec(f"def hook(step, x):\n  {line}", names)
+        return digest_of(names["hook"])
+
+    assert digest(1) == digest(1)
+    assert (digest(1) != digest(2)) == counts

@@ -1,12 +1,15 @@
 """Tell whether an object is the one that a run began with, by its code and its settings."""
 
+import dis
 import hashlib
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,13 +18,16 @@ import torch
 from fedalign.plugins import _is_library
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_CONSTANT = (*_PLAIN, tuple, type, FunctionType, partial, np.generic)
+_MUTABLE = (dict, list, set, Namespace, SimpleNamespace, np.ndarray, torch.Tensor, torch.nn.Module)
+_GROWING = ("append", "extend", "insert", "update", "setdefault", "add")
 
 
 def digest_of(value: Any) -> str:
-    """A digest of the user's code in `value`, its attributes, and the constants and functions that the code reads.
+    """A digest of the user's code in `value`, its attributes, and the values and functions that the code reads.
 
-    It is the same in every process of one Python version. Comments and layout do not count. Nor do lists and other
-    containers outside `value`, in which a script may collect its results.
+    It is the same in every process of one Python version. Comments and layout do not count. Nor does a container
+    outside `value` that the code writes to, as when a script collects its results.
     """
     digest = hashlib.sha256()
     for part in _parts(value, {}):
@@ -74,15 +80,32 @@ def _members(value: Any) -> list[Any]:
 
 
 def _read_by(function: FunctionType) -> dict[str, Any]:
-    """The constants, functions and classes that `function` takes from around it."""
-    codes, names = [function.__code__], list[str]()
+    """The settings, tensors, functions and classes that `function` takes from around it, and does not write to."""
+    codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        names += code.co_names
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     around = {name: function.__globals__[name] for name in names if name in function.__globals__}
     around |= inspect.getclosurevars(function).nonlocals
-    kinds = (*_PLAIN, tuple, type, FunctionType, partial, np.generic)
-    return {name: value for name, value in around.items() if isinstance(value, kinds)}
+    # In the source, `log[0].append` and `log.count += 1` begin where `log` does.
+    writes = {_start(step) for step in steps if _is_write(step)}
+    written = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and _start(step) in writes}
+    return {
+        name: value
+        for name, value in around.items()
+        if isinstance(value, _CONSTANT)
+        or (name not in written and (isinstance(value, _MUTABLE) or is_dataclass(value)))
+    }
+
+
+def _is_write(step: dis.Instruction) -> bool:
+    is_growth = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _GROWING
+    return is_growth or step.opname in ("STORE_SUBSCR", "STORE_ATTR")
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:
+    return (step.positions.lineno, step.positions.col_offset) if step.positions else None
 
 
 def _is_users(code: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import fedalign
 from fedalign._given.digests import digest_of
+from fedalign._given.taking import take_objects
 from fedalign.comparison import schedule
 from fedalign.methods import LocalMethod
 from tests import toys
@@ -208,3 +209,16 @@ def test_a_digest_follows_the_settings_that_a_script_keeps_in_containers(line, h
 
     assert digest(1) == digest(1)
     assert (digest(1) != digest(2)) == counts
+
+
+def test_float_tensors_are_normalised_only_if_the_config_says_so(tmp_path):
+    (file := tmp_path / "mine.toml").write_text("[data]\nnormalize = true")
+    asking = [file, {"data": {"normalize": True}}, {"data.mean": [100]}, fedalign.load_config({"data.normalize": True})]
+    for at, config in enumerate([*asking, {}, "quickstart", fedalign.load_config({})]):
+        taken = take_objects(config, {}, data=signals(1, 6, 6))
+        assert fedalign.load_config(taken.config, taken.overrides).data.normalize == (at < len(asking))
+    taken = take_objects({}, {})
+    taken.grid({"data.name": [signals(5), signals(6)]})
+    assert taken.overrides == {"data.normalize": False}
+    with pytest.raises(fedalign.InputError, match="float tensors beside other data"):
+        take_objects({}, {}).grid({"data.name": [signals(5), "mnist"]})

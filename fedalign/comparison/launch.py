@@ -66,7 +66,7 @@ def compare(
     """
     taken = take_objects(config, overrides, model=model, data=data, methods=methods)
     config, overrides = taken.config, taken.overrides
-    vary, tune = (taken.settings(grid, grid=True) if isinstance(grid, Mapping) else grid for grid in (vary, tune))
+    vary, tune = taken.grid(vary), taken.grid(tune)
     base = load_config(config, overrides)
     name = "experiment" if isinstance(config, Config | Mapping) else find_config(config).stem
     plan, cells = make_plan(

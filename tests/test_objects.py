@@ -222,3 +222,14 @@ def test_float_tensors_are_normalised_only_if_the_config_says_so(tmp_path):
     assert taken.overrides == {"data.normalize": False}
     with pytest.raises(fedalign.InputError, match="float tensors beside other data"):
         take_objects({}, {}).grid({"data.name": [signals(5), "mnist"]})
+
+
+def test_a_regression_on_tensors_can_standardise_its_labels(tmp_path):
+    inputs = torch.randn(36, 5, generator=torch.Generator().manual_seed(0))
+    costs = 1000 + 50 * inputs[:, :1]
+    data = TensorDataset(inputs[:24], costs[:24]), TensorDataset(inputs[24:], costs[24:])
+    settings = {"data.task": "regression", "data.normalize": True}
+    run = fedalign.run(SETTINGS, settings, model=nn.Linear(5, 1), data=data, out=tmp_path)
+    expected = run.model()(inputs[24:]) * costs[:24].std(correction=0) + costs[:24].mean()
+    torch.testing.assert_close(run.predict(inputs[24:]).float(), expected)
+    assert run.metrics[-1]["rmse"] == pytest.approx((expected - costs[24:]).square().mean().sqrt().item(), rel=1e-4)

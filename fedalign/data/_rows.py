@@ -38,7 +38,9 @@ class TensorBatcher(RowBatcher):
     """Makes batches of (examples, *shape) from a Dataset's tensors, which are stored as rows, with their own values."""
 
     def __init__(self, shape: tuple[int, ...], settings: DataSettings) -> None:
-        if key := next((key for key in ("normalize", *_FOR_IMAGES) if getattr(settings, key)), None):
+        # In regression, `normalize` standardises the label.
+        refused = _FOR_IMAGES if settings.is_regression else ("normalize", *_FOR_IMAGES)
+        if key := next((key for key in refused if getattr(settings, key)), None):
             raise InputError(f"data.{key} is for images, and tensors of shape {shape} reach the model as they are")
         super().__init__(math.prod(shape), settings)
         self.input_shape = shape

@@ -233,3 +233,12 @@ def test_a_regression_on_tensors_can_standardise_its_labels(tmp_path):
     expected = run.model()(inputs[24:]) * costs[:24].std(correction=0) + costs[:24].mean()
     torch.testing.assert_close(run.predict(inputs[24:]).float(), expected)
     assert run.metrics[-1]["rmse"] == pytest.approx((expected - costs[24:]).square().mean().sqrt().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("objects", "vary"),
+    [({"methods": [Scaled(2)]}, "local.name=none,sam"), ({"model": linear}, {"model.name": ["mlp"]})],
+)
+def test_an_object_that_a_grid_would_replace_is_refused(tmp_path, objects, vary):
+    with pytest.raises(fedalign.InputError, match=f"{next(iter(objects))}= would be lost"):
+        fedalign.compare(SETTINGS, vary=vary, **objects, out=tmp_path)

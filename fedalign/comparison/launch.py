@@ -66,14 +66,21 @@ def compare(
     """
     taken = take_objects(config, overrides, model=model, data=data, methods=methods)
     config, overrides = taken.config, taken.overrides
-    vary, tune = taken.grid(vary), taken.grid(tune)
+    varied, tuned = read_grid(taken.grid(vary), "--vary"), read_grid(taken.grid(tune), "--tune")
+    for key, name, given in (
+        ("model.name", "model", model),
+        ("data.name", "data", data),
+        ("local.name", "methods", methods or None),
+    ):
+        if given is not None and key in varied | tuned:
+            raise InputError(f"{name}= would be lost, since {key} is varied or tuned; put it among those values")
     base = load_config(config, overrides)
     name = "experiment" if isinstance(config, Config | Mapping) else find_config(config).stem
     plan, cells = make_plan(
         base,
         name=name,
-        vary=read_grid(vary, "--vary"),
-        tune=read_grid(tune, "--tune"),
+        vary=varied,
+        tune=tuned,
         seeds=seeds,
         tune_seeds=tune_seeds,
         baseline=baseline,

@@ -242,3 +242,11 @@ def test_a_regression_on_tensors_can_standardise_its_labels(tmp_path):
 def test_an_object_that_a_grid_would_replace_is_refused(tmp_path, objects, vary):
     with pytest.raises(fedalign.InputError, match=f"{next(iter(objects))}= would be lost"):
         fedalign.compare(SETTINGS, vary=vary, **objects, out=tmp_path)
+
+
+def test_a_model_may_fold_its_rows_into_images(tmp_path):
+    model = nn.Sequential(nn.Unflatten(1, (1, 3, 3)), nn.Conv2d(1, 2, 3), nn.Flatten())
+    train, test = signals(9)
+    run = fedalign.run(SETTINGS, {"client.lr": 1e-5}, model=model, data=(train, test), out=tmp_path)
+    loss = nn.functional.cross_entropy(run.model()(test.tensors[0]), test.tensors[1])
+    assert run.metrics[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)

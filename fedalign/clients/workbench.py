@@ -158,6 +158,8 @@ class Workbench:
         convs = [module for module in self.model.modules() if isinstance(module, nn.Conv2d)]
         if not convs or (self.device.type == "cpu" and any(map(_crashes_channels_last, convs))):
             return False
+        if len(self.experiment.data.input_shape) != 3:
+            return False
         _lay_out(self.model, torch.channels_last)
         inputs = self.experiment.example_inputs(self.device).contiguous(memory_format=torch.channels_last)
         try:

@@ -69,6 +69,8 @@ def test_a_module_trains_on_a_datasets_own_tensors_as_in_a_plain_loop(tmp_path, 
         optimizer.step()
     torch.testing.assert_close(run.model().state_dict(), model.state_dict())
     torch.testing.assert_close(run.predict(test.tensors[0]), model(test.tensors[0]))
+    with pytest.raises(fedalign.InputError, match="the inputs alone"):
+        run.predict(test)
     loss = nn.functional.cross_entropy(model(test.tensors[0]), test.tensors[1])
     assert run.metrics[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
@@ -115,6 +117,10 @@ def test_a_resume_needs_the_same_objects(tmp_path):
             {"data": toys.blobs()[0]},
             r"data.name should be a pair of Datasets, \(train, test\), not a TensorDataset",
         ),
+        ({}, {"data": [one.tensors for one in signals(36)]}, "put tensors in a TensorDataset"),
+        ({}, {"data": [*map(torch.utils.data.DataLoader, signals(36))]}, "give each DataLoader's .dataset"),
+        ({"model.name": "vit"}, {"model": None, "data": signals(8, 8)}, r"needs .* images, not the shape \(8, 8\)"),
+        ({}, {"model": nn.Embedding(256, 3)}, "For token ids, set data.tokens"),
         ({}, {"methods": [object()]}, "local.name should be a LocalMethod"),
         ({}, {"methods": [Scaled(threading.Lock())]}, "each process needs its own copy of Scaled"),
         ({"data.augment": ["flip"]}, {"data": signals(36)}, r"data.augment is for images.*shape \(36,\)"),

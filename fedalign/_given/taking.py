@@ -58,6 +58,10 @@ class Taken:
         if value is None or isinstance(value, str | int | float | os.PathLike):
             return value
         if isinstance(value, list | tuple) and not _is_pair(key, value):
+            if key == "data.name":
+                raise InputError(
+                    "data.name should be a pair of Datasets, (train, test); put tensors in a TensorDataset"
+                )
             return [self._value(key, one) for one in value]
         if id(value) not in self._paths:
             # Imported late: PyTorch takes seconds, and a bad request is refused at once.

@@ -20,6 +20,8 @@ from fedalign.seeding import seeded_globals
 def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
     """`value` as the setting `key` would import it. With `is_pair`, it is a training and a test Dataset."""
     if is_pair:
+        if any(isinstance(one, torch.utils.data.DataLoader) for one in value):
+            raise InputError(f"{key} takes Datasets, and fedalign makes the batches; give each DataLoader's .dataset")
         # The run knows its data by content.
         return Given(Datasets(value[0], value[1], _tensor_shape(value[0])), "")
     if (key, True) in (("model.name", isinstance(value, nn.Module)), ("local.name", isinstance(value, LocalMethod))):

@@ -171,10 +171,12 @@ def _check_kind(name: str, input_shape: Shape, tokens: Tokens | None) -> None:
             f'model.name = "{name}" needs text: shakespeare, text, a table with data.text_column, '
             "or a factory with data.tokens = true"
         )
-    if not tokens and len(input_shape) == 1 and name in (*_BUILT_IN, *HUBS) and name != "mlp":
-        raise InputError(
-            f'model.name = "{name}" cannot apply to rows of features; use mlp or a factory, or set data.text_column'
-        )
+    if not tokens and len(input_shape) != 3 and name in (*_BUILT_IN, *HUBS) and name != "mlp":
+        if len(input_shape) == 1:
+            raise InputError(
+                f'model.name = "{name}" cannot apply to rows of features; use mlp or a factory, or set data.text_column'
+            )
+        raise InputError(f'model.name = "{name}" needs (channels, height, width) images, not the shape {input_shape}')
 
 
 def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> None:
@@ -195,6 +197,7 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
     except Exception as error:
         hint = " For a colour model, set data.channels = 3." * (len(input_shape) == 3 and input_shape[0] == 1)
         hint = " For another size, set model.args.image_size." if "image size" in str(error) else hint
+        hint = " For token ids, set data.tokens = true." if "'indices'" in str(error) and not tokens else hint
         raise InputError(f"model {name!r} does not fit {what}: {error}{hint}") from error
     for module, training in modes:
         module.training = training

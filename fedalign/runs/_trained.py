@@ -95,6 +95,8 @@ class Trained:
             inputs = inputs.expanduser()
             if not os.path.exists(inputs):  # noqa: PTH110  (never raises)
                 raise InputError(f"{inputs} does not exist" + "; give texts in a list" * bool(kept.tokens))
+        elif isinstance(inputs, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+            raise InputError(f"give the inputs alone, as a list or an array, not a {type(inputs).__name__}")
         elif not len(inputs):
             raise InputError("there is nothing to predict for")
         read = self._images if kept.images else self._token_ids if self.config.data.tokens else self._rows

@@ -13,7 +13,7 @@ import fedalign
 from fedalign._given.digests import digest_of
 from fedalign._given.taking import take_objects
 from fedalign.comparison import schedule
-from fedalign.methods import LocalMethod
+from fedalign.methods import FedNova, LocalMethod
 from tests import toys
 
 SETTINGS = {key: value for key, value in toys.BASE.items() if not key.startswith(("data.", "model."))}
@@ -256,3 +256,11 @@ def test_a_model_may_fold_its_rows_into_images(tmp_path):
     run = fedalign.run(SETTINGS, {"client.lr": 1e-5}, model=model, data=(train, test), out=tmp_path)
     loss = nn.functional.cross_entropy(run.model()(test.tensors[0]), test.tensors[1])
     assert run.metrics[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_fednova_as_an_object_knows_the_clients_momentum(tmp_path):
+    by_name, by_object = (
+        fedalign.run(toys.BASE, {"client.momentum": 0.9}, methods=[method], out=tmp_path / str(at))
+        for at, method in enumerate(["fednova", FedNova()])
+    )
+    toys.assert_same(by_name, by_object)

@@ -13,7 +13,7 @@ from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZER
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct
-from fedalign.methods import FedProx, LocalMethod
+from fedalign.methods import FedNova, FedProx, LocalMethod
 from fedalign.seeding import seeded_globals
 from fedalign.training.optimizers import build_optimizer
 
@@ -28,9 +28,9 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
             taken |= set(options)
         elif name == "centre" and options["weights"] is None:
             options["weights"] = not config.model.init
-        elif name == "fednova" and example:
-            options["momentum"] = _momentum(config.client, example[0])
-        made[name] = construct(kind, options, "local.name")
+        made[name] = method = construct(kind, options, "local.name")
+        if example and isinstance(method, FedNova) and method.momentum is None:
+            method.momentum = _momentum(config.client, example[0])
     if (paths := [name for name in made if name not in _METHODS]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
     if example:

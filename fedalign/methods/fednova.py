@@ -13,12 +13,13 @@ class FedNova(LocalMethod):
 
     Args:
         momentum: That of the clients' optimiser, under which an early gradient moves the weights many times.
+            By default a run takes it from its config.
     """
 
     capturable = True
     needs = Needs()
 
-    def __init__(self, momentum: float = 0.0) -> None:
+    def __init__(self, momentum: float | None = None) -> None:
         self.momentum = momentum
 
     def effective_steps(self, steps: int) -> float:
@@ -28,7 +29,7 @@ class FedNova(LocalMethod):
             >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
             4.25
         """
-        return sum((steps - age) * self.momentum**age for age in range(steps))
+        return sum((steps - age) * (self.momentum or 0.0) ** age for age in range(steps))
 
     def collect(self, server: ServerContext, reply: Reply) -> None:
         # Under FedPNU the second half starts with a fresh optimiser.

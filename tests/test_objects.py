@@ -13,7 +13,7 @@ import fedalign
 from fedalign._given.digests import digest_of
 from fedalign._given.taking import take_objects
 from fedalign.comparison import schedule
-from fedalign.methods import FedNova, LocalMethod
+from fedalign.methods import FedNova, LocalMethod, LogitAdjust, NotTrueDistillation
 from tests import toys
 
 SETTINGS = {key: value for key, value in toys.BASE.items() if not key.startswith(("data.", "model."))}
@@ -121,6 +121,8 @@ def test_a_resume_needs_the_same_objects(tmp_path):
         ({}, {"data": [*map(torch.utils.data.DataLoader, signals(36))]}, "give each DataLoader's .dataset"),
         ({"model.name": "vit"}, {"model": None, "data": signals(8, 8)}, r"needs .* images, not the shape \(8, 8\)"),
         ({}, {"model": nn.Embedding(256, 3)}, "For token ids, set data.tokens"),
+        ({"data.task": "regression"}, {"methods": [LogitAdjust]}, "LogitAdjust needs classes"),
+        ({"data.task": "regression"}, {"methods": [NotTrueDistillation()]}, "NotTrueDistillation needs classes"),
         ({}, {"methods": [object()]}, "local.name should be a LocalMethod"),
         ({}, {"methods": [Scaled(threading.Lock())]}, "each process needs its own copy of Scaled"),
         ({"data.augment": ["flip"]}, {"data": signals(36)}, r"data.augment is for images.*shape \(36,\)"),

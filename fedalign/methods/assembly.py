@@ -13,7 +13,7 @@ from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZER
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.imports import accepted_arguments, construct
-from fedalign.methods import FedNova, FedProx, LocalMethod
+from fedalign.methods import FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
 from fedalign.seeding import seeded_globals
 from fedalign.training.optimizers import build_optimizer
 
@@ -23,6 +23,10 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
     made, arguments, taken = {}, config.local.args, set()
     for name, options in config.methods.items():
         kind = _checked_class(name)
+        if config.data.is_regression and issubclass(kind, LogitAdjust | NotTrueDistillation):
+            raise InputError(
+                f'local.name: {kind.__name__} needs classes, so it cannot apply to data.task = "regression"'
+            )
         if name not in _METHODS:
             options = accepted_arguments(kind, arguments, through_kwargs=arguments)
             taken |= set(options)

@@ -3,6 +3,7 @@
 import sys
 import threading
 from argparse import Namespace
+from functools import partial
 
 import pytest
 import torch
@@ -266,3 +267,9 @@ def test_fednova_as_an_object_knows_the_clients_momentum(tmp_path):
         for at, method in enumerate(["fednova", FedNova()])
     )
     toys.assert_same(by_name, by_object)
+
+
+def test_an_optimisers_bound_argument_is_not_replaced_in_silence(tmp_path):
+    settings = {"client.optimizer": partial(torch.optim.SGD, momentum=0.5), "client.momentum": 0.8, "rounds": 1}
+    with pytest.warns(UserWarning, match=r"client\.momentum = 0\.8 replaces the optimiser's momentum=0\.5"):
+        fedalign.run(toys.BASE, settings, out=tmp_path)

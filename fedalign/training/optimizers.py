@@ -32,6 +32,10 @@ def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torc
         for key in shared.keys() - options.keys() - settings.optimizer_args.keys():
             if shared[key] and (key in might_take or shared[key] != getattr(ClientSettings(), key)):
                 warnings.warn(f"{settings.optimizer} names no {key}, so client.{key} does nothing", stacklevel=1)
+        replacing = {"lr": settings.lr, **options}
+        for key, value in factory.keywords.items() if isinstance(factory, partial) else ():
+            if replacing.get(key, value) != value and key not in settings.optimizer_args:
+                warnings.warn(f"client.{key} = {replacing[key]} replaces the optimiser's {key}={value}", stacklevel=1)
         options |= settings.optimizer_args
     optimizer = construct(partial(factory, list(weights)), {"lr": settings.lr, **options}, "client.optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):

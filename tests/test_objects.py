@@ -7,6 +7,8 @@ from functools import partial
 
 import pytest
 import torch
+from flwr.clientapp.mod import adaptiveclipping_mod
+from flwr.serverapp import strategy
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -273,3 +275,13 @@ def test_an_optimisers_bound_argument_is_not_replaced_in_silence(tmp_path):
     settings = {"client.optimizer": partial(torch.optim.SGD, momentum=0.5), "client.momentum": 0.8, "rounds": 1}
     with pytest.warns(UserWarning, match=r"client\.momentum = 0\.8 replaces the optimiser's momentum=0\.5"):
         fedalign.run(toys.BASE, settings, out=tmp_path)
+
+
+@pytest.mark.parametrize(("side", "mods"), [("Client", [adaptiveclipping_mod]), ("Server", [])])
+def test_flowers_adaptive_clipping_resumes_at_the_norm_that_it_had_reached(tmp_path, side, mods):
+    kind = getattr(strategy, f"DifferentialPrivacy{side}SideAdaptiveClipping")
+    settings = toys.BASE | {"client.mods": mods}
+    settings["strategy.aggregator"] = lambda: kind(strategy.FedAvg(), 0.1, 4, clipped_count_stddev=0.2)
+    whole = fedalign.run(settings, out=tmp_path / "whole")
+    fedalign.run(settings, {"rounds": 2}, out=tmp_path / "part")
+    toys.assert_same(fedalign.run(settings, out=tmp_path / "part", resume=True), whole)

@@ -27,14 +27,14 @@ from fedalign.strategies.updates import Round
 
 # Where Flower's server optimisers keep their moments, by parameter name.
 _MOMENTS = ("m_t", "v_t")
-_EDITED_RATE = "edited-rate"
+_EDITED_RATE, _CLIPPING_NORM = "edited-rate", "clipping-norm"
 
 
 class FlowerAggregator(StoringAggregator):
     """Lets `strategy` combine the parameters. Buffers are averaged, since Flower's optimisers would step them.
 
-    The entries that it puts in its messages reach the clients, "lr" among them. The moments of Flower's own optimisers
-    are kept in `memory`. Any other state of the strategy is not checkpointed.
+    The entries that it puts in its messages reach the clients, "lr" among them. The moments of Flower's own optimisers,
+    and the norm of its adaptive clipping, are kept in `memory`. Any other state of the strategy is not checkpointed.
 
     Args:
         seed: Seeds the global generators while the strategy runs.
@@ -154,12 +154,17 @@ class FlowerAggregator(StoringAggregator):
 
     def _lend_memory(self, current: Round) -> None:
         *_, inner = self._layers()
-        for key in self.memory.keys() - {_EDITED_RATE}:
+        for place, norm in self.memory.get(_CLIPPING_NORM, {}).items():
+            [*self._layers()][int(place)].clipping_norm = norm.item()
+        for key in self.memory.keys() - {_EDITED_RATE, _CLIPPING_NORM}:
             values = {name: self.memory[key][name].numpy().copy() for name in current.parameters}
             setattr(inner, key, values if key in _MOMENTS else list(values.values()))
 
     def _take_memory(self, current: Round) -> None:
         *_, inner = self._layers()
+        adaptive = {str(at): one for at, one in enumerate(self._layers()) if hasattr(one, "target_clipped_quantile")}
+        if norms := {at: torch.tensor(one.clipping_norm, dtype=torch.float64) for at, one in adaptive.items()}:
+            self.memory[_CLIPPING_NORM] = norms
         for key in (*_MOMENTS, "momentum_vector"):
             if values := getattr(inner, key, None):
                 named = values if key in _MOMENTS else dict(zip(current.parameters, values, strict=True))

@@ -10,7 +10,10 @@ _MOST_GROUPS = 4
 def answer(comparison: Comparison) -> list[str]:
     """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline."""
     groups = comparison.groups()
-    found = [(group, " ".join(_sentences(comparison, arms))) for group, arms in list(groups.items())[:_MOST_GROUPS]]
+    found = [
+        (group, " ".join(_sentences(comparison, arms) + _left_out(arms)))
+        for group, arms in list(groups.items())[:_MOST_GROUPS]
+    ]
     paragraphs = [f"At {group}: {text}" if group else text for group, text in found if text]
     if len(groups) > _MOST_GROUPS:
         paragraphs.append(f"The table has {counted(len(groups) - _MOST_GROUPS, 'more setting')}.")
@@ -22,11 +25,13 @@ def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
     means = [(one.mean, arm) for arm in arms if not arm.problem and not arm._is_bound and (one := arm.estimate())]
     if not means:
         return []
-    mean, best = max(means, key=lambda pair: score.sign * pair[0])
+    mean, _ = max(means, key=lambda pair: score.sign * pair[0])
     extreme = "highest" if score.better == "higher" else "lowest"
     among = " of the federated arms" * any(arm._is_bound for arm in arms)
-    lead = f"has the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
-    sentences = [f"{best.row.arm} {lead} {score.format.text(mean)}."]
+    tied = [arm.row.arm for one, arm in means if one == mean]
+    verb = "share" if len(tied) > 1 else "has"
+    lead = f"{verb} the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
+    sentences = [f"{' and '.join(tied)} {lead} {score.format.text(mean)}."]
     others = [arm for arm in arms if arm.baseline and arm.difference() and not arm.problem]
     if not others or others[0].baseline is None:
         return sentences
@@ -46,3 +51,11 @@ def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
             kind = f"No clear difference from {baseline}"
         kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)}{note})")
     return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds)]
+
+
+def _left_out(arms: list[ArmResult]) -> list[str]:
+    """A sentence on the arms that lack some seed's result, and so have no part in the others."""
+    listed = [
+        f"{arm.row.arm}{', the baseline' * (arm.baseline is None)} ({arm.problem})" for arm in arms if arm.problem
+    ]
+    return [f"Not ranked: {'; '.join(listed)}."] if listed else []

@@ -48,3 +48,19 @@ def test_a_verdict_over_an_arm_that_is_still_rising_is_warned_of(scripted, slope
     comparison = scripted(script, TINY | {"rounds": 8}, vary={"strategy.name": ["fedavg", "fedpfn"]})
     expected = "fedavg is still improving, from 41.0% to 45.0% between the last two quarters of its rounds, so the "
     assert comparison.warnings() == [expected + "lead of fedpfn may be one of speed; run more rounds."] * warns
+
+
+def test_the_answer_names_arms_that_diverged_and_crowns_no_arm_in_a_tie(scripted):
+    def script(config):
+        name = config.strategy.name
+        return (
+            None
+            if name == "fedavg" or (name, config.seed) == ("fedprox", 1)
+            else flat(0.9 if name == "fedprox" else 0.5)
+        )
+
+    comparison = scripted(script, vary={"strategy.name": ["fedavg", "fedpfn", "fedpnu", "fedprox"]}, seeds=2)
+    assert answer(comparison) == [
+        "fedpfn and fedpnu share the highest accuracy, 50.0%. "
+        "Not ranked: fedavg, the baseline (diverged); fedprox (1 of 2 diverged)."
+    ]

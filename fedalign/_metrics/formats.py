@@ -9,7 +9,7 @@ MISSING = "–"
 
 
 def percent(share: float | None, digits: int = 1) -> str:
-    return MISSING if share is None else f"{decimal(100 * share, digits)}%"
+    return MISSING if share is None or math.isnan(share) else f"{decimal(100 * share, digits)}%"
 
 
 def decimal(value: float | None, digits: int = 3, *, signed: bool = False) -> str:

@@ -59,7 +59,8 @@ def fusion_page(
         "models beats them.",
     )
     page.chart(path_chart(study, "loss"))
-    page.chart(path_chart(study, "accuracy"))
+    if not math.isnan(study.members[0].score.accuracy):
+        page.chart(path_chart(study, "accuracy"))
     _add_table(page, pairs_table(study))
 
     page.section("Alignment")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fedalign
+from fedalign.cli import main
 from fedalign.config.data import with_client_column
 from fedalign.data import load_data
 from fedalign.errors import InputError
@@ -101,3 +102,13 @@ def test_arrays_and_texts_can_have_numbers_to_predict(tmp_path):
 def test_what_needs_classes_is_refused_by_name(key, value):
     with pytest.raises(InputError, match=f"{key}.* needs classes"):
         fedalign.load_config({"data.name": "table", "data.task": "regression", key: value})
+
+
+def test_a_barrier_between_regressions_shows_no_accuracy(tmp_path, capsys, undrawn):
+    run = toys.run(tmp_path / "run", tables.regression(tmp_path), {"data.test_share": 0.2})
+    options = ["--config", str(run.path), "--set", "output.report=true", "--out", str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match="0"):
+        main(["barrier", str(run.path), str(run.path), *options])
+    shown = capsys.readouterr().out + (tmp_path / "out" / "report.html").read_text()
+    assert f"{run.metrics[-1]['loss']:.3f}" in shown
+    assert "nan%" not in shown and "Accuracy along the path" not in shown

@@ -1,7 +1,8 @@
 """What can be checked of anyone's model on two examples, before a run spends hours on it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from fedalign.seeding import seeded_globals, torch_rng
 from fedalign.training import objective_of
 
 _LISTED = 4
+_T = TypeVar("_T")
 
 
 def check_model(experiment: Experiment, model: nn.Module) -> None:
@@ -50,26 +52,46 @@ class _Trial:
             for name, weight in trainable(model).items()
         }
 
-    def output(self, inputs: Tensor, changes: Mapping[str, Tensor] | None = None, *, training: bool = False) -> object:
-        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+    def _run(self, work: Callable[[], _T], changes: Mapping[str, Tensor], *, training: bool) -> _T:
+        """`work()`, while the model holds the trial's weights and copies of its buffers."""
+        state = {name: buffer.clone() for name, buffer in self.model.named_buffers()} | self.weights | dict(changes)
+        state = {f"model.{name}": tensor for name, tensor in state.items()}
         with seeded_globals(0, "check"), in_mode(self.model, training=training):
-            return call_with(self.model, buffers | self.weights | dict(changes or {}), inputs)
+            return call_with(_Holder(self.model, work), state, self.inputs)
 
     @torch.no_grad()
     def scored(self, inputs: Tensor, changes: Mapping[str, Tensor] | None = None) -> Tensor:
-        return objective_of(self.model).logits(self.output(inputs, changes))
+        # A copy, since a model may edit its inputs in place.
+        output = self._run(lambda: self.model(inputs.clone()), changes or {}, training=False)
+        return objective_of(self.model).logits(output)
 
     @torch.enable_grad()
     def trained(self, *, training: bool) -> tuple[Tensor, set[str]]:
         """The logits on the way that training takes, and the weights that get no gradient."""
-        objective, output = objective_of(self.model), self.output(self.inputs, training=training)
+        for weight in self.weights.values():
+            weight.grad = None
+        logits = self._run(self._backpropagate, {}, training=training)
+        return logits, {name for name, weight in self.weights.items() if weight.grad is None}
+
+    def _backpropagate(self) -> Tensor:
+        objective, output = objective_of(self.model), self.model(self.inputs.clone())
         logits = objective.logits(output)
         auxiliary = objective.auxiliary_loss(output, self.labels)
         loss = objective.loss(logits, self.labels) + (0 if auxiliary is None else auxiliary)
-        if not loss.requires_grad:
-            return logits, set(self.weights)
-        gradients = torch.autograd.grad(loss, list(self.weights.values()), allow_unused=True)
-        return logits.detach(), {name for name, one in zip(self.weights, gradients, strict=True) if one is None}
+        if loss.requires_grad:
+            loss.backward()
+        return logits.detach()
+
+
+class _Holder(nn.Module):
+    """Lets one `call_with` span a backward pass too, in which gradient checkpointing runs the layers again."""
+
+    def __init__(self, model: nn.Module, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.model, self._work = model, work
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self._work()
 
 
 def _check_gradients(trial: _Trial) -> None:

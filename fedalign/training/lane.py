@@ -238,10 +238,12 @@ def _snapshot(state: State) -> State:
 def _places(model: nn.Module) -> list[tuple[str, Mapping[str, Any], str]] | None:
     """Each name in `model.state_dict()`, with the table and key that hold it. Reading those is many times faster.
 
-    None if the model makes up any entry itself.
+    None if the model makes up any entry itself, or holds TorchScript, whose tables are no dicts.
     """
     places: dict[str, tuple[Mapping[str, Any], str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.jit.ScriptModule):
+            return None
         for table in (module._parameters, module._buffers):
             places |= {f"{prefix}.{key}".lstrip("."): (table, key) for key in table}
     state = model.state_dict(keep_vars=True)

@@ -25,6 +25,7 @@ from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.hardware import true_float32
 from fedalign.report.text import Table, percent, printable
+from fedalign.training import objective_of
 
 # The paths to draw grow with the square of the models.
 REPORTED_MODELS = 5
@@ -180,16 +181,20 @@ def _soup(
 
 
 def _soup_table(bench: ModelSet, parts: Sequence[Member], soup: Soup, split: str) -> Table:
+    metric, harm = ("accuracy", "lowers") if objective_of(bench.model).has_accuracy else ("loss", "raises")
     rows = [
         [
             f"{index + 1}. {parts[index].name}",
             "yes" if index in soup.kept else "no",
-            *(percent(value, 2) for value in (soup.alone[index], added, parts[index].score.accuracy)),
+            *(
+                number(value) if metric == "loss" else percent(value, 2)
+                for value in (soup.alone[index], added, getattr(parts[index].score, metric))
+            ),
         ]
         for index, added in soup.tried.items()
     ]
     name = "Validation" if split == "validation" else "Training"
-    caption = f"In the order that they were tried. A model is kept unless it lowers the soup's {name.lower()} accuracy."
+    caption = f"In the order that they were tried. A model is kept unless it {harm} the soup's {name.lower()} {metric}."
     caption += " BatchNorm is re-estimated for every figure here, as for the fused model." * bench.has_batchnorm
     header = ["Model", "Kept", f"{name}, alone", f"{name}, added", "Test, alone"]
     return Table("Greedy soup", header, rows, caption, text_columns=2)

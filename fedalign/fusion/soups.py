@@ -9,6 +9,7 @@ from fedalign.errors import InputError
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, reusable, score
 from fedalign.fusion.states import State, borrowed, snapshot
+from fedalign.training import objective_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ def greedy_soup(
 ) -> Soup:
     """Add models to an average from best to worst, keeping each that does not lower its validation accuracy.
 
+    In regression the loss decides, and takes the accuracy's place in the result.
+
     Args:
         model: The architecture. It is not changed.
         states: The candidates.
@@ -50,11 +53,13 @@ def greedy_soup(
         def load(members: list[int]) -> nn.Module:
             return mixer.load([(index in members) / len(members) for index in range(len(states))])
 
-        alone = [score(load([index]), validation) for index in range(len(states))]
-        first, *rest = sorted(range(len(states)), key=lambda index: (-alone[index].accuracy, alone[index].loss))
-        kept, tried = [first], {first: alone[first].accuracy}
+        metric, sign = ("accuracy", 1) if objective_of(model).has_accuracy else ("loss", -1)
+        scores = [score(load([index]), validation) for index in range(len(states))]
+        alone = [getattr(one, metric) for one in scores]
+        first, *rest = sorted(range(len(states)), key=lambda index: (-sign * alone[index], scores[index].loss))
+        kept, tried = [first], {first: alone[first]}
         for index in rest:
-            tried[index] = score(load([*kept, index]), validation).accuracy
-            if tried[index] >= tried[kept[-1]]:
+            tried[index] = getattr(score(load([*kept, index]), validation), metric)
+            if sign * tried[index] >= sign * tried[kept[-1]]:
                 kept.append(index)
-        return Soup(snapshot(load(kept)), kept, [one.accuracy for one in alone], tried)
+        return Soup(snapshot(load(kept)), kept, alone, tried)

@@ -101,6 +101,15 @@ def test_greedy_soup_on_paper():
     assert_same(soup.state, threshold(0.5))
 
 
+def test_a_regressions_soup_goes_by_the_loss():
+    """The true slope is 0. From −2, adding 3 gives ½ and helps; adding 9 then gives 3⅓ and does not."""
+    model = nn.Linear(1, 1, bias=False)
+    model.objective = SquaredError()
+    states = [{"weight": torch.tensor([[slope]])} for slope in (9.0, -2.0, 3.0)]
+    soup = greedy_soup(model, states, [(torch.ones(2, 1), torch.zeros(2))])
+    assert (soup.kept, soup.alone, soup.state["weight"].item()) == ([1, 2], [81, 4, 9], 0.5)
+
+
 def test_ensemble_figures_on_paper():
     confidence, labels = torch.tensor([0.9, 0.9, 0.7, 0.55]), torch.tensor([0, 1, 0, 1])
     logits = torch.stack([confidence, 1 - confidence], dim=1).log()

@@ -285,3 +285,11 @@ def test_flowers_adaptive_clipping_resumes_at_the_norm_that_it_had_reached(tmp_p
     whole = fedalign.run(settings, out=tmp_path / "whole")
     fedalign.run(settings, {"rounds": 2}, out=tmp_path / "part")
     toys.assert_same(fedalign.run(settings, out=tmp_path / "part", resume=True), whole)
+
+
+def test_a_module_may_have_lazy_layers(tmp_path):
+    by_module, by_factory = (
+        fedalign.run(SETTINGS, model=model, data=toys.blobs(), out=tmp_path / str(at))
+        for at, model in enumerate([nn.Sequential(nn.Flatten(), nn.LazyLinear(3)), lambda: linear(3)])
+    )
+    toys.assert_same(by_module, by_factory)

@@ -38,6 +38,8 @@ def digest_of(value: Any) -> str:
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[str]:
     if isinstance(value, (*_PLAIN, Path, np.generic, torch.dtype)):
         yield repr(value)
+    elif isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
+        yield "lazy"
     elif isinstance(value, torch.Tensor):
         raw = value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
         yield f"{value.dtype} {value.shape} {value.requires_grad} {hashlib.sha256(raw.data).hexdigest()}"

@@ -57,6 +57,12 @@ class Shaped(nn.Linear):
         return super().forward(inputs.flatten(1) / 100)
 
 
+class WithLambda(nn.Linear):
+    def __init__(self):
+        super().__init__(36, 3)
+        self.scaled = lambda inputs: inputs * self.weight[0]
+
+
 @pytest.mark.parametrize("shape", [(5,), (2, 7), (3, 6, 5), (6, 5, 3), (2, 3, 4, 2)])
 def test_a_module_trains_on_a_datasets_own_tensors_as_in_a_plain_loop(tmp_path, shape):
     train, test = signals(*shape)
@@ -126,6 +132,7 @@ def test_a_resume_needs_the_same_objects(tmp_path):
         ({}, {"model": nn.Embedding(256, 3)}, "For token ids, set data.tokens"),
         ({"data.task": "regression"}, {"methods": [LogitAdjust]}, "LogitAdjust needs classes"),
         ({"data.task": "regression"}, {"methods": [NotTrueDistillation()]}, "NotTrueDistillation needs classes"),
+        ({}, {"model": WithLambda()}, "function 'scaled' would call the original's layers"),
         ({}, {"methods": [object()]}, "local.name should be a LocalMethod"),
         ({}, {"methods": [Scaled(threading.Lock())]}, "each process needs its own copy of Scaled"),
         ({"data.augment": ["flip"]}, {"data": signals(36)}, r"data.augment is for images.*shape \(36,\)"),

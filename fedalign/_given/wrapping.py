@@ -1,6 +1,7 @@
 """Make a module, a method or Datasets look like the factory or the class that an import path names."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
         return Given(Datasets(value[0], value[1], _tensor_shape(value[0])), "")
     if (key, True) in (("model.name", isinstance(value, nn.Module)), ("local.name", isinstance(value, LocalMethod))):
         try:
-            value = copy.deepcopy(value)
+            value = _independent_copy(value)
         except Exception as error:
             raise InputError(f"{key}: each process needs its own copy of {type(value).__name__}: {error}") from error
         if isinstance(value, LocalMethod):
@@ -37,6 +38,17 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
         wanted = {"data.name": "a pair of Datasets, (train, test)", "local.name": "a LocalMethod, or a subclass"}
         raise InputError(f"{key} should be {wanted.get(key, 'a class or a function')}, not a {type(value).__name__}")
     return Given(_Unshared(value) if key == "model.name" else value, digest_of(value))
+
+
+def _independent_copy(value: Any) -> Any:
+    """`copy.deepcopy`, which leaves functions as they are: one that holds a layer would go on calling the original."""
+    layers = list(value.modules()) if isinstance(value, nn.Module) else []
+    for name, member in (item for layer in layers for item in vars(layer).items() if inspect.isfunction(item[1])):
+        if any(
+            isinstance(one, nn.Module) and one in layers for one in inspect.getclosurevars(member).nonlocals.values()
+        ):
+            raise TypeError(f"a copy's function {name!r} would call the original's layers; make it a method")
+    return copy.deepcopy(value)
 
 
 def _class_of_copies(method: LocalMethod) -> type:
@@ -88,7 +100,7 @@ class _Unshared:
             return model
         with seeded_globals(0, "second model"):
             other = self.__wrapped__(**arguments)
-        return copy.deepcopy(model) if model is other or _addresses(model) & _addresses(other) else model
+        return _independent_copy(model) if model is other or _addresses(model) & _addresses(other) else model
 
 
 def _addresses(model: nn.Module) -> set[int]:

@@ -48,7 +48,7 @@ class _Trial:
         device = next(model.parameters()).device
         self.model, self.inputs, self.labels = model, inputs.to(device), labels.to(device)
         self.weights = {
-            name: (_stirred(weight) if ".lora_" in name else weight).detach().requires_grad_()
+            name: _stirred(weight).detach().requires_grad_() if ".lora_" in name else weight
             for name, weight in trainable(model).items()
         }
 
@@ -68,10 +68,11 @@ class _Trial:
     @torch.enable_grad()
     def trained(self, *, training: bool) -> tuple[Tensor, set[str]]:
         """The logits on the way that training takes, and the weights that get no gradient."""
+        logits = self._run(self._backpropagate, {}, training=training)
+        idle = {name for name, weight in self.weights.items() if weight.grad is None}
         for weight in self.weights.values():
             weight.grad = None
-        logits = self._run(self._backpropagate, {}, training=training)
-        return logits, {name for name, weight in self.weights.items() if weight.grad is None}
+        return logits, idle
 
     def _backpropagate(self) -> Tensor:
         objective, output = objective_of(self.model), self.model(self.inputs.clone())

@@ -34,9 +34,19 @@ class EditsItsInputs(Checkpointed):
         return self.layers(images.mul_(2) / 2)
 
 
+class ListsItsWeights(Checkpointed):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.listed = list(self.parameters())
+
+    def forward(self, images):
+        hidden = nn.functional.linear(images.flatten(1), *self.listed[:2]).relu()
+        return nn.functional.linear(hidden, *self.listed[2:])
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="DataParallel would move the model to a GPU")
 @pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::DeprecationWarning", "error:these weights get no")
-@pytest.mark.parametrize("name", ["scripted", "parallel", "Checkpointed", "EditsItsInputs"])
+@pytest.mark.parametrize("name", ["scripted", "parallel", "Checkpointed", "EditsItsInputs", "ListsItsWeights"])
 def test_a_wrapped_model_trains_as_the_plain_one(tmp_path, name):
     expected, found = (
         toys.run(tmp_path / one, {"model.name": f"{__name__}:{one}", "model.width": None, "rounds": 1}).model()

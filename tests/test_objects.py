@@ -101,6 +101,16 @@ def test_objects_give_the_bytes_of_their_import_paths_with_or_without_workers(tm
         toys.assert_same(run, expected)
 
 
+def test_numpy_rows_train_as_tensors_do(tmp_path):
+    tensors = signals(5)
+    rows = tuple([(row.numpy(), int(label)) for row, label in dataset] for dataset in tensors)
+    runs = [
+        fedalign.run(ALONE, {"client.lr": 1e-4}, model=lambda: nn.Linear(5, 2), data=data, out=tmp_path / name)
+        for name, data in (("rows", rows), ("tensors", tensors))
+    ]
+    toys.assert_same(*runs)
+
+
 def test_a_resume_needs_the_same_objects(tmp_path):
     objects = {"model": linear, "data": toys.blobs()}
     whole = fedalign.run(SETTINGS, **objects, methods=[Scaled(2)], out=tmp_path / "whole")

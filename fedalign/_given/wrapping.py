@@ -4,6 +4,7 @@ import copy
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -58,10 +59,12 @@ def _class_of_copies(method: LocalMethod) -> type:
 
 
 def _tensor_shape(dataset: Any) -> tuple[int, ...] | None:
-    """The shape of the first input, if that is a float tensor."""
+    """The shape of the first input, if that is a float tensor, or a row of floats in NumPy."""
     with seeded_globals(0, "data factory"):
         item, _ = next(items_of(dataset, "data (train)"), (None, ""))
     first = item[0] if isinstance(item, tuple | list) and item else None
+    if isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind == "f":
+        return first.shape
     return tuple(first.shape) if isinstance(first, torch.Tensor) and first.is_floating_point() else None
 
 

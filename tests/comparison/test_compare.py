@@ -6,6 +6,7 @@ import os
 import pytest
 
 from fedalign.comparison import compare, load_comparison
+from fedalign.comparison._answer import answer
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import claim
 from fedalign.comparison.page import build_page
@@ -226,5 +227,6 @@ def test_every_output_keeps_labels_as_text(scripted, capsys):
     assert "accuracy-2" not in names
     print_comparison(comparison)
     lines = capsys.readouterr().out.splitlines()
-    assert max(map(len, lines)) <= 100
+    # The terminal wraps the answer's sentences; the tables must fit.
+    assert max(len(line) for line in lines if line not in answer(comparison)) <= 100
     assert any("[bold]" in line and "+2.0 [+1.8, +2.2]" in line for line in lines)

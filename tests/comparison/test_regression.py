@@ -51,7 +51,8 @@ def test_the_lowest_error_wins_everywhere(compared, undrawn):
     main, [paper] = make_tables(comparison)[0], paper_tables(comparison)
     assert main.header[2] == "RMSE, last 5 rounds"
     assert main.rows[1][2:4] == ["229.3 ± 1.0", "-22.0 [-27.0, -17.0]"]
-    assert paper.bold == {(1, 1), (1, 2), (1, 3)} and "lowest mean" in paper.caption
+    assert paper.bold == {(1, paper.header.index(title)) for title in ("RMSE", "Mean client", "Worst client")}
+    assert "lowest mean" in paper.caption
     page, charts = build_page(comparison)
     assert charts["differences"].axes.lines[0].get_xdata().tolist() == pytest.approx([-20, -22, -24])
     assert drawn(charts["each-client"])[0][1] == pytest.approx([2 * 251.3, 251.3])

@@ -22,7 +22,7 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     from fedalign.engines.pool import Pool
 
     has_gpu = torch.cuda.is_available()
-    # A cell then trains inside its card's process, which keeps CUDA and its libraries loaded for the next.
+    # A cell then trains inside its GPU's process, which keeps CUDA and its libraries loaded for the next.
     by_card = has_gpu and all(map(_fits_one_card, cells.values()))
     cores = torch.cuda.device_count() if by_card else cores
     alone = {name for name, config in cells.items() if not by_card and _needs_the_machine(config, has_gpu)}

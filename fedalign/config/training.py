@@ -81,7 +81,7 @@ class StrategySettings(Section):
     aggregator: Annotated[str, OneOf(AGGREGATORS, importable=True)] = "mean"
     """How replies become the next model. A path may name any Flower strategy."""
     server_lr: Annotated[Float | None, _argument("server_lr")] = Field(None, gt=0)
-    """The server optimiser's rate. Unset: 1 for `fedavgm`, 0.01 for `fedadam` and `fedyogi`."""
+    """The server optimiser's learning rate. Unset: 1 for `fedavgm`, 0.01 for `fedadam` and `fedyogi`."""
     server_momentum: Annotated[Float, _argument("server_momentum")] = Field(0.9, ge=0, lt=1)
     """Momentum of `fedavgm`; β₁ of `fedadam` and `fedyogi`."""
     server_beta2: Annotated[Float, _argument("server_beta2")] = Field(0.99, ge=0, lt=1)
@@ -137,12 +137,12 @@ class ClientSettings(Section):
     lr: Float = Field(0.03, gt=0)
     """The learning rate that the schedule starts from."""
     schedule: Annotated[str, OneOf(("exponential", "cosine"), importable=True)] = "exponential"
-    """How the rate changes by round: by `lr_decay`, or along half a cosine towards zero. A path names a PyTorch
+    """How the learning rate changes: by `lr_decay`, or along half a cosine towards zero. A path names a PyTorch
     scheduler, or a function of (round, rounds) that gives a multiple of `lr`."""
     lr_decay: Annotated[Float, used_with("schedule", "exponential")] = Field(1.0, gt=0, le=1)
-    """For `exponential`: multiplies the rate after each round."""
+    """For `exponential`: multiplies the learning rate after each round."""
     warmup_rounds: Int = Field(0, ge=0)
-    """Rounds in which the rate rises linearly towards `lr`. The schedule starts after them."""
+    """Rounds in which the learning rate rises linearly towards `lr`. The schedule starts after them."""
     momentum: Annotated[Float, used_with("optimizer", "sgd", PATH)] = Field(0.9, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: Float = Field(5e-4, ge=0)

@@ -105,6 +105,6 @@ def check(config: Config, *, resumes: bool = False) -> Experiment:
 
 
 def _device(config: Config) -> torch.device:
-    """A Ray cluster's cards are counted once it is joined; this machine needs none."""
+    """A Ray cluster's GPUs are counted once it is joined; this machine needs none."""
     on_cluster = config.engine.name == "flower" and "RAY_ADDRESS" in os.environ
     return resolve_device("cpu" if on_cluster else config.engine.device)

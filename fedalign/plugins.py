@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def changed_plugins(before: Mapping[str, str], now: Mapping[str, str]) -> str:
 def forget_edited_plugins() -> None:
     """Have a plug-in imported again if it was edited since this process loaded it, as happens beside a notebook."""
     for path, modules in [] if _is_kept else list(_loaded.items()):
-        if any(not file.is_file() or _digest(_parse(file)) != digest for file, digest in modules.values()):
+        if any(not file.is_file() or _digest(file.read_bytes()) != digest for file, digest in modules.values()):
             del _loaded[path]
             for name, (file, _) in modules.items():
                 if not _is_library(file):
@@ -82,13 +83,13 @@ def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = Fals
     file = None if name in found or name.partition(".")[0] in ("fedalign", "__main__") else _file_of(name)
     if file is None or (_is_library(file) and not named):
         return
-    tree = _parse(file)
-    found[name] = file, _digest(tree)
+    source = file.read_bytes()
+    found[name] = file, _digest(source)
     # Importing a module runs its packages' __init__ first.
     for depth in range(1, name.count(".") + 1):
         _follow(name.rsplit(".", depth)[0], found)
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    for node in [] if _is_library(file) else ast.walk(tree):
+    for node in [] if _is_library(file) else ast.walk(_parse(source)):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 _follow(alias.name, found)
@@ -114,15 +115,17 @@ def _is_library(file: Path) -> bool:
     return any(file.is_relative_to(folder) for folder in _LIBRARIES)
 
 
-def _parse(file: Path) -> ast.AST:
+def _parse(source: bytes) -> ast.AST:
     try:
-        return ast.parse(file.read_bytes())
+        return ast.parse(source)
     except SyntaxError:
-        return ast.Constant(file.read_bytes())
+        return ast.Constant(source)
 
 
-def _digest(tree: ast.AST) -> str:
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+# Every run checks every plug-in that its process has loaded, and parsing them all again can take seconds.
+@lru_cache(maxsize=1024)
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(ast.unparse(_parse(source)).encode()).hexdigest()[:16]
 
 
 def _sources(found: object) -> Iterator[str]:

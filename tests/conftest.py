@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -43,6 +44,12 @@ def simulated(monkeypatch, request):
 def card(request):
     """The simulated GPU, and then None for a real one."""
     return request.getfixturevalue("simulated") if request.param == "simulated" else None
+
+
+def pytest_collection_finish():
+    # Each collection of garbage would otherwise walk every imported library, which takes half a second.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -52,6 +53,9 @@ def serve(node: str, has_gpu: bool, releases: Mapping[str, str], *arguments: byt
     check_releases(releases)
     study, job = pickle.loads(arguments[0]), pickle.loads(arguments[1])
     _enter(study)
+    # A script's `ray start &` ignores SIGINT, by which Ray cancels a task.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if not (study.roll / node).exists():
         check = partial(_admit, node=node, has_gpu=has_gpu)
         if fault := _in_child(lambda worker: worker.call(check, lambda: study, None, attempts=1)):

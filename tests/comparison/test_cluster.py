@@ -33,7 +33,8 @@ pytestmark = [
 SETTINGS = {"local.name": "tests.comparison.on_nodes:Pauses", "output.checkpoint_seconds": 0, "engine.workers": "auto"}
 # Each line of input adds a node. The frequent health check only finds a killed node sooner; a slow one is as safe.
 RAY_CLUSTER = """
-import json, sys, ray.cluster_utils
+import json, signal, sys, ray.cluster_utils
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a script's background job
 checks = {"health_check_period_ms": 200, "health_check_initial_delay_ms": 0}
 options = {"num_gpus": 2, "include_dashboard": False, "_system_config": checks}
 cluster = ray.cluster_utils.Cluster(True, head_node_args=options)

@@ -129,7 +129,7 @@ def test_a_resume_needs_the_same_objects(tmp_path):
     ("overrides", "objects", "message"),
     [
         ({"engine.name": "flower"}, {}, "engine.name = flower may train on other machines.*cannot carry data, linear"),
-        ({"reset.name": "redo"}, {"model": linear(3)}, "reset.name draws fresh weights, so give a function"),
+        ({"client.independent_init": True}, {"model": linear(3)}, "draws fresh weights, so give a function"),
         ({"model.name": "mlp"}, {}, "model.name is set twice"),
         (
             {},
@@ -206,6 +206,22 @@ def test_a_digest_follows_code_constants_and_attributes_but_not_comments_or_logs
 def test_the_front_door_lists_what_it_offers():
     assert {"run", "compare", "Config", "Run", "InputError", "RunError", "fusion"} <= set(dir(fedalign))
     assert all(hasattr(fedalign, name) for name in dir(fedalign))
+
+
+@pytest.mark.parametrize("given", [lambda module: module, lambda module: lambda: module], ids=["module", "factory"])
+def test_a_reset_draws_new_weights_for_a_ready_module(tmp_path, given):
+    module = linear(3)
+    nn.init.normal_(module[1].weight, std=5)
+    settings = {"rounds": 2, "reset.name": "head", "client.lr": 1e-9}
+    run = fedalign.run(SETTINGS, settings, model=given(module), data=toys.blobs(), out=tmp_path)
+    # nn.Linear's own rule is uniform within 1 / sqrt(inputs).
+    assert 0.1 < run.model()[1].weight.abs().max() < 1 / 6 + 1e-6
+
+
+def test_independent_starts_that_are_all_the_same_get_a_warning(tmp_path):
+    module, settings = linear(3), {"rounds": 1, "client.independent_init": True}
+    with pytest.warns(UserWarning, match="independent_init does nothing"):
+        fedalign.run(SETTINGS, settings, model=lambda: module, data=toys.blobs(), out=tmp_path)
 
 
 def test_a_factory_that_reuses_a_layer_leaves_it_as_it_was(tmp_path):

@@ -76,9 +76,8 @@ def check_objects(config: Config, *, on_cluster: bool = False) -> None:
             f"{'A Ray cluster' if on_cluster else 'engine.name = flower'} may train on other machines, which get only "
             f'the config, so it cannot carry {names(found)}. Put the code in a module, and name it as "module:name"'
         )
-    draws = {"reset.name": config.reset.chosen, "client.independent_init": config.client.independent_init}
-    if isinstance(found.get(config.model.name), _Copies) and (key := next(filter(draws.get, draws), None)):
-        raise InputError(f"{key} draws fresh weights, so give a function that makes the model, not the module")
+    if isinstance(found.get(config.model.name), _Copies) and config.client.independent_init:
+        raise InputError("client.independent_init draws fresh weights, so give a function that makes the model")
 
 
 class _Copies:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
@@ -313,13 +314,22 @@ class Server:
 
 
 def _check_independent_starts(experiment: Experiment) -> None:
-    if experiment.config.client.independent_init and experiment.config.model.init:
-        first, second = (experiment.initial_state(experiment.seeded_model("client", client)) for client in (0, 1))
-        if weights_fingerprint(first) == weights_fingerprint(second):
-            raise InputError(
-                "client.independent_init has each client draw its own first weights, but model.init gives all of them; "
-                "set only one of the two"
-            )
+    if not experiment.config.client.independent_init:
+        return
+    first, second = (experiment.initial_state(experiment.seeded_model("client", client)) for client in (0, 1))
+    if weights_fingerprint(first) != weights_fingerprint(second):
+        return
+    if experiment.config.model.init:
+        raise InputError(
+            "client.independent_init has each client draw its own first weights, but model.init gives all of them; "
+            "set only one of the two"
+        )
+    # Not an error, since released versions ran such a config.
+    warnings.warn(
+        "client.independent_init does nothing: the model has the same weights under every seed, "
+        "as when they are all loaded or its factory sets a seed of its own",
+        stacklevel=1,
+    )
 
 
 def _workloads(current: Round, scheduled: float) -> dict[str, Any]:

@@ -126,8 +126,19 @@ class Parents:
             raise RunError(f"fuse keeps a copy of each model on the disk of --out, and cannot: {error}") from None
         return cast(State, StoredState(file, self.bench.device))
 
-    def validation_doubts(self) -> Iterator[str]:
-        """Warnings that a model trained on the validation examples that a choice is about to be made on."""
+    def doubts_of_choice(self, choice: str, split: str) -> Iterator[str]:
+        """Warnings that `choice`, about to be made on `split`, rests on examples that are trained or reported on."""
+        if any(task.data.config.scores_training_set for task in self.own_tasks):
+            yield (
+                f"this stream is scored on its training set, so the {choice} is chosen on the examples that are "
+                "reported, which flatters the result"
+            )
+        elif split == "train":
+            yield f"the {choice} is chosen on training data; to hold some out, train with data.validation set"
+        else:
+            yield from self._validation_doubts()
+
+    def _validation_doubts(self) -> Iterator[str]:
         for parent in self.models:
             ours = parent.task.data.config.data
             if parent.run and (theirs := parent.run.data).name == ours.name and theirs.validation != ours.validation:

@@ -95,14 +95,11 @@ def run_search(
 ) -> tuple[Search, State]:
     """Score each of `models`, which are the candidates of `method`. Returns the best one's state too."""
     # Other data's validation examples may be among those that the models trained on.
-    tasks, limit = parents.own_tasks, None
+    tasks = parents.own_tasks
     split = "validation" if all(task.data.size("validation") for task in tasks) else "train"
+    limit = parents.bench.config.barrier.examples if split == "train" else None
     varied = [name for name, values in method.grids.items() if len(values) > 1]
-    if split == "train":
-        limit = parents.bench.config.barrier.examples
-        terminal.warn([f"the {varied[0]} is chosen on training data; to hold some out, train with data.validation set"])
-    else:
-        terminal.warn(parents.validation_doubts())
+    terminal.warn(parents.doubts_of_choice(varied[0], split))
     sizes = [min(task.data.size(split), limit or task.data.size(split)) for task in tasks]
     search, best = Search([], varied, split, sizes, by_loss=not parents.classes), State()
     with terminal.progress("Search", method.size) as advance:

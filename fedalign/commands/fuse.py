@@ -171,10 +171,7 @@ def _soup(
 ) -> tuple[State, list[float], Table]:
     bench, parts = parents.bench, [parent.member for parent in parents.models]
     split, limit = ("validation", None) if bench.size("validation") else ("train", _SOUP_TRAINING_EXAMPLES)
-    if split == "train":
-        terminal.warn(["the soup is chosen on training data; to hold some out, train with data.validation set"])
-    else:
-        terminal.warn(parents.validation_doubts())
+    terminal.warn(parents.doubts_of_choice("soup", split))
     soup = greedy_soup(bench.model, states, bench.batches(split, limit), calibration=parents.calibration, repair=repair)
     shares = normalised([index in soup.kept for index in range(len(states))], len(states))
     return soup.state, shares, _soup_table(bench, parts, soup, split)

@@ -130,6 +130,12 @@ def test_the_search_names_an_edge_and_without_validation_data_uses_training_data
     assert [split for split in splits if split] == [("train",)] * 2
 
 
+@pytest.mark.parametrize("choice", ["--base base --method task-arithmetic --scale 0.5,1", "--soup"])
+def test_a_choice_on_the_reported_examples_is_named(fuse, choice):
+    assert "on the examples that are reported" not in fuse(f"a b {choice}")[1].err
+    assert "on the examples that are reported" in fuse(f"a b {choice} --set stream.name=random-label")[1].err
+
+
 def test_validation_examples_that_a_run_trained_on_are_named(fuse):
     search = "a b --base base --method task-arithmetic --scale 0.5,1"
     assert "data.validation" not in fuse(search)[1].err

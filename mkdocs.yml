@@ -36,6 +36,7 @@ nav:
       - pretrained.md
       - export.md
       - compare.md
+      - clusters.md
       - reports.md
       - fusion.md
       - personalisation.md

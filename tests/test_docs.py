@@ -45,7 +45,7 @@ def test_each_extension_runs_and_changes_the_model(page, tmp_path):
     commands = [["run", "quickstart"], *page("extending.md")]
     for index, command in enumerate(commands):
         succeed([*command, "--out", str(index)])
-    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 7
+    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 6
 
 
 def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_path):

@@ -1,5 +1,6 @@
 """docs/config.md, made from the schema: `python -m fedalign.config.reference > docs/config.md`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -33,17 +34,30 @@ _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def render() -> str:
-    tables = [*_tables(Config, ""), *_tables(Arm, "[arm]")]
+    tables = [*_tables(Config, "", {}), *_tables(Arm, "[arm]", {})]
     return "\n".join([_INTRODUCTION, *tables])
 
 
-def _tables(section: type[Section], table: str) -> Iterator[str]:
+def _tables(section: type[Section], table: str, listed: dict[str, str]) -> Iterator[str]:
+    """`listed` has the rows that sibling tables gave already, each with that table's heading."""
     inner = {name: found for name in section.model_fields if (found := subsection(section, name))}
-    rows = [_row(name, field) for name, field in section.model_fields.items() if name not in (*inner, "arm")]
     heading = f"`[{table}]`" if table else "Top level"
-    yield "\n".join([f"## {heading}", "", "| Key | Default | Values | Meaning |", "|---|---|---|---|", *rows, ""])
+    rows, repeated = [], defaultdict(list)
+    for name, field in section.model_fields.items():
+        if name in (*inner, "arm"):
+            continue
+        if (first := listed.setdefault(row := _row(name, field), heading)) == heading:
+            rows.append(row)
+        else:
+            repeated[first].append(f"`{name}`")
+    yield f"## {heading}\n"
+    if rows:
+        yield "\n".join(["| Key | Default | Values | Meaning |", "|---|---|---|---|", *rows, ""])
+    for first, names in repeated.items():
+        yield f"As in {first}: {', '.join(names)}.\n"
+    siblings: dict[str, str] = {}
     for name, found in inner.items():
-        yield from _tables(found, f"{table}.{name}".lstrip("."))
+        yield from _tables(found, f"{table}.{name}".lstrip("."), siblings if table else {})
 
 
 def _row(name: str, field: FieldInfo) -> str:

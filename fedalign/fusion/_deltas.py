@@ -36,7 +36,7 @@ def merge_deltas(
     Args:
         rule: Makes one tensor of a list of deltas, which it may edit, and a list of weights. If it has an argument
             `generator`, it gets a seeded one, on the CPU.
-        base: The model that all of `states` were trained from.
+        base: The model that all of `states` were trained from. Unlike `fedalign fuse`, this does not check that.
         states: The fine-tunes. With a `StoredState` for each, only one tensor of each is in memory at a time.
         weights: A weight for each state, as it is. 1 each by default.
         scale: Multiplies the merged delta.

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from fedalign.config import Config, dump_config, load_config, ready_configs, reference
@@ -118,4 +120,6 @@ def test_the_reference_is_current_and_explains_every_key():
     page = reference.render()
     assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == page, "run `make docs`"
     assert not [row for row in page.splitlines() if row.endswith("|  |")]
-    assert all(f"| `{key.rpartition('.')[2]}` |" in page for key in all_keys(Config) if key != "arm")
+    sections = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
+    for table, _, name in (key.rpartition(".") for key in all_keys(Config) if key != "arm"):
+        assert re.search(f"^(\\| |As in .*)`{name}`", sections[f"`[{table}]`" if table else "Top level"], re.MULTILINE)

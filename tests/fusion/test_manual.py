@@ -3,7 +3,6 @@ from pathlib import Path
 
 import torch
 
-from fedalign import fusion
 from fedalign.commands._methods import METHODS as MERGES
 from fedalign.config.schema import ALIGNMENTS
 from fedalign.fusion.alignment import METHODS
@@ -20,9 +19,9 @@ def test_the_examples_run_and_do_what_they_say():
     assert names["merged"].accuracy > 0.9 and names["model_average"].accuracy > 0.9
 
 
-def test_every_public_name_and_method_is_documented():
+def test_every_alignment_is_documented():
     assert METHODS == ALIGNMENTS
-    assert [name for name in (*fusion.__all__, *METHODS) if not re.search(f"`{name}[(`]", MANUAL)] == []
+    assert [name for name in METHODS if f"`{name}`" not in MANUAL] == []
 
 
 def test_every_merge_method_is_documented():

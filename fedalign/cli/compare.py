@@ -38,13 +38,16 @@ def command(
     holm: Annotated[
         bool, typer.Option("--holm", help="Correct the verdicts for their number, by Holm's method.")
     ] = False,
+    tune_rounds: Annotated[
+        int | None, typer.Option(metavar="N", help="Tune on runs of N rounds. Default: the full length.")
+    ] = None,
 ) -> None:
     """Compare arms over seeds, with tuning and 95% intervals.
 
     The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
     With RAY_ADDRESS set, the runs spread over that Ray cluster, whose nodes must share --out.
     """
-    grids = {"vary": vary or [], "tune": tune or []}
+    grids = {"vary": vary or [], "tune": tune or [], "tune_rounds": tune_rounds}
     options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target, "holm": holm}
     compare_and_print(config, settings or [], out, **grids, **options)
 

@@ -36,6 +36,7 @@ def compare(
     tune: GridSource = (),
     seeds: int = 3,
     tune_seeds: int = 1,
+    tune_rounds: int | None = None,
     baseline: str | None = None,
     target: float | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -58,6 +59,7 @@ def compare(
         tune: Likewise, the values among which each arm gets its best, by validation accuracy or RMSE.
         seeds: How many seeds to report.
         tune_seeds: How many other seeds to tune on.
+        tune_rounds: Tune on runs of this many rounds; by default they are as long as the reported ones.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
         out: The comparison's folder; by default one under `runs/`.
@@ -83,6 +85,7 @@ def compare(
         tune=tuned,
         seeds=seeds,
         tune_seeds=tune_seeds,
+        tune_rounds=tune_rounds,
         baseline=baseline,
         target=target,
         overridden=set(overrides),

@@ -6,7 +6,7 @@ from fedalign._metrics import client_metrics
 from fedalign.comparison._privacy import privacy_note
 from fedalign.comparison.columns import by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.results import Comparison
-from fedalign.report.text import MISSING, Table
+from fedalign.report.text import MISSING, Table, counted
 
 _DIFFERENCE = "Δ"
 _SYMBOLS = {"partition.alpha": "α", "strategy.mask_ratio": "ρ", "privacy.epsilon": "ε"}
@@ -83,6 +83,8 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
         caption += ", not corrected for the number of comparisons." if comparison.plan.holm else "."
     if tuned := sorted({key for arm in comparison.arms if arm.tuning.chosen for key in arm.tuning.chosen.values}):
         where = "other seeds" if any(_scores_training_set(comparison)) else "a validation split"
+        if rounds := comparison.plan.tune_rounds:
+            where += f", in runs of {counted(rounds, 'round')}"
         caption += f" Tuned on {where}: {', '.join(tuned)}."
     if any(name == score.name for _, name in columns.values()):
         caption += accuracy_notes(comparison)

@@ -55,6 +55,8 @@ class Plan(BaseModel):
     holm: bool = False
     score: Annotated[str, Field(pattern=f"^({'|'.join(SCORES)})$")] = "accuracy"
     """The metric by which the arms are tuned and judged."""
+    tune_rounds: int | None = None
+    """The length of the tuning runs, if it is not that of the reported ones."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ def make_plan(
     target: float | None,
     overridden: set[str],
     source: ConfigSource | None = None,
+    tune_rounds: int | None = None,
 ) -> tuple[Plan, dict[str, Config]]:
     """The plan, and each cell's config by name.
 
@@ -67,6 +68,7 @@ def make_plan(
         name=name,
         seeds=[config.seed + index for index in range(seeds)],
         tune_seeds=[config.seed + MAX_SEEDS + index for index in range(tune_seeds)],
+        tune_rounds=tune_rounds,
         target=target,
         rows=[],
         notes=notes,
@@ -85,6 +87,8 @@ def make_plan(
         candidates = _candidates(configs, arm.tune, plan, cells, name_of)
         rows[group, arm.label] = Row(group=group, arm=arm.label, baseline=arm is baseline_arm, candidates=candidates)
     plan.rows = list(rows.values())
+    if tune_rounds is not None and not any(one.tuning for row in plan.rows for one in row.candidates):
+        raise InputError("--tune-rounds would change nothing, because no arm is tuned; give --tune")
     changed = overridden.union(groups, *(arm.settings | arm.tune for arm in arms))
     ignored = ignored_settings([one for *_, configs in variants for one in configs], source or base, changed)
     plan.notes += [f"{text}." for text in ignored] + _same_arms(plan.rows)
@@ -242,17 +246,28 @@ def _candidates(
         distinct.setdefault(name_of(config), (config, _as_resolved(values, config)))
     # A key that this arm's method ignores has only one value left.
     tuned = [key for key in tune if len({show(values[key]) for _, values in distinct.values()}) > 1]
+    if "rounds" in tuned and plan.tune_rounds is not None:
+        raise InputError("rounds cannot be tuned under --tune-rounds, which gives every candidate the same length")
     return [
         Candidate(
             values={key: values[key] for key in tuned},
-            tuning=add(_for_tuning(config), plan.tune_seeds) if len(distinct) > 1 else [],
+            tuning=add(_for_tuning(config, plan.tune_rounds), plan.tune_seeds) if len(distinct) > 1 else [],
             reported=add(config, plan.seeds),
         )
         for config, values in distinct.values()
     ]
 
 
-def _for_tuning(config: Config) -> Config:
+def _for_tuning(config: Config, rounds: int | None) -> Config:
     # Where tasks are judged on their training set, a validation split would say nothing.
     held_out = config.data.validation or (0 if config.scores_training_set else VALIDATION_SHARE)
-    return load_config(config, _UNMEASURED | {"data.validation": held_out})
+    changes = _UNMEASURED | {"data.validation": held_out}
+    if rounds is None:
+        return load_config(config, changes)
+    if config.privacy.epsilon is not None:
+        raise InputError("--tune-rounds would tune under less noise than privacy.epsilon needs for the whole run")
+    if not 1 <= rounds <= config.rounds:
+        raise InputError(f"--tune-rounds must be between 1 and the run's {config.rounds:,} rounds, not {rounds}")
+    if rounds <= config.client.warmup_rounds:
+        raise InputError(f"--tune-rounds {rounds} would end within client.warmup_rounds, before the full learning rate")
+    return load_config(config, changes | {"rounds": rounds})

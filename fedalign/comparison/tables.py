@@ -278,6 +278,8 @@ def _tuning(comparison: Comparison) -> Table:
         f"Scored by {judged_by}, on {counted(len(comparison.plan.tune_seeds), 'seed')} "
         "that the other tables do not use. The test set plays no part."
     )
+    if rounds := comparison.plan.tune_rounds:
+        caption += f" Each tuning run had {counted(rounds, 'round')}; a longer run may favour other values."
     return Table("Tuning", ["Arm", "Candidate", "Score", "Choice"], rows, caption, text_columns=2)
 
 

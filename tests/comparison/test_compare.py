@@ -75,6 +75,24 @@ def test_tuning_goes_by_validation_and_warns_at_the_edge(scripted):
     ]
 
 
+def test_a_shorter_tuning_chooses_for_full_length_runs_and_the_tables_say_so(scripted):
+    def script(config):
+        # Only the short runs prefer 0.3.
+        best = 0.3 if config.rounds == 2 else 0.2
+        return flat(0.5, validation_accuracy=1 - abs(config.client.lr - best))[: config.rounds]
+
+    options = {"tune": {"client.lr": [0.1, 0.2, 0.3, 0.4]}, "seeds": 1}
+    short = scripted(script, tune_rounds=2, **options)
+    assert [(run.config.client.lr, run.config.rounds) for run in short.arms[0].runs] == [(0.3, 5)]
+    write_results(short)
+    assert "Each tuning run had 2 rounds" in (scripted.out / "table.md").read_text("utf-8")
+    assert "in runs of 2 rounds" in (scripted.out / "paper.tex").read_text("utf-8")
+
+    # The short runs do not stand in for a later tuning at full length.
+    full = scripted(script, **options)
+    assert [run.config.client.lr for run in full.arms[0].runs] == [0.2]
+
+
 def test_every_table_file_carries_the_grids_edge_and_rejected_replies(scripted):
     def script(config):
         masked = config.strategy.name == "fedpfn"

@@ -145,6 +145,12 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"arms": [ARMS[0], ARMS[0]]}, "two arms have the label"),
         ({"arms": [{"label": "Bad", "set": {"rounds": 0}}]}, "Bad: rounds = 0"),
         ({"seeds": 0}, "--seeds must be"),
+        ({"tune_rounds": 5}, "no arm is tuned"),
+        ({"arms": ARMS, "tune_rounds": 0}, "between 1 and the run's 50 rounds, not 0"),
+        ({"arms": ARMS, "tune_rounds": 51}, "between 1 and the run's 50 rounds, not 51"),
+        ({"tune": ["rounds=10,20"], "tune_rounds": 5}, "rounds cannot be tuned"),
+        ({"tune": ["client.warmup_rounds=0,5"], "tune_rounds": 5}, "within client.warmup_rounds"),
+        ({"arms": ARMS, "vary": ["privacy.epsilon=1,8"], "tune_rounds": 5}, "under less noise"),
         ({"target": 55}, "as in 0.55"),
     ],
 )

@@ -47,7 +47,10 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
             return _scored(bench, batches)
         case "barrier-score":
             raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
-            return _as_dict(raw) | ({"calibrated": _as_dict(calibrated)} if calibrated else {})
+            if not calibrated:
+                return _as_dict(raw)
+            fitted = fusion.score(bench.model, _unscored_examples(bench, task))
+            return _as_dict(raw) | {"calibrated": _as_dict(calibrated), "calibration_accuracy": fitted.accuracy}
         case "path" if path_end is not None:
             return _path(bench, job, _on_device(bench, state), _on_device(bench, path_end))
         case "diagnose":
@@ -112,7 +115,7 @@ def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[S
 
 def _unscored_examples(bench: Workbench, task: int) -> Passes:
     start, stop = calibration_span(bench.config.barrier)
-    return bench.batches("train", task, start=start, stop=stop)
+    return bench.batches(bench.config.barrier.calibration_split, task, start=start, stop=stop)
 
 
 def _barrier_examples(bench: Workbench, task: int) -> Passes:

@@ -18,7 +18,7 @@ from fedalign.data._description import Description, description_with, run_folder
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
-from fedalign.fusion.calibration import calibration_span
+from fedalign.fusion.calibration import _check_calibration_split, calibration_span
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
@@ -64,6 +64,7 @@ class ModelSet:
         self._task = self._pool.task_of(config.rounds)
         if not self.size(config.barrier.split):
             raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
+        _check_calibration_split(config.barrier, self.size(config.barrier.calibration_split))
         self.description = Description.of(self._pool, config.rounds)
         self.scored = "tokens" if self._data.predicts_tokens else "examples"
         given = paths if load else []
@@ -124,9 +125,9 @@ class ModelSet:
         return list(self.batches("train", min(examples, most or examples)))
 
     def unscored_examples(self) -> Batches:
-        """Training examples to calibrate logits on, none of which a barrier scores."""
-        start, stop = calibration_span(self.config.barrier)
-        return list(self._pool.batches("train", self._task, BATCH_SIZE, start=start, stop=stop, device=self.device))
+        """The examples to calibrate logits on, none of which a barrier scores."""
+        split, (start, stop) = self.config.barrier.calibration_split, calibration_span(self.config.barrier)
+        return list(self._pool.batches(split, self._task, BATCH_SIZE, start=start, stop=stop, device=self.device))
 
     def training_epochs(self) -> Batches:
         """Each pass is a new shuffled, augmented epoch of all the training data."""

@@ -133,7 +133,7 @@ def _add_table(page: Page, table: Table) -> None:
 
 
 def _add_settings(page: Page, config: Config) -> None:
-    paths = ("barrier.points", "barrier.examples", "barrier.calibration_examples")
+    paths = ("barrier.points", "barrier.examples", "barrier.calibration_")
     rows = [
         [key, show(value)]
         for key, value in flat_settings(config).items()

@@ -108,7 +108,7 @@ def alignment_tables(study: Study) -> list[Table]:
         for stage, curve in pair.curves.items()
         if curve.calibrated
     ]
-    caption = "A temperature and class biases are fitted at every point, on training examples that are not scored."
+    caption = "A temperature and class biases are fitted at every point, on examples that are not scored."
     tables = [Table("Calibrated barriers", list(_PATH_HEADER), rows, caption, text_columns=2)] if rows else []
     return tables + ([_moved_table(study, moved)] if (moved := study.moved) else [])
 

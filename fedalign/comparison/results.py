@@ -18,6 +18,7 @@ from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
 from fedalign.comparison.statistics import Difference, Estimate, estimate, holm, paired_difference
 from fedalign.comparison.tuning import Tuning, choose
 from fedalign.extras import require
+from fedalign.report._memorised import ADVICE, memorised_in
 from fedalign.report.series import Window, has_moving_average, judged_path, keeps_local
 from fedalign.report.text import show
 from fedalign.runs.record import Run
@@ -204,6 +205,11 @@ class Comparison:
             if rejected := sum(outcome.rejected_replies for outcome in tried):
                 warnings.append(f"{label}, tuning: the runs leave out replies that were rejected, {rejected:,} in all.")
             warnings += [f"{label}, tuning, failed: {outcome.error}" for outcome in tried if outcome.status == "failed"]
+        if overfitted := [arm.row.label for arm in self.arms if any(map(memorised_in, arm.runs))]:
+            warnings.append(
+                f"Calibrated figures may mislead for {'; '.join(overfitted)}: they were fitted on training examples "
+                f"that the models had partly memorised. {ADVICE}"
+            )
         if not self.window.tasks:
             warnings += [text for arms in self.groups().values() for text in rising_warnings(arms)]
         return list(dict.fromkeys(warnings))

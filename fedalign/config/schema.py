@@ -46,7 +46,9 @@ class BarrierSettings(Section):
     align: Annotated[str, OneOf(ALIGNMENTS), _MEASURED] = "none"
     """Also measure each pair after matching its neurons by this method."""
     calibration_examples: Annotated[Int, _MEASURED] = Field(1_000, ge=2)
-    """Training examples for calibrating logits, re-estimating BatchNorm statistics and matching on data."""
+    """Examples for calibrating logits, and training examples for re-estimating BatchNorm statistics and matching."""
+    calibration_split: Annotated[str, OneOf(("train", "test", "validation")), _MEASURED] = "train"
+    """Where the examples for calibrating logits come from. In `split` itself, they are those after the scored ones."""
 
 
 class EngineSettings(Section):

@@ -74,7 +74,7 @@ def calibrated_score(model: nn.Module, batches: Batches, calibration: Batches) -
     Args:
         model: A classifier. It is not changed.
         batches: The (inputs, labels) pairs to score on.
-        calibration: Training batches to fit on. They should share no example with `batches`.
+        calibration: Batches to fit on. They should share no example with `batches`, and not be memorised.
 
     Examples:
         >>> biased = [(torch.tensor([[9.0, 0.0], [9.0, 1.0]]), torch.tensor([0, 1]))]
@@ -111,9 +111,16 @@ def raw_and_calibrated_scores(
 
 
 def calibration_span(settings: BarrierSettings) -> tuple[int, int]:
-    """The start and stop of the training examples to fit on under `settings`: after any that are scored."""
-    start = settings.examples if settings.split == "train" else 0
+    """The start and stop of the examples to fit on, in `settings.calibration_split`: after any that are scored."""
+    start = settings.examples if settings.split == settings.calibration_split else 0
     return start, start + settings.calibration_examples
+
+
+def _check_calibration_split(settings: BarrierSettings, size: int) -> None:
+    """Refuse a held-out split, of `size` examples, that leaves none to fit on."""
+    if (split := settings.calibration_split) != "train" and size <= calibration_span(settings)[0]:
+        cause = f"barrier.examples scores all {size:,} of them" if size else "set data.validation"
+        raise InputError(f'barrier.calibration_split = "{split}" leaves no examples to fit on; {cause}')
 
 
 def _are_class_logits(logits: Tensor, labels: Tensor) -> bool:

@@ -42,7 +42,7 @@ def add_alignment(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
     calibration = (
         "A skewed client favours its own classes and is overconfident. Averaging cancels both, which hides what "
         "misalignment costs. So calibrated figures first fit a temperature and a bias for each class to every model, "
-        "on training examples that are not scored. "
+        "on examples that are not scored. "
     )
     page.section(
         "Alignment",

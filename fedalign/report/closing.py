@@ -1,6 +1,7 @@
 """The lines that are printed when a run ends."""
 
 from fedalign._metrics import METRICS, SCORES, client_metrics, main_score
+from fedalign.report._memorised import memorised_in
 from fedalign.report.series import LAST_ROUNDS, Window, final, guarantee, keeps_local, latest
 from fedalign.runs.record import Run
 
@@ -40,6 +41,8 @@ def closing_lines(run: Run) -> list[str]:
         lines.append(f"By client: {by_client}")
     if barriers := listed(_BARRIERS):
         lines.append(f"Loss barriers: {barriers}")
+    if warning := memorised_in(run):
+        lines.append(warning)
     if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
         lines.append(f"{moved.label} between clients: {moved.format.text(share)}")
     return lines

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedalign._metrics import METRICS
+from fedalign.report._memorised import memorised_in
 from fedalign.report.partition import label_skew
 from fedalign.report.series import by_round, last_row_with, lookup
 from fedalign.report.text import counted, decimal, percent, printable
@@ -31,7 +32,8 @@ def findings(run: Run) -> list[str]:
     alignment = _alignment(run, row) + _between_pairs(row)
     if run.config.data.is_regression:
         return list(filter(None, (alignment, _fusion(row, "loss"), _near_constant(row))))
-    paragraphs = alignment, _fusion(row, "accuracy"), _skew(run, row, counts), _near_chance(row, counts)
+    skew = memorised_in(run) or _skew(run, row, counts)
+    paragraphs = alignment, _fusion(row, "accuracy"), skew, _near_chance(row, counts)
     return list(filter(None, paragraphs))
 
 

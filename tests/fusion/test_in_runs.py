@@ -16,14 +16,16 @@ MEASURED = {"rounds": 1, "barrier.every": 1, "partition.clients": 3, "output.kee
 APART = {"client.independent_init": True, "partition.name": "dirichlet", "partition.alpha": 0.5}
 
 
-@pytest.mark.parametrize(("split", "start"), [("test", 0), ("train", 30)])
-def test_the_figures_are_those_of_the_saved_clients(tmp_path, split, start):
-    result = toys.run(tmp_path, MEASURED, APART, {"barrier.split": split})
+@pytest.mark.parametrize(
+    ("split", "fitted_on", "start"), [("test", "train", 0), ("train", "train", 30), ("test", "test", 30)]
+)
+def test_the_figures_are_those_of_the_saved_clients(tmp_path, split, fitted_on, start):
+    result = toys.run(tmp_path, MEASURED, APART, {"barrier.split": split, "barrier.calibration_split": fitted_on})
     barrier, clients = result.metrics[-1]["barrier"], toys.client_weights(result)
     experiment = Experiment(result.config)
     model, federation = experiment.seeded_model(), experiment.federation
     scored = list(federation.batches(split, 0, 100, stop=30))
-    fitted = list(federation.batches("train", 0, 100, start=start, stop=start + 30))
+    fitted = list(federation.batches(fitted_on, 0, 100, start=start, stop=start + 30))
 
     def loss(state):
         model.load_state_dict(state)

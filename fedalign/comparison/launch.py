@@ -36,7 +36,6 @@ def compare(
     tune: GridSource = (),
     seeds: int = 3,
     tune_seeds: int = 1,
-    tune_rounds: int | None = None,
     baseline: str | None = None,
     target: float | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -45,6 +44,7 @@ def compare(
     model: Any = None,
     data: Any = None,
     methods: Sequence[Any] = (),
+    tune_rounds: int | None = None,
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
@@ -59,12 +59,12 @@ def compare(
         tune: Likewise, the values among which each arm gets its best, by validation accuracy or RMSE.
         seeds: How many seeds to report.
         tune_seeds: How many other seeds to tune on.
-        tune_rounds: Tune on runs of this many rounds; by default they are as long as the reported ones.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
         holm: Correct the verdicts for their number, by Holm's method.
+        tune_rounds: Tune on runs of this many rounds; by default they are as long as the reported ones.
     """
     taken = take_objects(config, overrides, model=model, data=data, methods=methods)
     config, overrides = taken.config, taken.overrides

@@ -47,9 +47,9 @@ def command(
     The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
     With RAY_ADDRESS set, the runs spread over that Ray cluster, whose nodes must share --out.
     """
-    grids = {"vary": vary or [], "tune": tune or [], "tune_rounds": tune_rounds}
+    grids = {"vary": vary or [], "tune": tune or []}
     options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target, "holm": holm}
-    compare_and_print(config, settings or [], out, **grids, **options)
+    compare_and_print(config, settings or [], out, tune_rounds=tune_rounds, **grids, **options)
 
 
 def compare_and_print(config: str | Path, settings: list[str], out: Path | None, **options: Any) -> None:

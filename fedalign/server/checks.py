@@ -48,9 +48,9 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     cohort = cohort_size(len(federation.client_sizes(0)), config.strategy.fraction)
     if (config.strategy.min_replies or 1) > cohort and config.strategy.name != "centralised":
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
-    if config.barrier.every and not federation.size(config.barrier.split, 0):
-        raise InputError('barrier.split = "validation" needs data.validation above 0')
     if config.barrier.every:
+        if not federation.size(config.barrier.split, 0):
+            raise InputError('barrier.split = "validation" needs data.validation above 0')
         _check_calibration_split(config.barrier, federation.size(config.barrier.calibration_split, 0))
     _check_training(config, model)
     check_images(experiment)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import torch
 
+from fedalign import fusion
 from fedalign.commands._methods import METHODS as MERGES
 from fedalign.config.schema import ALIGNMENTS
 from fedalign.fusion.alignment import METHODS
@@ -17,6 +18,12 @@ def test_the_examples_run_and_do_what_they_say():
             exec(example, names)
     assert names["after"].loss_barrier < names["before"].loss_barrier / 2
     assert names["merged"].accuracy > 0.9 and names["model_average"].accuracy > 0.9
+
+
+def test_every_public_name_is_in_the_api_reference():
+    assert "::: fedalign.fusion\n" in (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
+    # The reference leaves out what has no docstring.
+    assert [name for name in fusion.__all__ if not getattr(fusion, name).__doc__] == []
 
 
 def test_every_alignment_is_documented():

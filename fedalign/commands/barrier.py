@@ -34,7 +34,7 @@ def measure_barriers(
     terminal.warn(bench.warnings)
     study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair, calibrated=True)
     terminal.warn(study.notes)
-    if any(pair.last.calibrated for pair in study.pairs):
+    if config.barrier.calibration_split == "train" and any(pair.last.calibrated for pair in study.pairs):
         terminal.warn(_memorised_members(bench, study.examples))
     for table in (pairs_table(study), *alignment_tables(study)):
         terminal.table(table)

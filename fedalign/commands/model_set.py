@@ -18,7 +18,7 @@ from fedalign.data._description import Description, description_with, run_folder
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
-from fedalign.fusion.calibration import _check_calibration_split, calibration_span
+from fedalign.fusion.calibration import _check_splits, calibration_span
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.hardware import prepare_process, resolve_device, scoring_batch
@@ -62,9 +62,7 @@ class ModelSet:
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
         self._task = self._pool.task_of(config.rounds)
-        if not self.size(config.barrier.split):
-            raise InputError(f'barrier.split = "{config.barrier.split}" has no examples; set data.validation')
-        _check_calibration_split(config.barrier, self.size(config.barrier.calibration_split))
+        _check_splits(config.barrier, self.size)
         self.description = Description.of(self._pool, config.rounds)
         self.scored = "tokens" if self._data.predicts_tokens else "examples"
         given = paths if load else []

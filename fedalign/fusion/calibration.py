@@ -4,6 +4,7 @@ The fit is bias-corrected temperature scaling: one temperature, and one bias for
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -116,9 +117,12 @@ def calibration_span(settings: BarrierSettings) -> tuple[int, int]:
     return start, start + settings.calibration_examples
 
 
-def _check_calibration_split(settings: BarrierSettings, size: int) -> None:
-    """Refuse a held-out split, of `size` examples, that leaves none to fit on."""
-    if (split := settings.calibration_split) != "train" and size <= calibration_span(settings)[0]:
+def _check_splits(settings: BarrierSettings, size_of: Callable[[str], int]) -> None:
+    """Refuse a split with no examples to score, or a held-out one that leaves none to fit on."""
+    if not size_of(settings.split):
+        raise InputError(f'barrier.split = "{settings.split}" has no examples; set data.validation')
+    split = settings.calibration_split
+    if split != "train" and (size := size_of(split)) <= calibration_span(settings)[0]:
         cause = f"barrier.examples scores all {size:,} of them" if size else "set data.validation"
         raise InputError(f'barrier.calibration_split = "{split}" leaves no examples to fit on; {cause}')
 

@@ -10,7 +10,7 @@ from fedalign.config.training import BUILT_IN_MODELS
 from fedalign.errors import InputError
 from fedalign.experiment import Experiment, trainable
 from fedalign.extras import require
-from fedalign.fusion.calibration import _check_calibration_split
+from fedalign.fusion.calibration import _check_splits
 from fedalign.hardware import memory_bytes, resolve_device, worker_count
 from fedalign.neurons._heads import LAYERS
 from fedalign.server._input_checks import check_images, check_legacy
@@ -49,9 +49,7 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     if (config.strategy.min_replies or 1) > cohort and config.strategy.name != "centralised":
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
     if config.barrier.every:
-        if not federation.size(config.barrier.split, 0):
-            raise InputError('barrier.split = "validation" needs data.validation above 0')
-        _check_calibration_split(config.barrier, federation.size(config.barrier.calibration_split, 0))
+        _check_splits(config.barrier, lambda split: federation.size(split, 0))
     _check_training(config, model)
     check_images(experiment)
     check_model(experiment, model)

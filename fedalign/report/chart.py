@@ -23,6 +23,7 @@ GREY = "#6b7280"
 DASHES = ("solid", "dashed", "dotted", "dashdot")
 # Each colour has its own shape, so that series stay apart in greyscale: Matplotlib's name for it, and a glyph.
 _SHAPES = dict(zip(COLOURS, zip("os^DvPX*<>", "●■▲◆▼✚✖★◀▶", strict=True), strict=True))
+_LINE_WIDTH = 1.4
 _MARKED_POINTS = 12
 _MOST_BANDS = 4
 
@@ -68,6 +69,12 @@ class Key:
     @property
     def glyph(self) -> str:
         return _SHAPES.get(self.colour, ("", ""))[1]
+
+    @property
+    def _dash_array(self) -> str:
+        """The lengths of the line's dashes and gaps, as SVG writes them."""
+        pattern = cast(Any, matplotlib.rcParamsDefault).get(f"lines.{self.dash}_pattern", ())
+        return ",".join(f"{length * _LINE_WIDTH:g}" for length in pattern) or "none"
 
 
 class Chart:
@@ -127,8 +134,8 @@ class Chart:
         every = -(-len(xs) // _MARKED_POINTS)
         marked = slice(len(self.axes.lines) % every, None, every)
         marker = _SHAPES.get(colour, ("o" * (every == 1),))[0]
-        style: dict[str, Any] = {"marker": marker, "markersize": 4, "linewidth": 1.4, "linestyle": dash, **options}
-        self.axes.plot(xs, ys, color=colour, markevery=marked, **style)
+        style: dict[str, Any] = {"marker": marker, "markersize": 4, "linewidth": _LINE_WIDTH, "linestyle": dash}
+        self.axes.plot(xs, ys, color=colour, markevery=marked, **style | options)
         if band is not None:
             low, high = (np.asarray(edge, dtype=float)[known] for edge in band)
             if len(xs) == 1:

@@ -34,7 +34,7 @@ img { display: block; width: 100%; }
 .legend { display: flex; flex-wrap: wrap; gap: .1rem 1.1rem; margin: .3rem 0 0; padding: 0;
   list-style: none; font-size: .85rem; }
 .legend li { min-width: 0; }
-.legend i { display: inline-block; width: 1.4rem; vertical-align: middle; }
+.legend svg { width: 2rem; vertical-align: middle; }
 .legend b { margin: 0 .35rem 0 .1rem; font-size: .75rem; font-weight: 400; }
 .caption { margin: .5rem 0 0; color: #5b6472; font-size: .85rem; }
 .scroll { overflow-x: auto; }
@@ -114,9 +114,9 @@ PAGE = """\
       {% if chart.keys %}
       <ul class="legend">
         {% for key in chart.keys %}
-        <li><i
-          style="border-top: 3px {{ 'double' if key.dash == 'dashdot' else key.dash }} {{ key.colour }}"
-          ></i><b style="color: {{ key.colour }}">{{ key.glyph }}</b>{{ key.label }}</li>
+        <li><svg viewBox="0 0 24 4" aria-hidden="true"><path d="M0 2H24" stroke="{{ key.colour }}" stroke-width="1.6"
+          stroke-dasharray="{{ key._dash_array }}"/></svg><b
+          style="color: {{ key.colour }}">{{ key.glyph }}</b>{{ key.label }}</li>
         {% endfor %}
       </ul>
       {% endif %}

@@ -1,9 +1,10 @@
+import re
 from xml.etree import ElementTree
 
 import matplotlib
 import pytest
 
-from fedalign.report.chart import Chart
+from fedalign.report.chart import DASHES, Chart
 from fedalign.report.page import Page
 from fedalign.report.text import decimal, describe, duration, size
 from tests.report.folders import HOSTILE, Parsed, drawn
@@ -32,6 +33,17 @@ def test_a_chart_shows_labels_as_typed_whatever_the_users_style():
         assert matplotlib.rcParams["font.size"] == 33
     assert HOSTILE in texts
     assert "$\\nonsense$" in texts
+
+
+@pytest.mark.parametrize("dash", DASHES)
+def test_a_legend_dashes_its_line_as_the_plot_does(dash):
+    page, chart = Page(""), Chart("", "")
+    chart.line([1, 2], [1, 2], "mine", dash=dash)
+    page.section("")
+    page.chart(chart)
+    plotted = re.findall(r"stroke-dasharray: ([\d.,]+)", ElementTree.canonicalize(chart.svg()))
+    assert len(plotted) == (dash != "solid")
+    assert re.findall(r'stroke-dasharray="(.+?)"', page.html()) == (plotted or ["none"])
 
 
 def test_a_pdf_legend_keeps_a_label_that_starts_with_an_underscore(tmp_path, monkeypatch):

@@ -105,6 +105,18 @@ def test_every_ready_config_loads_and_survives_a_round_trip(name):
     assert all(arms.count(arm) == 1 for arm in arms)
 
 
+def test_the_combination_is_one_method_in_every_ready_config():
+    methods = {
+        name: (one.strategy.name, one.strategy.aggregator, one.strategy.server_momentum, *one.local.name)
+        for name in ready_configs()
+        for arm in load_config(name).arm
+        if arm.label == "Combination"
+        for one in [load_config(name, arm.set)]
+    }
+    assert "authors-cifar10" in methods
+    assert methods == dict.fromkeys(methods, ("fedavg", "fedavgm", 0.6, "logit-adjust", "centre"))
+
+
 def test_unused_settings_are_no_part_of_a_runs_identity():
     def identity(*settings):
         return effective_settings(load_config({}, settings))

@@ -26,6 +26,7 @@ plugins:
             show_source: false
             show_submodules: false
             show_root_toc_entry: false
+extra_css: [site.css]
 nav:
   - Start: index.md
   - tutorial.md

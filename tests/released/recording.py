@@ -4,12 +4,9 @@ PYTHONPATH=RELEASE:. python -P -m tests.released.recording COMMIT
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib
-import inspect
 import json
-import pkgutil
 import shutil
 import sys
 import tempfile
@@ -17,29 +14,15 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-import typer
 from safetensors.torch import load_file, save_file
 
 import fedalign
-from fedalign.cli import build_app
 from fedalign.comparison import compare
-from fedalign.config import Config
-from fedalign.config.identity import all_settings
 from fedalign.hardware import describe
 from tests import toys
+from tests.released.predicting import outputs_of
 
 ROOT = Path(__file__).parent
-# What the manual names, or hands to the user's code, and no package exports.
-DOCUMENTED = {
-    "fedalign.cli": ["main"],
-    "fedalign.clients.client_app": ["app"],
-    "fedalign.comparison.results": ["ArmResult"],
-    "fedalign.errors": ["DivergedError", "InputError", "RunError", "WorkerLostError"],
-    "fedalign.masks": ["Mask"],
-    "fedalign.runs.record": ["Run"],
-    "fedalign.seeding": ["numpy_rng", "torch_rng"],
-    "fedalign.server.app": ["app"],
-}
 
 
 def cases_of(release):
@@ -80,50 +63,6 @@ def models_of(run):
     }
 
 
-def arguments(function):
-    return [name for name in inspect.signature(function).parameters if name != "self"]
-
-
-def members(kind):
-    """The public names that instances of a class have, as far as the class tells."""
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    return {*dir(kind), *fields, *getattr(kind, "model_fields", [])}
-
-
-def public_names():
-    """For each module, what it exports or the manual names: a function with its arguments, a class with its members."""
-    found = (one.name for one in pkgutil.walk_packages(fedalign.__path__, "fedalign."))
-    modules = [importlib.import_module(name) for name in ("fedalign", *found) if not name.endswith("__main__")]
-    return {
-        name: {one: _shape(getattr(module, one)) for one in getattr(module, "__all__", []) + DOCUMENTED.get(name, [])}
-        for module in modules
-        if "._" not in (name := module.__name__)
-    }
-
-
-def _shape(value):
-    if inspect.isfunction(value):
-        return arguments(value)
-    if not inspect.isclass(value):
-        return None
-    ours = [kind for kind in value.__mro__ if kind.__module__.startswith("fedalign")]
-    defined = {name for kind in ours for name in (*vars(kind), *vars(kind).get("__annotations__", []))}
-    return {
-        name: arguments(member) if inspect.isfunction(member := getattr(value, name, None)) else None
-        for name in sorted(members(value) & defined)
-        if name == "__init__" or not name.startswith(("_", "model_"))
-    }
-
-
-def flags():
-    """Each command's options."""
-    commands = typer.main.get_command(build_app()).commands
-    return {
-        name: sorted(flag for option in command.params for flag in option.opts if flag.startswith("-"))
-        for name, command in commands.items()
-    }
-
-
 def _write_lines(file, entries):
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
     file.write_text(f"{{\n{lines}\n}}\n")
@@ -141,17 +80,32 @@ def record(release):
         tensors = {f"{case}|{name}": one for case, run in runs.items() for name, one in models_of(run).items()}
         save_file(tensors, "models.safetensors")
         compare(toys.config(cases.COMPARED), **cases.COMPARISON, out="comparison")
+        for name, source in cases.CARRIED_ON.items():
+            fedalign.run(shutil.copytree(ROOT / "fd8f702" / source, name), {"rounds": 3}, resume=True)
     lines = {case: toys.without_times(run.metrics)[-1] for case, run in runs.items()}
     machine = {"arithmetic": arithmetic(), "dropout": dropout_draws(), "libraries": libraries()}
     _write_lines(folder / "metrics.json", machine | {"last": lines})
-    _write_lines(folder / "names.json", public_names())
-    _write_lines(folder / "settings.json", {"flags": flags(), "defaults": all_settings(Config())})
     shutil.rmtree(folder / "comparison/plots")
     for file in [*folder.rglob(".*lock"), *folder.rglob("*.html")]:
         file.unlink()
     for file in folder.glob("*/config.toml"):
         file.write_text(file.read_text().replace(str(folder), ".."))
+    for file in folder.glob("*/model.json"):
+        file.write_text(file.read_text().replace(f"{folder}/", ""))
+
+
+def stored_runs(release):
+    return sorted(file.parent.name for file in (ROOT / release).glob("*/summary.json"))
+
+
+def record_outputs(release):
+    """Record what the release's stored runs predict and export."""
+    with contextlib.chdir(ROOT / release), tempfile.TemporaryDirectory() as scratch:
+        outputs = {name: outputs_of(name, Path(scratch, name)) for name in stored_runs(release)}
+        tensors = {f"{name}|{key}": one.contiguous() for name in outputs for key, one in outputs[name].items()}
+        save_file(tensors, "outputs.safetensors")
 
 
 if __name__ == "__main__":
     record(sys.argv[1])
+    record_outputs(sys.argv[1])

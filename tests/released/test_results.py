@@ -17,11 +17,12 @@ from fedalign.errors import InputError
 from fedalign.report.text import MISSING
 from tests import toys
 from tests.released import recording
+from tests.released.predicting import outputs_of
 from tests.released.recording import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-FIRST, SECOND = "3b8e727", "fd8f702"
-RELEASES = {release: recording.cases_of(release) for release in (FIRST, SECOND)}
+FIRST, SECOND, THIRD = "3b8e727", "fd8f702", "4f246c3"
+RELEASES = {release: recording.cases_of(release) for release in (FIRST, SECOND, THIRD)}
 METRICS = {release: json.loads((ROOT / release / "metrics.json").read_bytes()) for release in RELEASES}
 arithmetic = cache(recording.arithmetic)
 
@@ -33,7 +34,7 @@ def rounds_alike(release, needs=()):
 
 def required(case):
     """The optional libraries that a case runs on. It is skipped without them."""
-    needs = RELEASES[SECOND].NEEDS.get(case, [])
+    needs = (RELEASES[SECOND].NEEDS | RELEASES[THIRD].NEEDS).get(case, [])
     for library in needs:
         pytest.importorskip(library, minversion="1.0.16" if library == "timm" else None)
     return needs
@@ -72,7 +73,7 @@ def assert_as_recorded(result, release, case, settings):
         # Its frozen parameters do not travel: 136 bytes for each of 4 clients.
         released = released | {key: released[key] - 4 * 136 for key in ("bytes_down", "bytes_up")}
     is_masked = settings.get("strategy.name") == "fedpfn" or case in ("own-mask", "own-strategy")
-    if is_masked and case != "independent":
+    if is_masked and case != "independent" and release != THIRD:
         # It no longer sends its frozen entries.
         assert line["bytes_up"] < released["bytes_up"]
         released = released | {"bytes_up": line["bytes_up"]}
@@ -99,22 +100,33 @@ def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     assert_agree(toys.weights(extended), toys.weights(fresh), settings, rounds_alike(FIRST))
 
 
-@pytest.mark.parametrize("name", RELEASES[SECOND].FOLDERS)
-def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(("release", "name"), [(one, name) for one in RELEASES for name in recording.stored_runs(one)])
+def test_a_released_run_predicts_and_exports_what_it_did(tmp_path, monkeypatch, release, name):
+    required(name)
+    monkeypatch.chdir(ROOT / release)
+    saved = load_file("outputs.safetensors")
+    expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{name}|")}
+    torch.testing.assert_close(outputs_of(name, tmp_path / "exported"), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(one, name) for one in (SECOND, THIRD) for name in RELEASES[one].FOLDERS]
+)
+def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, monkeypatch, release, name):
     needs = required(name)
     for part in ("inputs", name):
-        shutil.copytree(ROOT / SECOND / part, tmp_path / part)
+        shutil.copytree(ROOT / release / part, tmp_path / part)
     monkeypatch.chdir(tmp_path)
     old = fedalign.load_run(name)
     try:
         # Twice, since the folder must still say how the run began once today's code has written to it.
         *_, extended = [fedalign.run(name, {"rounds": rounds}, resume=True) for rounds in (3, 4)]
     except InputError as error:
-        if "frozen weights have changed" in str(error) and not rounds_alike(SECOND, needs):
+        if "frozen weights have changed" in str(error) and not rounds_alike(release, needs):
             pytest.skip("its frozen weights were drawn at random, and are drawn otherwise here")
         raise
     assert extended.path == old.path.resolve() and extended.metrics[:2] == old.metrics
-    assert_as_recorded(extended, SECOND, name, RELEASES[SECOND].FOLDERS[name])
+    assert_as_recorded(extended, release, name, RELEASES[release].FOLDERS[name])
 
 
 @pytest.mark.parametrize("release", RELEASES)

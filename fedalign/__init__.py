@@ -2,12 +2,7 @@
 
 import importlib
 import os
-import sys
 from typing import TYPE_CHECKING, Any
-
-from fedalign.compat import MovedModules
-
-sys.meta_path.append(MovedModules())
 
 # Flower reads these when it is imported, so they are set before anything else.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -111,13 +111,6 @@ class Workbench:
         return ActivationCounter(self.model, self.experiment.example_inputs(self.device))
 
     @cached_property
-    def trainer(self) -> Any:
-        """The model that scores, under the released `Trainer`."""
-        from fedalign.compat.trainer import Trainer
-
-        return Trainer(self.model, self.config.client, bfloat16=self.config.engine.precision == "bfloat16")
-
-    @cached_property
     def _hardware(self) -> dict[str, Any]:
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         convolutions = hardware.convolution_precision(self.device, self.config.engine.precision)

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.processes import REPOSITORY, contained, failure, peak_memory_until, start
 
-FEDALIGN = (sys.executable, "-m", "fedalign")
+FEDALIGN = (sys.executable, "-m", "fedalign.cli")
 # Training alone. The last round is always scored, so the test set is tiny.
 _BASE = {
     "data.name": "cifar10",

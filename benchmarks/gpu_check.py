@@ -18,7 +18,7 @@ import torch
 from benchmarks.processes import REPOSITORY, contained, cores
 from benchmarks.results import progress
 from benchmarks.speed_report import render
-from fedalign.files import write_text
+from fedalign.util.files import write_text
 
 _SECONDS = 9 * 60
 _STOP_SECONDS = 10
@@ -78,7 +78,7 @@ def main() -> int:
         return render(json.loads(raw.read_bytes())) if raw.exists() else ""
 
     check = Check(options.page, options.logs, _SECONDS)
-    check.step("Doctor", ["-m", "fedalign", "doctor"], str)
+    check.step("Doctor", ["-m", "fedalign.cli", "doctor"], str)
     tests = [*_TESTS, "-q", "--numprocesses", str(min(8, cores())), "--dist", "worksteal"]
     check.step("CUDA tests", ["-m", "pytest", *tests], test_lines)
     speed = ["--tools", *_TOOLS, "--one-start", *_TOOLS, "--tuned-peers", "--json", os.path.relpath(raw, REPOSITORY)]

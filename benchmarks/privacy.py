@@ -26,7 +26,7 @@ from torch import Tensor, nn
 import fedalign
 from benchmarks.peers.stock.pfl_app import WithLoss
 from fedalign.config import Config
-from fedalign.experiment import Experiment
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 
 SETTINGS = {

@@ -20,7 +20,7 @@ import transformers
 import fedalign
 from benchmarks.command import FEDALIGN
 from benchmarks.results import heading, markdown_table, new_results
-from fedalign.experiment import Experiment
+from fedalign.runs.experiment import Experiment
 
 SHARED = {"model.name": "huggingface", "model.lora_rank": 8, "strategy.name": "fedpfn", "client.optimizer": "adam"}
 SHARED |= {"barrier.pairs": 1, "barrier.to_global": 1, "engine.workers": 1}

@@ -16,9 +16,9 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 if TYPE_CHECKING:
     from fedalign.comparison import compare, load_comparison
     from fedalign.config import Config, load_config
-    from fedalign.engines.launch import run
     from fedalign.errors import InputError, RunError
     from fedalign.runs.record import Run, load_run
+    from fedalign.simulation.launch import run
 
 __version__ = "0.1.0"
 __all__ = ["Config", "InputError", "Run", "RunError", "compare", "load_comparison", "load_config", "load_run", "run"]
@@ -32,7 +32,7 @@ _MODULES = {
     "load_comparison": "comparison",
     "load_config": "config",
     "load_run": "runs.record",
-    "run": "engines.launch",
+    "run": "simulation.launch",
 }
 _PACKAGES: tuple[str, ...] = ("clients", "comparison", "data", "diagnostics", "fusion", "methods", "models", "neurons")
 _PACKAGES += ("codecs", "resets", "strategies", "training")

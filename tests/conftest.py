@@ -26,8 +26,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def simulated(monkeypatch, request):
     """A simulated GPU. A test must leave it on its default stream, and drop no graph that may still be running."""
-    from fedalign._kernels import restoring_kernels
     from fedalign.methods import wasserstein
+    from fedalign.util.kernels import restoring_kernels
     from tests.training import simulated_card
 
     if "lora" in request.node.name:

@@ -13,7 +13,7 @@ import psutil
 from fedalign.config import dump_config
 from tests import toys
 
-FEDALIGN = [sys.executable, "-m", "fedalign"]
+FEDALIGN = [sys.executable, "-m", "fedalign.cli"]
 
 
 class Family:

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from fedalign import cgroups, hardware
 from fedalign.errors import InputError
+from fedalign.training import hardware
+from fedalign.util import cgroups
 from tests import toys
 
 V2 = "30 25 0:26 {root} {folder}/unified rw,nosuid shared:4 - cgroup2 cgroup2 rw"

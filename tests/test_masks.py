@@ -4,8 +4,8 @@ from flwr.app import ArrayRecord
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedalign.clients.messages import decode, encode
 from fedalign.masks import Mask, select_layers
-from fedalign.messages import decode, encode
 from fedalign.seeding import seeded_globals
 
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedalign
-from fedalign._given.digests import digest_of
-from fedalign._given.taking import take_objects
 from fedalign.comparison import schedule
 from fedalign.methods import FedNova, LocalMethod, LogitAdjust, NotTrueDistillation
+from fedalign.simulation.objects.digests import digest_of
+from fedalign.simulation.objects.taking import take_objects
 from tests import toys
 
 SETTINGS = {key: value for key, value in toys.BASE.items() if not key.startswith(("data.", "model."))}

@@ -8,7 +8,7 @@ import pytest
 import fedalign
 from fedalign.comparison import compare
 from fedalign.errors import InputError, RunError
-from fedalign.plugins import forget_edited_plugins, plugin_digests
+from fedalign.runs.plugins import forget_edited_plugins, plugin_digests
 from tests import toys
 from tests.processes import family
 
@@ -44,7 +44,7 @@ def edit(tmp_path, monkeypatch):
     """Writes the module that the method's own imports in turn."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr("fedalign.plugins._loaded", {})
+    monkeypatch.setattr("fedalign.runs.plugins._loaded", {})
     (tmp_path / "own_parts").mkdir()
     (tmp_path / "own_parts/__init__.py").touch()
     (tmp_path / "own_method.py").write_text(METHOD)

@@ -7,8 +7,8 @@ from torch import nn
 
 from benchmarks.fusion.training import header, row, spread
 from fedalign.comparison import compare
-from fedalign.experiment import Experiment
 from fedalign.fusion import Curve, align, load_checkpoint, path_curve
+from fedalign.runs.experiment import Experiment
 from fedalign.runs.record import Run
 
 METHODS = ("none", "weight", "activation", "rotation", "learned")

@@ -29,6 +29,6 @@ def command(
     """Measure the barriers between models, before and after alignment."""
     check_several(models)
     loaded = configured(config, settings, align)
-    from fedalign.commands.barrier import measure_barriers
+    from fedalign.cli.merging.barrier import measure_barriers
 
     measure_barriers(models, loaded, repair=repair, out=out, print_json=json)

@@ -14,8 +14,8 @@ _MergeOption = Annotated[bool, typer.Option("--merge", help="Add LoRA adapters i
 
 def command(run: _RunArgument, out: _OutOption, merge: _MergeOption = False, settings: SetOption = None) -> None:
     """Write a run's model for transformers, timm, peft or plain PyTorch."""
-    from fedalign.runs._exporting import check_free, export
-    from fedalign.runs._trained import Trained
+    from fedalign.runs.exporting import check_free, export
+    from fedalign.runs.trained import Trained
 
     check_free(out := out.expanduser())
     trained = Trained(run, settings or ())

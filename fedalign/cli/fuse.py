@@ -92,7 +92,7 @@ def command(
     options = {"scale": scale, "density": density, "ridge": ridge}
     grids = {name: _numbers(name, text) for name, text in options.items() if text is not None}
     loaded, own_data = configured(config, settings, align), [(name, configured(name, None)) for name in data or ()]
-    from fedalign.commands.fuse import fuse_models
+    from fedalign.cli.merging.fuse import fuse_models
 
     fuse_models(
         models,

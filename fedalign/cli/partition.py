@@ -10,7 +10,7 @@ from fedalign.cli.report import PageOption, page_path
 if TYPE_CHECKING:
     import numpy as np
 
-    from fedalign.data._schema import Feature
+    from fedalign.data.tables.schema import Feature
 
 _CLIENTS_PRINTED = 50
 _CLASS_COLUMNS = 10

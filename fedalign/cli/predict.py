@@ -27,8 +27,8 @@ def command(
     settings: SetOption = None,
 ) -> None:
     """Label new images, texts or rows with a run's model."""
-    from fedalign.commands._predicting import predicted_rows
-    from fedalign.commands.outputs import check_new, creating
+    from fedalign.cli.merging.outputs import check_new, creating
+    from fedalign.cli.predictions import predicted_rows
     from fedalign.comparison.formats import comma_separated
 
     if out:

@@ -29,7 +29,7 @@ def command(
     changes = [word for setting in settings for word in ("--set", setting)]
     resume_command = shlex.join(["fedalign", "run", config, *changes, "--out", str(folder), "--resume"])
     try:
-        from fedalign.engines.launch import run
+        from fedalign.simulation.launch import run
 
         result = run(config, settings, out=folder, resume=resume, progress=True, allow_changed_code=allow_changed_code)
     except KeyboardInterrupt:

@@ -37,6 +37,6 @@ def command(
     if not 0 <= own_loss < math.inf:
         raise InputError(f"--own-loss should be 0 or more, not {own_loss}")
     loaded = configured(config, settings)
-    from fedalign.commands.star import make_star
+    from fedalign.cli.merging.star import make_star
 
     make_star(sources, held_out or [], loaded, out, own_loss=own_loss)

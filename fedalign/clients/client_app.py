@@ -9,15 +9,14 @@ from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, Record
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedalign import messages
-from fedalign.clients import scoring, tasks
-from fedalign.clients._mods import through_mods
-from fedalign.clients._shrinking import shrink
+from fedalign.clients import messages, scoring, tasks
+from fedalign.clients.mods import through_mods
 from fedalign.clients.own_app import answer_roll_call
+from fedalign.clients.uploads.shrinking import shrink
 from fedalign.clients.workbench import Workbench, workbench_for
 from fedalign.errors import explain
-from fedalign.hardware import single_threaded
 from fedalign.seeding import seeded_globals
+from fedalign.training.hardware import single_threaded
 
 app = ClientApp()
 answer_roll_call(app)

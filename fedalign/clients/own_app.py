@@ -7,8 +7,8 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import nn
 
+from fedalign.clients.messages import RESULT, ROLL_CALL, read_mask
 from fedalign.errors import InputError
-from fedalign.messages import RESULT, ROLL_CALL, read_mask
 from fedalign.training.freezing import Freezer
 
 

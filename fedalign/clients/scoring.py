@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from fedalign import fusion
+from fedalign.clients.messages import EXAMPLES, State
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import Passes
 from fedalign.fusion import Score
 from fedalign.fusion.calibration import calibration_span, raw_and_calibrated_scores
 from fedalign.fusion.scoring import Batches, evaluating, logits_of, score_logits
-from fedalign.hardware import true_float32
-from fedalign.messages import EXAMPLES, State
 from fedalign.seeding import derive_seed
 from fedalign.training import objective_of
+from fedalign.training.hardware import true_float32
 
 
 @true_float32()

@@ -7,22 +7,21 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
-from fedalign import messages
-from fedalign._attackers import with_flipped_labels
-from fedalign._uploads import Upload, encode_upload
-from fedalign.clients import scoring
-from fedalign.clients._entries import MethodEntries, note_reads
+from fedalign.clients import messages, scoring
+from fedalign.clients.attackers import with_flipped_labels
+from fedalign.clients.entries import MethodEntries, note_reads
+from fedalign.clients.messages import State, decode, encode, slot_record
+from fedalign.clients.uploads.replies import Upload, encode_upload
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import send
-from fedalign.experiment import trainable
-from fedalign.fusion._moments import first_examples, input_moments, pack_moments
+from fedalign.fusion.moments import first_examples, input_moments, pack_moments
 from fedalign.masks import Mask
-from fedalign.messages import State, decode, encode, slot_record
 from fedalign.methods import LocalMethod, ServerContext
+from fedalign.runs.experiment import trainable
 from fedalign.seeding import numpy_rng
-from fedalign.training._workload import workload
 from fedalign.training.lane import MethodTask, Task, Trained
 from fedalign.training.tally import _means_of
+from fedalign.training.workload import workload
 
 Pack = Callable[[State], ArrayRecord]
 

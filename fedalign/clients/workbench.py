@@ -9,25 +9,24 @@ import torch
 from flwr.app import ArrayRecord, Context, Message
 from torch import nn
 
-from fedalign import hardware
-from fedalign._attackers import attackers
-from fedalign._foreach import copy_all
-from fedalign._packing import Packing
+from fedalign.clients.attackers import attackers
+from fedalign.clients.messages import CONFIG, State, decode, in_model_order
+from fedalign.clients.uploads.packing import Packing
 from fedalign.data.batching import Batch, Passes
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment, trainable
-from fedalign.imports import _client_mods
 from fedalign.masks import Mask
-from fedalign.messages import CONFIG, State, decode, in_model_order
 from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import _storage_keys, _with_proximal_term, configured_methods
 from fedalign.neurons import ActivationCounter
-from fedalign.training import streams
+from fedalign.runs.experiment import Experiment, trainable
+from fedalign.training import hardware, streams
 from fedalign.training.dense import DenseBackprop
+from fedalign.training.foreach import copy_all
 from fedalign.training.freezing import Freezer
 from fedalign.training.lanes import Lanes
 from fedalign.training.objectives import Objective, objective_of
 from fedalign.training.step import Step
+from fedalign.util.imports import _client_mods
 
 
 class Workbench:

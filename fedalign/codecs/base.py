@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedalign._needs import Part
+from fedalign.training.needs import Part
 
 
 @dataclass(frozen=True)

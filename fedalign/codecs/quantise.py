@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedalign._needs import Needs
 from fedalign.codecs.base import Codec, CodecContext
+from fedalign.training.needs import Needs
 
 _BLOCK = 256
 

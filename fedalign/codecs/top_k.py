@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fedalign._needs import Needs
 from fedalign.codecs.base import Codec, CodecContext
+from fedalign.training.needs import Needs
 
 
 class TopK(Codec):

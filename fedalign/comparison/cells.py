@@ -15,7 +15,7 @@ from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.errors import DivergedError, WorkerLostError, explain
 
 if TYPE_CHECKING:
-    from fedalign.engines.process import WorkerProcess
+    from fedalign.simulation.engines.process import WorkerProcess
 
 STOP_SECONDS = 20
 """How long a running cell gets to record that it was stopped."""
@@ -45,8 +45,8 @@ def train_on(job: Job, worker: "WorkerProcess") -> str | None:
 
 
 def _train(job: Job) -> str | None:
-    from fedalign.engines.launch import run
-    from fedalign.plugins import changed_plugins, keep_loaded_plugins, plugin_digests
+    from fedalign.runs.plugins import changed_plugins, keep_loaded_plugins, plugin_digests
+    from fedalign.simulation.launch import run
 
     signal.signal(signal.SIGTERM, _interrupt_once)
     keep_loaded_plugins()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fedalign._metrics import METRICS, Metric
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.text import MISSING, Table
+from fedalign.runs.metrics import METRICS, Metric
 
 PARTIAL = "†"
 

@@ -7,10 +7,10 @@ from fedalign.comparison.formats import comma_separated, latex, markdown
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
-from fedalign.files import write_text
 from fedalign.report.text import describe
 from fedalign.runs.record import PLOTS_FOLDER as PLOTS_FOLDER
 from fedalign.runs.record import REPORT_FILE
+from fedalign.util.files import write_text
 
 
 def write_results(comparison: Comparison) -> None:

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from fedalign.comparison.plan import Plan, signature
 from fedalign.errors import InputError
-from fedalign.files import write_text
 from fedalign.runs.record import SUMMARY_FILE, Run, check_format, load_run, read_json
+from fedalign.util.files import write_text
 
 PLAN_FILE = "comparison.json"
 CELLS_FOLDER = "cells"

@@ -7,10 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedalign._given.taking import take_objects
-from fedalign._objects import lending
-from fedalign.comparison._cluster import cluster_address, joined
-from fedalign.comparison._sameness import hardware_notes
+from fedalign.comparison.cluster.cells import cluster_address, joined
+from fedalign.comparison.cluster.environment import hardware_notes
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import Outcome, Outcomes, check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
@@ -23,6 +21,8 @@ from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
 from fedalign.errors import InputError
 from fedalign.report.text import counted, describe
+from fedalign.simulation.objects.taking import take_objects
+from fedalign.util.objects import lending
 
 if TYPE_CHECKING:
     from fedalign.runs.inputs import Fingerprints
@@ -105,10 +105,10 @@ def compare(
 
 def _carry_out(plan: Plan, cells: dict[str, Config], base: Config, folder: Path, *, progress: bool) -> Comparison:
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
-    from fedalign._given.wrapping import check_objects
     from fedalign.comparison.reuse import accept_saved_configs, adopt_cells, find_outdated, set_aside
-    from fedalign.plugins import forget_edited_plugins
     from fedalign.runs.inputs import Fingerprints
+    from fedalign.runs.plugins import forget_edited_plugins
+    from fedalign.simulation.objects.wrapping import check_objects
 
     forget_edited_plugins()
     fingerprints = Fingerprints()
@@ -164,7 +164,7 @@ def _check_cells(
 ) -> None:
     """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
-    launch = importlib.import_module("fedalign.engines.launch")
+    launch = importlib.import_module("fedalign.simulation.launch")
     checked: set[str] = set()
     # This machine needs neither the device nor the workers of a cell that runs elsewhere.
     here = {"engine.device": "cpu", "engine.workers": 0}

@@ -2,7 +2,6 @@
 
 from statistics import fmean
 
-from fedalign._metrics import METRICS, Metric, main_score
 from fedalign.report.series import (
     Window,
     best,
@@ -15,6 +14,7 @@ from fedalign.report.series import (
     latest,
     lookup,
 )
+from fedalign.runs.metrics import METRICS, Metric, main_score
 from fedalign.runs.record import Run
 
 MOVED_IN = "units_moved."

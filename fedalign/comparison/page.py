@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fedalign._metrics import Metric
-from fedalign.comparison._answer import answer
-from fedalign.comparison._uploads import upload_chart
+from fedalign.comparison.answer import answer
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.comparison.sweep_charts import sweep_charts
 from fedalign.comparison.tables import make_tables, sweep_tables
-from fedalign.report._privacy import epsilon_chart
+from fedalign.comparison.uploads import upload_chart
 from fedalign.report.by_client import spread_chart
 from fedalign.report.chart import GREY, Chart, colour, dash
 from fedalign.report.page import Page
 from fedalign.report.panels import MAX_POINTS, PANELS, Series, draw_panel, drawn_by_task
+from fedalign.report.privacy import epsilon_chart
 from fedalign.report.series import by_round, judged_path
 from fedalign.report.settings import add_settings, experiment_line
 from fedalign.report.text import Table, counted, printable
+from fedalign.runs.metrics import Metric
 from fedalign.runs.record import Run
 
 MAX_GROUPS_DRAWN = 12

@@ -2,11 +2,11 @@
 
 import re
 
-from fedalign._metrics import client_metrics
-from fedalign.comparison._privacy import privacy_note
 from fedalign.comparison.columns import by_client_note, difference_column, mean_column, partial_note
+from fedalign.comparison.privacy import privacy_note
 from fedalign.comparison.results import Comparison
 from fedalign.report.text import MISSING, Table, counted
+from fedalign.runs.metrics import client_metrics
 
 _DIFFERENCE = "Δ"
 _SYMBOLS = {"partition.alpha": "α", "strategy.mask_ratio": "ρ", "privacy.epsilon": "ε"}

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from fedalign._metrics import SCORES
 from fedalign.config import Config
 from fedalign.config.identity import OPERATING_PREFIXES, _canonical, changed_settings, digest, effective_settings
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import HUBS
+from fedalign.runs.metrics import SCORES
 from fedalign.runs.record import FORMAT
 
 CELL_NAME = r"^[0-9a-f]+-seed\d+$"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fedalign._metrics import main_score
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
 from fedalign.comparison.plan import Candidate, Plan, Row, cell_name, signature
 from fedalign.config import Config, ConfigSource, load_config
@@ -15,6 +14,7 @@ from fedalign.config.ignored import ignored_settings
 from fedalign.config.keys import flatten
 from fedalign.errors import InputError
 from fedalign.report.text import describe, flat_settings, show
+from fedalign.runs.metrics import main_score
 
 MAX_CELLS = 10_000
 # Tuning seeds start this far past the first reported seed, so that adding seeds later never makes them meet.

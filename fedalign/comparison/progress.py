@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from fedalign.comparison.cells import Job
 from fedalign.comparison.folder import Outcome
 from fedalign.comparison.plan import Plan
-from fedalign.progress import Bar
 from fedalign.report.text import describe, duration, printable
 from fedalign.runs.record import METRICS_FILE
+from fedalign.util.progress import Bar
 
 
 class Progress(Bar):

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedalign._metrics import LABEL_UNITS, METRICS, Metric, client_metrics
-from fedalign._metrics.formats import rounded_up
-from fedalign.comparison._rising import rising_warnings
 from fedalign.comparison.folder import Outcome, Outcomes, read_plan
 from fedalign.comparison.measures import measure
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
+from fedalign.comparison.rising import rising_warnings
 from fedalign.comparison.statistics import Difference, Estimate, estimate, holm, paired_difference
 from fedalign.comparison.tuning import Tuning, choose
-from fedalign.extras import require
-from fedalign.report._memorised import ADVICE, memorised_in
+from fedalign.report.memorised import ADVICE, memorised_in
 from fedalign.report.series import Window, has_moving_average, judged_path, keeps_local
 from fedalign.report.text import show
+from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, client_metrics
+from fedalign.runs.metrics.formats import rounded_up
 from fedalign.runs.record import Run
+from fedalign.util.extras import require
 
 
 @dataclass

@@ -16,9 +16,9 @@ from fedalign.comparison.plan import CELL_NAME, Plan, fault_settings, signature
 from fedalign.config import Config, load_config
 from fedalign.config.identity import digest
 from fedalign.errors import InputError
-from fedalign.plugins import changed_plugins, plugin_digests
 from fedalign.report.text import counted, show
 from fedalign.runs.inputs import Fingerprints, has_same_init
+from fedalign.runs.plugins import changed_plugins, plugin_digests
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import portable_settings
 

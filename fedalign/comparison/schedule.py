@@ -19,7 +19,7 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     """Train every unfinished cell, and add those that fail to `plan.failures`."""
     import torch
 
-    from fedalign.engines.pool import Pool
+    from fedalign.simulation.engines.pool import Pool
 
     has_gpu = torch.cuda.is_available()
     # A cell then trains inside its GPU's process, which keeps CUDA and its libraries loaded for the next.
@@ -52,14 +52,14 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
 
 
 def usable_cores(config: Config) -> int:
-    from fedalign.hardware import core_count
+    from fedalign.training.hardware import core_count
 
     return core_count() if config.engine.workers == "auto" else max(1, config.engine.workers)
 
 
 def _job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> Job:
     """A cell on so many `cores`. One that runs `alone` keeps its engine's own workers."""
-    from fedalign.plugins import plugin_digests
+    from fedalign.runs.plugins import plugin_digests
 
     # A timeout needs a worker process to end, even for a cell with one core.
     own_workers = cores if cores > 1 or config.strategy.has_timeout else 0

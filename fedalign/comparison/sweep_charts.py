@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedalign._metrics import METRICS
 from fedalign.comparison.plan import Sweep
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.chart import _SHAPES, Chart, colour, dash
+from fedalign.runs.metrics import METRICS
 
 SWEPT = {
     "sweep-accuracy": METRICS["accuracy"],

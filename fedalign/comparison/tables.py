@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from fedalign._metrics import METRICS, SCORES, Metric, client_metrics
-from fedalign.comparison._privacy import epsilon_column, privacy_table
-from fedalign.comparison._uploads import upload_table
 from fedalign.comparison.columns import PARTIAL as PARTIAL
 from fedalign.comparison.columns import Column, arm_table, by_client_note, difference_column, mean_column, partial_note
 from fedalign.comparison.measures import MOVED_IN
+from fedalign.comparison.privacy import epsilon_column, privacy_table
 from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.uploads import upload_table
 from fedalign.report.series import last_row_with, moved_notes
 from fedalign.report.text import MISSING, Table, counted, describe, printable
+from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics
 
 AT_EDGE = "‡"
 REJECTED = "§"

@@ -4,7 +4,7 @@ import rich.box
 import rich.console
 import rich.table
 
-from fedalign.comparison._answer import answer
+from fedalign.comparison.answer import answer
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
 from fedalign.report.text import Table, printable

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from fedalign._metrics import client_metrics, main_score
 from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Row
 from fedalign.report.series import Window, judged_path, keeps_local
+from fedalign.runs.metrics import client_metrics, main_score
 from fedalign.runs.record import Run
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import Float, Int, OneOf, Section, as_list
+from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
 
 TEXTS = ("shakespeare", "text")
 TABLES = ("table", "leaf")

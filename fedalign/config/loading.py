@@ -11,9 +11,9 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from fedalign.config._regression import check_regression
 from fedalign.config.base import nearest, squash
 from fedalign.config.keys import all_keys, canonical_key, flatten, nest
+from fedalign.config.regression import check_regression
 from fedalign.config.schema import Config
 from fedalign.config.split_file import read_split_file
 from fedalign.errors import InputError

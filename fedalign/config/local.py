@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from fedalign.config._used import PATH, used_with
 from fedalign.config.base import Float, OneOf, Section, as_list
+from fedalign.config.used_by import PATH, used_with
 
 # Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
 _METHODS = {
@@ -14,10 +14,10 @@ _METHODS = {
     "ntd": "ntd:NotTrueDistillation",
     "sam": "sam:SharpnessAware",
     "fedacg": "fedacg:FedACG",
-    "ffa-lora": "ffa_lora:FfaLora",
-    "rolora": "rolora:RoLora",
-    "flexlora": "flexlora:FlexLora",
-    "fedrot": "fedrot:FedRot",
+    "ffa-lora": "lora.ffa_lora:FfaLora",
+    "rolora": "lora.rolora:RoLora",
+    "flexlora": "lora.flexlora:FlexLora",
+    "fedrot": "lora.fedrot:FedRot",
     "fedprox": "fedprox:FedProx",
     "scaffold": "scaffold:Scaffold",
     "feddyn": "feddyn:FedDyn",

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import Float, Int, OneOf, Section, as_list, or_word
+from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
 
 RESETS = ("none", "snr", "redo", "cbp", "interpolate", "shrink-perturb", "head")
 RANKINGS = ("top", "bottom", "random")

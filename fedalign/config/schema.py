@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedalign.config._privacy import PrivacySettings
-from fedalign.config._uploads import AttackSettings, StragglerSettings, UploadSettings
-from fedalign.config._used import UsedIf, used_if_set
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.local import _ALIASES, _CORRECTIONS, LocalSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
+from fedalign.config.privacy import PrivacySettings
 from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
+from fedalign.config.uploads import AttackSettings, StragglerSettings, UploadSettings
+from fedalign.config.used_by import UsedIf, used_if_set
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 

@@ -4,18 +4,19 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-# The model's names were released from this module.
-from fedalign.config._model import ACTIVATIONS as ACTIVATIONS
-from fedalign.config._model import BUILT_IN_MODELS as BUILT_IN_MODELS
-from fedalign.config._model import HUBS as HUBS
-from fedalign.config._model import MODELS as MODELS
-from fedalign.config._model import NORMS as NORMS
-from fedalign.config._model import SEQUENCE_MODELS as SEQUENCE_MODELS
-from fedalign.config._model import ModelSettings as ModelSettings
-from fedalign.config._model import Patterns as Patterns
-from fedalign.config._used import PATH, UsedIf, used_if_set, used_with
 from fedalign.config.base import IMPORT_PATH, Float, Int, OneOf, Section
 from fedalign.config.local import _CORRECTIONS
+
+# The model's names were released from this module.
+from fedalign.config.model import ACTIVATIONS as ACTIVATIONS
+from fedalign.config.model import BUILT_IN_MODELS as BUILT_IN_MODELS
+from fedalign.config.model import HUBS as HUBS
+from fedalign.config.model import MODELS as MODELS
+from fedalign.config.model import NORMS as NORMS
+from fedalign.config.model import SEQUENCE_MODELS as SEQUENCE_MODELS
+from fedalign.config.model import ModelSettings as ModelSettings
+from fedalign.config.model import Patterns as Patterns
+from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
 
 PERSONALISED = ("fedbn", "fedper", "local")
 STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg", *PERSONALISED, "centralised")
@@ -31,8 +32,8 @@ _AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
     "median": ("robust:Median", {}),
     "trimmed-mean": ("robust:TrimmedMean", {"trim": "trim"}),
     "matched": ("matched:Matched", {}),
-    "regmean": ("_regmean:RegMean", None),
-    "matched-regmean": ("_regmean:MatchedRegMean", None),
+    "regmean": ("regmean:RegMean", None),
+    "matched-regmean": ("regmean:MatchedRegMean", None),
 }
 AGGREGATORS = tuple(_AGGREGATORS)
 REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")

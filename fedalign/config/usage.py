@@ -1,18 +1,18 @@
 """Which settings a config leaves unused. A run's identity, reports and warnings all go by this.
 
-Most settings say when they are used on their own field, with an annotation from `_used.py`.
+Most settings say when they are used on their own field, with an annotation from `used_by.py`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from fedalign.config._used import UsedIf
 from fedalign.config.base import Section
 from fedalign.config.data import TEXTS
 from fedalign.config.local import _ALIASES, LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.schema import Config
+from fedalign.config.used_by import UsedIf
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.data._schema import TableSchema
 from fedalign.data.columns import Column
-from fedalign.data.decoding import MixedDepthsError, MixedSizesError, write_decoded
+from fedalign.data.images.decoding import MixedDepthsError, MixedSizesError, write_decoded
 from fedalign.data.limits import cache_folder, stays_small
 from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
-from fedalign.data.tokens import Tokens
+from fedalign.data.tables.schema import TableSchema
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 
 FORMAT = 4  # raise it when a reader's output changes

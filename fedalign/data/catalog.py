@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from fedalign.data.images.cifar import binary_batches, python_batches
+from fedalign.data.images.folders import class_folders, tiny_imagenet
+from fedalign.data.images.idx import FILES as IDX_FILES
+from fedalign.data.images.idx import idx_files
+from fedalign.data.images.parquet import parquet_files
 from fedalign.data.readers.base import Layout, Wanted
-from fedalign.data.readers.cifar import binary_batches, python_batches
-from fedalign.data.readers.folders import class_folders, tiny_imagenet
-from fedalign.data.readers.idx import FILES as IDX_FILES
-from fedalign.data.readers.idx import idx_files
-from fedalign.data.readers.parquet import parquet_files
 from fedalign.data.readers.tree import ARCHIVE_SUFFIX
 
 GENERAL_LAYOUTS: tuple[Layout, ...] = (parquet_files, class_folders)

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from fedalign.config.data import TABLES, TEXTS, DataSettings
-from fedalign.data._rows import RowBatcher, TensorBatcher, warn_of_mixed_units
-from fedalign.data._schema import TableSchema, moments
-from fedalign.data._selection import SPLITS as SPLITS
-from fedalign.data._selection import divided, kept_classes
-from fedalign.data._targets import with_ranges
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
 from fedalign.data.cache import Stored, open_cached
 from fedalign.data.columns import find_clients, read_column
-from fedalign.data.preprocessing import batcher_for
+from fedalign.data.images.preprocessing import batcher_for
 from fedalign.data.readers.factory import _kept_shape
 from fedalign.data.sampling import Indices
+from fedalign.data.selection import SPLITS as SPLITS
+from fedalign.data.selection import divided, kept_classes
 from fedalign.data.sources import data_root, find_source
-from fedalign.data.text import read_text
-from fedalign.data.token_factory import read_tokens
+from fedalign.data.tables.rows import RowBatcher, TensorBatcher, warn_of_mixed_units
+from fedalign.data.tables.schema import TableSchema, moments
+from fedalign.data.tables.targets import with_ranges
+from fedalign.data.text.corpus import read_text
+from fedalign.data.text.factory import read_tokens
 from fedalign.errors import InputError
 
 _MOST_LOGITS = 2**25
@@ -55,8 +55,8 @@ def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Dat
 def _open(settings: DataSettings, schema: TableSchema | None) -> tuple[Stored, str | None]:
     if settings.name in TABLES:
         # Imported late, so that other data does not wait for Arrow.
-        from fedalign.data._leaf import read_leaf
-        from fedalign.data._table import read_table
+        from fedalign.data.tables.leaf import read_leaf
+        from fedalign.data.tables.source import read_table
 
         root = data_root(settings)
         return (read_leaf if settings.name == "leaf" else read_table)(root, settings, schema), str(root)

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from fedalign.data.catalog import Download
 from fedalign.errors import InputError
-from fedalign.progress import Bar
+from fedalign.util.progress import Bar
 
 TIMEOUT_SECONDS = 30
 MAX_DOWNLOAD_BYTES = 2**30

@@ -9,12 +9,12 @@ import numpy as np
 from fedalign.config.data import PartitionSettings, StreamSettings
 from fedalign.data.batching import Batch, Device, Examples
 from fedalign.data.dataset import Data
-from fedalign.data.partitioners import NaturalClients, flower_shares
-from fedalign.data.partitions import Shares, divide
+from fedalign.data.partitions.external import NaturalClients, flower_shares
+from fedalign.data.partitions.schemes import Shares, divide
+from fedalign.data.partitions.split_file import shares_from_file
 from fedalign.data.sampling import Indices
-from fedalign.data.split_file import shares_from_file
 from fedalign.data.streams import make_stream
-from fedalign.data.tokens import target_counts
+from fedalign.data.text.tokens import target_counts
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 

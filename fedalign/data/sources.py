@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fedalign.config.data import DataSettings
 from fedalign.data.catalog import CATALOG, GENERAL_LAYOUTS, Published, named_after
+from fedalign.data.images.folders import described_folders
+from fedalign.data.images.huggingface import huggingface_source
+from fedalign.data.images.sample import SAMPLE, read_sample
 from fedalign.data.limits import cache_folder
 from fedalign.data.readers.arrays import read_npz
 from fedalign.data.readers.base import Decoded, Found, Layout, Source, Wanted
-from fedalign.data.readers.folders import described_folders
-from fedalign.data.readers.huggingface import huggingface_source
-from fedalign.data.readers.sample import SAMPLE, read_sample
 from fedalign.data.readers.tree import ARCHIVE_SUFFIX, Node, on_disk, open_archive
 from fedalign.errors import InputError
 

@@ -1,25 +1,25 @@
 """Measure, align and merge models of one architecture. Everything here works on plain PyTorch modules."""
 
-from fedalign.fusion._dare import dare
-from fedalign.fusion._deltas import merge_deltas
-from fedalign.fusion._moments import input_moments
-from fedalign.fusion._regmean import regmean
-from fedalign.fusion._stored import StoredState
-from fedalign.fusion._task_arithmetic import task_arithmetic
-from fedalign.fusion._ties import ties
 from fedalign.fusion.alignment import Alignment, align, align_many
 from fedalign.fusion.barriers import Barrier, Curve, fusion_barrier, path_curve
 from fedalign.fusion.batchnorm import has_batchnorm, reestimate_batchnorm
 from fedalign.fusion.calibration import Calibrator, calibrated_score, fit_calibrator
-from fedalign.fusion.checkpoints import load_checkpoint
+from fedalign.fusion.dare import dare
+from fedalign.fusion.deltas import merge_deltas
 from fedalign.fusion.ensembles import EnsembleScore, ensemble, path_ensemble
 from fedalign.fusion.landscape import Plane, layer_barriers, loss_plane
 from fedalign.fusion.mixing import merge
+from fedalign.fusion.moments import input_moments
 from fedalign.fusion.moved import UnitsMoved, units_moved
+from fedalign.fusion.regmean import regmean
 from fedalign.fusion.scoring import Score, score
 from fedalign.fusion.soups import Soup, greedy_soup
 from fedalign.fusion.starlight import star_ensemble, train_star
 from fedalign.fusion.states import average, interpolate
+from fedalign.fusion.stored import StoredState
+from fedalign.fusion.task_arithmetic import task_arithmetic
+from fedalign.fusion.ties import ties
+from fedalign.models.checkpoints.loading import load_checkpoint
 
 __all__ = [
     "Alignment",

@@ -17,10 +17,10 @@ from fedalign.fusion.matching.rotations import _value_products, find_freedom, ma
 from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher
 from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
 from fedalign.fusion.states import State, average, borrowed
-from fedalign.hardware import true_float32
 from fedalign.neurons import Neurons, Permutations, check_unchanged, permute, trace
-from fedalign.progress import Bar
 from fedalign.seeding import derive_seed, numpy_rng
+from fedalign.training.hardware import true_float32
+from fedalign.util.progress import Bar
 
 METHODS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 _QUIET_SECONDS = 15

@@ -12,9 +12,9 @@ from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State, borrowed
-from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
 from fedalign.training import objective_of
+from fedalign.training.hardware import true_float32
 from fedalign.training.objectives import by_position
 
 CALIBRATION_BINS = 15

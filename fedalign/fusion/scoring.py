@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
-from fedalign.hardware import true_float32
 from fedalign.neurons.watching import in_mode
 from fedalign.training import Objective, objective_of
+from fedalign.training.hardware import true_float32
 
 Batch = tuple[Tensor, Tensor]
 Batches = Iterable[Batch]

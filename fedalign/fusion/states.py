@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
-from fedalign.fusion._stored import StoredState
+from fedalign.fusion.stored import StoredState
 
 State = dict[str, Tensor]
 

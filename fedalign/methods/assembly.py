@@ -6,16 +6,16 @@ from operator import attrgetter
 
 from torch import Tensor, nn
 
-from fedalign._needs import method_class
 from fedalign.config import Config
 from fedalign.config.base import nearest
 from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZERS
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
-from fedalign.imports import accepted_arguments, construct
 from fedalign.methods import FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
 from fedalign.seeding import seeded_globals
+from fedalign.training.needs import method_class
 from fedalign.training.optimizers import build_optimizer
+from fedalign.util.imports import accepted_arguments, construct
 
 
 def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fedalign._needs import Needs
-from fedalign._origin import origin_of
 from fedalign.masks import check_layers, select_layers
+from fedalign.models.origin import origin_of
 from fedalign.neurons.watching import in_mode
 from fedalign.training.hooks import LocalMethod, ServerContext, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -2,9 +2,9 @@
 
 import torch
 
-from fedalign._needs import Needs
 from fedalign.methods.fedprox import FedProx
 from fedalign.training.hooks import ServerContext, State
+from fedalign.training.needs import Needs
 
 
 class FedACG(FedProx):

@@ -2,8 +2,8 @@
 
 import torch
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod, Reply, ServerContext, State
+from fedalign.training.needs import Needs
 
 
 class FedNova(LocalMethod):

@@ -1,7 +1,7 @@
 """FedProx (Li et al., arXiv 1812.06127)."""
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedalign._needs import Needs
 from fedalign.masks import check_layers, select_layers
 from fedalign.training.hooks import ClientContext, LocalMethod, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)

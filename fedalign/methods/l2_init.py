@@ -1,8 +1,8 @@
 """L2 Init (Kumar et al., arXiv 2308.11958)."""
 
-from fedalign._needs import Needs
 from fedalign.methods.l2 import L2
 from fedalign.training.hooks import ClientContext, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

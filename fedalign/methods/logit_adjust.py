@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

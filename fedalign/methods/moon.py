@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, State
+from fedalign.training.needs import Needs
 from fedalign.training.objectives import by_position
 from fedalign.training.step import Step
 

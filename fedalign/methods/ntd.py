@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

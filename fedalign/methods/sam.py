@@ -2,8 +2,8 @@
 
 import torch
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import LocalMethod
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

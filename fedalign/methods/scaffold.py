@@ -2,8 +2,8 @@
 
 import torch
 
-from fedalign._needs import Needs
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, Reply, ServerContext, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

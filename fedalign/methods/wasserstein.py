@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fedalign._needs import Needs
 from fedalign.methods.l2_init import L2Init
 from fedalign.training.hooks import ClientContext, State
+from fedalign.training.needs import Needs
 from fedalign.training.step import Step
 
 

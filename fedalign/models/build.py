@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedalign._origin import Origin, noted, probe
-from fedalign._transformers import is_transformers
 from fedalign.config.training import HUBS, ModelSettings
-from fedalign.data.tokens import Tokens
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.imports import accepted_arguments, load_object
-from fedalign.models import _legacy
-from fedalign.models._head import drawn_at_random, follow_classes, library_head
-from fedalign.models._padding import settle_padding, unpack_for
+from fedalign.models import legacy as _legacy
+from fedalign.models.head import drawn_at_random, follow_classes, library_head
+from fedalign.models.last_layers import last_layer
 from fedalign.models.layers import Style
-from fedalign.models.lora import add_adapters
+from fedalign.models.lora.adapters import add_adapters
+from fedalign.models.origin import Origin, noted, probe
+from fedalign.models.padding import settle_padding, unpack_for
 from fedalign.models.plain import Shape, cnn, lenet, mlp, vgg11
 from fedalign.models.pretrained import load_pretrained
 from fedalign.models.resnet import resnet18, resnet20
 from fedalign.models.sequences import gpt, lstm, vit
-from fedalign.neurons._heads import last_layer
+from fedalign.models.transformers_support import is_transformers
 from fedalign.training import Objective, objective_of
 from fedalign.training.objectives import SquaredError
+from fedalign.util.imports import accepted_arguments, load_object
 
 _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "mlp": (mlp, "none"),

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedalign._origin import noted
 from fedalign.config import Config
 from fedalign.config.data import TABLES, DataSettings, with_client_column
 from fedalign.config.training import HUBS, ModelSettings
-from fedalign.data.tokens import Tokens
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.models import _legacy
-from fedalign.models._libraries import loading
-from fedalign.models._processors import image_settings
+from fedalign.models import legacy
+from fedalign.models.libraries import loading
+from fedalign.models.origin import noted
+from fedalign.models.processors import image_settings
 
 
 def load_pretrained(settings: ModelSettings, num_classes: int, tokens: Tokens | None) -> nn.Module:
@@ -35,9 +35,7 @@ def data_settings(config: Config) -> DataSettings:
     if data.is_text or (data.name == "leaf" and _reads_text(model)):
         own = {"tokenizer": model.pretrained} if model.name == "huggingface" else {}
     elif data.name not in TABLES or data.name == "leaf":
-        own = (
-            _legacy.image_settings(model.name, model.pretrained) if data.legacy else image_settings(model, data.resize)
-        )
+        own = legacy.image_settings(model.name, model.pretrained) if data.legacy else image_settings(model, data.resize)
     return data.model_copy(update={key: value for key, value in own.items() if getattr(data, key) is None})
 
 

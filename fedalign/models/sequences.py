@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from fedalign.data.tokens import Tokens
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.models.layers import Style
 from fedalign.models.plain import Shape

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from fedalign.neurons._pieces import pieces_of
 from fedalign.neurons.calls import Call, NotUnderstoodError, Rule, require
 from fedalign.neurons.groups import Axis, Part
 from fedalign.neurons.ledger import Draft, Layout, Pieces, Segment
+from fedalign.neurons.pieces import pieces_of
 
 _PARTS: tuple[Part, ...] = ("query", "key", "value")
 

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedalign.errors import InputError
-from fedalign.neurons._pieces import follow_pieces
 from fedalign.neurons.attention_rules import ATTENTION_RULES
 from fedalign.neurons.calls import Call, NotUnderstoodError
 from fedalign.neurons.groups import Neurons
 from fedalign.neurons.layer_rules import LAYER_RULES
 from fedalign.neurons.ledger import Layout, Ledger
 from fedalign.neurons.permuting import outputs_of, permute, random_permutations, same_outputs, tensors_in
+from fedalign.neurons.pieces import follow_pieces
 from fedalign.neurons.recurrent_rules import RECURRENT_RULES
 from fedalign.neurons.tensor_rules import TENSOR_RULES
 from fedalign.neurons.watching import in_mode

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedalign._kernels import without_cudnn_rnn
 from fedalign.neurons.groups import Site
+from fedalign.util.kernels import without_cudnn_rnn
 
 
 class Watch(TorchFunctionMode):

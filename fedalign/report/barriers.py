@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedalign._metrics import METRICS
 from fedalign.report.page import Page
 from fedalign.report.series import last_row_with, latest, moved_notes
 from fedalign.report.text import MISSING
+from fedalign.runs.metrics import METRICS
 from fedalign.runs.record import Run
 
 

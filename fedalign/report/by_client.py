@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedalign._metrics import Metric, client_metrics
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.page import Page
 from fedalign.report.panels import Series
 from fedalign.report.series import last_row_with, latest, main_scores
+from fedalign.runs.metrics import Metric, client_metrics
 from fedalign.runs.record import Run
 
 MEANING = (

@@ -1,8 +1,8 @@
 """The lines that are printed when a run ends."""
 
-from fedalign._metrics import METRICS, SCORES, client_metrics, main_score
-from fedalign.report._memorised import memorised_in
+from fedalign.report.memorised import memorised_in
 from fedalign.report.series import LAST_ROUNDS, Window, final, guarantee, keeps_local, latest
+from fedalign.runs.metrics import METRICS, SCORES, client_metrics, main_score
 from fedalign.runs.record import Run
 
 _BARRIERS = {

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedalign._metrics import METRICS, Metric
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.series import last_moved, last_row_with, lookup, main_scores
 from fedalign.report.text import printable
+from fedalign.runs.metrics import METRICS, Metric
 from fedalign.runs.record import Run
 
 _MAX_PATHS = 10

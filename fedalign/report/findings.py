@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fedalign._metrics import METRICS
-from fedalign.report._memorised import memorised_in
+from fedalign.report.memorised import memorised_in
 from fedalign.report.partition import label_skew
 from fedalign.report.series import by_round, last_row_with, lookup
 from fedalign.report.text import counted, decimal, percent, printable
+from fedalign.runs.metrics import METRICS
 from fedalign.runs.record import PARTITION_FILE, Run
 
 _FEW_UNITS = 0.01

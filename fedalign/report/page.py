@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 
 from fedalign import __version__
-from fedalign.files import write_text
 from fedalign.report.chart import Chart
 from fedalign.report.template import PAGE, STYLE
+from fedalign.util.files import write_text
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedalign._metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
 from fedalign.report.series import PerTask, by_round, by_task, finished_tasks, judged_path
+from fedalign.runs.metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
 from fedalign.runs.record import Run
 
 MAX_POINTS = 1_000

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedalign._metrics import METRICS, SCORES, Metric, client_metrics, main_score
 from fedalign.errors import InputError
-from fedalign.report._privacy import COVERS, epsilon_chart
 from fedalign.report.barriers import add_alignment, add_barriers
 from fedalign.report.by_client import add_by_client
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
@@ -15,6 +13,7 @@ from fedalign.report.findings import findings
 from fedalign.report.page import Page
 from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
 from fedalign.report.partition import add_partition
+from fedalign.report.privacy import COVERS, epsilon_chart
 from fedalign.report.series import (
     Window,
     best,
@@ -29,6 +28,7 @@ from fedalign.report.series import (
 )
 from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import MISSING, counted, show
+from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, main_score
 from fedalign.runs.record import PARTITION_FILE, Run
 
 _LISTED = 12

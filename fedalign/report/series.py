@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
-from fedalign._metrics import METRICS, Metric, main_score
-from fedalign._metrics import lookup as lookup
 from fedalign.report.text import printable
+from fedalign.runs.metrics import METRICS, Metric, main_score
+from fedalign.runs.metrics import lookup as lookup
 from fedalign.runs.record import Run
 
 PerTask = Literal["end", "mean", "sum"]

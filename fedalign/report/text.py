@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedalign._metrics.formats import MISSING as MISSING
-from fedalign._metrics.formats import decimal as decimal
-from fedalign._metrics.formats import duration as duration
-from fedalign._metrics.formats import percent as percent
-from fedalign._metrics.formats import size as size
-from fedalign._objects import PREFIX
 from fedalign.config import Config
+from fedalign.runs.metrics.formats import MISSING as MISSING
+from fedalign.runs.metrics.formats import decimal as decimal
+from fedalign.runs.metrics.formats import duration as duration
+from fedalign.runs.metrics.formats import percent as percent
+from fedalign.runs.metrics.formats import size as size
+from fedalign.util.objects import PREFIX
 
 
 @dataclass(frozen=True)

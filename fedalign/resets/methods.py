@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fedalign.config.plasticity import CbpSettings, RedoSettings, ShrinkPerturbSettings, SnrSettings, UnitResetSettings
 from fedalign.errors import InputError, RunError, explain
-from fedalign.imports import load_object
 from fedalign.neurons import Neurons, UnitGroup
 from fedalign.resets import actions
 from fedalign.resets.selectors import Dormant, Mature, Ranked, Selector, Silent, _PastThreshold, forget
 from fedalign.resets.step import ResetStep
+from fedalign.util.imports import load_object
 
 
 class Method:

@@ -8,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fedalign.backbone import Backbone, weights_fingerprint
 from fedalign.errors import InputError
-from fedalign.files import replacing
+from fedalign.models.backbone import Backbone, weights_fingerprint
 from fedalign.runs.record import FORMAT, check_format
+from fedalign.util.files import replacing
 
 # Between a part's name and a tensor's.
 _SEPARATOR = "|"

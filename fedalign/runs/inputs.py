@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import nn
 
-from fedalign.backbone import weights_fingerprint
 from fedalign.config import Config
 from fedalign.config.identity import digest
 from fedalign.config.training import STRATEGIES
 from fedalign.data import Data, Federation
-from fedalign.data.split_file import with_split_digest
+from fedalign.data.partitions.split_file import with_split_digest
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
-from fedalign.models._for_config import data_for, init_description, model_for
+from fedalign.models.backbone import weights_fingerprint
+from fedalign.models.for_config import data_for, init_description, model_for
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json

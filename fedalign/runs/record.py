@@ -7,16 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedalign._metrics import BY_PATH
-from fedalign._objects import Given, lending
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
-from fedalign.extras import require
+from fedalign.runs.metrics import BY_PATH
+from fedalign.util.extras import require
+from fedalign.util.objects import Given, lending
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from fedalign.runs._trained import Trained
+    from fedalign.runs.trained import Trained
 
 FORMAT = 1
 CONFIG_FILE = "config.toml"
@@ -60,7 +60,7 @@ class Run:
 
     def model(self) -> "nn.Module":
         """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
-        from fedalign.runs._trained import Trained
+        from fedalign.runs.trained import Trained
 
         with lending(self._objects):
             return Trained(self.path).model
@@ -81,7 +81,7 @@ class Run:
     @cached_property
     def _trained(self) -> "Trained":
         # Imported late, since reading a run needs no PyTorch.
-        from fedalign.runs._trained import Trained
+        from fedalign.runs.trained import Trained
 
         with lending(self._objects):
             return Trained(self.path)

@@ -6,7 +6,7 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
-from fedalign._metrics import SCORES, lookup
+from fedalign.runs.metrics import SCORES, lookup
 
 
 class Totals:

@@ -1,6 +1,5 @@
 """Flower strategies, and the parts that they combine with."""
 
-from fedalign._needs import Needs
 from fedalign.strategies.aggregators import (
     Aggregator,
     FedAdam,
@@ -14,6 +13,7 @@ from fedalign.strategies.aggregators import (
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.updates import Round, Update
+from fedalign.training.needs import Needs
 
 __all__ = [
     "Aggregator",

@@ -8,26 +8,26 @@ from typing import Any
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
-from fedalign._attackers import attackers
-from fedalign._needs import aggregator_factory
-from fedalign._packing import RESIDUAL_KEY, Packing
+from fedalign.clients.attackers import attackers
+from fedalign.clients.uploads.packing import RESIDUAL_KEY, Packing
 from fedalign.config import Config
-from fedalign.config._uploads import FORGERIES
 from fedalign.config.local import _CORRECTIONS
 from fedalign.config.training import STRATEGIES
+from fedalign.config.uploads import FORGERIES
 from fedalign.errors import InputError
-from fedalign.experiment import tied_names
-from fedalign.imports import accepted_arguments, construct, load_object
 from fedalign.methods.assembly import _storage_keys, configured_methods
-from fedalign.strategies._attack import Attack
-from fedalign.strategies._lora import check_lora_methods
-from fedalign.strategies._privacy import PrivateMean
-from fedalign.strategies._sent import NEEDS_A_MOD
+from fedalign.runs.experiment import tied_names
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
+from fedalign.strategies.attacks import Attack
 from fedalign.strategies.fedavg import FedAvg, cohort_size
+from fedalign.strategies.lora import check_lora_methods
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.personal import KeptLocal, kept_names
+from fedalign.strategies.privacy.mechanism import PrivateMean
+from fedalign.strategies.sent import NEEDS_A_MOD
 from fedalign.strategies.server_half import ServerHalf
+from fedalign.training.needs import aggregator_factory
+from fedalign.util.imports import accepted_arguments, construct, load_object
 
 
 def build_strategy(

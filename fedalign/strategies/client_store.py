@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
+from fedalign.clients.messages import State
 from fedalign.errors import RunError
-from fedalign.messages import State
 
 INDEX = "files"
 """The part of a checkpoint that says which file holds each client's state, and that file's checksum."""

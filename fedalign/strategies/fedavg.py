@@ -1,4 +1,4 @@
-"""FedAvg (McMahan et al., arXiv 1602.05629): the round of `_round.py` as a Flower strategy."""
+"""FedAvg (McMahan et al., arXiv 1602.05629): the round of `round.py` as a Flower strategy."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,24 +9,24 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedalign import messages
-from fedalign._needs import Needs, Part
-from fedalign._packing import Packing
-from fedalign._uploads import BadReplyError, Upload, decode_upload, reply_metrics
+from fedalign.clients import messages
+from fedalign.clients.messages import State, decode, encode
+from fedalign.clients.uploads.packing import Packing
+from fedalign.clients.uploads.replies import BadReplyError, Upload, decode_upload, reply_metrics
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError, RunError
 from fedalign.masks import Mask
-from fedalign.messages import State, decode, encode
-from fedalign.strategies._attack import Attack
-from fedalign.strategies._privacy import PrivateMean
-from fedalign.strategies._round import ServerState, apply, plan, sample
-from fedalign.strategies._sent import download_size
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
+from fedalign.strategies.attacks import Attack
 from fedalign.strategies.flower_options import FlowerOptions
 from fedalign.strategies.nodes import find_nodes, follow_nodes
 from fedalign.strategies.personal import KeptLocal
+from fedalign.strategies.privacy.mechanism import PrivateMean
+from fedalign.strategies.round import ServerState, apply, plan, sample
+from fedalign.strategies.sent import download_size
 from fedalign.strategies.server_half import ServerHalf
 from fedalign.strategies.updates import Round, Update
+from fedalign.training.needs import Needs, Part
 
 
 class FedAvg(Part, Strategy):

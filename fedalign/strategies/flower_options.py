@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flwr.app import MetricRecord, RecordDict
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
-from fedalign import messages
+from fedalign.clients import messages
 from fedalign.errors import InputError
 
 Combine = Callable[[list[RecordDict], str], MetricRecord]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fedalign._needs import Needs
+from fedalign.clients.messages import State
 from fedalign.errors import InputError
 from fedalign.masks import Mask, check_layers, drawn
-from fedalign.messages import State
 from fedalign.seeding import derive_seed
 from fedalign.strategies.fedavg import FedAvg
+from fedalign.training.needs import Needs
 
 
 class FedPFN(FedAvg):

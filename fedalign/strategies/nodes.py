@@ -7,8 +7,8 @@ from typing import Any
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedalign.clients.messages import RESULT, ROLL_CALL
 from fedalign.errors import RunError
-from fedalign.messages import RESULT, ROLL_CALL
 
 _POLL_SECONDS = 0.2
 _logger = logging.getLogger("fedalign")

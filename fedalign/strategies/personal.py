@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fedalign import messages
-from fedalign._origin import origin_of
+from fedalign.clients import messages
+from fedalign.clients.messages import State
 from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
-from fedalign.messages import State
-from fedalign.neurons._heads import LAYERS, last_layer, modules_run
+from fedalign.models.last_layers import LAYERS, last_layer, modules_run
+from fedalign.models.origin import origin_of
 from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 

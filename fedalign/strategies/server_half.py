@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedalign.clients.messages import CLIENT_STATE, SERVER_STATE, State, in_model_order, reply_records, slot_record
 from fedalign.errors import RunError
-from fedalign.messages import CLIENT_STATE, SERVER_STATE, State, in_model_order, reply_records, slot_record
 from fedalign.methods import ClientTask, LocalMethod, Reply, ServerContext
 from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update

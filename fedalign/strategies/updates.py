@@ -10,15 +10,15 @@ import torch
 from flwr.app import Message
 from torch import Tensor
 
-from fedalign import messages
-from fedalign._foreach import apply_all, copy_all, map_all
-from fedalign._uploads import BadReplyError as BadReplyError
-from fedalign._uploads import decode_upload
-from fedalign._uploads import reply_metrics as reply_metrics
+from fedalign.clients import messages
+from fedalign.clients.messages import State
+from fedalign.clients.uploads.replies import BadReplyError as BadReplyError
+from fedalign.clients.uploads.replies import decode_upload
+from fedalign.clients.uploads.replies import reply_metrics as reply_metrics
 from fedalign.config.training import ClientSettings
 from fedalign.masks import Mask
-from fedalign.messages import State
-from fedalign.training._workload import Workload, workload
+from fedalign.training.foreach import apply_all, copy_all, map_all
+from fedalign.training.workload import Workload, workload
 
 NOT_FINITE = "its update is not finite"
 
@@ -84,7 +84,7 @@ class Round:
     def read(self, client: int, reply: Message) -> Update:
         """The update in a client's `reply`. Raises `BadReplyError` if it must be left out."""
         # Imported late, since it imports this module.
-        from fedalign.strategies._accepting import Checker
+        from fedalign.strategies.accepting import Checker
 
         update = Checker(self).check({client: decode_upload(reply, self.keys)})[client]
         if isinstance(update, BadReplyError):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedalign._foreach import apply_all, copy_all
 from fedalign.masks import Mask
+from fedalign.training.foreach import apply_all, copy_all
 
 _SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedalign._needs import Needs, Part
 from fedalign.config.training import ClientSettings
-from fedalign.training._workload import workload
+from fedalign.training.needs import Needs, Part
 from fedalign.training.step import Step
+from fedalign.training.workload import workload
 
 State = dict[str, Tensor]
 

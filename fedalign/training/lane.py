@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedalign._foreach import contiguous_copies, copy_all
 from fedalign.masks import Mask
 from fedalign.neurons import ActivationCounter
 from fedalign.seeding import derive_seed
+from fedalign.training.foreach import contiguous_copies, copy_all
 from fedalign.training.freezing import Freezer
 from fedalign.training.graphs import CaptureError, Graphs
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, State

@@ -9,11 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedalign._kernels import without_benchmarking, without_cudnn_rnn
 from fedalign.training import streams
 from fedalign.training.graphs import EAGER_RUNS, CaptureError, _Reference
 from fedalign.training.lane import Lane, Task, Trained
 from fedalign.training.step import Step
+from fedalign.util.kernels import without_benchmarking, without_cudnn_rnn
 
 # PyTorch has 32 streams for a GPU. Lanes that shared one would share cuBLAS's workspace too.
 MOST_LANES = 32

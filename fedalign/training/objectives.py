@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from fedalign.data.tokens import IGNORED
+from fedalign.data.text.tokens import IGNORED
 
 AUXILIARY_WEIGHT = 0.3
 """GoogLeNet's (Szegedy et al., arXiv 1409.4842)."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedalign._foreach import by_dtype
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
-from fedalign.imports import accepted_arguments, construct, load_object
+from fedalign.training.foreach import by_dtype
+from fedalign.util.imports import accepted_arguments, construct, load_object
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}

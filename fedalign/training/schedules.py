@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
-from fedalign.imports import construct, load_object
+from fedalign.util.imports import construct, load_object
 
 
 class Schedule:

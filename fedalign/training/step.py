@@ -14,8 +14,8 @@ from fedalign.errors import RunError
 from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
-from fedalign.training._features import FeatureTap
 from fedalign.training.dense import DenseBackprop
+from fedalign.training.features import FeatureTap
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import objective_of
 from fedalign.training.optimizers import LocalOptimizer

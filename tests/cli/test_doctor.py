@@ -3,8 +3,8 @@ import json
 import pytest
 from torch import nn
 
-from fedalign._doctor import checks, samples
 from fedalign.cli import main
+from fedalign.cli.doctor import checks, samples
 
 
 class CountsItsCopies(nn.Linear):

@@ -4,10 +4,10 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from torch import nn
 
 from fedalign.clients import apply_mask
-from fedalign.engines.local import claim_identity
+from fedalign.clients.messages import mask_entries
 from fedalign.errors import InputError
 from fedalign.masks import Mask
-from fedalign.messages import mask_entries
+from fedalign.simulation.engines.local import claim_identity
 from tests.toys import bits
 
 OPTIMISERS = [

@@ -12,12 +12,12 @@ from torch.nn.functional import cross_entropy
 
 from fedalign import fusion
 from fedalign.cli import build_app
-from fedalign.commands._parents import Task
+from fedalign.cli.merging.parents import Task
 from fedalign.config import dump_config
-from fedalign.data._description import description_with
+from fedalign.data.description import description_with
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
 from fedalign.neurons import permute, random_permutations, trace
+from fedalign.runs.experiment import Experiment
 from tests import tables, texts, toys
 from tests.test_docs import page, succeed  # noqa: F401
 

@@ -38,7 +38,7 @@ class Scripted:
                 raise DivergedError
             write_run(out, config, metrics, data_fingerprint=fingerprint)
 
-        self._monkeypatch.setattr("fedalign.engines.launch.run", run)
+        self._monkeypatch.setattr("fedalign.simulation.launch.run", run)
         return compare(config, overrides, out=self.out, **options)
 
     def trained(self):

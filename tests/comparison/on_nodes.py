@@ -4,12 +4,12 @@ import os
 import time
 from pathlib import Path
 
-from fedalign.comparison import _node
+from fedalign.comparison.cluster import node
 from fedalign.methods import LocalMethod
 
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "98,99":
     # The GPUs that the tests' head claims pass the check, and a cell then trains on the CPU.
-    _node._finds_gpu = lambda: True
+    node._finds_gpu = lambda: True
 
 
 class Pauses(LocalMethod):

@@ -2,7 +2,7 @@ import html
 
 import pytest
 
-from fedalign.comparison._answer import answer
+from fedalign.comparison.answer import answer
 from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
 from tests.comparison.conftest import TINY, flat

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from fedalign.comparison import compare, load_comparison
-from fedalign.comparison._answer import answer
+from fedalign.comparison.answer import answer
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import claim
 from fedalign.comparison.page import build_page

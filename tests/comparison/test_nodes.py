@@ -13,11 +13,13 @@ import torch
 from filelock import FileLock
 
 import fedalign
-from fedalign.comparison import _node, _ray, compare
-from fedalign.comparison._sameness import check_inputs, read_inputs, releases
+from fedalign.comparison import compare
+from fedalign.comparison.cluster import node as _node
+from fedalign.comparison.cluster import ray_calls
+from fedalign.comparison.cluster.environment import check_inputs, read_inputs, releases
 from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.errors import InputError, RunError
-from fedalign.plugins import forget_edited_plugins
+from fedalign.runs.plugins import forget_edited_plugins
 from tests import toys
 from tests.processes import free_port
 
@@ -128,7 +130,7 @@ def test_a_bad_address_is_refused(address, message):
 
 @pytest.mark.runtime
 def test_a_listener_that_is_not_ray_is_given_up(monkeypatch):
-    monkeypatch.setattr("fedalign.comparison._connection._JOIN_SECONDS", 1)
+    monkeypatch.setattr("fedalign.comparison.cluster.connection._JOIN_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         os.environ |= {
             "RAY_ADDRESS": f"127.0.0.1:{listener.getsockname()[1]}",
@@ -155,13 +157,13 @@ class PretendRay:
         pass
 
     def nodes(self):
-        return {name: _ray.Node(name, cores, 0) for name, cores in self.sizes.items()}
+        return {name: ray_calls.Node(name, cores, 0) for name, cores in self.sizes.items()}
 
     def share(self, search_path, releases, study):
         self.study = pickle.loads(study)
 
     def check(self, node):
-        self.checks.append(_ray.Answer(node, node))
+        self.checks.append(ray_calls.Answer(node, node))
 
     def train(self, job, gpus, avoided):
         self.tasks.append(job)
@@ -177,22 +179,22 @@ class PretendRay:
         if self.checks:
             return [self.checks.pop()]
         if self.withdrawn:
-            return [_ray.Answer(self.withdrawn.pop(), was_withdrawn=True)]
+            return [ray_calls.Answer(self.withdrawn.pop(), was_withdrawn=True)]
         job = self.tasks[0]
         if not (fitting := [name for name, cores in self.sizes.items() if cores >= job.cores]):
             return []
         node = fitting[job.config.seed % len(fitting)]
-        with mock.patch("fedalign.hardware.describe", lambda device: {"cpu": f"CPU {node}", "gpus": []}):
+        with mock.patch("fedalign.training.hardware.describe", lambda device: {"cpu": f"CPU {node}", "gpus": []}):
             fedalign.run(self.tasks.pop(0).config, {"engine.workers": 0}, out=job.path)
-        return [_ray.Answer(job.name, node)]
+        return [ray_calls.Answer(job.name, node)]
 
 
 @pytest.fixture
 def pretend(monkeypatch):
     connection = PretendRay()
     os.environ["RAY_ADDRESS"] = "auto"
-    monkeypatch.setattr("fedalign.comparison._cluster.Connection", lambda address: connection)
-    monkeypatch.setattr("fedalign.comparison._cluster._NO_NODE_MINUTES", 0.02)
+    monkeypatch.setattr("fedalign.comparison.cluster.cells.Connection", lambda address: connection)
+    monkeypatch.setattr("fedalign.comparison.cluster.cells._NO_NODE_MINUTES", 0.02)
     monkeypatch.setattr("fedalign.comparison.launch.write_results", lambda comparison: None)
     return connection
 

@@ -96,7 +96,7 @@ def test_spawned_workers_give_the_same_model(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks the command")
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_comparison_leaves_no_worker_and_resumes_to_the_same_models(tmp_path, monkeypatch, stop):
-    from fedalign.server.folder import RunFolder
+    from fedalign.runs.folder import RunFolder
 
     config, out = tmp_path / "tiny.toml", tmp_path / "my runs"
     config.write_text(tomli_w.dumps(TINY | {"output": {"checkpoint_seconds": 0}}))

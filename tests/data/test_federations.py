@@ -13,7 +13,7 @@ from PIL import Image
 import fedalign
 from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings, with_client_column
 from fedalign.data import Federation, load_data
-from fedalign.data.split_file import with_split_digest
+from fedalign.data.partitions.split_file import with_split_digest
 from fedalign.errors import InputError
 from tests import toys
 from tests.data.layouts import load, png, write

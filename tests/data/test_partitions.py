@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedalign.config.data import PartitionSettings, StreamSettings
 from fedalign.data import Federation
-from fedalign.data.partitions import divide
+from fedalign.data.partitions.schemes import divide
 from fedalign.errors import InputError
 from tests.data.layouts import in_memory, write
 

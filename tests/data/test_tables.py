@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from fedalign.config import load_config
 from fedalign.config.data import DataSettings, with_client_column
 from fedalign.data import Federation, load_data
-from fedalign.data._schema import TableSchema
-from fedalign.data._table import new_rows, read_new_rows
+from fedalign.data.tables.schema import TableSchema
+from fedalign.data.tables.source import new_rows, read_new_rows
 from fedalign.errors import InputError
 from tests.tables import patients, write_csv
 

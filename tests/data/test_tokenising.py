@@ -1,7 +1,7 @@
 import pytest
 
 from fedalign.config.data import DataSettings
-from fedalign.data._tokenising import Tokeniser, tokenised, tokenised_like
+from fedalign.data.text.tokenising import Tokeniser, tokenised, tokenised_like
 from fedalign.errors import InputError
 from tests import texts
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fedalign.engines.flower import quiet_environment
 from fedalign.runs.record import load_run
+from fedalign.simulation.engines.flower import quiet_environment
 from tests import toys
 from tests.methods.examples import paths
 from tests.processes import FEDALIGN, config_file, family, free_port, listening, rounds_logged, wait_until

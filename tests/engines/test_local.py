@@ -5,8 +5,8 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 import fedalign
-from fedalign.engines.worker import answer_all
 from fedalign.errors import RunError
+from fedalign.simulation.engines.worker import answer_all
 from tests import toys
 
 FAULTY = {"model.name": "tests.toys:Faulty", "engine.workers": 2, "strategy.name": "scaffold"}
@@ -78,7 +78,7 @@ def test_a_lost_node_is_tolerated_and_a_crashed_client_is_not(tmp_path, monkeypa
         lost = batch[0].metadata.group_id == "1/1"
         return [Message(Error(code, "gone"), reply_to=batch[0])] if lost else answer_all(batch)
 
-    monkeypatch.setattr("fedalign.engines.local.answer_all", lose_client_one)
+    monkeypatch.setattr("fedalign.simulation.engines.local.answer_all", lose_client_one)
     if code == ErrorCode.NODE_UNAVAILABLE:
         assert [line["clients"] for line in toys.run(tmp_path).metrics] == [3, 4, 4]
     else:

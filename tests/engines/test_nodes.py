@@ -6,10 +6,10 @@ from flwr.common.constant import ErrorCode
 
 from fedalign.clients.client_app import app as client_app
 from fedalign.config import dump_config
-from fedalign.engines.local import claim_identity
 from fedalign.errors import RunError
 from fedalign.runs.record import load_run
-from fedalign.server.app import app as server_app
+from fedalign.simulation.app import app as server_app
+from fedalign.simulation.engines.local import claim_identity
 from fedalign.strategies.nodes import follow_nodes
 from tests import toys
 

@@ -6,9 +6,9 @@ from statistics import fmean
 import pytest
 from torch import nn
 
-from fedalign.experiment import Experiment
 from fedalign.fusion import align, average, calibrated_score
 from fedalign.report.findings import findings
+from fedalign.runs.experiment import Experiment
 from tests import toys
 from tests.training import simulated_card
 

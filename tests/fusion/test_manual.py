@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from fedalign import fusion
-from fedalign.commands._methods import METHODS as MERGES
+from fedalign.cli.merging.methods import METHODS as MERGES
 from fedalign.config.schema import ALIGNMENTS
 from fedalign.fusion.alignment import METHODS
 

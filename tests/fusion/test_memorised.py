@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fedalign
-from fedalign.commands.barrier import measure_barriers
+from fedalign.cli.merging.barrier import measure_barriers
 from fedalign.errors import InputError
 from fedalign.report.closing import closing_lines
 from fedalign.report.findings import findings

@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from fedalign import fusion
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
-from fedalign.fusion._moments import pack_moments, permute_moments, unpack_moments
-from fedalign.fusion._regmean import LeastSquares
+from fedalign.fusion.moments import pack_moments, permute_moments, unpack_moments
+from fedalign.fusion.regmean import LeastSquares
 from fedalign.neurons import permute, random_permutations, trace
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import derive_seed
 from tests import toys
 
@@ -246,7 +246,7 @@ def test_it_combines_with_tied_frozen_and_kept_local_weights(tmp_path, settings)
 
 
 def test_moments_that_cannot_fit_are_refused_before_training(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedalign.server.checks.memory_bytes", lambda: 10**9)
+    monkeypatch.setattr("fedalign.simulation.checks.settings.memory_bytes", lambda: 10**9)
     with pytest.raises(InputError, match="RegMean's moments need about"):
         toys.run(tmp_path, {"strategy.aggregator": "regmean", "model.width": 10_000, "model.depth": 1})
 

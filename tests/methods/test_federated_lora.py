@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
 from fedalign.methods import FedRot, FlexLora, Reply, ServerContext
-from fedalign.methods._lora import MeanProduct, find_adapters
-from fedalign.server._averaging_error import AveragingError
+from fedalign.methods.lora.factors import MeanProduct, find_adapters
+from fedalign.runs.experiment import Experiment
+from fedalign.simulation.averaging_error import AveragingError
 from fedalign.strategies.updates import Round
 from tests import toys
 

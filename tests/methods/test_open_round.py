@@ -12,10 +12,10 @@ from fedalign.comparison.plan import signature
 from fedalign.config.identity import effective_settings
 from fedalign.config.ignored import ignored_settings
 from fedalign.errors import InputError, RunError
-from fedalign.experiment import Experiment
 from fedalign.methods import LocalMethod, Needs
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
-from fedalign.strategies import _accepting
+from fedalign.strategies import accepting
 from tests import toys
 from tests.methods.examples import paths
 
@@ -95,7 +95,7 @@ class Poisons(LocalMethod):
 
 @pytest.mark.parametrize("memory", [1 << 40, 1], ids=["held", "spilt"])
 def test_weights_sum_to_one_over_the_replies_that_are_accepted(tmp_path, monkeypatch, memory):
-    monkeypatch.setattr(_accepting, "memory_bytes", lambda: memory)
+    monkeypatch.setattr(accepting, "memory_bytes", lambda: memory)
     methods = {"local.name": [*paths("Slow", "Nova")["local.name"], f"{__name__}:Poisons"]}
     result = toys.run(tmp_path, SGD, methods)
     assert [entry["client"] for entry in result.metrics[-1]["rejected"]] == [2]

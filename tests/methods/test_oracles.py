@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.experiment import Experiment
 from fedalign.strategies import FedPFN, Matched, Round, Update
 from tests import toys
 from tests.strategies.plain_loop import plain_federation

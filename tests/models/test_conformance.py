@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedalign.experiment import Experiment, trainable
+from fedalign.runs.experiment import Experiment, trainable
 from tests import toys
 from tests.models import zoo
 from tests.models.zoo import MLP, SIZES, transformers

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fedalign
-from fedalign.commands.model_set import ModelSet
+from fedalign.cli.merging.model_set import ModelSet
 from fedalign.data import limits
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment, trainable
 from fedalign.fusion import load_checkpoint
+from fedalign.runs.experiment import Experiment, trainable
 from fedalign.strategies.personal import kept_names
 from tests import texts, toys
 from tests.models import zoo

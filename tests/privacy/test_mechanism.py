@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedalign.config._privacy import PrivacySettings
+from fedalign.config.privacy import PrivacySettings
 from fedalign.errors import InputError
-from fedalign.strategies._privacy import PrivateMean
+from fedalign.strategies.privacy.mechanism import PrivateMean
 from fedalign.strategies.updates import Round, Update
 
 pytest.importorskip("dp_accounting")

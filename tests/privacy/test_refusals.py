@@ -10,9 +10,9 @@ from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import AGGREGATORS, STRATEGIES
-from fedalign.data._description import description_with
-from fedalign.engines.launch import check
+from fedalign.data.description import description_with
 from fedalign.errors import InputError
+from fedalign.simulation.launch import check
 from tests import tables, texts, toys
 from tests.privacy.parts import PRIVATE
 

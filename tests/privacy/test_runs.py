@@ -10,11 +10,11 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fedalign
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
-from fedalign.strategies._accounting import epsilon
-from fedalign.strategies._privacy import PrivateMean
+from fedalign.strategies.privacy.accounting import epsilon
+from fedalign.strategies.privacy.mechanism import PrivateMean
 from tests import toys
 from tests.privacy.parts import ADAPTIVE, PRIVATE
 from tests.strategies import plain_loop
@@ -143,7 +143,7 @@ def test_an_interrupted_run_resumes_with_the_noise_that_it_began_with(tmp_path, 
 
     whole, folder = toys.run(tmp_path / "whole", TARGET), tmp_path / "parts"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fedalign.server.progress.RoundProgress.round_done", interrupt)
+        patch.setattr("fedalign.simulation.progress.RoundProgress.round_done", interrupt)
         toys.run(folder, TARGET, {"output.checkpoint_seconds": 0})
     logged = (folder / "metrics.jsonl").read_text()
     (folder / "metrics.jsonl").write_text(json.dumps(json.loads(logged) | {"noise_multiplier": 0.1}) + "\n")

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import fedalign
 from fedalign.comparison import compare
-from fedalign.hardware import describe
+from fedalign.training.hardware import describe
 from tests import toys
 from tests.released.predicting import outputs_of
 

@@ -7,7 +7,7 @@ from fedalign.cli import main
 from fedalign.comparison import compare
 from fedalign.errors import DivergedError, InputError, RunError
 from fedalign.report.runs import build_page
-from fedalign.server.folder import RunFolder
+from fedalign.runs.folder import RunFolder
 from tests import toys
 
 SETTINGS = {"eval.clients": True, "barrier.every": 2, "client.lr": 0.003}

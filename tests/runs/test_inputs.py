@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
-from fedalign.engines.local import run_local
 from fedalign.errors import InputError
+from fedalign.simulation.engines.local import run_local
 from tests import toys
 from tests.processes import config_file
 

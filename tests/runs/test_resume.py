@@ -12,10 +12,10 @@ from filelock import FileLock
 
 import fedalign
 from fedalign.errors import InputError, RunError
+from fedalign.runs import folder as folder_module
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.record import load_run
-from fedalign.server import folder as folder_module
-from fedalign.server.rounds import Server
+from fedalign.simulation.server import Server
 from tests import toys
 from tests.processes import FEDALIGN, config_file, family, rounds_logged, wait_until
 

@@ -6,8 +6,8 @@ import math
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedalign.experiment import Experiment
 from fedalign.masks import Mask
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import derive_seed, numpy_rng
 
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from fedalign.cli import main
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
 from fedalign.fusion import load_checkpoint
+from fedalign.runs.experiment import Experiment
 from tests import toys
 
 KEPT = {"output.keep_clients": True, "rounds": 1}

@@ -9,8 +9,8 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 from fedalign.errors import RunError
-from fedalign.experiment import Experiment
 from fedalign.masks import Mask
+from fedalign.runs.experiment import Experiment
 from fedalign.strategies import FedAvg, FedPFN
 from tests import toys
 from tests.strategies.plain_loop import plain_federation

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
+from fedalign.runs.experiment import Experiment
 from tests import toys
 
 # With tanh and weight decay, every weight that may move does.

@@ -12,9 +12,9 @@ from torch import nn
 
 from fedalign import strategies
 from fedalign.clients import answer_roll_call, apply_mask
-from fedalign.engines.local import claim_identity
 from fedalign.errors import DivergedError, RunError
 from fedalign.seeding import seeded_globals
+from fedalign.simulation.engines.local import claim_identity
 from fedalign.strategies import nodes
 from fedalign.strategies.aggregators import robust
 from tests.toys import bits

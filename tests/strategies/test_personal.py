@@ -7,8 +7,8 @@ from safetensors import safe_open
 
 import fedalign
 from fedalign.errors import InputError, RunError
-from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
 from fedalign.strategies.personal import kept_names

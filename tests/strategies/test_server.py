@@ -5,10 +5,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from fedalign.errors import DivergedError, InputError, RunError
-from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.experiment import Experiment
 from fedalign.runs.record import load_run
-from fedalign.server import accuracy
+from fedalign.simulation import scoring
 from fedalign.strategies import FedAvg
 from tests import toys
 from tests.strategies.plain_loop import weighted_mean
@@ -29,7 +29,7 @@ def scorer(config, task=0):
 
 
 def test_reported_figures_equal_those_worked_out_from_the_saved_models(tmp_path, monkeypatch):
-    monkeypatch.setattr(accuracy, "_PIECE", 25)
+    monkeypatch.setattr(scoring, "_PIECE", 25)
     skewed = {"partition.name": "dirichlet", "partition.alpha": 0.3, "strategy.aggregator": "fedavgm"}
     result = toys.run(tmp_path, BARRIERS, skewed, {"client.independent_init": True, "client.lr": 0.1})
     score, sizes = scorer(result.config)

@@ -205,7 +205,7 @@ def install(monkeypatch):
         "empty_cache": lambda: None,
     }
     # Loaded on first use, and their annotations name the classes that are about to be replaced.
-    for module in ("torch._dynamo", "fedalign.engines.launch", "fedalign.resets", "fedalign.diagnostics"):
+    for module in ("torch._dynamo", "fedalign.simulation.launch", "fedalign.resets", "fedalign.diagnostics"):
         importlib.import_module(module)
     for name, answer in answers.items():
         assert hasattr(torch.cuda, name)

@@ -34,7 +34,7 @@ def by_hand(config):
 
 
 def test_errors_are_logged_in_the_label_s_units(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedalign.server.accuracy._PIECE", 7)
+    monkeypatch.setattr("fedalign.simulation.scoring._PIECE", 7)
     changes = {"data.validation": 20, "eval.clients": True, "barrier.every": 3, "strategy.name": "fedpfn"}
     run = toys.run(tmp_path / "run", tables.regression(tmp_path), changes, {"client.epochs": 3})
     (splits, deviation), model, last = by_hand(run.config), network(toys.weights(run)), run.metrics[-1]

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from fedalign.cli import main
 from fedalign.comparison import compare
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from tests import texts, toys
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity, cross_entropy
 
-from fedalign._attackers import attackers, with_flipped_labels
+from fedalign.clients.attackers import attackers, with_flipped_labels
 from fedalign.errors import InputError
-from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.training.lane import Task
 from tests import texts, toys

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedalign.config._uploads import ATTACKS, CODECS
+from fedalign.config.uploads import ATTACKS, CODECS
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.strategies import FedPFN
 from tests import toys

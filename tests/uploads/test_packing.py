@@ -8,8 +8,8 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 
 from fedalign.clients import client_app
 from fedalign.errors import InputError, RunError
-from fedalign.experiment import Experiment
 from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.experiment import Experiment
 from fedalign.strategies import FedPFN
 from tests import toys
 from tests.engines.test_nodes import Nodes, run_on

@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedalign._objects import PREFIX, find
+from fedalign.data.images.depth import deep_pixels
+from fedalign.data.images.pictures import count_channels, with_channels
 from fedalign.data.readers.arrays import MAX_PLAIN_CHANNELS, as_images, to_stored
 from fedalign.data.readers.base import Decoded, in_chunks
 from fedalign.data.readers.classes import match_classes
-from fedalign.data.readers.depth import deep_pixels
-from fedalign.data.readers.pictures import count_channels, with_channels
 from fedalign.errors import InputError
-from fedalign.imports import load_object
 from fedalign.seeding import seeded_globals
+from fedalign.util.imports import load_object
+from fedalign.util.objects import PREFIX, find
 
 Example = tuple[NDArray[Any], Any, str]
 

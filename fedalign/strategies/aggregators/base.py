@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fedalign._needs import Needs, Part
-from fedalign.messages import State
+from fedalign.clients.messages import State
 from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
+from fedalign.training.needs import Needs, Part
 
 
 class Aggregator(Stateful, Part):

@@ -16,14 +16,14 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 
-from fedalign import messages
-from fedalign._needs import Needs
+from fedalign.clients import messages
+from fedalign.clients.messages import State, decode, encode
 from fedalign.errors import RunError
-from fedalign.messages import State, decode, encode
 from fedalign.seeding import seeded_globals
-from fedalign.strategies._sent import NEEDS_A_MOD
 from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
+from fedalign.strategies.sent import NEEDS_A_MOD
 from fedalign.strategies.updates import Round
+from fedalign.training.needs import Needs
 
 # Where Flower's server optimisers keep their moments, by parameter name.
 _MOMENTS = ("m_t", "v_t")

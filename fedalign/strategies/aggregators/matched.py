@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedalign._needs import Needs
+from fedalign.clients.messages import State
 from fedalign.fusion import align, align_many, average
 from fedalign.fusion.matching.orders import followed_by
-from fedalign.messages import State
 from fedalign.neurons import Permutations, trace
 from fedalign.seeding import derive_seed
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.updates import Round, Update
+from fedalign.training.needs import Needs
 
 
 class Matched(Aggregator):

@@ -6,10 +6,10 @@ Flower's own also step BatchNorm's statistics, and its FedAvgM keeps a copy of t
 import torch
 from torch import Tensor
 
-from fedalign._needs import Needs
-from fedalign.messages import State
+from fedalign.clients.messages import State
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.updates import Round
+from fedalign.training.needs import Needs
 
 
 class _ServerOptimizer(Aggregator):

@@ -6,11 +6,11 @@ They give what Flower's own do, but a block of entries at a time: Flower stacks 
 import numpy as np
 import torch
 
-from fedalign._needs import Needs
+from fedalign.clients.messages import State
 from fedalign.errors import InputError
-from fedalign.messages import State
 from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
 from fedalign.strategies.updates import Round
+from fedalign.training.needs import Needs
 
 _BLOCK_VALUES = 1 << 23
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fedalign._needs import Needs
-from fedalign.hardware import memory_bytes
-from fedalign.messages import State
+from fedalign.clients.messages import State
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.updates import Round, Update
+from fedalign.training.hardware import memory_bytes
+from fedalign.training.needs import Needs
 
 
 class ReplyStore:

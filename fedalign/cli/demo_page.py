@@ -1,0 +1,97 @@
+"""The demo: two small comparisons, and one page with a picture of each."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fedalign.comparison.launch import compare
+from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.config import Overrides, ready_configs
+from fedalign.errors import RunError
+from fedalign.report.chart import Chart, colour, dash
+from fedalign.report.page import Page
+from fedalign.report.series import by_round, judged_path
+from fedalign.report.text import counted
+from fedalign.runs.metrics import METRICS
+from fedalign.runs.record import REPORT_FILE, Run
+
+_BARRIER, _SKEW = "Two models train apart, and are averaged", "Skewed clients train together"
+_BANDS = "Lines are means, and bands reach from the lowest seed to the highest."
+
+
+def run_demo(folder: Path, overrides: Overrides, seeds: int) -> tuple[dict[str, list[str]], Path]:
+    """Run both comparisons in `folder`, under `overrides`, over so many `seeds`. Returns the findings and the page."""
+    # By path, so that a file of the same name in the working directory does not stand in.
+    skew, barrier = (
+        compare(ready_configs()[name], overrides, seeds=seeds, out=out, progress=True)
+        for name, out in (("demo-skew", folder), ("demo-barrier", folder / "barrier"))
+    )
+    if failures := [*skew.plan.failures, *barrier.plan.failures]:
+        raise RunError(f"{counted(len(failures), 'run')} failed; the same command tries again")
+    findings = {_BARRIER: list(map(_barrier_line, barrier.arms)), _SKEW: list(map(_skew_line, skew.arms))}
+    charts = {"barrier": _barrier_chart(barrier), "skew": _skew_chart(skew)}
+    page = Page("fedalign demo", f"The Fashion-MNIST sample · {counted(seeds, 'seed')}")
+    for name, chart in charts.items():
+        page.chart(chart)
+        chart.write_png(skew.path / f"demo-{name}.png")
+    for (title, lines), comparison in zip(findings.items(), (barrier, skew), strict=True):
+        page.section(title)
+        for line in [*lines, *comparison.warnings(), f"The full comparison is {comparison.path / REPORT_FILE}."]:
+            page.text(line)
+    page.write(skew.path / "demo.html")
+    return findings, skew.path / "demo.html"
+
+
+def _barrier_line(arm: ArmResult) -> str:
+    names = ("pair_end_accuracy", "pair_midpoint_accuracy", "pair_loss_barrier", "units_moved")
+    known = [METRICS[name].format.text(estimate.mean) for name in names if (estimate := arm.estimate(name))]
+    if arm.problem or len(known) < len(names):
+        return f"{arm.row.label}: {arm.problem or 'no barrier was measured'}."
+    text = "the models score {} and their average {}; loss barrier {}; {} of the units moved"
+    return f"{arm.row.label}: {text.format(*known)}."
+
+
+def _skew_line(arm: ArmResult) -> str:
+    estimate, difference, written = arm.estimate(), arm.difference(), arm.score.format
+    if arm.problem or estimate is None:
+        return f"{arm.row.label}: {arm.problem}."
+    text, signed = (
+        f"{arm.row.label}: {written.text(estimate.mean)}",
+        partial(written.number, like=estimate.mean, signed=True),
+    )
+    if difference and arm.baseline:
+        text += f", {signed(difference.mean)}{' points' * written.is_share} against {arm.baseline.row.label}"
+        if difference.low is not None and difference.high is not None:
+            text += f" (95% interval {signed(difference.low)} to {signed(difference.high)})"
+    return f"{text}."
+
+
+def _barrier_chart(comparison: Comparison) -> Chart:
+    def path(run: Run) -> dict[float, float]:
+        curves = (run.metrics[-1].get("barrier") or {}).get("curves", [])
+        pairs = [dict(zip(one["alphas"], one["accuracy"], strict=True)) for one in curves if one["kind"] == "pair"]
+        return pairs[0] if pairs else {}
+
+    caption = f"A dip is a barrier. A mask also shrinks the step, so a lower rate is its control. {_BANDS}"
+    chart = Chart(_BARRIER, caption, "Place on the line from one model to the other", "Accuracy", percent=True)
+    for index, arm in enumerate(comparison.arms):
+        _draw(chart, index, arm, list(map(path, arm.runs)))
+    return chart
+
+
+def _skew_chart(comparison: Comparison) -> Chart:
+    caption = f"The combination is logit adjustment, centred weights and server momentum. {_BANDS}"
+    chart = Chart(
+        _SKEW, caption, "Round", comparison.score.label, percent=comparison.score.format.is_share, whole_x=True
+    )
+    for index, arm in enumerate(comparison.arms):
+        _draw(chart, index, arm, [dict(by_round(run, judged_path(run)).items()) for run in arm.runs])
+    return chart
+
+
+def _draw(chart: Chart, index: int, arm: ArmResult, seeds: list[dict[float, float]]) -> None:
+    if places := [place for place in next(iter(seeds), {}) if all(place in seed for seed in seeds)]:
+        values = np.array([[seed[place] for place in places] for seed in seeds], dtype=float)
+        band = values.min(0), values.max(0)
+        chart.line(places, values.mean(0), arm.row.label, colour=colour(index), dash=dash(index), band=band)

@@ -1,0 +1,142 @@
+"""`fedalign star`: train a star model, and judge it on models that it never saw."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from fedalign.cli.merging.measuring import measure_pairs
+from fedalign.cli.merging.model_set import Member, ModelSet
+from fedalign.cli.merging.outputs import model_outputs, save_model, write_report
+from fedalign.cli.merging.results import Pair, Study, ensembles_table, members_table, number
+from fedalign.cli.merging.terminal import Terminal
+from fedalign.config import Config
+from fedalign.errors import InputError
+from fedalign.fusion import ensemble, star_ensemble, train_star
+from fedalign.fusion.states import State, snapshot
+from fedalign.report.text import Table, counted, percent
+from fedalign.training.optimizers import build_optimizer
+from fedalign.training.schedules import Schedule
+
+# Stand-ins for held-out models, when there are too few of those to measure a barrier between.
+_STAND_INS = 2
+# The share of the sources' accuracy that a star may lose without a warning.
+_LARGE_LOSS = 0.05
+
+
+def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config, out: Path, *, own_loss: float) -> None:
+    out, report = model_outputs(out, report=config.output.report)
+    terminal, bench = Terminal(), ModelSet(config, [*sources, *held_out])
+    seen, unseen = bench.members[: len(sources)], bench.members[len(sources) :]
+    _check_unseen(seen, unseen)
+    terminal.table(members_table(seen, "Sources", numbered=False))
+    if unseen:
+        terminal.table(members_table(unseen, "Held out", numbered=False))
+    terminal.warn(bench.warnings)
+    if not unseen:
+        terminal.warn(["without --held-out, barriers are to the star's own sources, which flatters it"])
+
+    state, matched = _train(bench, terminal, [member.state for member in seen], own_loss)
+    star = bench.member(str(out), state)
+    save_model(state, out, bench.description)
+    terminal.warn(_poor_star(star, seen))
+
+    test = bench.batches("test")
+    scores = {
+        "The star": ensemble(bench.model, [state], test),
+        "The star's model average": star_ensemble(
+            bench.model, state, matched, test, calibration=bench.calibration(), seed=config.seed
+        ),
+        "Plain ensemble of the sources": ensemble(bench.model, matched, test),
+    }
+    others = [*unseen, *seen[: max(0, _STAND_INS - len(unseen))]]
+    study = measure_pairs(bench, terminal, [star, *others], "weight", split="train")
+    terminal.warn(study.notes)
+    kinds = _pairs_by_kind(study, len(unseen))
+    tables = [
+        _barriers_table(study, kinds),
+        ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test examples."),
+    ]
+    for table in tables:
+        terminal.table(table)
+    terminal.say(f"Model: {out}")
+    if report:
+        headline = {
+            f"Loss barrier, {kind.lower()}": statistics.fmean(pair.last.loss_barrier for pair in pairs)
+            for kind, pairs in kinds.items()
+        }
+        write_report(report, "A star model", bench, terminal, study, tables, headline)
+
+
+def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
+    for member in unseen:
+        for source in seen:
+            if all(torch.equal(tensor, source.state[name]) for name, tensor in member.state.items()):
+                raise InputError(f"--held-out {member.name} is not held out: it is the source {source.name}")
+
+
+def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
+    """A high loss at one end lifts the chord, so a failed star can show the lowest barriers."""
+    usual = statistics.fmean(source.score.accuracy for source in sources)
+    if star.score.accuracy < (1 - _LARGE_LOSS) * usual:
+        yield (
+            f"the star scores {percent(star.score.accuracy)} and its sources {percent(usual)}, which flatters its "
+            "barriers; try more rounds, another client.lr or a larger --own-loss"
+        )
+
+
+def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
+    """Train for as long, and at the same rates, as a run of the config whose one client holds all the data."""
+    client, model = bench.config.client, bench.fresh_model("star")
+    optimizer, rates = build_optimizer(model.parameters(), client), Schedule(client, bench.config.rounds)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda epoch: rates(min(1 + epoch // client.epochs, bench.config.rounds)) / client.lr
+    )
+    if limit := client.clip:
+
+        def clip(*_: object) -> None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+        optimizer.register_step_pre_hook(clip)
+    if bench.config.local.chosen or client.regularizer != "none":
+        terminal.warn(["the star trains on its own loss, without local.name or client.regularizer"])
+    epochs = bench.config.rounds * client.epochs
+    terminal.say(f"Training the star for {counted(epochs, 'epoch')} (rounds × client.epochs).\n")
+    with terminal.progress("Star", epochs) as advance:
+
+        def after_epoch() -> None:
+            schedule.step()
+            advance()
+
+        matched = train_star(
+            model,
+            sources,
+            bench.training_epochs(),
+            optimizer,
+            epochs=epochs,
+            own_loss=own_loss,
+            seed=bench.config.seed,
+            after_epoch=after_epoch,
+        )
+    return snapshot(model), matched
+
+
+def _pairs_by_kind(study: Study, unseen: int) -> dict[str, list[Pair]]:
+    """The study's members are the star, the `unseen` held-out models, and sources if those are few."""
+    to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
+    regular = [pair for pair in study.pairs if pair.first > 0]
+    kinds = {"Star to held-out models" if unseen else "Star to sources": to_star, "Between regular models": regular}
+    return {kind: pairs for kind, pairs in kinds.items() if pairs}
+
+
+def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> Table:
+    def row(label: str, pairs: list[Pair]) -> list[str]:
+        barriers = [pair.last.loss_barrier for pair in pairs]
+        ends = [statistics.fmean(pair.last.loss[end] for pair in pairs) for end in (0, -1)]
+        figures = (statistics.fmean(barriers), min(barriers), max(barriers), *ends)
+        return [label, str(len(pairs)), *map(number, figures)]
+
+    rows = [row(kind, pairs) for kind, pairs in kinds.items()]
+    header = ["Paths", "Pairs", "Loss barrier", "Lowest", "Highest", "Loss at the start", "Loss at the end"]
+    return Table("Barriers after matching", header, rows, study.conditions)

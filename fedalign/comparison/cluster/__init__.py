@@ -1,0 +1,1 @@
+"""Run a comparison's cells on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Images: a reader for each layout of files, decoding and preprocessing."""

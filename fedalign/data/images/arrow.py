@@ -1,0 +1,154 @@
+"""Images and labels in the columns of Arrow tables, as the Hugging Face Hub keeps them."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedalign.data.readers.base import Decoded, Wanted
+from fedalign.data.readers.classes import default_classes, label_classes, match_classes
+from fedalign.data.readers.tree import reading
+from fedalign.errors import InputError
+
+IMAGE_COLUMNS = ("img", "image")
+LABEL_COLUMNS = ("fine_label", "label", "labels")
+ROWS_AT_ONCE = 256
+_IDS = re.compile(r"((client|user|writer|hsf|image)_)?id|client|__.*")
+# Columns that hold one name or whole number a row, by which examples may be divided.
+_PLAIN_TYPES = re.compile(r"(dictionary<values=)?(u?int\d+|bool|(large_)?string(_view)?)(, .*)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A table: its `name` in messages, its Arrow `schema`, and a function that gives a column's `cells`."""
+
+    name: str
+    schema: Any
+    cells: Callable[[str], Iterator[Any]]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def features(self) -> Mapping[str, Any]:
+        with reading(self):
+            return declared_features(self.schema)
+
+    @property
+    def plain_columns(self) -> list[str]:
+        return [field.name for field in self.schema if _PLAIN_TYPES.fullmatch(str(field.type))]
+
+
+def declared_features(schema: Any) -> Mapping[str, Any]:
+    """What the `datasets` library noted of each column in an Arrow `schema`, such as the names of its classes."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+    return {name: one for name, one in about.get("features", {}).items() if isinstance(one, dict)}
+
+
+def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], wanted: Wanted) -> Decoded:
+    """The first of `tests` that has labels is the test split. With none, the data set has no test split."""
+    from fedalign.data.images.pictures import Encoded, choose_shape, decode
+
+    test = _test_split(tests, _label_column(train[0], wanted), wanted.num_classes is not None)
+    labels = {shard: _labels(shard, _label_column(shard, wanted)) for shard in train + test}
+    classes, labels_of = _numbering(labels, train, wanted)
+
+    def encoded(shards: list[Shard]) -> Iterator[Encoded]:
+        for shard in shards:
+            label_of, cells = labels_of.get(shard), shard.cells(_image_column(shard, wanted))
+            for row, (cell, label) in enumerate(zip(cells, labels[shard], strict=True)):
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
+                if not isinstance(content, bytes):
+                    raise InputError(f"{shard}, row {row}: the image's bytes are not in the file")
+                if label_of is not None and label not in label_of:
+                    raise InputError(f"{shard}, row {row}: label {label!r} is not one of the training split's classes")
+                yield content, label if label_of is None else label_of[label], f"{shard}, row {row}"
+
+    shape = choose_shape(encoded(train), wanted)
+    splits = decode(encoded(train), shape, wanted), decode(encoded(test), shape, wanted) if test else None
+    columns = {name: (_column(train, name), _column(test, name)) for name in train[0].plain_columns}
+    return Decoded(classes, *splits, sum(map(len, labels.values())), columns)
+
+
+def _column(shards: list[Shard], name: str) -> list[Any]:
+    """None where a shard lacks it."""
+
+    def cells(shard: Shard) -> Iterator[Any]:
+        return shard.cells(name) if name in shard.schema.names else (None for _ in shard.cells(shard.schema.names[-1]))
+
+    return [cell for shard in shards for cell in cells(shard)]
+
+
+def _test_split(tests: list[Callable[[], list[Shard]]], column: str, is_published: bool) -> list[Shard]:
+    """The Hub withholds a split's labels as −1, as nulls, or by leaving the column out."""
+
+    def is_labelled(shard: Shard) -> bool:
+        found = next((name for name in (column, *LABEL_COLUMNS) if name in shard.schema.names), None)
+        return found is not None and any(label not in (-1, None) for label in shard.cells(found))
+
+    for place, shards in enumerate(test() for test in tests):
+        if any(map(is_labelled, shards)):
+            if place:
+                warnings.warn(f"{tests[0]()[0]} has no labels, so {shards[0]} stands in for it", stacklevel=1)
+            return shards
+    if tests and is_published:
+        return tests[0]()
+    return []
+
+
+def _numbering(
+    labels: dict[Shard, list[Any]], train: list[Shard], wanted: Wanted
+) -> tuple[list[str] | None, dict[Shard, dict[Any, int]]]:
+    """The classes, and what each shard's labels stand for, unless they are plain numbers."""
+
+    def listed_in(shard: Shard) -> list[str]:
+        return [str(name) for name in shard.features.get(_label_column(shard, wanted), {}).get("names", [])]
+
+    listed = listed_in(train[0])
+    names = listed or sorted({label for shard in train for label in labels[shard] if isinstance(label, str)})
+    if not names:
+        return default_classes(wanted), {}
+    classes, renumbered = label_classes(names, wanted, train[0], numbered=bool(listed))
+    known, labels_of = list(names), {}
+    for shard, found in labels.items():
+        own = (listed_in(shard) or listed) if not all(isinstance(label, str) for label in found) else []
+        if wanted.num_classes is None:
+            known += sorted({label for label in found if isinstance(label, str)} - set(known))
+        places: dict[Any, int] = {name: place for place, name in enumerate(known)}
+        places |= match_classes(own, set(found), known, shard) if own else {}
+        labels_of[shard] = {label: renumbered[at] if at < len(names) else at for label, at in places.items()}
+    return classes + known[len(names) :], labels_of
+
+
+def _labels(shard: Shard, column: str) -> list[Any]:
+    labels = list(shard.cells(column))
+    for row, label in enumerate(labels):
+        if not isinstance(label, int | float | str) or label == -1:
+            raise InputError(f"{shard}, row {row}: the label should be one class's number or name, not {label!r}")
+    return labels
+
+
+def _image_column(shard: Shard, wanted: Wanted) -> str:
+    others = [field.name for field in shard.schema if "binary" in str(field.type)]
+    return _choose(shard, "image", wanted.image_column, IMAGE_COLUMNS, others)
+
+
+def _label_column(shard: Shard, wanted: Wanted) -> str:
+    declared = [name for name, feature in shard.features.items() if "names" in feature and name in shard.schema.names]
+    # Any other column could be the label, so one is guessed only if it has no rival.
+    rivals = [one.name for one in shard.schema if "binary" not in str(one.type) and not _IDS.fullmatch(one.name)]
+    only = rivals if set(rivals) <= set(shard.plain_columns) else []
+    return _choose(shard, "label", wanted.label_column, LABEL_COLUMNS, declared or only)
+
+
+def _choose(shard: Shard, kind: str, named: str | None, usual: Sequence[str], others: Sequence[str]) -> str:
+    """The column that is `named`, else the first `usual` one, else the only one of `others`."""
+    choices = [named] if named else [*usual, *(others if len(others) == 1 else [])]
+    if found := next((name for name in choices if name in shard.schema.names), None):
+        return found
+    raise InputError(
+        f"{shard} has no column named {named or ' or '.join(usual)}; it has {', '.join(shard.schema.names)}. "
+        f"Name the right one in data.{kind}_column"
+    )

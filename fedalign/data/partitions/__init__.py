@@ -1,0 +1,1 @@
+"""Ways to divide the training examples among clients."""

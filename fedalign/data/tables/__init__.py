@@ -1,0 +1,1 @@
+"""Tables of features or texts, from their files to rows that a model takes."""

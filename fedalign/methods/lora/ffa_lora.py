@@ -1,0 +1,13 @@
+"""FFA-LoRA (Sun et al., arXiv 2403.12313)."""
+
+from fedalign.methods.lora.factors import LoraMethod
+from fedalign.training.needs import Needs
+
+
+class FfaLora(LoraMethod):
+    """Freezes every adapter's A at its first value. The mean of the clients' B·A is then their mean B times A."""
+
+    needs = Needs(private=True)
+
+    def _frozen(self, number: int | None) -> list[str]:
+        return [adapter.a for adapter in self.adapters]

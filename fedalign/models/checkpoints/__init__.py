@@ -1,0 +1,1 @@
+"""Read a model's weights from files, whoever saved them."""

@@ -1,0 +1,35 @@
+"""The data and the model of a config, fitted to each other and to any weights that it starts from."""
+
+from pathlib import Path
+
+from torch import nn
+
+from fedalign.config import Config
+from fedalign.data import Data, Federation, load_data
+from fedalign.data.description import Description, description_with
+from fedalign.models.build import build_model
+from fedalign.models.pretrained import data_settings
+
+_STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
+
+
+def init_description(config: Config) -> Description | None:
+    """What is known of the weights that `config` starts from."""
+    return description_with(Path(config.model.init)) if config.model.init and not config.data.legacy else None
+
+
+def data_for(config: Config, kept: Description | None) -> Data:
+    """The data of `config`, with the alphabet or the columns of the model that `kept` describes."""
+    settings = data_settings(config)
+    if kept and kept.tokens and not settings.alphabet:
+        settings = settings.model_copy(update={"alphabet": kept.tokens.alphabet})
+    return load_data(settings, kept.table if kept else None)
+
+
+def model_for(config: Config, federation: Federation) -> nn.Module:
+    """Fresh weights from the global generator."""
+    data = federation.data
+    classes = data.classes if config.stream.name in _STREAMS_THAT_KEEP_CLASSES and not data.predicts_tokens else None
+    return build_model(
+        config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes, legacy=config.data.legacy
+    )

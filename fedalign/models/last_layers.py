@@ -1,0 +1,87 @@
+"""Find a model's last layers by running it, and put its logits in the order of some classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.config.base import squash
+from fedalign.errors import InputError
+from fedalign.models.origin import probe
+from fedalign.neurons.permuting import call_with, same_outputs, tensors_in
+from fedalign.neurons.watching import in_mode
+
+LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+def modules_run(model: nn.Module, inputs: Tensor) -> list[str]:
+    """The names of the modules that `inputs` pass through in evaluation mode, in the order that they finish."""
+    ran: list[str] = []
+    hooks = [
+        module.register_forward_hook(lambda *_, name=name: ran.append(name))
+        for name, module in model.named_modules()
+        if not isinstance(module, torch.jit.ScriptModule)
+    ]
+    try:
+        with torch.no_grad(), in_mode(model, training=False):
+            model(inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return ran
+
+
+def last_layer(model: nn.Module, inputs: Tensor, width: int | None = None) -> str | None:
+    """The last linear or convolution layer to run, of those with `width` units if that is given.
+
+    A layer with a LoRA adapter is named together with it.
+    """
+    for name in reversed(modules_run(model, inputs)):
+        layer = model.get_submodule(name)
+        if isinstance(layer, LAYERS) and ".lora_" not in name and width in (None, len(layer.weight)):
+            return name.removesuffix(".base_layer")
+    return None
+
+
+def match_labels(theirs: Sequence[str] | None, ours: Sequence[str] | None) -> tuple[list[int] | None, list[str]]:
+    """For each of `ours`, its place among `theirs`, or None if none moves; and those of `ours` that have no match.
+
+    Case and separators are passed over where that confuses no two names. Classes that are merely numbered keep
+    their places.
+    """
+    if not theirs or not ours or len(theirs) != len(ours) or list(theirs) == list(ours):
+        return None, []
+    is_clear = all(len(set(map(squash, names))) == len(names) for names in (theirs, ours))
+    spelt = squash if is_clear else str
+    places = {spelt(name): place for place, name in enumerate(theirs)}
+    found = [places.pop(spelt(name), None) for name in ours]
+    if None in found and any(map(_is_numbered, (theirs, ours))):
+        return None, []
+    spare = iter(sorted(set(range(len(ours))) - set(found)))
+    order = [next(spare) if place is None else place for place in found]
+    unmatched = [name for name, place in zip(ours, found, strict=True) if place is None]
+    return None if order == sorted(order) else order, unmatched
+
+
+def in_class_order(model: nn.Module, state: Mapping[str, Tensor], order: Sequence[int]) -> dict[str, Tensor]:
+    """`state`, changed so that logit i is what logit `order[i]` was. `model` is from `build_model`."""
+    inputs = probe(model)
+
+    def logits(weights: Mapping[str, Tensor]) -> Tensor:
+        with torch.no_grad(), in_mode(model, training=False):
+            output: Any = call_with(model, weights, inputs)
+        return tensors_in(output["logits"] if isinstance(output, Mapping) else output)[0]
+
+    wanted, last = logits(state)[:, order], last_layer(model, inputs, len(order))
+    per_class = [name for name, tensor in state.items() if tensor.shape[:1] == (len(order),) and ".lora_A." not in name]
+    # A distilled model has two classifiers, and a norm may follow the last layer.
+    for names in ([name for name in per_class if name.startswith(f"{last}.")], per_class):
+        moved = dict(state) | {name: state[name][list(order)] for name in names}
+        if same_outputs(wanted, logits(moved)):
+            return moved
+    raise InputError("the model has the classes in another order than the data, and its head cannot be reordered")
+
+
+def _is_numbered(names: Sequence[str]) -> bool:
+    return all(name.removeprefix("LABEL_") == str(place) for place, name in enumerate(names))

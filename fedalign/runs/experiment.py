@@ -1,0 +1,103 @@
+"""A config with its data and model at hand. The server and every client build the same one."""
+
+import json
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedalign.config import Config, dump_config, load_config
+from fedalign.config.loading import parse_config
+from fedalign.data import Federation
+from fedalign.data.description import Description
+from fedalign.data.partitions.split_file import with_split_digest
+from fedalign.errors import InputError
+from fedalign.fusion import load_checkpoint
+from fedalign.models.backbone import Backbone, stays_home
+from fedalign.models.for_config import data_for, init_description, model_for
+from fedalign.runs.plugins import changed_plugins, plugin_digests
+from fedalign.seeding import seeded_globals
+
+
+class Experiment:
+    # Kept between a process's messages, and inherited by forked workers.
+    _resident: ClassVar["Experiment | None"] = None
+
+    def __init__(self, config: Config, token: str | None = None, kept: Description | None = None) -> None:
+        self.plugins = plugin_digests(config)
+        self.data = data_for(config, kept or init_description(config))
+        self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
+        pooled = config.strategy.name == "centralised"
+        self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
+        self.fingerprint = with_split_digest(self.data.fingerprint, config.partition, self.data)
+        self.token = token or uuid.uuid4().hex
+        self.workbench: Any = None
+        """A client process's resident model, which lives as long as the experiment does."""
+
+    @cached_property
+    def description(self) -> Description:
+        """What the model's inputs and logits stand for."""
+        return Description.of(self.federation, self.config.rounds)
+
+    @cached_property
+    def entries(self) -> dict[str, str]:
+        """What a message carries so that any node can build this experiment."""
+        entries = {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
+        # A node need not be able to read `model.init`, whose alphabet or columns the data takes.
+        entries |= {"description": self.description.model_dump_json()} if self.config.model.init else {}
+        return entries | {"plugins": json.dumps(self.plugins)}
+
+    @classmethod
+    def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
+        if cls._resident is None or cls._resident.token != entries["token"]:
+            config = load_config(parse_config(entries["experiment"]), {"data.root": data_root} if data_root else {})
+            kept = Description.model_validate_json(entries["description"]) if "description" in entries else None
+            experiment = cls(config, entries["token"], kept)
+            if experiment.fingerprint != entries["fingerprint"]:
+                raise InputError(f"this node's {config.data.name} or split file differs from the server's")
+            if changed := changed_plugins(json.loads(entries["plugins"]), experiment.plugins):
+                raise InputError(f"the code of {changed} was edited during the run, or differs on this node")
+            cls._resident = experiment
+        return cls._resident
+
+    @classmethod
+    def set_resident(cls, experiment: "Experiment | None") -> None:
+        cls._resident = experiment
+
+    def make_model(self) -> nn.Module:
+        """Fresh weights from the global generator."""
+        return model_for(self.config, self.federation)
+
+    def seeded_model(self, *address: int | str) -> nn.Module:
+        with seeded_globals(self.config.seed, "init", *address):
+            return self.make_model()
+
+    def backbone(self, model: nn.Module) -> Backbone:
+        """The frozen weights of `model`, a `seeded_model()`, which first takes those of any `model.init`."""
+        if self.config.model.init and stays_home(self.config):
+            model.load_state_dict(load_checkpoint(Path(self.config.model.init), model))
+        return Backbone(self.config, model)
+
+    def initial_state(self, model: nn.Module, backbone: Backbone | None = None) -> dict[str, Tensor]:
+        """The run's first weights, given `seeded_model()`, but for those of `backbone`."""
+        init = self.config.model.init
+        state = load_checkpoint(Path(init), model) if init else model.state_dict()
+        state = backbone.without(state) if backbone else state
+        return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+
+    def example_inputs(self, device: torch.device | None = None) -> Tensor:
+        return next(iter(self.federation.batches("train", 0, 4, stop=4, device=device)))[0]
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For a parameter that goes by several names: each later name, and its first."""
+    first = {id(weight): name for name, weight in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(weight)] for name, weight in every if name != first[id(weight)]}

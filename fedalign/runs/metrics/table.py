@@ -1,0 +1,203 @@
+"""The table of metrics. A new one is a line here, and is then named wherever it should be shown."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from fedalign.config import Config
+from fedalign.runs.metrics.formats import Format, bound, duration, size
+
+NUMBER, SHARE, COUNT = Format(3), Format(1, is_share=True), Format(0)
+LABEL_UNITS = Format(None)
+
+Summary = Literal[
+    "last", "best", "target", "latest", "mean", "first-tasks", "last-tasks", "change", "within-tasks", "sum"
+]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One number that a run logs, or that sums a run up.
+
+    Attributes:
+        name: Its key in `METRICS`, and its column in a comparison's CSV files and frame.
+        path: Where it is in a line of metrics.jsonl, with nested keys joined by dots. Empty if it is worked out.
+        label: What pages and tables call it.
+        format: How its values are written.
+        better: Which direction is better, if either is.
+        summary: How a comparison reduces a run's values to one; `comparison.measures` defines each way. Without it,
+            the metric is left out of comparisons' tables.
+        needs: It is drawn and compared only for runs that log this path.
+        per_task: How a chart by task reduces a task's rounds to one value.
+    """
+
+    name: str
+    path: str
+    label: str
+    format: Format = NUMBER
+    better: Literal["higher", "lower"] | None = None
+    summary: Summary | None = None
+    needs: str = ""
+    per_task: Literal["end", "mean", "sum"] = "mean"
+
+    @property
+    def noun(self) -> str:
+        """The label as it is written within a sentence."""
+        return self.label.lower() if self.label[1:].islower() else self.label
+
+    @property
+    def sign(self) -> int:
+        """Multiplying by this makes the best value the largest."""
+        return -1 if self.better == "lower" else 1
+
+
+ACCURACY = Metric("accuracy", "accuracy", "Accuracy", SHARE, "higher", "last", per_task="end")
+RMSE = Metric("rmse", "rmse", "RMSE", LABEL_UNITS, "lower", "last", per_task="end")
+MAE = Metric("mae", "mae", "MAE", LABEL_UNITS, "lower", "last", per_task="end")
+R2 = Metric("r2", "r2", "R²", NUMBER, "higher", "last", per_task="end")
+LOSS = Metric("loss", "loss", "Loss", NUMBER, "lower")
+PERPLEXITY = Metric("perplexity", "perplexity", "Perplexity", Format(2), "lower", "last", per_task="end")
+
+SCORES = {"accuracy": [ACCURACY], "rmse": [RMSE, MAE, R2]}
+"""For each main score, those that a run's summary gives."""
+
+
+def main_score(config: Config) -> Metric:
+    """The metric by which a run of `config` is judged, tuned and compared."""
+    return RMSE if config.data.is_regression else ACCURACY
+
+
+def client_metrics(score: Metric, split: str = "") -> list[Metric]:
+    """The clients' mean, worst, tail and standard deviation of `score`. `split` is "validation_" or, for test, ""."""
+    tail = 10 if score.better == "higher" else 90
+    labels = {"mean": "Mean", "worst": "Worst", f"p{tail}": f"{tail}th percentile", "std": "Standard deviation"}
+    return [
+        replace(
+            score,
+            name=f"by_client_{split}{'' if score is ACCURACY else f'{score.name}_'}{key}",
+            path=f"client_{split}{score.name}.{key}",
+            label=label,
+            better="lower" if key == "std" else score.better,
+            summary=None if split else "last",
+        )
+        for key, label in labels.items()
+    ]
+
+
+def _over_the_run(score: Metric) -> list[Metric]:
+    name, label = score.name, score.label
+    return [
+        replace(score, name=f"first_tasks_{name}", label=f"{label}, first tasks", summary="first-tasks"),
+        replace(score, name=f"{name}_change", label=f"{label}, last tasks less first", summary="change"),
+        replace(
+            score,
+            name=f"earlier_tasks_{name}",
+            path=f"earlier_{name}",
+            label=f"{label} on earlier tasks",
+            summary="last-tasks",
+        ),
+        replace(score, name=f"best_{name}", label=f"{label}, best round", summary="best"),
+    ]
+
+
+def _other_splits_and_models(metric: Metric) -> Iterator[Metric]:
+    kinds = {"validation_": "validation", "ema_": "moving average", "ema_validation_": "moving average, validation"}
+    for prefix, words in kinds.items():
+        path = prefix + metric.path
+        yield replace(metric, name=path, path=path, label=f"{metric.label}, {words}", summary=None)
+
+
+# In the order of the CSV files' columns.
+_TABLE = (
+    ACCURACY, *_over_the_run(ACCURACY), RMSE, MAE, R2, *_over_the_run(RMSE),
+    Metric("online_accuracy", "online_accuracy", "Online accuracy", SHARE, "higher", "within-tasks"),
+    Metric("units_reset", "units_reset", "Units reset", COUNT, None, "sum", per_task="sum"),
+    Metric("rounds_to_target", "", "Rounds to target", Format(1), "lower", "target"),
+    LOSS,
+    replace(LOSS, name="token_loss", summary="last", needs="perplexity"),
+    PERPLEXITY,
+    replace(LOSS, name="first_tasks_token_loss", summary="first-tasks", needs="perplexity"),
+    *(one for score in (ACCURACY, RMSE) for split in ("", "validation_") for one in client_metrics(score, split)),
+    *(one for metric in (ACCURACY, RMSE, MAE, R2, LOSS, PERPLEXITY) for one in _other_splits_and_models(metric)),
+
+    Metric("fusion_loss_barrier", "barrier.fusion.loss", "Fusion loss barrier", NUMBER, None, "latest"),
+    Metric("fusion_accuracy_barrier", "barrier.fusion.accuracy", "Fusion accuracy barrier", SHARE, None, "latest"),
+    Metric("client_accuracy", "barrier.clients.accuracy", "Local models' accuracy", SHARE, "higher", "latest"),
+    Metric("client_loss", "barrier.clients.loss", "Local models' loss", NUMBER, "lower", "latest", needs="rmse"),
+    Metric("client_distance", "barrier.clients.distance", "Clients' distance", NUMBER, None, "latest"),
+    Metric("mean_model_accuracy", "barrier.mean_model.accuracy", "Averaged model's accuracy", SHARE, "higher"),
+    Metric("mean_model_loss", "barrier.mean_model.loss", "Averaged model's loss", NUMBER, "lower"),
+    Metric("global_model_accuracy", "barrier.global_model.accuracy", "Global model's accuracy", SHARE, "higher"),
+    Metric("global_model_loss", "barrier.global_model.loss", "Global model's loss", NUMBER, "lower"),
+    Metric("global_loss_barrier", "barrier.to_global.loss", "Loss barrier to global", NUMBER, "lower", "latest"),
+    Metric("global_accuracy_barrier", "barrier.to_global.accuracy", "Accuracy barrier to global", SHARE, "lower"),
+    Metric("global_midpoint_loss_gap", "barrier.to_global.midpoint_loss_gap", "Midpoint gap to global", NUMBER,
+           "lower"),
+    Metric("pair_loss_barrier", "barrier.pairs.loss", "Pair loss barrier", NUMBER, "lower", "latest"),
+    Metric("pair_accuracy_barrier", "barrier.pairs.accuracy", "Pair accuracy barrier", SHARE, "lower", "latest"),
+    Metric("pair_midpoint_loss_gap", "barrier.pairs.midpoint_loss_gap", "Midpoint loss gap", NUMBER, "lower", "latest"),
+    Metric("pair_end_accuracy", "barrier.pairs.end_accuracy", "End accuracy", SHARE, "higher", "latest"),
+    Metric("pair_midpoint_accuracy", "barrier.pairs.midpoint_accuracy", "Midpoint accuracy", SHARE, "higher", "latest"),
+
+    Metric("calibrated_loss_barrier", "barrier.calibrated.loss", "Calibrated loss barrier", NUMBER, "lower", "latest"),
+    Metric("calibrated_accuracy_barrier", "barrier.calibrated.accuracy", "Calibrated accuracy barrier", SHARE,
+           "lower", "latest"),
+    Metric("calibrated_midpoint_loss_gap", "barrier.calibrated.midpoint_loss_gap", "Calibrated midpoint gap", NUMBER,
+           "lower", "latest"),
+    Metric("calibrated_fusion_loss_barrier", "barrier.calibrated_fusion.loss", "Calibrated fusion loss barrier", NUMBER,
+           None, "latest"),
+    Metric("calibrated_fusion_accuracy_barrier", "barrier.calibrated_fusion.accuracy",
+           "Calibrated fusion accuracy barrier", SHARE, None, "latest"),
+    Metric("calibrated_client_accuracy", "barrier.calibrated_fusion.clients.accuracy",
+           "Local models' calibrated accuracy", SHARE, "higher"),
+    Metric("calibrated_mean_model_accuracy", "barrier.calibrated_fusion.mean_model.accuracy",
+           "Averaged model's calibrated accuracy", SHARE, "higher"),
+    Metric("units_moved", "barrier.units_moved.share", "Units moved", SHARE, "lower", "latest"),
+    Metric("aligned_loss_barrier", "barrier.aligned.loss", "Aligned loss barrier", NUMBER, "lower", "latest"),
+    Metric("aligned_accuracy_barrier", "barrier.aligned.accuracy", "Aligned accuracy barrier", SHARE, "lower",
+           "latest"),
+    Metric("aligned_midpoint_loss_gap", "barrier.aligned.midpoint_loss_gap", "Aligned midpoint gap", NUMBER, "lower"),
+    Metric("aligned_midpoint_accuracy", "barrier.aligned.midpoint_accuracy", "Aligned midpoint accuracy", SHARE,
+           "higher", "latest"),
+    Metric("aligned_sweeps", "barrier.aligned.sweeps", "Sweeps", Format(1), "lower", "latest"),
+
+    Metric("dead_share", "diagnostics.dead", "Dead units", SHARE, "lower", "latest"),
+    Metric("dormant_share", "diagnostics.dormant", "Dormant units", SHARE, "lower", "latest"),
+    Metric("feature_rank", "diagnostics.feature_rank", "Feature rank", COUNT, "higher", "latest"),
+    Metric("curvature_rank", "diagnostics.curvature_rank", "Curvature rank", COUNT, "higher", "latest"),
+    Metric("fisher_rank", "diagnostics.fisher_rank", "Fisher rank", COUNT, "higher", "latest"),
+    Metric("weight_norm", "diagnostics.weight_norm", "Weight norm"),
+    Metric("gradient_norm", "diagnostics.gradient_norm", "Gradient norm"),
+    Metric("loss_jump", "reset.loss_jump", "Loss jump at a reset", NUMBER, "lower"),
+
+    Metric("epsilon", "epsilon", "ε", Format(with_unit=bound), "lower", "latest", per_task="end"),
+    Metric("clip", "clip", "Clip", NUMBER, None, "latest"),
+    Metric("clipped", "clipped", "Clients clipped", SHARE, None, "latest"),
+
+    Metric("train_loss", "train_loss", "Clients' training loss", NUMBER, "lower"),
+    Metric("update_norm", "update_norm", "Update norm"),
+    Metric("lora_error", "lora_error", "LoRA averaging error", NUMBER, "lower", "mean"),
+    Metric("bytes_sent", "", "Sent", Format(with_unit=size), "lower"),
+    Metric("seconds", "seconds", "Time", Format(with_unit=duration), "lower"),
+)  # fmt: skip
+
+METRICS = {metric.name: metric for metric in _TABLE}
+BY_PATH = {metric.path: metric for metric in reversed(_TABLE) if metric.path}
+"""The metric that is logged at each path, and not one that is worked out from it."""
+
+
+def lookup(record: Any, path: str) -> float | None:
+    """The finite number at a dotted path, such as "barrier.pairs.loss"."""
+    for name in path.split("."):
+        record = record.get(name) if isinstance(record, dict) else None
+    return record if isinstance(record, int | float) and math.isfinite(record) else None
+
+
+def numbers(line: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Every number in a line of metrics but the round, with its keys joined by slashes."""
+    for key, value in line.items():
+        if isinstance(value, dict):
+            yield from numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float) and key != "round":
+            yield prefix + key, value

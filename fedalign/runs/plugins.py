@@ -1,0 +1,136 @@
+"""Notice when the user's own code, which a config names by import path, has changed."""
+
+import ast
+import hashlib
+import importlib.util
+import inspect
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
+from pathlib import Path
+
+from fedalign.config import Config
+from fedalign.config.base import as_list
+from fedalign.util import objects
+from fedalign.util.imports import load_object
+
+Digests = dict[str, str]
+
+_LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+# For each plug-in, its modules' files and digests as they were when this process imported it.
+_loaded: dict[str, dict[str, tuple[Path, str]]] = {}
+_is_kept = False
+
+
+def plugin_digests(config: Config) -> Digests:
+    """A digest of each module that `config` names, and of each of the user's own that those import, by its name.
+
+    Comments and layout do not count. Of a script or a notebook, only the named function or class does.
+    """
+    digests = {}
+    for key, path in _import_paths(config):
+        found, module = load_object(path, key), path.partition(":")[0]
+        if path.startswith(objects.PREFIX):
+            digests[f"the object {path.removeprefix(objects.PREFIX)}"] = objects.find(path, key).digest
+            continue
+        if module == "__main__":
+            digests[path] = hashlib.sha256("".join(_sources(found)).encode()).hexdigest()[:16]
+            continue
+        if path not in _loaded:
+            _loaded[path] = {}
+            for name in (module, getattr(found, "__module__", None) or module):
+                _follow(name, _loaded[path], named=True)
+        digests |= {name: digest for name, (_, digest) in _loaded[path].items()}
+    return dict(sorted(digests.items()))
+
+
+def changed_plugins(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """The modules whose digest is not what it was `before`, as text; empty if there are none."""
+    return ", ".join(name for name, digest in now.items() if before.get(name, digest) != digest) or ", ".join(
+        sorted(before.keys() ^ now.keys())
+    )
+
+
+def forget_edited_plugins() -> None:
+    """Have a plug-in imported again if it was edited since this process loaded it, as happens beside a notebook."""
+    for path, modules in [] if _is_kept else list(_loaded.items()):
+        if any(not file.is_file() or _digest(file.read_bytes()) != digest for file, digest in modules.values()):
+            del _loaded[path]
+            for name, (file, _) in modules.items():
+                if not _is_library(file):
+                    sys.modules.pop(name, None)
+                    # Python trusts its compiled copy of a file with the same size and the same second.
+                    with suppress(OSError):
+                        Path(importlib.util.cache_from_source(str(file))).unlink()
+
+
+def keep_loaded_plugins() -> None:
+    """From now on this process runs the code that it has, so that an edit cannot split a comparison in two."""
+    global _is_kept
+    _is_kept = True
+
+
+def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
+    return ((key, path) for key in objects.IMPORTABLE_KEYS for path in as_list(attrgetter(key)(config)) if ":" in path)
+
+
+def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = False) -> None:
+    """Add a module and, unless it is an installed one, whatever it imports that is not."""
+    file = None if name in found or name.partition(".")[0] in ("fedalign", "__main__") else _file_of(name)
+    if file is None or (_is_library(file) and not named):
+        return
+    source = file.read_bytes()
+    found[name] = file, _digest(source)
+    # Importing a module runs its packages' __init__ first.
+    for depth in range(1, name.count(".") + 1):
+        _follow(name.rsplit(".", depth)[0], found)
+    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+    for node in [] if _is_library(file) else ast.walk(_parse(source)):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                _follow(alias.name, found)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for imported in (base, *(f"{base}.{alias.name}" for alias in node.names)):
+                _follow(imported, found)
+
+
+def _file_of(name: str) -> Path | None:
+    """Found without importing anything, so that the answer does not depend on what has run."""
+    top, *inner = name.split(".")
+    files = []
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(top):
+            stems = [Path(folder, *inner) for folder in spec.submodule_search_locations or []]
+            files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
+            files = files if inner else [Path(spec.origin or "")]
+    return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+
+
+def _is_library(file: Path) -> bool:
+    return any(file.is_relative_to(folder) for folder in _LIBRARIES)
+
+
+def _parse(source: bytes) -> ast.AST:
+    try:
+        return ast.parse(source)
+    except SyntaxError:
+        return ast.Constant(source)
+
+
+# Every run checks every plug-in that its process has loaded, and parsing them all again can take seconds.
+@lru_cache(maxsize=1024)
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(ast.unparse(_parse(source)).encode()).hexdigest()[:16]
+
+
+def _sources(found: object) -> Iterator[str]:
+    """A notebook keeps the source of functions, but not of classes."""
+    classes = [kind for kind in getattr(found, "__mro__", []) if kind.__module__ in ("__main__", "__mp_main__")]
+    for part in (found, *(member for kind in classes for member in vars(kind).values() if inspect.isfunction(member))):
+        with suppress(OSError, TypeError):
+            yield inspect.getsource(part)  # type: ignore[arg-type]

@@ -1,0 +1,113 @@
+"""The fusion evaluator: one round's barriers, keeping only the client models that a path needs."""
+
+import math
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from flwr.app import ArrayRecord
+
+from fedalign.clients.messages import State, decode
+from fedalign.config import Config
+from fedalign.fusion import Curve, Score, UnitsMoved, fusion_barrier
+from fedalign.fusion.moved import mean_moved
+from fedalign.seeding import numpy_rng
+from fedalign.simulation.exchange import Exchange, Job
+from fedalign.strategies.updates import Round, Update
+
+
+class FusionEvaluator:
+    def __init__(self, config: Config, current: Round, task: int) -> None:
+        self._settings, self._round, self._task = config.barrier, current, task
+        rng, clients = numpy_rng(config.seed, "paths", current.number), sorted(current.cohort)
+        self._to_global: list[int] = rng.permutation(clients)[: self._settings.to_global].tolist()
+        count = math.comb(len(clients), 2)
+        numbers = rng.choice(count, min(count, self._settings.pairs), replace=False).tolist() if count else []
+        self._pairs = [[clients[index] for index in _nth_pair(number)] for number in numbers]
+        self._needed = {*self._to_global, *(client for pair in self._pairs for client in pair)}
+        self._models: dict[int, State] = {}
+        self._scores: list[Score] = []
+        self._calibrated: list[Score] = []
+        self._weights: list[float] = []
+
+    def add(self, update: Update) -> None:
+        metrics = update.metrics
+        self._scores.append(Score(metrics["own_loss"], metrics.get("own_accuracy", math.nan), 0))
+        if "own_calibrated_loss" in metrics:
+            self._calibrated.append(Score(metrics["own_calibrated_loss"], metrics["own_calibrated_accuracy"], 0))
+        self._weights.append(update.examples)
+        if update.client in self._needed:
+            self._models[update.client] = update.state
+
+    def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
+        paths = self._paths(exchange, arrays)
+        scoring = {"kind": "barrier-score", "task": self._task}
+        mean = Job(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
+        jobs = [*(job for _, job in paths), mean, Job(scoring, arrays)]
+        *results, mean_model, global_model = exchange.measure(jobs)
+        curves = [
+            {"kind": kind, "clients": job.details["clients"], **result}
+            for (kind, job), result in zip(paths, results, strict=True)
+        ]
+        moved = [curve.pop("units_moved") for curve in curves if "units_moved" in curve]
+        calibrated_mean = mean_model.pop("calibrated", None)
+        calibration_accuracy = mean_model.pop("calibration_accuracy", None)
+        fusion = fusion_barrier(Score(**mean_model), self._scores, self._weights)
+        barrier: dict[str, Any] = {
+            "fusion": {"loss": fusion.loss, "accuracy": fusion.accuracy},
+            "pairs": _means(curves, "pair"),
+            "to_global": _means(curves, "to_global"),
+            "calibrated": _means([curve | curve["calibrated"] for curve in curves if "calibrated" in curve], "pair"),
+            "calibrated_fusion": self._calibrated_fusion(calibrated_mean),
+            "calibration_accuracy": calibration_accuracy,
+            "units_moved": asdict(mean_moved([UnitsMoved(**pair) for pair in moved])) if moved else None,
+            "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
+            "global_model": {key: global_model[key] for key in ("loss", "accuracy")},
+            "clients": self._weighted(self._scores) | {"distance": self._round.client_distance(decode(arrays))},
+            "split": self._settings.split,
+            "examples": mean_model["examples"],
+            "batchnorm": "re-estimated" if batchnorm else "none",
+        }
+        if self._settings.align != "none":
+            aligned = _means(curves, "aligned")
+            sweeps = [curve["sweeps"] for curve in curves if curve.get("sweeps") is not None]
+            found = {"method": self._settings.align, "sweeps": fmean(sweeps) if sweeps else None}
+            barrier["aligned"] = aligned and aligned | found
+        return barrier | {"curves": curves}
+
+    def _weighted(self, scores: list[Score]) -> dict[str, float]:
+        return {key: fmean([getattr(score, key) for score in scores], self._weights) for key in ("loss", "accuracy")}
+
+    def _calibrated_fusion(self, mean_model: dict[str, Any] | None) -> dict[str, Any] | None:
+        """None unless the mean model and every client could be calibrated."""
+        if mean_model is None or len(self._calibrated) < len(self._scores):
+            return None
+        return asdict(fusion_barrier(Score(**mean_model), self._calibrated, self._weights)) | {
+            "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
+            "clients": self._weighted(self._calibrated),
+        }
+
+    def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Job]]:
+        """The sampled paths whose clients all replied, slowest kind first."""
+        kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
+        paths, models = [], {client: exchange.pack(self._models.pop(client)) for client in list(self._models)}
+        for kind, groups in [*kinds, ("to_global", [[client] for client in self._to_global])]:
+            for clients in (group for group in groups if set(group) <= models.keys()):
+                start, end, *_ = [*(models[client] for client in clients), arrays]
+                details = {"kind": "path", "task": self._task, "round": self._round.number, "clients": clients}
+                asked = {"align": kind == "aligned", "calibrated": kind == "pair", "units-moved": kind == "pair"}
+                paths.append((kind, Job(details | asked, start, end)))
+        return paths
+
+
+def _nth_pair(number: int) -> tuple[int, int]:
+    """The pairs in the order (0, 1), (0, 2), (1, 2), (0, 3)..., without listing them."""
+    second = (1 + math.isqrt(1 + 8 * number)) // 2
+    return number - math.comb(second, 2), second
+
+
+def _means(curves: list[dict[str, Any]], kind: str) -> dict[str, Any] | None:
+    chosen = [Curve(curve["alphas"], curve["loss"], curve["accuracy"]) for curve in curves if curve["kind"] == kind]
+    metrics = {"loss": "loss_barrier", "accuracy": "accuracy_barrier"}
+    metrics |= {name: name for name in ("midpoint_loss_gap", "midpoint_accuracy", "end_accuracy")}
+    return {key: fmean(getattr(curve, name) for curve in chosen) for key, name in metrics.items()} if chosen else None

@@ -1,0 +1,1 @@
+"""Differential privacy for clients: the mechanism, its ε, and what it refuses."""

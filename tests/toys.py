@@ -39,7 +39,7 @@ DEMANDING = {
     "model.name": "tests.toys:normalised_convnet",
     "data.augment": ["flip"],
     "strategy.name": "fedpnu",
-    "strategy.correction": "scaffold",
+    "local.name": ["scaffold"],
     "strategy.aggregator": "fedadam",
     "strategy.fraction": 0.75,
     "reset.name": "redo",

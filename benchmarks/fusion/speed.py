@@ -6,7 +6,7 @@ import time
 import torch
 
 from benchmarks.fusion.training import header, row
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.fusion import align
 from fedalign.models import build_model
 from fedalign.seeding import seeded_globals, torch_rng

@@ -6,7 +6,7 @@ import statistics
 import torch
 
 from benchmarks.fusion.training import Recipe, header, parser, row, spread
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.fusion import EnsembleScore, align, ensemble, path_curve, star_ensemble, train_star
 from fedalign.fusion.states import State, snapshot
 

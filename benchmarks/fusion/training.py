@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedalign.config.data import DataSettings
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.data import Data, load_data
 from fedalign.fusion import load_checkpoint
 from fedalign.fusion.states import State, snapshot

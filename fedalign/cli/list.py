@@ -5,7 +5,7 @@ import textwrap
 
 def command() -> None:
     """List the ready experiments and the choices for each method."""
-    from fedalign.config import data, local, plasticity, ready_configs, schema, training
+    from fedalign.config import data, local, model, plasticity, ready_configs, schema, training
 
     print("Ready experiments")
     for name, path in ready_configs().items():
@@ -14,12 +14,10 @@ def command() -> None:
     choices = {
         "data.name": data.DATA_SETS,
         "partition.name": data.PARTITIONS,
-        "model.name": (*training.BUILT_IN_MODELS, *training.HUBS),
+        "model.name": (*model.BUILT_IN_MODELS, *model.HUBS),
         "strategy.name": training.STRATEGIES,
-        "strategy.correction": training.CORRECTIONS,
         "strategy.aggregator": training.AGGREGATORS,
         "local.name": local.LOCAL_METHODS,
-        "client.regularizer": training.REGULARIZERS,
         "stream.name": data.STREAMS,
         "reset.name": plasticity.RESETS,
         "barrier.align": schema.ALIGNMENTS,

@@ -1,7 +1,7 @@
 """What a client process keeps between messages. It saves time and never carries a result over."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from fedalign.clients.attackers import attackers
 from fedalign.clients.messages import CONFIG, State, decode, in_model_order
 from fedalign.clients.uploads.packing import Packing
-from fedalign.data.batching import Batch, Passes
+from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.masks import Mask
 from fedalign.methods import LocalMethod
@@ -161,13 +161,6 @@ class Workbench:
             _lay_out(self.model, torch.contiguous_format)
             return False
         return True
-
-
-class Batches(Passes):
-    """`Passes`, under its released name."""
-
-    def __init__(self, make: Callable[[], Iterator[Batch]]) -> None:
-        super().__init__(make)
 
 
 def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:

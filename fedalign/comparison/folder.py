@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from fedalign.comparison.plan import Plan, signature
 from fedalign.errors import InputError
-from fedalign.runs.record import SUMMARY_FILE, Run, check_format, load_run, read_json
+from fedalign.runs.migrations.comparisons import migrated_signatures
+from fedalign.runs.record import FORMAT, SUMMARY_FILE, Run, check_format, load_run, read_json
 from fedalign.util.files import write_text
 
 PLAN_FILE = "comparison.json"
@@ -33,9 +34,12 @@ def read_plan(folder: Path) -> Plan:
     if "format" in content:
         check_format(content["format"], path)
     try:
-        return Plan.model_validate(content)
+        plan = Plan.model_validate(content)
     except ValidationError:
         raise InputError(f"{path} is damaged, or was not written by fedalign compare") from None
+    if plan.format != FORMAT:
+        plan.format, plan.signatures = FORMAT, migrated_signatures(plan.signatures, folder / CELLS_FOLDER, signature)
+    return plan
 
 
 def write_plan(folder: Path, plan: Plan) -> None:

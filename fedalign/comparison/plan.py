@@ -8,10 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from fedalign.config import Config
-from fedalign.config.identity import OPERATING_PREFIXES, _canonical, changed_settings, digest, effective_settings
-from fedalign.config.local import LOCAL_METHODS
-from fedalign.config.plasticity import RESETS
-from fedalign.config.training import HUBS
+from fedalign.config.identity import digest, effective_settings
 from fedalign.runs.metrics import SCORES
 from fedalign.runs.record import FORMAT
 
@@ -88,14 +85,12 @@ def cell_name(config: Config, *, by_root: bool = False) -> str:
 
 def signature(config: Config) -> str:
     """What a cell's saved config must still give. A run saves `data.root` resolved, so that key is left out."""
-    config = _canonical(config)
-    return _name(config, changed_settings(config, without=_unsigned_prefixes(config)))
+    return _name(config, {key: value for key, value in effective_settings(config).items() if key != "data.root"})
 
 
 def fault_settings(config: Config) -> dict[str, Any]:
     """A resumed run may change these, but they decide whether a cell with a bad reply completes."""
     strategy = config.strategy
-    # Older runs saved the 1 that an unset min_replies now stands for.
     least = {"strategy.min_replies": strategy.min_replies} if strategy.min_replies not in (None, 1) else {}
     return least | ({"strategy.timeout": strategy.timeout} if strategy.has_timeout else {})
 
@@ -103,42 +98,3 @@ def fault_settings(config: Config) -> dict[str, Any]:
 def _name(config: Config, settings: dict[str, Any]) -> str:
     unseeded = {key: value for key, value in settings.items() if key != "seed"}
     return f"{digest(unseeded | fault_settings(config))[:12]}-seed{config.seed}"
-
-
-def _unsigned_prefixes(config: Config) -> list[str]:
-    """Part of format 1: saved signatures were made with this list, so it does not follow `config.usage`."""
-    strategy, client, partition, is_own = (
-        config.strategy,
-        config.client,
-        config.partition.name,
-        ":" in config.strategy.name,
-    )
-    signed = {
-        "data.pad_mode": "crop" in config.data.augment,
-        "partition.alpha": partition in ("dirichlet", "quantity"),
-        "partition.balanced": partition == "dirichlet",
-        "partition.shards_per_client": partition == "shards",
-        "partition.labels_per_client": partition == "labels",
-        "partition.file": partition == "file",
-        "model.args": ":" in config.model.name or config.model.name in HUBS,
-        "strategy.args": is_own,
-        "strategy.mask_": strategy.name in ("fedpfn", "fedpnu") or is_own,
-        "strategy.prune": strategy.name == "fedpfn" or is_own,
-        "strategy.prox_mu": strategy.chosen_correction == "prox",
-        "strategy.feddyn_alpha": strategy.chosen_correction == "feddyn",
-        "strategy.server_": strategy.aggregator in ("fedavgm", "fedadam", "fedyogi"),
-        "strategy.trim": strategy.aggregator == "trimmed-mean",
-        "client.epochs": client.steps is None,
-        "client.momentum": client.optimizer not in ("adam", "adamw"),
-        "client.optimizer_args": ":" in client.optimizer,
-        "client.lr_decay": client.schedule == "exponential",
-        "client.schedule_args": ":" in client.schedule,
-        "client.regularizer_": client.regularizer != "none",
-        "local.args": any(":" in name for name in config.local.name),
-        "stream.": config.stream.name != "none",
-        "reset.every": bool(config.reset.chosen),
-        "reset.args": any(":" in name for name in config.reset.name),
-    }
-    for table, names, chosen in (("reset", RESETS, config.reset.name), ("local", LOCAL_METHODS, config.local_methods)):
-        signed |= {f"{table}.{name.replace('-', '_')}.": name in chosen for name in names}
-    return [*OPERATING_PREFIXES, "data.root", *(prefix for prefix, is_signed in signed.items() if not is_signed)]

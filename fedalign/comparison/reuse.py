@@ -1,7 +1,7 @@
 """Decide which of the cells that a folder already holds a comparison may reuse, and which are outdated.
 
 They are found by their settings and the content of their inputs. Their names may differ from the plan's, since a name
-can come from an input's earlier path, or from a setting that an earlier release took to matter.
+can come from an input's earlier path.
 """
 
 import itertools
@@ -18,6 +18,7 @@ from fedalign.config.identity import digest
 from fedalign.errors import InputError
 from fedalign.report.text import counted, show
 from fedalign.runs.inputs import Fingerprints, has_same_init
+from fedalign.runs.migrations.faults import training_faults
 from fedalign.runs.plugins import changed_plugins, plugin_digests
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import portable_settings
@@ -75,6 +76,8 @@ def find_outdated(folder: Path, cells: Mapping[str, Config], fingerprints: Finge
                 outdated[name] = f"The code of {changed}"
             elif not fingerprints.has_same_model(summary, config):
                 outdated[name] = f"The model that {show(config.model.name)} makes"
+        if faults := training_faults(file.parent, config):
+            outdated[name] = f"fedalign, under which {faults[0]},"
         if file.is_file() and config.model.init:
             saved = load_config(file.with_name(CONFIG_FILE))
             if not has_same_init(file.parent, saved, config, fingerprints.init(config)):

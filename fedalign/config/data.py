@@ -125,10 +125,6 @@ class DataSettings(Section):
     """With `tokens`: the number of ids. Unset: up to the highest in the data."""
     pad_token: Annotated[Int | None, _WITH_TOKENS] = Field(None, ge=0, lt=10_000_000)
     """With `tokens`: the id that stands for padding."""
-    # It counts as unused, since a run that is resumed with it is still the same run.
-    legacy: Annotated[bool, UsedIf("legacy", lambda data: False, swappable=True)] = False
-    """Read, divide and prepare the data as release fd8f702 did, with a warning where that is wrong. Resuming one of
-    its runs sets this."""
 
     @property
     def is_text(self) -> bool:

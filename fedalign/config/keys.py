@@ -7,6 +7,7 @@ from typing import Any
 from fedalign.config.base import Section, nearest, squash
 from fedalign.config.schema import Config
 from fedalign.errors import InputError
+from fedalign.runs.migrations.settings import REMOVED_KEYS
 
 
 def subsection(section: type[Section], name: str) -> type[Section] | None:
@@ -46,6 +47,9 @@ def canonical_key(key: str) -> str:
 
 
 def _unknown(key: str) -> InputError:
+    for removed, instead in REMOVED_KEYS.items():
+        if squash(removed) == squash(key):
+            return InputError(f"{removed} no longer exists; {instead}")
     known = list(all_keys())
     table, _, last = key.rpartition(".")
     siblings = {name.rpartition(".")[2]: name for name in known if squash(name.rpartition(".")[0]) == squash(table)}

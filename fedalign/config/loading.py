@@ -17,6 +17,7 @@ from fedalign.config.regression import check_regression
 from fedalign.config.schema import Config
 from fedalign.config.split_file import read_split_file
 from fedalign.errors import InputError
+from fedalign.runs.migrations.settings import migrated_config
 
 MAX_CONFIG_BYTES = 1 << 20
 PATH_KEYS = ("data.root", "partition.file", "model.init")
@@ -46,7 +47,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     else:
         path = find_config(source)
         try:
-            settings = _settings(_read_toml(path), path.resolve().parent)
+            settings = _settings(migrated_config(_read_toml(path), path.parent), path.resolve().parent)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     settings |= _settings(read_overrides(overrides), Path.cwd())

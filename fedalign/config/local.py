@@ -28,15 +28,8 @@ _METHODS = {
     "wasserstein": "wasserstein:Wasserstein",
 }
 LOCAL_METHODS = ("none", *_METHODS)
-# The methods that `strategy.correction` and `client.regularizer` can also name, with their names there.
-_CORRECTIONS = {"fedprox": "prox", "scaffold": "scaffold", "feddyn": "feddyn"}
-_REGULARIZERS = {name: name for name in ("l2", "l2-init", "wasserstein")}
-# For each such method's options, the keys that they fall back on.
-_ALIASES = {
-    "fedprox": {"mu": "strategy.prox_mu"},
-    "feddyn": {"alpha": "strategy.feddyn_alpha"},
-    **{name: {key: f"client.regularizer_{key}" for key in ("strength", "layers", "gains")} for name in _REGULARIZERS},
-}
+CORRECTIONS = ("fedprox", "scaffold", "feddyn")
+REGULARIZERS = ("l2", "l2-init", "wasserstein")
 
 
 class LogitAdjustSettings(Section):
@@ -72,41 +65,40 @@ class FedAcgSettings(Section):
     """The strength of the proximal term to the look-ahead."""
 
 
-class _FedRotSettings(Section):
+class FedRotSettings(Section):
     strength: Float = Field(1.0, ge=0, le=1)
     """λ, how far an adapter is turned towards the global one. 0 is plain LoRA."""
 
 
-class _FedProxSettings(Section):
-    mu: Float | None = Field(None, ge=0)
-    """μ, the strength of the proximal term. Unset: `strategy.prox_mu`."""
+class FedProxSettings(Section):
+    mu: Float = Field(0.01, ge=0)
+    """μ, the strength of the proximal term."""
 
 
-class _FedDynSettings(Section):
-    alpha: Float | None = Field(None, gt=0)
-    """α, the strength of the dynamic regulariser. Unset: `strategy.feddyn_alpha`."""
+class FedDynSettings(Section):
+    alpha: Float = Field(0.01, gt=0)
+    """α, the strength of the dynamic regulariser."""
 
 
-class _MoonSettings(Section):
+class MoonSettings(Section):
     mu: Float = Field(1.0, ge=0)
     """μ, the weight of the contrastive loss."""
     temperature: Float = Field(0.5, gt=0)
     """Divides the cosines."""
 
 
-class _PenaltySettings(Section):
-    strength: Float | None = Field(None, ge=0)
-    """The penalty's λ. Unset: `client.regularizer_strength`."""
-    layers: Annotated[list[str], BeforeValidator(as_list)] | None = None
-    """Penalise only these layers or parameters, by name or `*` pattern. Unset: `client.regularizer_layers`."""
-    gains: bool | None = None
-    """If false, leave out the gains of normalisation layers. Unset: `client.regularizer_gains`."""
+class PenaltySettings(Section):
+    strength: Float = Field(1e-3, ge=0)
+    """The penalty's λ."""
+    layers: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Penalise only these layers or parameters, by name or `*` pattern. Empty: all."""
+    gains: bool = True
+    """If false, leave out the gains of normalisation layers."""
 
 
 class LocalSettings(Section):
     name: Annotated[list[Annotated[str, OneOf(LOCAL_METHODS, importable=True)]], BeforeValidator(as_list)] = ["none"]
-    """A [local method](local-methods.md), or a list of them. They apply in order. `strategy.correction` and then
-    `client.regularizer` each add one to the end of the list."""
+    """A [local method](local-methods.md), or a list of them. They apply in order."""
     args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for the methods given by path. Each gets those that it takes."""
     logit_adjust: LogitAdjustSettings = Field(default_factory=LogitAdjustSettings)
@@ -114,13 +106,13 @@ class LocalSettings(Section):
     ntd: NtdSettings = Field(default_factory=NtdSettings)
     sam: SamSettings = Field(default_factory=SamSettings)
     fedacg: FedAcgSettings = Field(default_factory=FedAcgSettings)
-    fedrot: _FedRotSettings = Field(default_factory=_FedRotSettings)
-    fedprox: _FedProxSettings = Field(default_factory=_FedProxSettings)
-    feddyn: _FedDynSettings = Field(default_factory=_FedDynSettings)
-    moon: _MoonSettings = Field(default_factory=_MoonSettings)
-    l2: _PenaltySettings = Field(default_factory=_PenaltySettings)
-    l2_init: _PenaltySettings = Field(default_factory=_PenaltySettings)
-    wasserstein: _PenaltySettings = Field(default_factory=_PenaltySettings)
+    fedrot: FedRotSettings = Field(default_factory=FedRotSettings)
+    fedprox: FedProxSettings = Field(default_factory=FedProxSettings)
+    feddyn: FedDynSettings = Field(default_factory=FedDynSettings)
+    moon: MoonSettings = Field(default_factory=MoonSettings)
+    l2: PenaltySettings = Field(default_factory=PenaltySettings)
+    l2_init: PenaltySettings = Field(default_factory=PenaltySettings)
+    wasserstein: PenaltySettings = Field(default_factory=PenaltySettings)
 
     @property
     def chosen(self) -> list[str]:

@@ -28,4 +28,4 @@ def _needing_classes(config: Config) -> Iterator[str]:
         yield f'stream.name = "{config.stream.name}"'
     if config.attack.name == "label-flip":
         yield 'attack.name = "label-flip"'
-    yield from (f'local.name = "{name}"' for name in config.local_methods if name in _METHODS)
+    yield from (f'local.name = "{name}"' for name in config.methods if name in _METHODS)

@@ -1,16 +1,16 @@
 """An experiment's whole configuration."""
 
-from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from fedalign.config.base import Float, Int, OneOf, Section, or_word
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
-from fedalign.config.local import _ALIASES, _CORRECTIONS, LocalSettings
+from fedalign.config.local import LocalSettings
+from fedalign.config.model import ModelSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
 from fedalign.config.privacy import PrivacySettings
-from fedalign.config.training import ClientSettings, ModelSettings, StrategySettings
+from fedalign.config.training import PRESETS, ClientSettings, StrategySettings
 from fedalign.config.uploads import AttackSettings, StragglerSettings, UploadSettings
 from fedalign.config.used_by import UsedIf, used_if_set
 
@@ -128,19 +128,8 @@ class Config(Section):
         return self.stream.name == "random-label" or (self.stream.name == "permuted" and self.data.name in TEXTS)
 
     @property
-    def local_methods(self) -> list[str]:
-        """The methods of `local.name`, and the one that `strategy.name` may stand for."""
-        chosen = self.local.chosen
-        return chosen + ["fedacg"] * (self.strategy.name == "fedacg" and "fedacg" not in chosen)
-
-    @property
     def methods(self) -> dict[str, dict[str, Any]]:
-        """Every local method of the run, in order, with the options from its table. One given by path has none."""
-        correction = [name for name, alias in _CORRECTIONS.items() if alias == self.strategy.chosen_correction]
-        methods = {}
-        for name in (*self.local_methods, *correction, self.client.regularizer):
-            table = getattr(self.local, name.replace("-", "_"), None)
-            options = table.model_dump() if table else {}
-            fallbacks = {key: attrgetter(alias)(self) for key, alias in _ALIASES.get(name, {}).items()}
-            methods[name] = options | {key: value for key, value in fallbacks.items() if options[key] is None}
-        return {name: options for name, options in methods.items() if name != "none"}
+        """Every local method of the run, in order, with its options. A method given by path has none here."""
+        preset = [self.strategy.name] if self.strategy.name in PRESETS else []
+        tables = {name: getattr(self.local, name.replace("-", "_"), None) for name in (*self.local.chosen, *preset)}
+        return {name: table.model_dump() if table else {} for name, table in tables.items()}

@@ -5,22 +5,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedalign.config.base import IMPORT_PATH, Float, Int, OneOf, Section
-from fedalign.config.local import _CORRECTIONS
-
-# The model's names were released from this module.
-from fedalign.config.model import ACTIVATIONS as ACTIVATIONS
-from fedalign.config.model import BUILT_IN_MODELS as BUILT_IN_MODELS
-from fedalign.config.model import HUBS as HUBS
-from fedalign.config.model import MODELS as MODELS
-from fedalign.config.model import NORMS as NORMS
-from fedalign.config.model import SEQUENCE_MODELS as SEQUENCE_MODELS
-from fedalign.config.model import ModelSettings as ModelSettings
-from fedalign.config.model import Patterns as Patterns
+from fedalign.config.local import CORRECTIONS
+from fedalign.config.model import Patterns
 from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
 
 PERSONALISED = ("fedbn", "fedper", "local")
-STRATEGIES = ("fedavg", "fedpfn", "fedpnu", "fedprox", "scaffold", "feddyn", "fedacg", *PERSONALISED, "centralised")
-CORRECTIONS = ("none", "prox", "scaffold", "feddyn")
+PRESETS = (*CORRECTIONS, "fedacg")
+"""The strategies that are FedAvg with the local method of the same name."""
+STRATEGIES = ("fedavg", "fedpfn", "fedpnu", *PRESETS, *PERSONALISED, "centralised")
 _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
 # Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
 # With None in their place it takes `strategy.aggregator_args`, as a user's does.
@@ -36,7 +28,6 @@ _AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
     "matched-regmean": ("regmean:MatchedRegMean", None),
 }
 AGGREGATORS = tuple(_AGGREGATORS)
-REGULARIZERS = ("none", "l2", "l2-init", "wasserstein")
 _LONGEST_WAIT = 43_200.0
 
 _FEDERATED = UsedIf("name", lambda strategy: strategy.name != "centralised", swappable=True)
@@ -49,10 +40,10 @@ def _argument(key: str, *, swappable: bool = False) -> UsedIf:
 
 
 class StrategySettings(Section):
-    name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedpfn"
-    """The strategy. `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that local method. `fedbn`, `fedper`
-    and `local` are `fedavg` with that `keep_local`. With `centralised`, one model trains on all clients' examples
-    together."""
+    name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedavg"
+    """The strategy. `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that method at the end of
+    `local.name`. `fedbn`, `fedper` and `local` are `fedavg` with that `keep_local`. With `centralised`, one model
+    trains on all clients' examples together."""
     keep_local: Annotated[Patterns, _FEDERATED] = []
     """Parameters and buffers that stay with each client, by name or `*` pattern. `fedbn` stands for the normalisation
     layers, `fedper` for the classifier, and `local` for everything."""
@@ -73,12 +64,6 @@ class StrategySettings(Section):
     timeout: Float = Field(_LONGEST_WAIT, gt=0, le=_LONGEST_WAIT)
     """Seconds to wait for a client (on Flower's runtimes, for up to 64 together); a later reply is left out. It has no
     effect on the embedded engine with `engine.workers = 0`. Setting it leaves each worker one lane."""
-    correction: Annotated[str, OneOf(CORRECTIONS)] = "none"
-    """Adds this drift correction to the end of `local.name`, where `prox` is called `fedprox`."""
-    prox_mu: Float = Field(0.01, ge=0)
-    """FedProx's μ."""
-    feddyn_alpha: Float = Field(0.01, gt=0)
-    """FedDyn's α."""
     aggregator: Annotated[str, OneOf(AGGREGATORS, importable=True)] = "mean"
     """How replies become the next model. A path may name any Flower strategy."""
     server_lr: Annotated[Float | None, _argument("server_lr")] = Field(None, gt=0)
@@ -98,10 +83,6 @@ class StrategySettings(Section):
     `matched-regmean`."""
 
     @property
-    def chosen_correction(self) -> str:
-        return _CORRECTIONS.get(self.name, self.correction)
-
-    @property
     def _aggregator_keys(self) -> dict[str, str] | None:
         """The keys that give the aggregator's arguments, or None if `aggregator_args` does."""
         return _AGGREGATORS.get(self.aggregator, ("", None))[1]
@@ -118,8 +99,6 @@ class StrategySettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.correction not in ("none", self.chosen_correction):
-            raise ValueError(f"{self.name} has its own correction, which conflicts with {self.correction!r}")
         if self.prune and (self.name == "fedpnu" or (self.name == "fedpfn" and self.mask_every != 0)):
             raise ValueError('prune needs a mask that never changes: set name = "fedpfn" and mask_every = 0')
         return self
@@ -150,14 +129,6 @@ class ClientSettings(Section):
     """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
     clip: Float | None = Field(None, gt=0)
     """The gradient's largest norm, over the entries that train, after every method's terms. Unset: no clipping."""
-    regularizer: Annotated[str, OneOf(REGULARIZERS)] = "none"
-    """Adds this penalty to the end of `local.name`, after any correction."""
-    regularizer_strength: Float = Field(1e-3, ge=0)
-    """The penalty's λ."""
-    regularizer_layers: Patterns = []
-    """Penalise only these layers or parameters, by name or `*` pattern. Empty: all."""
-    regularizer_gains: bool = True
-    """If false, the penalty leaves out the gains of normalisation layers."""
     independent_init: bool = False
     """In round 1, each client draws its own initial weights: with `model.init`, those that the file lacks."""
     optimizer_args: Annotated[dict[str, Any], used_with("optimizer", PATH)] = {}

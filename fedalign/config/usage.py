@@ -5,11 +5,10 @@ Most settings say when they are used on their own field, with an annotation from
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 
 from fedalign.config.base import Section
 from fedalign.config.data import TEXTS
-from fedalign.config.local import _ALIASES, LOCAL_METHODS
+from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.schema import Config
 from fedalign.config.used_by import UsedIf
@@ -34,7 +33,7 @@ class Use:
 
 def unused(config: Config) -> list[Use]:
     """The entries that `config` does not use. Where two cover a key, the first gives the reason."""
-    uses = (*_method_tables(config), *_declared(config, ""), *_across_tables(config), *_aliases(config))
+    uses = (*_method_tables(config), *_declared(config, ""), *_across_tables(config))
     return [use for use in uses if not use.is_used]
 
 
@@ -62,18 +61,3 @@ def _across_tables(config: Config) -> Iterator[Use]:
     yield Use(("upload.", "stragglers.", "attack."), "strategy.name", is_federated, swappable=True)
     falls_back = (name not in RESETS or not getattr(reset, name.replace("-", "_")).every for name in reset.chosen)
     yield Use(("reset.every",), "reset.name", any(falls_back), swappable=True)
-
-
-def _aliases(config: Config) -> Iterator[Use]:
-    """An alias of an option is used by a method in the list whose own table leaves that option unset."""
-    methods, strategy = config.methods, config.strategy
-    corrects = "strategy.correction" if strategy.chosen_correction == strategy.correction else "strategy.name"
-    for alias in dict.fromkeys(alias for options in _ALIASES.values() for alias in options.values()):
-        takers = [
-            f"local.{name.replace('-', '_')}.{option}"
-            for name in methods
-            for option, key in _ALIASES.get(name, {}).items()
-            if key == alias
-        ]
-        choice = takers[0] if takers else corrects if alias.startswith("strategy") else "client.regularizer"
-        yield Use((alias,), choice, any(attrgetter(key)(config) is None for key in takers), swappable=not takers)

@@ -107,7 +107,6 @@ class Data:
 
         label_of = np.full(len(stored.classes), -1)
         label_of[kept] = np.arange(len(kept))
-        self.legacy = settings.legacy
         self.client_column = find_clients(self.columns, settings.client_column) if settings.client_column else None
         """The column whose clients each keep a training example, if the settings name one."""
         if self.columns and settings.client_column not in (None, "auto") and not self.client_column:
@@ -118,7 +117,7 @@ class Data:
         self._splits = divided(stored, label_of, settings, None)
         selection = repr((stored.digest, kept, [self.size(split) for split in SPLITS]))
         selection += repr(settings.test_share) * self.holds_out_test
-        if self.client_column and not settings.legacy:
+        if self.client_column:
             clients, plain = self._read_column(self.client_column).train, self._splits["train"].rows
             self._splits = divided(stored, label_of, settings, clients)
             if not np.array_equal(plain, self._splits["train"].rows):

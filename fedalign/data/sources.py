@@ -31,7 +31,6 @@ def find_source(settings: DataSettings) -> Source:
         image_column=settings.image_column,
         label_column=settings.label_column,
         interpolation=interpolation,
-        legacy=settings.legacy,
     )
     source = replace(_find(settings, wanted), interpolation=interpolation, is_regression=settings.is_regression)
     if settings.name not in ("folder", "huggingface"):
@@ -113,7 +112,7 @@ def _own_folder(root: Path, wanted: Wanted) -> Source:
 
 
 def _published(root: Path, published: Published, own: Wanted) -> Source:
-    wanted = replace(published.wanted, resize=own.resize, interpolation=own.interpolation, legacy=own.legacy)
+    wanted = replace(published.wanted, resize=own.resize, interpolation=own.interpolation)
     if root.exists():
         top = on_disk(root)
         if source := _search(top, wanted, published.layouts):

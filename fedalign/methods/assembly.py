@@ -2,13 +2,12 @@
 
 import inspect
 import warnings
-from operator import attrgetter
 
 from torch import Tensor, nn
 
 from fedalign.config import Config
 from fedalign.config.base import nearest
-from fedalign.config.local import _ALIASES, _CORRECTIONS, _METHODS, _REGULARIZERS
+from fedalign.config.local import _METHODS, REGULARIZERS
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
 from fedalign.methods import FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
@@ -53,14 +52,12 @@ def _momentum(settings: ClientSettings, model: nn.Module) -> float:
 
 def _storage_keys(config: Config) -> dict[str, str]:
     """For each method, the key of its records in a message and of its part of a checkpoint."""
-    # Stored runs have their correction's state under that word.
-    correction = next((name for name in config.methods if name in _CORRECTIONS), None)
-    return {name: "correction" if name == correction else f"local.{index}" for index, name in enumerate(config.methods)}
+    return {name: f"local.{index}" for index, name in enumerate(config.methods)}
 
 
 def _with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
     """`listed` with FedProx at the strength `mu`: in its own place, or else last but for the regularisers."""
-    last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in _REGULARIZERS}
+    last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in REGULARIZERS}
     return {name: one for name, one in listed.items() if name not in last} | {"fedprox": FedProx(mu)} | last
 
 
@@ -82,8 +79,6 @@ def _set_up(config: Config, name: str, method: LocalMethod, example: tuple[nn.Mo
         if option not in inspect.signature(type(method)).parameters:
             raise
         key = f"local.{name.replace('-', '_') if name in _METHODS else 'args'}.{option}"
-        if option in _ALIASES.get(name, {}) and attrgetter(key)(config) is None:
-            key = _ALIASES[name][option]
         raise InputError(f"{key}:{problem}") from None
 
 

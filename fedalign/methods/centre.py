@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.masks import check_layers, select_layers
-from fedalign.models.origin import origin_of
 from fedalign.neurons.watching import in_mode
 from fedalign.training.hooks import LocalMethod, ServerContext, State
 from fedalign.training.needs import Needs
@@ -47,7 +46,7 @@ class Centre(LocalMethod):
         weights = dict(model.named_parameters())
         check_layers(list(weights), self.exclude, "local.centre.exclude")
         excluded = select_layers(weights, self.exclude) if self.exclude else []
-        excluded += [name for name in weights if ".lora_B." in name and not origin_of(model).legacy]
+        excluded += [name for name in weights if ".lora_B." in name]
         self.names = [
             name for name, one in weights.items() if id(one) in hidden and one.requires_grad and name not in excluded
         ]

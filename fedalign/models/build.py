@@ -1,16 +1,15 @@
 """Make the configured model, and check that it fits the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from fedalign.config.training import HUBS, ModelSettings
+from fedalign.config.model import HUBS, ModelSettings
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.models import legacy as _legacy
 from fedalign.models.head import drawn_at_random, follow_classes, library_head
 from fedalign.models.last_layers import last_layer
 from fedalign.models.layers import Style
@@ -48,7 +47,7 @@ def build_model(
     tokens: Tokens | None = None,
     *,
     classes: Sequence[str] | None = None,
-    legacy: bool = False,
+    adapters: Collection[str] = (),
 ) -> nn.Module:
     """Build a freshly initialised model. It draws from the global generator: call it inside `seeded_globals`.
 
@@ -58,7 +57,7 @@ def build_model(
         num_classes: The number of logits. With one, the model predicts a number.
         tokens: For text, the data's `tokens`.
         classes: The names of the logits. A head that is loaded, now or from a checkpoint, is put in their order.
-        legacy: Build it as release fd8f702 did, for one of its runs.
+        adapters: Under LoRA, the layers that get adapters, in place of those that `settings` choose.
 
     Examples:
         >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
@@ -66,7 +65,7 @@ def build_model(
         torch.Size([5, 10])
     """
     _check_kind(settings.name, input_shape, tokens)
-    make = partial(_made, settings, input_shape, num_classes, tokens, legacy=legacy)
+    make = partial(_made, settings, input_shape, num_classes, tokens)
     model, name = make(), settings.pretrained if settings.name in HUBS else settings.name
     if (
         num_classes == 1
@@ -74,10 +73,10 @@ def build_model(
         and not isinstance(getattr(model, "objective", None), Objective)
     ):
         model.objective = SquaredError()  # type: ignore[assignment]
-    origin = _describe(model, settings, input_shape, tokens, legacy=legacy)
-    origin.classes = None if classes is None or legacy else list(classes)
+    origin = _describe(model, settings, input_shape, tokens)
+    origin.classes = None if classes is None else list(classes)
     is_causal = bool(tokens and tokens.has_targets and settings.name in HUBS)
-    hook = unpack_for(model, tokens, is_causal=is_causal) if tokens and not legacy else None
+    hook = unpack_for(model, tokens, is_causal=is_causal) if tokens else None
     if settings.name not in _BUILT_IN:
         # This also gives lazy layers their weights, while the generator is still seeded.
         _check_fit(model, name, input_shape, num_classes, tokens)
@@ -85,21 +84,17 @@ def build_model(
             settle_padding(model, hook)
         follow_classes(model, name)
     if settings.lora_rank:
-        _adapt(model, settings, None if tokens and tokens.has_targets else num_classes, make)
+        _adapt(model, settings, None if tokens and tokens.has_targets else num_classes, make, adapters)
     return model
 
 
-def _made(
-    settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None, *, legacy: bool
-) -> nn.Module:
+def _made(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)
         sizes = settings.model_dump(include={"width", "depth", "heads", "mlp_ratio", "patch"})
         return factory(input_shape, num_classes, style, **accepted_arguments(factory, sizes | {"tokens": tokens}))
-    if settings.name == "huggingface" and legacy:
-        model = _legacy.load_transformers(settings, num_classes, tokens)
-    elif settings.name in HUBS:
+    if settings.name in HUBS:
         model = load_pretrained(settings, num_classes, tokens)
     else:
         model = _from_factory(settings, input_shape, num_classes, tokens)
@@ -113,9 +108,9 @@ def _made(
     return model
 
 
-def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None, *, legacy: bool) -> Origin:
+def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None) -> Origin:
     origin = noted(model)
-    origin.input_shape, origin.legacy, origin.head = tuple(shape), legacy, [] if legacy else library_head(model)
+    origin.input_shape, origin.head = tuple(shape), library_head(model)
     origin.lora_scale = settings.lora_scale
     if tokens:
         origin.alphabet, origin.words = tokens.alphabet, tokens.words
@@ -128,15 +123,21 @@ def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens 
     return origin
 
 
-def _adapt(model: nn.Module, settings: ModelSettings, classes: int | None, make: Callable[[], nn.Module]) -> None:
+def _adapt(
+    model: nn.Module,
+    settings: ModelSettings,
+    classes: int | None,
+    make: Callable[[], nn.Module],
+    layers: Collection[str],
+) -> None:
     """Add adapters. A classifier of so many `classes` trains whole, as does all that was drawn and not loaded."""
     origin, head = noted(model), None
-    if origin.legacy or settings.name in _BUILT_IN:
-        head = _legacy.classifier(model, classes) if classes else None
+    if settings.name in _BUILT_IN:
+        head = _classifier(model, classes) if classes else None
     else:
         if classes and not origin.head:
             last = last_layer(model, probe(model), classes)
-            head = _legacy.classifier(model, classes) if last is None else model.get_submodule(last)
+            head = _classifier(model, classes) if last is None else model.get_submodule(last)
         if settings.name not in HUBS:
             fresh = drawn_at_random(model, make)
             origin.fresh, origin.is_random = fresh or [], fresh is None
@@ -146,7 +147,13 @@ def _adapt(model: nn.Module, settings: ModelSettings, classes: int | None, make:
         for name, _ in model.named_parameters()
         if classes and name.startswith(tuple(f"{one}." for one in origin.head))
     ]
-    add_adapters(model, settings, head, trained=[*inside, *origin.fresh])
+    add_adapters(model, settings, head, trained=[*inside, *origin.fresh], layers=layers)
+
+
+def _classifier(model: nn.Module, num_classes: int) -> nn.Module | None:
+    """The last linear or convolution layer that has an output for each class."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return next((layer for layer in reversed(layers) if len(layer.weight) == num_classes), None)
 
 
 def _from_factory(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:

@@ -6,8 +6,9 @@ from torch import nn
 
 from fedalign.config import Config
 from fedalign.data import Data, Federation, load_data
-from fedalign.data.description import Description, description_with
+from fedalign.data.description import Description
 from fedalign.models.build import build_model
+from fedalign.models.checkpoints.descriptions import description_with
 from fedalign.models.pretrained import data_settings
 
 _STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
@@ -15,7 +16,7 @@ _STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
 
 def init_description(config: Config) -> Description | None:
     """What is known of the weights that `config` starts from."""
-    return description_with(Path(config.model.init)) if config.model.init and not config.data.legacy else None
+    return description_with(Path(config.model.init)) if config.model.init else None
 
 
 def data_for(config: Config, kept: Description | None) -> Data:
@@ -30,6 +31,4 @@ def model_for(config: Config, federation: Federation) -> nn.Module:
     """Fresh weights from the global generator."""
     data = federation.data
     classes = data.classes if config.stream.name in _STREAMS_THAT_KEEP_CLASSES and not data.predicts_tokens else None
-    return build_model(
-        config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes, legacy=config.data.legacy
-    )
+    return build_model(config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes)

@@ -26,7 +26,6 @@ class Origin:
         pads_left: The model needs its padding before a text.
         reads_padding: The model's logits depend on its padding, whatever it is told.
         notes: Warnings about the weights as they were loaded, for a run that starts from them to give once.
-        legacy: The model is built as release fd8f702 built it.
     """
 
     head: list[str] = field(default_factory=list)
@@ -44,7 +43,6 @@ class Origin:
     pads_left: bool = False
     reads_padding: bool = False
     notes: list[str] = field(default_factory=list)
-    legacy: bool = False
 
 
 def origin_of(model: nn.Module) -> Origin:

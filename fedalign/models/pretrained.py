@@ -9,10 +9,9 @@ from torch import nn
 
 from fedalign.config import Config
 from fedalign.config.data import TABLES, DataSettings, with_client_column
-from fedalign.config.training import HUBS, ModelSettings
+from fedalign.config.model import HUBS, ModelSettings
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.models import legacy
 from fedalign.models.libraries import loading
 from fedalign.models.origin import noted
 from fedalign.models.processors import image_settings
@@ -35,7 +34,7 @@ def data_settings(config: Config) -> DataSettings:
     if data.is_text or (data.name == "leaf" and _reads_text(model)):
         own = {"tokenizer": model.pretrained} if model.name == "huggingface" else {}
     elif data.name not in TABLES or data.name == "leaf":
-        own = legacy.image_settings(model.name, model.pretrained) if data.legacy else image_settings(model, data.resize)
+        own = image_settings(model, data.resize)
     return data.model_copy(update={key: value for key, value in own.items() if getattr(data, key) is None})
 
 

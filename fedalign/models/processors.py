@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.data.description import StoredImages
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.data.description import Description
 from fedalign.data.text.tokenising import Tokeniser, reader_of
 from fedalign.errors import InputError

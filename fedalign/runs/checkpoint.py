@@ -10,13 +10,12 @@ from torch import Tensor
 
 from fedalign.errors import InputError
 from fedalign.models.backbone import Backbone, weights_fingerprint
+from fedalign.runs.migrations.checkpoints import migrated_parts
 from fedalign.runs.record import FORMAT, check_format
 from fedalign.util.files import replacing
 
 # Between a part's name and a tensor's.
 _SEPARATOR = "|"
-# A checkpoint that needs files in state/ has its own format, since a reader of the first would go on without them.
-_WITH_FILES = 2
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,7 @@ class Checkpoint:
             for key, part in self.parts.items()
             for name, tensor in part.items()
         }
-        version = (
-            _WITH_FILES
-            if any("versions" in self.parts[key] for key in self.parts if key.endswith("/files"))
-            else FORMAT
-        )
-        metadata = {"format": str(version), "round": str(self.round), "digest": weights_fingerprint(tensors)}
+        metadata = {"format": str(FORMAT), "round": str(self.round), "digest": weights_fingerprint(tensors)}
         write_tensors(path, tensors, metadata)
 
 
@@ -74,11 +68,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ValueError("its tensors are not those that were written")
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); move it away to run again from round 1") from None
-    check_format(FORMAT if version == _WITH_FILES else version, path)
+    check_format(version, path)
     for key, tensor in tensors.items():
         part, _, name = key.partition(_SEPARATOR)
         parts.setdefault(part, {})[name] = tensor
-    return Checkpoint(round_number, parts)
+    return Checkpoint(round_number, parts if version == FORMAT else migrated_parts(parts, path.parent))
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

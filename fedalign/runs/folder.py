@@ -27,6 +27,7 @@ from fedalign.runs.experiment import Experiment
 from fedalign.runs.inputs import describe_first_weights, has_same_init, names_same_init, recorded_init
 from fedalign.runs.loggers import TensorBoardLog, WandbLog
 from fedalign.runs.metrics import main_score
+from fedalign.runs.migrations.checkpoints import migrate_state_folder
 from fedalign.runs.plugins import changed_plugins
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
@@ -189,6 +190,7 @@ class RunFolder:
                 check_extension(path, self._config, kept[-1])
         if self.already_complete:
             return
+        migrate_state_folder(path / record.STATE_FOLDER)
         # Before any write, so that a checkpoint which cannot be used leaves the run as it was.
         self._start(self._checkpoint)
         for line in kept:

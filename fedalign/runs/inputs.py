@@ -11,7 +11,6 @@ from torch import nn
 
 from fedalign.config import Config
 from fedalign.config.identity import digest
-from fedalign.config.training import STRATEGIES
 from fedalign.data import Data, Federation
 from fedalign.data.partitions.split_file import with_split_digest
 from fedalign.errors import InputError
@@ -19,9 +18,9 @@ from fedalign.fusion import load_checkpoint
 from fedalign.models.backbone import weights_fingerprint
 from fedalign.models.for_config import data_for, init_description, model_for
 from fedalign.models.pretrained import data_settings
-from fedalign.runs.checkpoint import read_checkpoint
-from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
-from fedalign.runs.resuming import as_begun, moved_with
+from fedalign.runs.migrations.inputs import init_of_old_run
+from fedalign.runs.record import SUMMARY_FILE, read_json
+from fedalign.runs.resuming import moved_with
 from fedalign.seeding import seeded_globals
 
 
@@ -58,7 +57,6 @@ class Fingerprints:
 
     def match(self, folder: Path, saved: Config, config: Config) -> bool:
         """Whether `config` reads what the run in `folder` did, whose config is `saved`. False if that is unreadable."""
-        config = as_begun(config, folder)
         with suppress(InputError):
             same_data = read_json(folder / SUMMARY_FILE).get("data_fingerprint") == self.data(config)
             return same_data and has_same_init(folder, saved, config, self.init(config))
@@ -86,15 +84,7 @@ def describe_first_weights(model: nn.Module) -> dict[str, Any]:
 
 def recorded_init(folder: Path, saved: Config) -> str | None:
     """The digest of the `model.init` that the run in `folder`, whose config is `saved`, began with, if it is known."""
-    if recorded := read_json(folder / SUMMARY_FILE).get("init_fingerprint"):
-        return str(recorded)
-    # An older run has no record, but its checkpoint has the weights, unless a method changed them before round 1.
-    are_untouched = saved.strategy.name in STRATEGIES and not saved.strategy.prune and not saved.local_methods
-    if are_untouched:
-        # A finished run needs no checkpoint.
-        with suppress(InputError):
-            return weights_fingerprint(read_checkpoint(folder / CHECKPOINT_FILE).parts.get("initial", {}))
-    return None
+    return read_json(folder / SUMMARY_FILE).get("init_fingerprint") or init_of_old_run(folder, saved)
 
 
 def has_same_init(folder: Path, saved: Config, config: Config, fingerprint: str | None) -> bool:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from fedalign.runs.trained import Trained
 
-FORMAT = 1
+FORMAT = 3
 CONFIG_FILE = "config.toml"
 METRICS_FILE = "metrics.jsonl"
 SUMMARY_FILE = "summary.json"
@@ -114,8 +114,8 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def check_format(version: Any, path: Path) -> None:
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this fedalign reads format {FORMAT}; upgrade fedalign")
+    if version not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {version!r}, and this fedalign reads up to {FORMAT}; upgrade fedalign")
 
 
 def read_json(path: Path) -> dict[str, Any]:

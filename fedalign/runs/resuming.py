@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +9,7 @@ from typing import Any
 
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.identity import all_settings, digest, effective_settings
-from fedalign.config.loading import PATH_KEYS, find_config, read_overrides
-from fedalign.config.training import BUILT_IN_MODELS
+from fedalign.config.loading import PATH_KEYS, find_config
 from fedalign.errors import InputError
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, check_format, read_json
 
@@ -29,35 +27,12 @@ def place_run(
     own = _run_folder(source) if resume else None
     if own and (folder is None or folder.resolve() == own.resolve()):
         saved = load_config(source)
-        is_unset = saved.strategy.min_replies == 1 and "strategy.min_replies" not in read_overrides(overrides)
-        # A run with no record of its plug-ins is from a release that saved the default of 1.
-        if is_unset and "plugins" not in read_json(own / SUMMARY_FILE):
-            config = config.model_copy(update={"strategy": config.strategy.model_copy(update={"min_replies": None})})
         if folder is None and (changes := _changes(saved, config)):
             warnings.warn(f"{own} is not carried on, since {changes}; this is a run of its own", stacklevel=1)
         else:
             folder = folder or own
     folder = folder or default_folder(config, resume=resume)
-    return as_begun(config, folder) if resume else config, folder
-
-
-def as_begun(config: Config, folder: Path) -> Config:
-    """`config`, with `data.legacy` set if the run in `folder` began under a release that prepared things otherwise."""
-    saved = None
-    with suppress(OSError, ValueError):
-        saved = tomllib.loads((folder / CONFIG_FILE).read_text(encoding="utf-8")).get("data", {})
-    if saved is None or not (folder / SUMMARY_FILE).is_file():
-        return config
-    # A run saves every key, so only an older release leaves this one out.
-    is_legacy = saved.get("legacy", not _is_as_ever(config))
-    return config.model_copy(update={"data": config.data.model_copy(update={"legacy": is_legacy})})
-
-
-def _is_as_ever(config: Config) -> bool:
-    """Whether every release has prepared this data and model alike."""
-    data, model, split = config.data, config.model, config.partition.name
-    has_own_data = data.is_text or data.name in ("folder", "huggingface", "npz") or split == "natural" or ":" in split
-    return model.name in BUILT_IN_MODELS and not (has_own_data or model.lora_rank or model.init)
+    return config, folder
 
 
 def load_moved(source: ConfigSource, overrides: Overrides = ()) -> Config:

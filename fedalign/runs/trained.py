@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fedalign.config import Overrides
 from fedalign.config.loading import read_overrides
-from fedalign.data import Federation
-from fedalign.data.description import Description, read_description
+from fedalign.data.description import read_description
 from fedalign.data.images.new_images import ImagePreparer, image_files, read_array
 from fedalign.data.readers.tree import on_disk
 from fedalign.data.tables.schema import TableSchema
@@ -26,12 +25,13 @@ from fedalign.fusion.scoring import device_of, evaluating
 from fedalign.models import build_model
 from fedalign.models.checkpoints.files import read_weights
 from fedalign.models.checkpoints.fitting import fit_state
-from fedalign.models.for_config import data_for, init_description
+from fedalign.models.lora.folding import adapter_ranks
 from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 from fedalign.models.transformers_support import is_transformers
+from fedalign.runs.migrations.descriptions import describe_old_run
 from fedalign.runs.record import load_run
-from fedalign.runs.resuming import as_begun, load_moved
+from fedalign.runs.resuming import load_moved
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
 from fedalign.util.objects import PREFIX
@@ -70,16 +70,16 @@ class Trained:
             raise InputError(f"{run.path} is {status}, and has no {run.model_path.name}; finish it with --resume")
         if status != "completed":
             warnings.warn(f"{run.path} is {status}, so this is the model of its last checkpoint", stacklevel=1)
-        self.config = config = as_begun(load_moved(run.path, changes), run.path)
-        self.description = kept = read_description(run.path) or self._description_from_data()
+        self.config = config = load_moved(run.path, changes)
+        self.description = kept = read_description(run.path) or describe_old_run(run.path, config)
         if kept.tokens and changes.keys() & {"data.tokenizer", "model.pretrained"}:
             kept.tokens = replace(kept.tokens, tokenizer=data_settings(config).tokenizer)
+        weights = read_weights(run.model_path)
+        adapters = adapter_ranks(weights) if isinstance(weights, dict) else {}
         with seeded_globals(config.seed, "init"):
-            self.model = build_model(
-                config.model, kept.input_shape, kept.outputs, kept.tokens, legacy=config.data.legacy
-            )
+            self.model = build_model(config.model, kept.input_shape, kept.outputs, kept.tokens, adapters=adapters)
         try:
-            self.model.load_state_dict(fit_state(read_weights(run.model_path), self.model, run.model_path))
+            self.model.load_state_dict(fit_state(weights, self.model, run.model_path))
         except InputError as error:
             raise InputError(f"{run.model_path}: {error}") from None
         self.model.eval()
@@ -176,9 +176,3 @@ class Trained:
                 row = torch.nn.functional.pad(row.long(), (0, length - len(row)), value=tokens.pad)
             batches.append(row.long()[None])
         return batches, "index", ()
-
-    def _description_from_data(self) -> Description:
-        """Runs of release fd8f702 kept none."""
-        config = self.config
-        data = data_for(config, init_description(config))
-        return Description.of(Federation(data, config.partition, config.stream, config.seed), config.rounds)

@@ -17,6 +17,7 @@ from fedalign.config.loading import parse_config
 from fedalign.errors import InputError
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.folder import RunFolder
+from fedalign.runs.migrations.faults import check_extendable
 from fedalign.runs.record import CHECKPOINT_FILE, MODEL_FILE, STATE_FOLDER
 from fedalign.runs.resuming import place_run
 from fedalign.simulation.exchange import Exchange
@@ -37,6 +38,8 @@ def main(grid: Grid, context: Context) -> None:
         warn_of_ignored(config, source, overrides)
         logging.getLogger("flwr").info("Run folder: %s", out.resolve())
     with single_threaded():
+        if resume:
+            check_extendable(out, config)
         experiment = Experiment(config)
         server = Server(experiment, resumes=resume and _has_rounds(out))
         Experiment.set_resident(experiment)

@@ -242,7 +242,7 @@ class Server:
         arrays, metrics = strategy.aggregate_train(number, replies)
         if arrays is None or metrics is None or (current.cohort and not (current.accepted or current.rejected)):
             raise RunError(must_call)
-        check_obeyed(current, read, config.strategy.chosen_correction)
+        check_obeyed(current, read)
         # A subclass may have made a record of its own.
         is_ready = messages._packer_of(arrays) is self._pack and not self._tied
         self._arrays = arrays if is_ready else self._packed(self._retied(decode(arrays)))

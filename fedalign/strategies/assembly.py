@@ -11,18 +11,19 @@ from torch import Tensor, nn
 from fedalign.clients.attackers import attackers
 from fedalign.clients.uploads.packing import RESIDUAL_KEY, Packing
 from fedalign.config import Config
-from fedalign.config.local import _CORRECTIONS
+from fedalign.config.local import CORRECTIONS
 from fedalign.config.training import STRATEGIES
 from fedalign.config.uploads import FORGERIES
 from fedalign.errors import InputError
 from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.models.local_layers import kept_names
 from fedalign.runs.experiment import tied_names
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.attacks import Attack
 from fedalign.strategies.fedavg import FedAvg, cohort_size
 from fedalign.strategies.lora import check_lora_methods
 from fedalign.strategies.masked import FedPFN, FedPNU
-from fedalign.strategies.personal import KeptLocal, kept_names
+from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.privacy.mechanism import PrivateMean
 from fedalign.strategies.sent import NEEDS_A_MOD
 from fedalign.strategies.server_half import ServerHalf
@@ -140,7 +141,7 @@ def _check_combination(strategy: FedAvg, config: Config) -> None:
         raise InputError(
             "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
         )
-    if getattr(aggregator, "is_proximal", False) and (listed := [one for one in config.methods if one in _CORRECTIONS]):
+    if getattr(aggregator, "is_proximal", False) and (listed := [one for one in config.methods if one in CORRECTIONS]):
         raise InputError(f"Flower's FedProx has its own correction, which conflicts with {listed[0]!r}")
     if "fednova" in config.methods and type(aggregator).finish is not Aggregator.finish:
         raise InputError("fednova corrects the weighted mean, so it cannot follow another aggregator")

@@ -1,24 +1,15 @@
 """Tensors that stay with each client: FedBN (arXiv 2102.07623), FedPer (arXiv 1912.00818), local-only."""
 
-import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
 
 from fedalign.clients import messages
 from fedalign.clients.messages import State
-from fedalign.errors import InputError
-from fedalign.masks import check_layers, select_layers
-from fedalign.models.last_layers import LAYERS, last_layer, modules_run
-from fedalign.models.origin import origin_of
 from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.updates import Round, Update
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_NORM_NAME = re.compile(r"Norm(?![a-z])")
 # What a client holds until it first trains, and the weighted sum of all clients' offsets from that.
 _START, _OFFSET = "start", "offset"
 
@@ -93,53 +84,3 @@ class KeptLocal(Stateful):
             # A constant buffer may hold −inf, which no difference survives.
             total.add_(torch.where(new == old, 0, new - old), alpha=self._shares[client])
         self.memory[str(client)] = own
-
-
-def kept_names(patterns: Sequence[str], model: nn.Module, inputs: Tensor) -> list[str]:
-    """The tensors of `model` that `patterns`, the value of `strategy.keep_local`, choose. `inputs` are a few of its."""
-    state, chosen, is_legacy = model.state_dict(keep_vars=True), set(), origin_of(model).legacy
-    for pattern in patterns:
-        match pattern.lower():
-            case "local":
-                found = list(state.values())
-            case "fedbn":
-                found = _tensors_of(module for module in model.modules() if _is_norm(module, by_name=not is_legacy))
-                if not found:
-                    raise InputError("fedbn keeps the normalisation layers, and the model has none; set model.norm")
-            case "fedper":
-                found = _tensors_of(map(model.get_submodule, _head(model, inputs)))
-            case _:
-                check_layers(list(state), [pattern], "strategy.keep_local")
-                found = [state[name] for name in select_layers(state, [pattern])]
-        if all(isinstance(tensor, nn.Parameter) and not tensor.requires_grad for tensor in found):
-            problem = (
-                f"all that {pattern} would keep local is frozen, so the clients would share everything, as in FedAvg"
-            )
-            if not is_legacy:
-                raise InputError(f"{problem}; name weights that train in strategy.keep_local")
-            warnings.warn(problem, stacklevel=1)
-        chosen |= set(map(id, found))
-    return [name for name, tensor in state.items() if id(tensor) in chosen]
-
-
-def _tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
-    return [tensor for module in modules for tensor in module.state_dict(keep_vars=True).values()]
-
-
-def _is_norm(module: nn.Module, *, by_name: bool) -> bool:
-    """transformers and timm write norms of their own, such as LlamaRMSNorm, and know them by name too."""
-    is_named = by_name and _NORM_NAME.search(type(module).__name__) is not None
-    is_small = all(sum(side > 1 for side in weight.shape) <= 1 for weight in module.parameters())
-    return isinstance(module, _NORMS) or (is_named and is_small)
-
-
-def _head(model: nn.Module, inputs: Tensor) -> list[str]:
-    """What the model's library calls its head, or else the last linear or convolution layer to run."""
-    origin = origin_of(model)
-    if origin.head:
-        return origin.head
-    if origin.legacy:
-        return [name for name in modules_run(model, inputs) if isinstance(model.get_submodule(name), LAYERS)][-1:]
-    if (last := last_layer(model, inputs)) is None:
-        raise InputError("fedper found no linear or convolution layer; name the classifier in strategy.keep_local")
-    return [last]

@@ -78,20 +78,13 @@ def read_back(current: Round, tasks: list[Message], who: str, *, has_mods: bool)
         _narrow_frozen(current, mask)
 
 
-def check_obeyed(current: Round, read: Collection[str], correction: str) -> None:
-    """Refuse or name each entry that was sent, that clients do not obey, and that is not among those `read`.
-
-    `correction` is the one that the config chose.
-    """
+def check_obeyed(current: Round, read: Collection[str]) -> None:
+    """Refuse or name each entry that was sent, that clients do not obey, and that is not among those `read`."""
     sent = {id(entries): entries for entries in current._sent.values()}.values()
-    for entries in sent:
-        if entries.get("correction", correction) not in (correction, "proximal-mu" in entries and "prox"):
-            raise RunError(
-                "a message cannot choose the correction, since SCAFFOLD and FedDyn have a half on the server; "
-                'set local.name, or for FedProx send "proximal-mu"'
-            )
-    for key in sorted({key for entries in sent for key in entries} - _OBEYED - {"correction", *read}):
+    for key in sorted({key for entries in sent for key in entries} - _OBEYED - set(read)):
         unread = f"round {current.number} sent clients config[{key!r}], which nothing reads"
+        if key == "correction":
+            raise RunError(f'{unread}; set local.name, or for FedProx send "proximal-mu"')
         if squash(key) == "clippingnorm":
             raise RunError(f"{unread}: {NEEDS_A_MOD}")
         if squash(key) in map(squash, _SETTINGS):

@@ -14,8 +14,8 @@ from fedalign import fusion
 from fedalign.cli import build_app
 from fedalign.cli.merging.parents import Task
 from fedalign.config import dump_config
-from fedalign.data.description import description_with
 from fedalign.errors import InputError
+from fedalign.models.checkpoints.descriptions import description_with
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.runs.experiment import Experiment
 from tests import tables, texts, toys

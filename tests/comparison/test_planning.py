@@ -52,7 +52,7 @@ def test_a_baseline_chooses_the_key_that_gives_the_arms(baseline):
     [
         (["partition.alpha=0.5,0.1", "client.lr=0.03,0.1"], "client.lr=0.1", "client.lr=0.1"),
         (["partition.alpha=0.5,0.1", "client.lr=0.03,0.1"], "lr=0.1", "client.lr=0.1"),
-        (["reset=none,snr", "client.regularizer=l2,none"], "regularizer=none", "client.regularizer=none"),
+        (["reset=none,snr", "local=l2,none"], "local=none", "local.name=none"),
     ],
 )
 def test_a_baselines_key_decides_between_keys_that_share_its_value(vary, baseline, arm):

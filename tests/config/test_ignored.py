@@ -10,7 +10,7 @@ from fedalign.config import load_config, ready_configs
 from fedalign.config.identity import effective_settings
 from fedalign.config.ignored import IgnoredSettingWarning, ignored_settings
 from fedalign.config.loading import read_overrides
-from fedalign.config.training import MODELS
+from fedalign.config.model import MODELS
 from fedalign.models import build_model
 from tests import toys
 

@@ -43,8 +43,10 @@ def test_ordinary_forms_give_the_clean_files_settings(tmp_path, content):
         (b"[strategy]\nmask_ratio = 0.1\nmask-ratio = 0.2", "set twice"),
         (b"[strategy]\nmask_ratio = 40", "strategy.mask_ratio = 40: should be less than or equal to 1"),
         (b"[strategy]\nname = 'fedpnf'", "did you mean 'fedp"),
-        (b"[strategy]\nprune = true", "mask_every = 0"),
-        (b"[strategy]\nname = 'fedprox'\ncorrection = 'scaffold'", "conflicts"),
+        (b"[strategy]\nname = 'fedpfn'\nprune = true", "mask_every = 0"),
+        (b"[strategy]\ncorrection = 'scaffold'", 'strategy.correction no longer exists; add .*"scaffold".* local.name'),
+        (b"[strategy]\nprox-mu = 0.1", "strategy.prox_mu no longer exists; set local.fedprox.mu"),
+        (b"[client]\nregularizer_strength = 0.1", "set local.l2.strength"),
         (b"[client]\nlr = '0,1'", "client.lr = '0,1'"),
         (b"[client]\nlr = nan", "finite"),
         (b"rounds = true", "not true or false"),
@@ -121,9 +123,9 @@ def test_unused_settings_are_no_part_of_a_runs_identity():
     def identity(*settings):
         return effective_settings(load_config({}, settings))
 
-    unused = ("strategy.mask_ratio=0.1", "reset.redo.tau=0.5", "engine.workers=7", "strategy.prox_mu=1")
-    assert identity("strategy=fedavg", *unused) == {"strategy.name": "fedavg"}
-    assert identity("strategy=fedprox") == identity("strategy=fedavg", "strategy.correction=prox")
+    unused = ("strategy.mask_ratio=0.1", "reset.redo.tau=0.5", "engine.workers=7", "local.fedprox.mu=1")
+    assert identity("strategy=fedavg", *unused) == {}
+    assert identity("strategy=fedprox") == identity("strategy=fedavg", "local.name=fedprox")
     assert identity("reset=shrink-perturb", "reset.shrink-perturb.shrink=0.5")["reset.shrink_perturb.shrink"] == 0.5
     assert identity("strategy.mask_ratio=0.1") == {"strategy.mask_ratio": 0.1}
 

@@ -13,7 +13,6 @@ from PIL import Image
 import fedalign
 from fedalign.config.data import DataSettings, PartitionSettings, StreamSettings, with_client_column
 from fedalign.data import Federation, load_data
-from fedalign.data.partitions.split_file import with_split_digest
 from fedalign.errors import InputError
 from tests import toys
 from tests.data.layouts import load, png, write
@@ -244,9 +243,6 @@ def test_a_data_set_s_own_name_puts_no_file_in_a_split(tmp_path, name):
     for kind, root in (("huggingface", tmp_path / "cache" / name), ("folder", source)):
         data = load(kind, root)
         assert (data.size("train"), data.size("test")) == (100, 20)
-        with pytest.warns(UserWarning, match="because of its name"):
-            data = load(kind, root, legacy=True)
-        assert data.size("test" if name == "eye_test" else "train") >= 120
     with pytest.raises(InputError, match="is in both the train and the test split"):
         load("huggingface", source)
 
@@ -256,16 +252,11 @@ def test_a_data_set_s_own_name_puts_no_file_in_a_split(tmp_path, name):
 )
 def test_a_partitioner_that_takes_no_seed_follows_the_run_s(tmp_path, name, args):
     femnist(tmp_path)
-    data, old = (load("folder", tmp_path, normalize=False, legacy=legacy) for legacy in (False, True))
+    data = load("folder", tmp_path, normalize=False)
     settings = {"name": f"flwr_datasets.partitioner:{name}Partitioner", "args": args} | ({} if args else {"clients": 3})
     first, again, other = (federation(data, seed, **settings) for seed in (0, 0, 1))
     assert trained_rows(first, 0) == trained_rows(again, 0) != trained_rows(other, 0)
     assert sorted(row for one in range(3) for row in trained_rows(other, one)) == rows_of(data.examples("train"))
-    with pytest.warns(UserWarning, match="ignores the seed"):
-        assert trained_rows(federation(old, 1, **settings), 0) == rows_of(
-            old.examples("train")[: first.client_size(0, 0)]
-        )
-    assert len({with_split_digest("", PartitionSettings(**settings), one) for one in (data, old)}) == 2
 
 
 def test_a_partitioner_divides_by_the_partition_s_column(tmp_path):
@@ -274,8 +265,6 @@ def test_a_partitioner_divides_by_the_partition_s_column(tmp_path):
     assert [{row % 2 for row in trained_rows(halves, one)} for one in range(2)] == [{0}, {1}]
     writers = federation(data, name=name)
     assert [set(WRITERS[trained_rows(writers, one)]) for one in range(4)] == [{"f10"}, {"f2"}, {"g"}, {"h"}]
-    with pytest.warns(UserWarning, match="divides by label and not by hsf_id"):
-        assert len(federation(load("folder", tmp_path, legacy=True), name=name, column="hsf_id").client_sizes(0)) == 3
     with pytest.warns(UserWarning, match=r"partition\.column does nothing"):
         federation(data, name=name.replace("NaturalId", "Iid"), column="hsf_id")
     with pytest.raises(InputError, match="among writer_id"):
@@ -289,9 +278,5 @@ def test_holding_out_leaves_every_client_an_example(tmp_path):
     data = load_data(settings)
     assert (len(federation(data).client_names), data.size("validation"), data.size("test")) == (60, 20, 12)
     assert sorted(row for split in ("train", "validation", "test") for row in rows_of(data.examples(split))) == [*ROWS]
-    old = load_data(settings.model_copy(update={"legacy": True}))
-    with pytest.warns(UserWarning, match="of the 60 clients.*have no training example left by data.validation"):
-        assert len(federation(old).client_names) < 60
-    assert old.fingerprint != data.fingerprint
     with pytest.raises(InputError, match=r"data\.validation holds out 60 .* only 48 can be spared"):
         load_data(settings.model_copy(update={"validation": 60}))

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from fedalign.config.model import MODELS
 from fedalign.config.plasticity import DiagnosticsSettings
-from fedalign.config.training import MODELS
 from fedalign.diagnostics import curvature, diagnose, ranks
 from fedalign.diagnostics.gradients import gradient_gram
 from fedalign.neurons import trace

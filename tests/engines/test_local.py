@@ -97,7 +97,7 @@ def test_bfloat16_stays_near_float32(tmp_path):
 def test_an_accelerator_agrees_with_the_cpu(tmp_path, device):
     if not torch.get_device_module(device).is_available():
         pytest.skip(f"needs {device}")
-    settings = {"strategy.name": "fedpnu", "strategy.correction": "scaffold", "barrier.every": 3, "reset.name": "snr"}
+    settings = {"strategy.name": "fedpnu", "local.name": "scaffold", "barrier.every": 3, "reset.name": "snr"}
     on_cpu = toys.run(tmp_path / "a", settings)
     on_device = toys.run(tmp_path / "b", settings, {"engine.device": device, "engine.workers": "auto"})
     torch.testing.assert_close(toys.weights(on_device), toys.weights(on_cpu), rtol=1e-3, atol=1e-4)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError, RunError
 from fedalign.fusion import align, align_many, average, path_curve
 from fedalign.fusion.matching.orders import better_order

@@ -148,5 +148,5 @@ class NotesItsCards(LocalMethod):
             Path(os.environ["TOY_CARDS"]).write_text(str(ray.get_gpu_ids()))
 
 
-def paths(*names):
-    return {"local.name": [f"{__name__}:{name}" for name in names]}
+def paths(*names, then=()):
+    return {"local.name": [*(f"{__name__}:{name}" for name in names), *then]}

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from fedalign.config.local import LOCAL_METHODS
-from fedalign.config.training import REGULARIZERS
+from fedalign.config.local import LOCAL_METHODS, REGULARIZERS
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.strategies import FedPFN
 from tests import toys
@@ -25,9 +24,9 @@ METHODS = {
     "fedprox": ({"local.name": "fedprox"}, {"local.fedprox.mu": 0}),
     "moon": ({"local.name": "moon"}, {"local.moon.mu": 0}),
     "fednova": ({"local.name": "fednova"}, None),
-    "scaffold": ({"strategy.correction": "scaffold"}, None),
-    "feddyn": ({"strategy.correction": "feddyn"}, None),
-    **{name: ({"client.regularizer": name}, {"client.regularizer_strength": 0}) for name in REGULARIZERS[1:]},
+    "scaffold": ({"local.name": "scaffold"}, None),
+    "feddyn": ({"local.name": "feddyn"}, None),
+    **{name: ({"local.name": name}, {f"local.{name}.strength": 0}) for name in REGULARIZERS},
     "together": (
         {
             "local.name": [name for name in LOCAL_METHODS if name not in (*LORA_METHODS, "fednova")],

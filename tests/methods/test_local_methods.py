@@ -40,9 +40,9 @@ def sharpness_aware(model, server, inputs, labels, counts, free):
     ("settings", "backward"),
     [
         (paths("Shift") | {"local.args.tau": 2, "partition.name": "dirichlet"}, shifted),
-        (paths("Shift") | {"local.args.tau": 2, "strategy.name": "fedpnu", "strategy.correction": "scaffold"}, shifted),
+        (paths("Shift", then=["scaffold"]) | {"local.args.tau": 2, "strategy.name": "fedpnu"}, shifted),
         (paths("Distil") | NORMED, distilled),
-        (paths("Sharpness") | NORMED | {"strategy.name": "fedprox", "strategy.prox_mu": 0.5}, sharpness_aware),
+        (paths("Sharpness") | NORMED | {"strategy.name": "fedprox", "local.fedprox.mu": 0.5}, sharpness_aware),
     ],
 )
 def test_a_users_method_equals_a_plain_loop(tmp_path, settings, backward):
@@ -57,10 +57,10 @@ def test_a_users_method_equals_a_plain_loop(tmp_path, settings, backward):
 @pytest.mark.parametrize(
     ("name", "arguments", "built_in"),
     [
-        ("FedProx", {"mu": 0.3}, {"strategy.correction": "prox", "strategy.prox_mu": 0.3}),
-        ("Scaffold", {}, {"strategy.correction": "scaffold"}),
-        ("FedDyn", {"alpha": 0.2}, {"strategy.correction": "feddyn", "strategy.feddyn_alpha": 0.2}),
-        ("L2Init", {"layers": "fc1"}, {"client.regularizer": "l2-init", "client.regularizer_layers": "fc1"}),
+        ("FedProx", {"mu": 0.3}, {"local.name": "fedprox", "local.fedprox.mu": 0.3}),
+        ("Scaffold", {}, {"local.name": "scaffold"}),
+        ("FedDyn", {"alpha": 0.2}, {"local.name": "feddyn", "local.feddyn.alpha": 0.2}),
+        ("L2Init", {"layers": "fc1"}, {"local.name": "l2-init", "local.l2_init.layers": "fc1"}),
     ],
 )
 def test_a_built_in_method_has_no_privilege(tmp_path, monkeypatch, name, arguments, built_in):
@@ -73,7 +73,11 @@ def test_a_built_in_method_has_no_privilege(tmp_path, monkeypatch, name, argumen
 
 
 def test_state_on_both_sides_is_checkpointed_and_cleared_by_a_reset(tmp_path):
-    settings = toys.DEMANDING | paths("Shift", "Remembering") | {"reset.name": "head", "strategy.fraction": 0.5}
+    settings = (
+        toys.DEMANDING
+        | paths("Shift", "Remembering", then=["scaffold"])
+        | {"reset.name": "head", "strategy.fraction": 0.5}
+    )
     first = toys.run(tmp_path / "resumed", settings, {"rounds": 2})
     parts = read_checkpoint(first.path / "checkpoint.safetensors").under("local.1")
     assert len(parts) > 2

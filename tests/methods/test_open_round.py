@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy, linear, one_hot
 
 from fedalign.comparison.plan import signature
 from fedalign.config.identity import effective_settings
-from fedalign.config.ignored import ignored_settings
 from fedalign.errors import InputError, RunError
 from fedalign.methods import LocalMethod, Needs
 from fedalign.runs.experiment import Experiment
@@ -105,7 +104,9 @@ def test_weights_sum_to_one_over_the_replies_that_are_accepted(tmp_path, monkeyp
 
 
 def test_the_new_hooks_agree_across_workers_lanes_and_a_resume(tmp_path):
-    settings = toys.DEMANDING | paths("Slow", "NearGlobalFeatures", "Nova") | {"partition.clients": 6}
+    settings = (
+        toys.DEMANDING | paths("Slow", "NearGlobalFeatures", "Nova", then=["scaffold"]) | {"partition.clients": 6}
+    )
     toys.run(tmp_path / "parts", settings, {"rounds": 2, "engine.lanes": 3})
     resumed = toys.run(tmp_path / "parts", settings, {"engine.workers": 2}, resume=True)
     toys.assert_same(resumed, toys.run(tmp_path / "whole", settings))
@@ -181,29 +182,19 @@ def test_a_released_methods_own_names_are_not_taken_for_the_new_hooks(tmp_path):
     toys.assert_same(toys.run(tmp_path / "a", {"local.name": f"{__name__}:OlderNames"}), toys.run(tmp_path / "b"))
 
 
-OLD = {"local.name": "centre", "strategy.correction": "feddyn", "strategy.feddyn_alpha": 0.2}
-OLD |= {"client.regularizer": "l2-init", "client.regularizer_layers": "fc1", "client.regularizer_strength": 0.1}
-LISTED = {"local.name": ["centre", "feddyn", "l2-init"]}
-NEW = LISTED | {"local.feddyn.alpha": 0.2, "local.l2_init": {"layers": "fc1", "strength": 0.1}}
+def test_a_preset_is_its_method_at_the_end_of_the_list(tmp_path):
+    preset, listed = {"local.name": "centre", "strategy.name": "feddyn"}, {"local.name": ["centre", "feddyn"]}
+    assert signature(toys.config(preset)) == signature(toys.config(listed))
+    assert signature(toys.config(listed)) != signature(toys.config({"local.name": ["feddyn", "centre"]}))
+    toys.run(tmp_path / "parts", preset, {"rounds": 2, "engine.state_mb": 0})
+    toys.assert_same(toys.run(tmp_path / "parts", listed, resume=True), toys.run(tmp_path / "whole", preset))
 
 
-def test_the_old_keys_are_aliases_and_a_run_resumes_under_either_spelling(tmp_path):
-    mixed = OLD | LISTED | {"strategy.correction": "none"}
-    identities = [effective_settings(toys.config(one)) for one in (OLD, NEW, mixed, NEW | {"strategy.name": "feddyn"})]
-    assert identities == [identities[0]] * 4
-    assert signature(toys.config(OLD)) == signature(toys.config(NEW)) != signature(toys.config(LISTED))
-    assert identities[0] != effective_settings(toys.config(NEW, {"local.name": ["feddyn", "centre", "l2-init"]}))
-    toys.run(tmp_path / "parts", OLD, {"rounds": 2, "engine.state_mb": 0})
-    toys.assert_same(toys.run(tmp_path / "parts", NEW, resume=True), toys.run(tmp_path / "whole", OLD))
-
-
-def test_two_penalties_add_up_and_an_overruled_alias_is_named(tmp_path):
+def test_two_penalties_add_up(tmp_path):
     both = {"local.name": ["l2", "fedprox"], "local.l2.strength": 0.1, "local.fedprox.mu": 0.6, "rounds": 1}
     # In the first round, the proximal term pulls towards the first weights.
     same = both | {"local.name": ["l2", "l2-init"], "local.l2_init.strength": 0.3}
     torch.testing.assert_close(*(toys.weights(toys.run(tmp_path / str(id(one)), one)) for one in (both, same)))
     assert effective_settings(toys.config(same)) != effective_settings(toys.config(same, {"local.l2.strength": 0.2}))
-    overruled = toys.config(both, {"strategy.prox_mu": 0.1})
-    assert ignored_settings([overruled], overruled, []) == ["strategy.prox_mu does nothing with local.fedprox.mu = 0.6"]
     with pytest.raises(InputError, match=r"local\.l2\.layers: 'conv' matches no"):
         toys.run(tmp_path / "refused", both, {"local.l2.layers": "conv"})

@@ -123,7 +123,7 @@ def test_a_layer_to_exclude_must_exist(tmp_path):
 def test_fedacg_equals_its_papers_recursion(tmp_path, strategy):
     common = {"strategy.name": strategy, "strategy.fraction": 0.5, "rounds": 4}
     result = toys.run(tmp_path, common, {"local.name": "fedacg", "local.fedacg.momentum": 0.6, "local.fedacg.mu": 0.5})
-    proximal = toys.config(common, {"strategy.correction": "prox", "strategy.prox_mu": 0.5})
+    proximal = toys.config(common, {"local.name": "fedprox", "local.fedprox.mu": 0.5})
     model = Experiment(proximal).seeded_model().state_dict()
     momentum = {name: torch.zeros_like(weight) for name, weight in model.items()}
     for number in range(1, 5):
@@ -193,8 +193,8 @@ def test_matching_rescues_clients_that_start_apart(tmp_path):
 
 @pytest.mark.parametrize("regularizer", ["l2", "l2-init", "wasserstein"])
 def test_a_penalty_can_leave_out_the_normalisation_gains(tmp_path, regularizer):
-    common = {"model.norm": "layer", "client.regularizer": regularizer, "client.regularizer_strength": 0.1}
-    result = toys.run(tmp_path / "a", common, {"client.regularizer_gains": False})
+    common = {"model.norm": "layer", "local.name": regularizer, f"local.{regularizer}.strength": 0.1}
+    result = toys.run(tmp_path / "a", common, {f"local.{regularizer}.gains": False})
     others = [name for name, one in toys.weights(result).items() if one.dim() == 2 or name.endswith("bias")]
     assert len(others) == len(toys.weights(result)) - 2
-    toys.assert_same(result, toys.run(tmp_path / "b", common, {"client.regularizer_layers": others}))
+    toys.assert_same(result, toys.run(tmp_path / "b", common, {f"local.{regularizer}.layers": others}))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedalign.config.training import ACTIVATIONS, MODELS, NORMS, ModelSettings
+from fedalign.config.model import ACTIVATIONS, MODELS, NORMS, ModelSettings
 from fedalign.errors import InputError
 from fedalign.models import build_model
 

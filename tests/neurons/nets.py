@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.models import build_model
 from fedalign.neurons import permute, random_permutations, trace
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from fedalign.config.training import ACTIVATIONS, MODELS, NORMS
+from fedalign.config.model import ACTIVATIONS, MODELS, NORMS
 from fedalign.errors import InputError, RunError
 from fedalign.models import CReLU
 from fedalign.neurons import Axis, Watch, check_unchanged, permute, trace

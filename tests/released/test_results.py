@@ -14,7 +14,9 @@ from fedalign.comparison import compare, load_comparison
 from fedalign.comparison.columns import Column
 from fedalign.comparison.export import write_results
 from fedalign.errors import InputError
+from fedalign.report import write_run_report
 from fedalign.report.text import MISSING
+from fedalign.runs.migrations.settings import migrated_config, old_defaults
 from tests import toys
 from tests.released import recording
 from tests.released.predicting import outputs_of
@@ -80,13 +82,18 @@ def assert_as_recorded(result, release, case, settings):
     assert {key: without_additions(line[key], released[key]) for key in same} == {key: released[key] for key in same}
 
 
+def in_todays_keys(settings):
+    """`settings` as their release would have saved them, migrated."""
+    return migrated_config(old_defaults() | toys.BASE | settings, ROOT)
+
+
 @pytest.mark.parametrize(("release", "case"), [(name, case) for name in RELEASES for case in RELEASES[name].CASES])
 def test_a_config_gives_the_released_model_and_metrics(tmp_path, monkeypatch, release, case):
     settings = RELEASES[release].CASES[case]
     skip_if_dropout_differs(settings)
     required(case)
     monkeypatch.chdir(ROOT / release)
-    assert_as_recorded(toys.run(tmp_path, settings), release, case, settings)
+    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings)), release, case, settings)
 
 
 @pytest.mark.parametrize("name", RELEASES[FIRST].FOLDERS)
@@ -96,37 +103,82 @@ def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True)
     assert extended.metrics[:2] == old.metrics
     skip_if_dropout_differs(settings)
-    fresh = toys.run(tmp_path / "fresh", settings, {"rounds": 4})
+    fresh = toys.run(tmp_path / "fresh", in_todays_keys(settings), {"rounds": 4})
     assert_agree(toys.weights(extended), toys.weights(fresh), settings, rounds_alike(FIRST))
 
 
 @pytest.mark.parametrize(("release", "name"), [(one, name) for one in RELEASES for name in recording.stored_runs(one)])
-def test_a_released_run_predicts_and_exports_what_it_did(tmp_path, monkeypatch, release, name):
+def test_a_released_run_reports_predicts_and_exports_what_it_did(tmp_path, monkeypatch, undrawn, release, name):
     required(name)
     monkeypatch.chdir(ROOT / release)
     saved = load_file("outputs.safetensors")
     expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{name}|")}
     torch.testing.assert_close(outputs_of(name, tmp_path / "exported"), expected, rtol=1e-4, atol=1e-5)
+    run = fedalign.load_run(name)
+    write_run_report([run], tmp_path / "report.html")
+    if "accuracy" in run.metrics[-1]:
+        assert f"{run.metrics[-1]['accuracy']:.1%}" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+TRAINED_WRONGLY = {
+    (SECOND, "short-texts"): "divided wrongly",
+    (SECOND, "flower-partitioner"): "divided wrongly",
+    (SECOND, "lora-centre"): "centre cost each of its adapters a rank",
+    (SECOND, "lora-llama"): "special tokens.*adapters on a layer that should have none: lm_head",
+    (SECOND, "lora-roberta"): "froze weights that should train, such as classifier.dense",
+    (SECOND, "bgr-vit"): "data.bgr = True.*other values of classifier",
+    (SECOND, "lora-swin"): "data.interpolation = bicubic.*qkv never trained",
+    (THIRD, "carried-llama"): "special tokens",
+    (THIRD, "carried-vit"): "data.bgr = True",
+}
+
+
+def copied(release, name, folder, monkeypatch):
+    required(name)
+    for part in ("inputs", name):
+        shutil.copytree(ROOT / release / part, folder / part)
+    monkeypatch.chdir(folder)
+    return fedalign.load_run(name)
 
 
 @pytest.mark.parametrize(
-    ("release", "name"), [(one, name) for one in (SECOND, THIRD) for name in RELEASES[one].FOLDERS]
+    ("release", "name"),
+    [(one, name) for one in (SECOND, THIRD) for name in RELEASES[one].FOLDERS if (one, name) not in TRAINED_WRONGLY],
 )
 def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, monkeypatch, release, name):
-    needs = required(name)
-    for part in ("inputs", name):
-        shutil.copytree(ROOT / release / part, tmp_path / part)
-    monkeypatch.chdir(tmp_path)
-    old = fedalign.load_run(name)
-    try:
-        # Twice, since the folder must still say how the run began once today's code has written to it.
-        *_, extended = [fedalign.run(name, {"rounds": rounds}, resume=True) for rounds in (3, 4)]
-    except InputError as error:
-        if "frozen weights have changed" in str(error) and not rounds_alike(release, needs):
-            pytest.skip("its frozen weights were drawn at random, and are drawn otherwise here")
-        raise
+    old = copied(release, name, tmp_path, monkeypatch)
+    # Twice, to read back what today's code wrote over the old files.
+    # The model of "tied" is in tests/toys.py, which other tests go on editing.
+    options = {"resume": True, "allow_changed_code": name == "tied"}
+    *_, extended = [fedalign.run(name, {"rounds": rounds}, **options) for rounds in (3, 4)]
     assert extended.path == old.path.resolve() and extended.metrics[:2] == old.metrics
     assert_as_recorded(extended, release, name, RELEASES[release].FOLDERS[name])
+
+
+@pytest.mark.parametrize(("release", "name"), TRAINED_WRONGLY)
+def test_a_run_that_was_trained_wrongly_is_not_extended(tmp_path, monkeypatch, release, name):
+    old = copied(release, name, tmp_path, monkeypatch)
+    before = {file: file.read_bytes() for file in old.path.iterdir()}
+    with pytest.raises(InputError, match=f"trained it wrongly: .*{TRAINED_WRONGLY[release, name]}"):
+        fedalign.run(name, {"rounds": 4}, resume=True)
+    assert {file: file.read_bytes() for file in old.path.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["bgr-vit", "lora-llama"])
+def test_a_new_run_of_a_wrongly_trained_runs_config_is_right(tmp_path, monkeypatch, name):
+    carried = {source: folder for folder, source in RELEASES[THIRD].CARRIED_ON.items()}[name]
+    copied(THIRD, carried, tmp_path, monkeypatch)
+    again = fedalign.run(carried, {"rounds": 2}, out="again")
+    right = toys.run("right", in_todays_keys(RELEASES[SECOND].FOLDERS[name]), {"rounds": 2})
+    toys.assert_same(again, right)
+
+
+def test_a_released_cell_that_was_extended_is_not_taken_for_the_planned_one(tmp_path):
+    folder = shutil.copytree(ROOT / THIRD / "comparison", tmp_path / "old")
+    [first, _] = load_comparison(folder).arms[1].runs
+    file = first.path / "config.toml"
+    file.write_text(file.read_text().replace("rounds = 2", "rounds = 3", 1))
+    assert [len(arm.runs) for arm in load_comparison(folder).arms] == [2, 1]
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -136,7 +188,12 @@ def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, r
     opened, seeds = load_comparison(folder), cases.COMPARISON["seeds"]
     if release == FIRST:
         assert [arm.verdict() for arm in opened.arms] == ["baseline", "no claim: one seed"]
-    extended = compare(toys.config(cases.COMPARED), **cases.COMPARISON | {"seeds": seeds + 1}, out=folder)
+    assert [len(arm.runs) for arm in opened.arms] == [seeds] * 2
+    config, plan = toys.config(in_todays_keys(cases.COMPARED)), cases.COMPARISON | {"seeds": seeds + 1}
+    if release == THIRD:
+        config = toys.config(in_todays_keys(cases.COMPARED), {"local.fedprox.mu": 0.1})
+        plan |= {"vary": {"local.name": ["none", "fedprox"]}}
+    extended = compare(config, **plan, out=folder)
     assert [arm.values["accuracy"][:seeds] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
     assert [len(arm.runs) for arm in extended.arms] == [seeds + 1] * 2
     assert len(list(folder.glob("cells/*"))) == len({file.parent for file in before}) + 2

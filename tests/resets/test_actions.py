@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedalign.config.training import MODELS
+from fedalign.config.model import MODELS
 from tests.neurons.nets import built_in, outputs
 from tests.resets.rig import Rig, counts, one_layer
 

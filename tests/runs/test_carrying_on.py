@@ -1,6 +1,5 @@
 """A run that is carried on later: after its state was deleted, by a newer release, or in another place."""
 
-import json
 import shutil
 
 import numpy as np
@@ -34,14 +33,9 @@ def test_a_file_whose_tail_is_zeroed_is_refused_before_any_write(tmp_path, patte
     assert {file: file.read_bytes() for file in before} == before
 
 
-def test_the_default_that_an_old_run_saved_does_not_stop_it_at_an_empty_round(tmp_path):
-    with pytest.raises(RunError, match="min_replies"):
-        toys.run(tmp_path, {"strategy.dropout": 0.9, "strategy.min_replies": 1, "rounds": 6})
-    with pytest.raises(RunError, match="min_replies"):
-        fedalign.run(tmp_path, resume=True)
-    summary = json.loads((tmp_path / "summary.json").read_bytes())
-    (tmp_path / "summary.json").write_text(json.dumps({key: summary[key] for key in summary.keys() - {"plugins"}}))
-    assert fedalign.run(tmp_path, resume=True).summary["status"] == "completed"
+def test_the_default_that_an_old_run_saved_does_not_stop_it_at_an_empty_round():
+    assert "min_replies = 1" in (toys.ROOT / "tests/released/3b8e727/scaffold/config.toml").read_text()
+    assert fedalign.load_config(toys.ROOT / "tests/released/3b8e727/scaffold").strategy.min_replies is None
 
 
 def test_a_runs_config_finds_the_data_that_moved_with_it(tmp_path):

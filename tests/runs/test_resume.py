@@ -65,7 +65,7 @@ def test_a_kill_around_any_write_loses_nothing(tmp_path, monkeypatch):
 def test_every_reset_resumes_inside_a_task(tmp_path, monkeypatch, reset, strategy):
     settings = EVERY_ROUND | {"rounds": 8, "stream.name": "permuted", "stream.rounds_per_task": 2, "client.lr": 0.3}
     settings |= {"reset.name": reset, "reset.cbp.fraction": 0.1, "reset.cbp.maturity": 2, "reset.snr.grace_examples": 1}
-    settings |= {"strategy.name": strategy, "strategy.fraction": 0.5, "client.regularizer": "l2-init"}
+    settings |= {"strategy.name": strategy, "strategy.fraction": 0.5, "local.name": "l2-init"}
     settings |= {"client.steps": 2, "client.batch_size": 2, "reset.snr.eta": 0.5}
     whole = toys.run(tmp_path / "whole", settings)
     assert any(line.get("reset", {}).get("loss_jump") for line in whole.metrics[3:])

@@ -20,7 +20,7 @@ def plain_federation(config, backward=None, rate=None, start=None, rounds=None):
     sizes = experiment.federation.client_sizes(0).tolist()
     shares = [size / sum(sizes) for size in sizes]
     kept = [{name: torch.zeros_like(weight) for name, weight in first.items()} for _ in sizes]
-    correction, alpha = config.strategy.chosen_correction, config.strategy.feddyn_alpha
+    alpha = config.local.feddyn.alpha
 
     for number in rounds or range(1, config.rounds + 1):
         rng = numpy_rng(config.seed, "cohort", number)
@@ -34,7 +34,7 @@ def plain_federation(config, backward=None, rate=None, start=None, rounds=None):
                 models[-1], experiment, number, client, frozen, first, kept[client], everyones, server, backward, rate
             )
         mean = weighted_mean([model.state_dict() for model in models], [sizes[client] for client in cohort])
-        if correction == "feddyn":
+        if "feddyn" in config.methods:
             for name, state in weighted_mean(kept, shares).items():
                 held = frozen[name] & (config.strategy.name == "fedpfn")
                 mean[name] = torch.where(held, mean[name], mean[name] - state / alpha)
@@ -87,10 +87,10 @@ def train(model, experiment, number, client, frozen, first, own, everyones, serv
             weight.data[held[name]] = before[name][held[name]]
 
     for name, weight in weights.items():
-        if strategy.chosen_correction == "scaffold":
+        if "scaffold" in config.methods:
             own[name] = torch.where(counts[name] > 0, sums[name] / counts[name], own[name])
-        if strategy.chosen_correction == "feddyn":
-            own[name] = own[name] - strategy.feddyn_alpha * (weight.detach() - start[name])
+        if "feddyn" in config.methods:
+            own[name] = own[name] - config.local.feddyn.alpha * (weight.detach() - start[name])
 
 
 def fresh_optimizer(model, local, lr):
@@ -105,18 +105,14 @@ def fresh_optimizer(model, local, lr):
 
 
 def penalty(config, weight, start, first, own, everyones):
-    strategy, drift = config.strategy, (weight - start).square().sum()
-    correction = {
-        "none": 0 * drift,
-        "prox": strategy.prox_mu / 2 * drift,
+    local, drift = config.local, (weight - start).square().sum()
+    ranked = weight.flatten().sort().values - first.flatten().sort().values
+    terms = {
+        "fedprox": local.fedprox.mu / 2 * drift,
         "scaffold": ((everyones - own) * weight).sum(),
-        "feddyn": strategy.feddyn_alpha / 2 * drift - (own * weight).sum(),
+        "feddyn": local.feddyn.alpha / 2 * drift - (own * weight).sum(),
+        "l2": local.l2.strength * weight.square().sum(),
+        "l2-init": local.l2_init.strength * (weight - first).square().sum(),
+        "wasserstein": local.wasserstein.strength * ranked.square().sum(),
     }
-    regularizer = {
-        "none": 0,
-        "l2": weight.square().sum(),
-        "l2-init": (weight - first).square().sum(),
-        "wasserstein": (weight.flatten().sort().values - first.flatten().sort().values).square().sum(),
-    }
-    strength = config.client.regularizer_strength
-    return correction[strategy.chosen_correction] + strength * regularizer[config.client.regularizer]
+    return sum((terms[name] for name in config.methods if name in terms), 0 * drift)

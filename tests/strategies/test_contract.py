@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fedalign.config.training import AGGREGATORS, CORRECTIONS
+from fedalign.config.local import CORRECTIONS
+from fedalign.config.training import AGGREGATORS
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.strategies import FedPFN
 from tests import toys
@@ -14,10 +15,10 @@ ARGUMENTS = {
     "FedProx": {"proximal_mu": 0.1},
     "QFedAvg": {"client_learning_rate": 1},
 }
-METHODS = [{"strategy.correction": name} for name in CORRECTIONS]
+METHODS = [{"local.name": name} for name in ("none", *CORRECTIONS)]
 METHODS += [{"strategy.aggregator": name, "strategy.trim": 0.4} for name in AGGREGATORS[1:]]
 METHODS += [{"strategy.aggregator": name, "strategy.aggregator_args": ARGUMENTS.get(name[24:], {})} for name in FLOWERS]
-METHODS += [{"strategy.correction": "feddyn", "strategy.aggregator": "fedyogi"}]
+METHODS += [{"local.name": "feddyn", "strategy.aggregator": "fedyogi"}]
 COMMON = {"model.name": "tests.toys:normalised_convnet", "strategy.name": "fedpfn", "strategy.fraction": 0.75}
 
 
@@ -50,7 +51,7 @@ def test_contract(tmp_path, method):
 def test_a_server_optimiser_does_not_undo_a_reset(tmp_path, aggregator):
     settings = {"strategy.aggregator": aggregator, "strategy.aggregator_args": ARGUMENTS.get(aggregator[24:], {})}
     # From round 2 on the clients barely move, so any large step would come from the server's memory.
-    settings |= {"reset.name": "head", "strategy.correction": "scaffold", "client.lr_decay": 1e-9}
+    settings |= {"reset.name": "head", "local.name": "scaffold", "client.lr_decay": 1e-9}
     before_reset = toys.weights(toys.run(tmp_path, settings, {"rounds": 1}))
     parts = read_checkpoint(tmp_path / "checkpoint.safetensors").parts
     kept = [tensors for key, tensors in parts.items() if "/" in key]
@@ -63,7 +64,7 @@ def test_a_server_optimiser_does_not_undo_a_reset(tmp_path, aggregator):
 
 def test_flowers_fedprox_by_path_equals_ours(tmp_path):
     theirs = toys.run(tmp_path / "a", {"strategy.name": FLOWERS[2], "strategy.args": {"proximal_mu": 0.5}})
-    ours = toys.run(tmp_path / "b", {"strategy.name": "fedprox", "strategy.prox_mu": 0.5})
+    ours = toys.run(tmp_path / "b", {"strategy.name": "fedprox", "local.fedprox.mu": 0.5})
     torch.testing.assert_close(toys.weights(theirs), toys.weights(ours))
 
 

@@ -105,7 +105,7 @@ def test_the_server_puts_back_only_what_every_client_held(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "message"), [("lr", -1.0, "it sent -1.0"), ("correction", "scaffold", "half on the server")]
+    ("key", "value", "message"), [("lr", -1.0, "it sent -1.0"), ("correction", "scaffold", "set local.name")]
 )
 def test_a_message_that_cannot_be_honoured_fails_the_run(tmp_path, key, value, message):
     with pytest.raises(RunError, match=message):

@@ -7,11 +7,11 @@ from safetensors import safe_open
 
 import fedalign
 from fedalign.errors import InputError, RunError
+from fedalign.models.local_layers import kept_names
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
-from fedalign.strategies.personal import kept_names
 from tests import toys
 
 SKEWED = {"partition.name": "dirichlet", "partition.alpha": 0.5, "model.norm": "batch", "client.batch_size": 200}
@@ -86,7 +86,7 @@ def test_the_global_model_counts_clients_that_sat_out(tmp_path):
         assert torch.equal(first, saved["initial"][name])
 
 
-@pytest.mark.parametrize("other", [{"strategy.correction": "scaffold"}, {"strategy.aggregator": "fedadam"}])
+@pytest.mark.parametrize("other", [{"local.name": "scaffold"}, {"strategy.aggregator": "fedadam"}])
 def test_nothing_passes_between_local_clients(tmp_path, other):
     alone = parts(toys.run(tmp_path / "alone", {"strategy.name": "local"}))
     mixed = parts(toys.run(tmp_path / "mixed", {"strategy.name": "local"}, other))
@@ -110,7 +110,7 @@ def test_a_reset_reaches_every_client(tmp_path, reset, left):
         torch.testing.assert_close(own - done["model"][name], left * (plain["kept/3"][name] - plain["model"][name]))
 
 
-@pytest.mark.parametrize("more", [{"strategy.keep_local": ["fedbn", "8"]}, {"strategy.correction": "feddyn"}])
+@pytest.mark.parametrize("more", [{"strategy.keep_local": ["fedbn", "8"]}, {"local.name": "feddyn"}])
 def test_engines_the_disk_and_a_resume_agree(tmp_path, more):
     settings = toys.DEMANDING | more | {"rounds": 4, "data.validation": 20, "eval.clients": True}
     whole = toys.run(tmp_path / "whole", settings)
@@ -119,7 +119,7 @@ def test_engines_the_disk_and_a_resume_agree(tmp_path, more):
         resumed = toys.run(tmp_path / "parts", settings, how, {"rounds": rounds}, resume=True)
     assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()
     assert toys.without_times(resumed.metrics)[-1] == toys.without_times(whole.metrics)[-1]
-    assert len(list(resumed.path.glob("state/correction/*"))) == 4
+    assert len(list(resumed.path.glob("state/local.0/*"))) == 4
 
 
 def test_a_checkpoint_writes_only_the_clients_that_trained(tmp_path):
@@ -130,14 +130,14 @@ def test_a_checkpoint_writes_only_the_clients_that_trained(tmp_path):
     changed = [file for file in tmp_path.glob("state/*/*") if before.get(file) != file.stat().st_mtime_ns]
     assert len(changed) == 3 < len(before)
     with safe_open(tmp_path / "checkpoint.safetensors", "pt") as checkpoint:
-        assert checkpoint.metadata()["format"] == "2"
+        assert checkpoint.metadata()["format"] == "3"
     changed[0].unlink()
     with pytest.raises(RunError, match=f"{changed[0].name} is missing"):
         toys.run(tmp_path, settings, {"rounds": 8}, resume=True)
 
 
 def test_state_from_after_the_last_checkpoint_is_dropped(tmp_path, monkeypatch):
-    settings = {"strategy.name": "fedper", "strategy.correction": "scaffold", "rounds": 5, "strategy.fraction": 0.5}
+    settings = {"strategy.name": "fedper", "local.name": "scaffold", "rounds": 5, "strategy.fraction": 0.5}
     whole, write = toys.run(tmp_path / "whole", settings), Checkpoint.write
 
     def fail_in_round_4(checkpoint, path):

@@ -129,7 +129,7 @@ def test_a_diverged_run_names_the_round_and_suggests_a_lower_rate(tmp_path):
         ({"strategy.min_replies": 5}, "a round has 4 clients"),
         ({"barrier.every": 1, "barrier.split": "validation"}, "data.validation"),
         ({"strategy.name": "tests.toys:blobs"}, "not a Flower strategy"),
-        ({"client.regularizer": "l2", "client.regularizer_layers": "conv"}, "matches no parameter"),
+        ({"local.name": "l2", "local.l2.layers": "conv"}, "matches no parameter"),
         ({"model.init": "missing.pt"}, "missing.pt"),
         ({"strategy.name": "feddyn", "strategy.aggregator": "flwr.serverapp.strategy:FedProx"}, "conflicts"),
     ],

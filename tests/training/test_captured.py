@@ -23,9 +23,9 @@ MEASURED = {"barrier.every": 2, "barrier.align": "weight", "barrier.pairs": 1, "
 CASES = {
     "demanding": toys.DEMANDING | MEASURED | {"data.augment": ["crop", "flip"], "strategy.aggregator": "fedavgm"},
     "adamw": {"client.optimizer": "adamw", "client.lr": 0.003, "client.schedule": "cosine", "client.clip": 0.5}
-    | {"strategy.name": "fedpfn", "strategy.correction": "feddyn", "client.regularizer": "wasserstein"},
+    | {"strategy.name": "fedpfn", "local.name": ["feddyn", "wasserstein"]},
     "stream": {"stream.name": "permuted", "stream.rounds_per_task": 1, "reset.name": "snr", "reset.every": 2}
-    | {"strategy.name": "fedprox", "client.regularizer": "l2-init", "diagnostics.every": 2, "model.dropout": 0.2},
+    | {"strategy.name": "fedprox", "local.name": "l2-init", "diagnostics.every": 2, "model.dropout": 0.2},
     "methods": CONVNET | paths("Sharpness", "CapturedShift", "Distil", "Remembering") | {"client.epochs": 1},
     "per-client": CONVNET | paths("Slow", "Mixup", "NearGlobalFeatures", "Nova") | {"strategy.name": "fedpnu"},
     "published": CONVNET
@@ -41,7 +41,7 @@ CASES = {
     "fedrot": {"model.lora_rank": 2, "local.name": "fedrot"},
     "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},
-    "pruned": {"model.name": "tests.toys:Awkward", "client.regularizer": "l2", "client.independent_init": True}
+    "pruned": {"model.name": "tests.toys:Awkward", "local.name": "l2", "client.independent_init": True}
     | {"strategy.name": "fedpfn", "strategy.mask_every": 0, "strategy.prune": True, "rounds": 1},
 }
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.models import build_model
 from fedalign.training.dense import DenseBackprop
 from tests import toys
@@ -9,7 +9,7 @@ from tests import toys
 @pytest.mark.parametrize(
     "settings",
     [
-        {"strategy.name": "fedpnu", "strategy.correction": "scaffold", "model.depth": 1, "client.batch_size": 7},
+        {"strategy.name": "fedpnu", "local.name": "scaffold", "model.depth": 1, "client.batch_size": 7},
         {"reset.name": ["redo", "snr"], "reset.redo.tau": 0.6, "model.depth": 3, "client.optimizer": "adam"},
     ],
 )

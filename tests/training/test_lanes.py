@@ -51,7 +51,7 @@ def the_same_model(num_classes):
     [
         toys.DEMANDING | {"data.augment": ["crop", "flip"], "barrier.every": 2} | paths("Shift", "Remembering"),
         {"model.name": f"{__name__}:Restless", "client.optimizer": "adamw", "local.name": f"{__name__}:HoldsAList"},
-        {"strategy.name": "fedpfn", "strategy.correction": "feddyn", "reset.name": "snr", "client.regularizer": "l2"},
+        {"strategy.name": "fedpfn", "local.name": ["feddyn", "l2"], "reset.name": "snr"},
     ],
     ids=["demanding", "restless", "mlp"],
 )

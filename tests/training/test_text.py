@@ -59,8 +59,7 @@ def test_a_factorys_tokens_are_learned(tmp_path, factory, partition):
 
 EVERYTHING = {
     "strategy.name": "fedpnu",
-    "strategy.correction": "prox",
-    "local.name": ["logit-adjust", "centre", "ntd", "sam"],
+    "local.name": ["logit-adjust", "centre", "ntd", "sam", "fedprox"],
     "reset.name": ["redo", "head", "shrink-perturb"],
     "reset.redo.tau": 0.9,
     "stream.name": "permuted",

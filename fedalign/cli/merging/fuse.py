@@ -17,7 +17,7 @@ from fedalign.cli.merging.results import members_table, number
 from fedalign.cli.merging.search import Search, described, run_search
 from fedalign.cli.merging.terminal import Terminal
 from fedalign.config import Config
-from fedalign.config.training import HUBS
+from fedalign.config.model import HUBS
 from fedalign.errors import InputError
 from fedalign.fusion import Alignment, Barrier, Soup, align, align_many, fusion_barrier, greedy_soup
 from fedalign.fusion.deltas import likeness

@@ -5,27 +5,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from fedalign.config import Config, load_config
 from fedalign.config.data import PartitionSettings
-from fedalign.config.training import HUBS
 from fedalign.data import Federation
 from fedalign.data.batching import Passes
-from fedalign.data.description import Description, description_with, run_folder_of
+from fedalign.data.description import Description
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
 from fedalign.fusion.calibration import _check_splits, calibration_span
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.models.build import build_model
+from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
 from fedalign.models.for_config import data_for, model_for
 from fedalign.models.origin import noted
 from fedalign.report.text import flat_settings, percent, printable, show
+from fedalign.runs.migrations.descriptions import as_trained
 from fedalign.runs.record import CONFIG_FILE
-from fedalign.runs.resuming import as_begun
 from fedalign.seeding import numpy_rng, seeded_globals
 from fedalign.training.hardware import prepare_process, resolve_device, scoring_batch
 
@@ -98,11 +97,9 @@ class ModelSet:
             if classes is None:
                 model = model_for(plain, self._pool)
             else:
-                options: dict[str, Any] = {"classes": classes, "legacy": plain.data.legacy}
-                model = build_model(plain.model, data.input_shape, len(classes), data.tokens, **options)
+                model = build_model(plain.model, data.input_shape, len(classes), data.tokens, classes=classes)
         # However it is built, a checkpoint is read for what it means.
-        origin = noted(model)
-        origin.lora_scale, origin.legacy = settings.lora_scale, False
+        noted(model).lora_scale = settings.lora_scale
         return model.to(self.device)
 
     def member(self, name: str, state: State) -> Member:
@@ -154,9 +151,6 @@ class ModelSet:
             ours, theirs = flat_settings(self.config), flat_settings(load_config(path.expanduser() / CONFIG_FILE))
         except InputError:
             return  # not a run folder
-        is_older = as_begun(self.config, path.expanduser()).data.legacy
-        if is_older != self.config.data.legacy and (self.config.model.name in HUBS or self.config.data.tokenizer):
-            yield f"{member.name} began under another release than the others, which may have prepared other inputs"
         for key in _MEANING:
             # An unset norm is the model's usual one, which the other config may have spelt out.
             if theirs[key] != ours[key] and not (key == "model.norm" and None in (theirs[key], ours[key])):
@@ -164,6 +158,6 @@ class ModelSet:
 
 
 def _as_members_began(config: Config, paths: Sequence[Path]) -> Config:
-    """Runs of an older release are scored on the inputs that they trained on."""
+    """`config`, so that the runs at `paths` are scored on inputs like those that they trained on."""
     runs = [run for path in paths if (run := run_folder_of(path.expanduser().absolute()))]
-    return as_begun(config, runs[0]) if runs and not config.data.legacy else config
+    return as_trained(config, runs[0]) if runs else config

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from fedalign.cli.merging.model_set import Member, ModelSet
 from fedalign.config import Config, load_config
-from fedalign.config.training import HUBS
-from fedalign.data.description import run_folder_of
+from fedalign.config.model import HUBS
 from fedalign.errors import InputError, RunError
 from fedalign.fusion import Score, StoredState, has_batchnorm, load_checkpoint, reestimate_batchnorm
 from fedalign.fusion.scoring import Batch, Batches, evaluating, logits_of, score_logits
 from fedalign.fusion.states import State
+from fedalign.models.checkpoints.descriptions import run_folder_of
 from fedalign.models.checkpoints.files import checkpoint_file, read_weights
 from fedalign.models.checkpoints.loading import BASE_FOLDER
 from fedalign.models.lora.folding import ADAPTER_CONFIG
@@ -315,7 +315,7 @@ def _adapters_bases(paths: Sequence[Path]) -> dict[Path, str]:
 def _data_key(data: ModelSet) -> str:
     """Equal for the same examples, wherever their files are."""
     config = data.config
-    key = data.fingerprint + config.data.model_dump_json(exclude={"root", "augment", "pad_mode", "legacy"})
+    key = data.fingerprint + config.data.model_dump_json(exclude={"root", "augment", "pad_mode"})
     return key if config.stream.name == "none" else f"{key} {config.stream} {config.rounds} {config.seed}"
 
 

@@ -99,8 +99,8 @@ def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: 
             torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
 
         optimizer.register_step_pre_hook(clip)
-    if bench.config.local.chosen or client.regularizer != "none":
-        terminal.warn(["the star trains on its own loss, without local.name or client.regularizer"])
+    if bench.config.methods:
+        terminal.warn(["the star trains on its own loss, without the methods of local.name"])
     epochs = bench.config.rounds * client.epochs
     terminal.say(f"Training the star for {counted(epochs, 'epoch')} (rounds × client.epochs).\n")
     with terminal.progress("Star", epochs) as advance:

@@ -10,7 +10,7 @@ from pathlib import Path
 import fedalign
 from fedalign.comparison.folder import Outcome
 from fedalign.config import Config
-from fedalign.config.training import HUBS
+from fedalign.config.model import HUBS
 from fedalign.errors import InputError
 
 Inputs = list[tuple[Config, dict[str, str | None]]]

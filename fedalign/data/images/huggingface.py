@@ -10,7 +10,6 @@ from fedalign.config.data import DataSettings
 from fedalign.data.images.arrow import ROWS_AT_ONCE, Shard, read_tables
 from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.base import Source, Wanted
-from fedalign.data.readers.split_names import warn_of_wrong_split
 from fedalign.data.readers.tree import on_disk
 from fedalign.errors import InputError
 from fedalign.util.extras import require
@@ -23,7 +22,7 @@ def huggingface_source(settings: DataSettings, wanted: Wanted) -> Source:
     if not (name := settings.dataset or root):
         raise InputError('data.name = "huggingface" needs data.dataset, such as "ylecun/mnist", or data.root')
     try:
-        splits = _load(settings.dataset, settings.subset, root, legacy=settings.legacy)
+        splits = _load(settings.dataset, settings.subset, root)
     except Exception as error:
         raise InputError(f"cannot load the data set {name}: {type(error).__name__}: {error}") from error
     trains, tests = ([split for split in names if split in splits] for names in (TRAIN_NAMES, TEST_NAMES))
@@ -38,14 +37,14 @@ def huggingface_source(settings: DataSettings, wanted: Wanted) -> Source:
     return Source(wanted.name, f"{name} {settings.subset or ''}".strip(), root, files or None, lambda _: read())
 
 
-def _load(dataset: str | None, subset: str | None, root: str | None, *, legacy: bool) -> Any:
+def _load(dataset: str | None, subset: str | None, root: str | None) -> Any:
     # The library reads these when it is imported. Counting a download is a call home.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     import datasets
 
     if dataset or root is None:
-        return _by_file_names(dataset, subset, legacy=legacy, cache=root)
+        return _by_file_names(dataset, subset, cache=root)
     folder = Path(root)
     if not folder.is_dir():
         raise FileNotFoundError("there is no such folder")
@@ -56,9 +55,9 @@ def _load(dataset: str | None, subset: str | None, root: str | None, *, legacy: 
         folder = folder / "snapshots" / revision.read_text().strip()
     elif prepared := sorted({file.parent for file in folder.rglob("*.arrow")}):
         folder, subset = _only_version(prepared, folder, subset), None
-        if (folder / "dataset_info.json").exists() and not legacy:
+        if (folder / "dataset_info.json").exists():
             return _prepared(folder)
-    return _by_file_names(str(folder), subset, legacy=legacy)
+    return _by_file_names(str(folder), subset)
 
 
 def _prepared(folder: Path) -> dict[str, Any]:
@@ -74,7 +73,7 @@ def _prepared(folder: Path) -> dict[str, Any]:
     return splits
 
 
-def _by_file_names(path: str | None, subset: str | None, *, legacy: bool, cache: str | None = None) -> Any:
+def _by_file_names(path: str | None, subset: str | None, *, cache: str | None = None) -> Any:
     """The library puts a file in every split that its name mentions, so that training rows can be tested on."""
     from datasets import load_dataset, load_dataset_builder
 
@@ -82,9 +81,7 @@ def _by_file_names(path: str | None, subset: str | None, *, legacy: bool, cache:
     trained = {file for split in TRAIN_NAMES for file in files.get(split, ())}
     for split in TEST_NAMES:
         if both := sorted(trained.intersection(files.get(split, ()))):
-            if not legacy:
-                raise ValueError(f"{both[0]} is in both the train and the {split} split; name it after only one")
-            warn_of_wrong_split(both[0], f"train and the {split}")
+            raise ValueError(f"{both[0]} is in both the train and the {split} split; name it after only one")
     return load_dataset(path, subset, cache_dir=cache)
 
 

@@ -9,13 +9,13 @@ from fedalign.data.images.arrow import LABEL_COLUMNS as LABEL_COLUMNS
 from fedalign.data.images.arrow import ROWS_AT_ONCE, Shard, read_tables
 from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.base import Found, Wanted
-from fedalign.data.readers.split_names import splits_of, warn_of_wrong_split, whole_shards, words_of
+from fedalign.data.readers.split_names import splits_of, whole_shards
 from fedalign.data.readers.tree import Node, reading
 from fedalign.errors import InputError
 
 
 def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
-    trains, tests = _splits(folder, TRAIN_NAMES, wanted), _splits(folder, TEST_NAMES, wanted)
+    trains, tests = _splits(folder, TRAIN_NAMES), _splits(folder, TEST_NAMES)
     if not trains and not tests:
         return None
     # A published data set's test split is part of what its name promises.
@@ -25,15 +25,12 @@ def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
     return Found(files, lambda: read_tables(_opened(trains[0]), [partial(_opened, test) for test in tests], wanted))
 
 
-def _splits(folder: Node, split_names: Sequence[str], wanted: Wanted) -> list[list[Node]]:
+def _splits(folder: Node, split_names: Sequence[str]) -> list[list[Node]]:
     """The shards of each of these splits that is there."""
     splits, files = [], _parquet_in(folder)
     own = dict(zip(files, splits_of([file.name for file in files]), strict=True))
     for split in split_names:
-        named = [file for file in files if split in words_of(file.name)]
-        if (wrong := [file for file in named if own[file] != split]) and wanted.legacy:
-            warn_of_wrong_split(wrong[0], split)
-        named = [file for file in named if wanted.legacy or file not in wrong]
+        named = [file for file in files if own[file] == split]
         splits.append(named + (_parquet_in(folder.children[split]) if split in folder.children else []))
     return [shards for shards in splits if shards]
 

@@ -53,9 +53,9 @@ def client_column(data: Data, settings: PartitionSettings) -> str:
     raise InputError(f"partition.column should name the clients' column, among {', '.join(data.columns)}")
 
 
-def partitioner_revision(data: Data, settings: PartitionSettings) -> str:
-    """What tells a partition by a Flower partitioner from the other one that release fd8f702 made of these settings."""
-    if data.legacy or ":" not in settings.name:
+def partitioner_feed(data: Data, settings: PartitionSettings) -> str:
+    """How a Flower partitioner is fed the data, where its settings do not say. It is part of a run's fingerprint."""
+    if ":" not in settings.name:
         return ""
     kind = _partitioner(settings)
     return "-shuffled" if _cuts_in_order(kind) else "-column" * (_partition_by(data, settings, kind) != "label")
@@ -67,11 +67,7 @@ def flower_shares(data: Data, examples: Examples, settings: PartitionSettings, s
     from datasets import Dataset
 
     column, order = _partition_by(data, settings, kind), np.arange(len(examples))
-    if data.legacy and (column != "label" or _cuts_in_order(kind)):
-        fault = f"divides by label and not by {column}" if column != "label" else "ignores the seed"
-        warnings.warn(f"{settings.name} {fault}, as it did when this run began (data.legacy)", stacklevel=1)
-        column = "label"
-    elif _cuts_in_order(kind):
+    if _cuts_in_order(kind):
         order = numpy_rng(seed, "partition", mix).permutation(order)
     elif column == "label" and _takes_ids(kind) and not (settings.column or "partition_by" in settings.args):
         warnings.warn(

@@ -10,7 +10,7 @@ import numpy as np
 from fedalign.config.data import PartitionSettings
 from fedalign.config.split_file import FORMS, MAX_FILE_BYTES, read_split_file
 from fedalign.data.dataset import SPLITS, Data
-from fedalign.data.partitions.external import client_column, partitioner_revision
+from fedalign.data.partitions.external import client_column, partitioner_feed
 from fedalign.data.partitions.schemes import Shares
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
@@ -20,7 +20,7 @@ __all__ = ["FORMS", "MAX_FILE_BYTES", "read_split_file", "shares_from_file", "wi
 
 def with_split_digest(fingerprint: str, settings: PartitionSettings, data: Data | None = None) -> str:
     """The data's fingerprint, extended by what no config holds: a split file's indices, or the columns of `data`."""
-    fingerprint += partitioner_revision(data, settings) if data else ""
+    fingerprint += partitioner_feed(data, settings) if data else ""
     if data and data.columns and (settings.name == "natural" or ":" in settings.name):
         digest = hashlib.sha256()
         for name in [client_column(data, settings)] if settings.name == "natural" else data.columns:

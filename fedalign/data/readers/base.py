@@ -26,7 +26,6 @@ class Wanted:
     image_column: str | None = None
     label_column: str | None = None
     interpolation: str = "bilinear"
-    legacy: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Tell from their names which split each of a data set's files belongs to."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
@@ -39,11 +38,3 @@ def whole_shards(shards: list[Node]) -> list[Node]:
     if numbered and int(numbered[1]) != len(shards):
         raise InputError(f"{shards[0]} is one of {int(numbered[1])} files, but {len(shards)} are there")
     return shards
-
-
-def warn_of_wrong_split(file: object, split: str) -> None:
-    warnings.warn(
-        f"{file} is counted in the {split} split because of its name, as it was when this run began (data.legacy). "
-        "The run's scores are wrong; start a new run",
-        stacklevel=1,
-    )

@@ -52,7 +52,7 @@ def _all_windows(
     texts: Mapping[str, str | Path], reader: Characters | Tokeniser, settings: DataSettings
 ) -> tuple[Ids, Indices]:
     """An array of (windows, context + 1), and for each window the place of its text."""
-    opening, closing = ([], []) if settings.legacy else (reader.opening, reader.closing)
+    opening, closing = reader.opening, reader.closing
     if len(opening) > settings.context:
         raise InputError(f"data.context = {settings.context} leaves no room beside the tokeniser's special tokens")
     # A bytearray grows in place, where joining arrays would hold everything twice.
@@ -68,7 +68,7 @@ def _all_windows(
     owners = np.repeat(np.arange(len(counts)), counts)
     # Each client keeps a window to train on, so very short texts would leave none to hold out.
     spare, wanted = len(windows) - len(counts), max(1, round(settings.test_share * len(windows)))
-    if settings.client_column and not settings.legacy and spare < wanted:
+    if settings.client_column and spare < wanted:
         return _halved(windows, owners, opening)
     return windows, owners
 

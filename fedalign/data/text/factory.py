@@ -49,9 +49,8 @@ def _example(item: Any, origin: str, settings: DataSettings) -> _Example:
     mask, types, pad = None, None, settings.pad_token
     if isinstance(item, Mapping) and "input_ids" in item:
         given, label, mask = item["input_ids"], item.get("label", item.get("labels")), item.get("attention_mask")
-        if not settings.legacy:
-            # The mask alone says what is padding, since the same id often ends a text.
-            types, pad = item.get("token_type_ids"), pad if mask is None else None
+        # The mask alone says what is padding, since the same id often ends a text.
+        types, pad = item.get("token_type_ids"), pad if mask is None else None
     else:
         is_pair = isinstance(item, tuple | list) and len(item) == 2 and np.ndim(item[0]) > 0
         given, label = item if is_pair else (item, None)

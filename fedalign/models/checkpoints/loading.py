@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fedalign.config import load_config
-from fedalign.data.description import Description, description_with, run_folder_of
+from fedalign.data.description import Description
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
+from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
 from fedalign.models.checkpoints.files import checkpoint_file, read_weights
 from fedalign.models.checkpoints.fitting import fit_state
 from fedalign.models.last_layers import in_class_order, match_labels
@@ -41,7 +42,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
     """
     file = checkpoint_file(Path(path).expanduser())
     origin = origin_of(model)
-    kept = description_with(file) if origin.input_shape and not origin.legacy else None
+    kept = description_with(file) if origin.input_shape else None
     try:
         _check_vocabulary(file, model, kept)
         classes = kept.classes if kept else None
@@ -65,7 +66,7 @@ def _check_vocabulary(file: Path, model: nn.Module, kept: Description | None) ->
             raise InputError(f"was trained on {theirs.tokenizer or 'characters'}, and data.tokenizer has other tokens")
         if theirs.alphabet != ours.alphabet:
             raise InputError("has another alphabet, so its ids stand for other characters; see data.alphabet")
-    elif ours.alphabet and not ours.legacy:
+    elif ours.alphabet:
         warnings.warn(
             f"{file} has no record of its alphabet, and is taken to have this text's; name its run's folder instead, "
             "or set data.alphabet",
@@ -82,7 +83,7 @@ def _from_file(file: Path, model: nn.Module) -> State:
     if ranks := folding.adapter_ranks(saved):
         own, scale = folding.adapter_ranks(model.state_dict()), _scale_of(run) or origin.lora_scale
         is_alike = sorted(ranks.values()) == sorted(own.values()) and all(map(_ends_alike, sorted(ranks), sorted(own)))
-        if not is_alike or (origin.lora_scale not in (None, scale) and not origin.legacy):
+        if not is_alike or origin.lora_scale not in (None, scale):
             return _folded(saved, file, model, scale)
     try:
         return fit_state(saved, model, file)

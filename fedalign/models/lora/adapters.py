@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from fedalign.config.training import ModelSettings
+from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
 from fedalign.models.lora.uncalled_layers import keep_adapters_in_use
-from fedalign.models.origin import origin_of
 from fedalign.models.transformers_support import is_transformers
 from fedalign.util.extras import require
 
@@ -18,15 +17,26 @@ _ALL_LINEAR = "all-linear"
 
 
 def add_adapters(
-    model: nn.Module, settings: ModelSettings, classifier: nn.Module | None, *, trained: Collection[str] = ()
+    model: nn.Module,
+    settings: ModelSettings,
+    classifier: nn.Module | None,
+    *,
+    trained: Collection[str] = (),
+    layers: Collection[str] = (),
 ) -> None:
-    """Put adapters into `model`, and freeze all but them, `classifier` and the parameters named in `trained`."""
+    """Put adapters into `model`, and freeze all but them, `classifier` and the parameters named in `trained`.
+
+    The adapters go on `layers` if any are given, and otherwise on the layers that `settings` choose.
+    """
     require("peft", "model.lora_rank")
     import peft
     from transformers.pytorch_utils import Conv1D
 
     whole = [*map(model.get_parameter, trained), *(classifier.parameters() if classifier else ())]
-    chosen = _chosen_layers(model, settings.lora_layers, {id(weight) for weight in whole})
+    chosen = [name for name, _ in model.named_modules() if name in layers]
+    chosen = chosen or _chosen_layers(model, settings.lora_layers, {id(weight) for weight in whole})
+    adapted = {id(weight) for name in chosen for weight in model.get_submodule(name).parameters()}
+    whole = [weight for weight in whole if not layers or id(weight) not in adapted]
     rank, is_transposed = settings.lora_rank, isinstance(model.get_submodule(chosen[0]), Conv1D)
     options = {"r": rank, "lora_alpha": settings.lora_alpha or rank, "fan_in_fan_out": is_transposed}
     try:
@@ -44,7 +54,7 @@ def _chosen_layers(model: Any, patterns: list[str], whole: set[int]) -> list[str
     """The layers that get adapters. Those with a weight in `whole` train as they are."""
     from transformers.pytorch_utils import Conv1D
 
-    modules, is_legacy = dict(model.named_modules()), origin_of(model).legacy
+    modules = dict(model.named_modules())
     attention = [name for name, module in modules.items() if isinstance(module, nn.MultiheadAttention)]
     uses = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     tables = {id(module.weight) for module in modules.values() if isinstance(module, nn.Embedding)}
@@ -61,14 +71,14 @@ def _chosen_layers(model: Any, patterns: list[str], whole: set[int]) -> list[str
         ]
 
     linear = (nn.Linear, Conv1D, nn.MultiheadAttention)
-    output = model.get_output_embeddings() if is_transformers(model) and not is_legacy else None
+    output = model.get_output_embeddings() if is_transformers(model) else None
     hidden = [name for name in of_kind(*linear) if modules[name] is not output]
     inside, named = of_kind(*linear, nn.Conv2d), of_kind(*linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
     chosen = set() if patterns else set(hidden)
     for pattern in patterns:
         found = hidden if pattern == _ALL_LINEAR else select_layers(inside, [pattern])
         # As in peft, a name also stands for every layer whose own ends in it.
-        found = found + [name for name in named if f".{name}".endswith(f".{pattern}") and not is_legacy]
+        found = found + [name for name in named if f".{name}".endswith(f".{pattern}")]
         if not found and any(f".{name}".endswith(f".{pattern}") for name in modules):
             raise InputError(
                 f"model.lora_layers: {pattern!r} can take no adapter: it trains whole as the head, is tied to an "

@@ -30,7 +30,7 @@ def keep_adapters_in_use(model: nn.Module) -> None:
         if isinstance(module, nn.TransformerEncoderLayer):
             # PyTorch scores through a fused kernel that reads the bare weights, unless the layer has a hook.
             module.register_forward_pre_hook(_do_nothing)
-    if origin.input_shape and not origin.legacy and not next(model.parameters()).is_meta:
+    if origin.input_shape and not next(model.parameters()).is_meta:
         called = set(modules_run(model, probe(model)))
         for name, layer in layers.items():
             if name not in called and type(layer).__module__.startswith("peft."):

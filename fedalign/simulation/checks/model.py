@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedalign.config.training import BUILT_IN_MODELS, HUBS
+from fedalign.config.model import BUILT_IN_MODELS, HUBS
 from fedalign.data.text.tokens import IGNORED
 from fedalign.errors import InputError
 from fedalign.models.origin import origin_of
@@ -32,7 +32,7 @@ def check_model(experiment: Experiment, model: nn.Module) -> None:
         notes.append(f"this model reads its padding in spite of the mask, so its scores hold for {length} positions")
     for note in notes:
         warnings.warn(note, stacklevel=1)
-    if settings.name in BUILT_IN_MODELS or origin.legacy:
+    if settings.name in BUILT_IN_MODELS:
         return
     inputs, labels = next(iter(experiment.federation.batches("train", 0, 2, stop=2)))
     trial = _Trial(model, inputs, labels)

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.config import Config
-from fedalign.config.training import BUILT_IN_MODELS
+from fedalign.config.model import BUILT_IN_MODELS
 from fedalign.errors import InputError
 from fedalign.fusion.calibration import _check_splits
 from fedalign.models.backbone import Backbone
 from fedalign.models.last_layers import LAYERS
 from fedalign.runs.experiment import Experiment, trainable
-from fedalign.simulation.checks.inputs import check_images, check_legacy
+from fedalign.simulation.checks.inputs import check_images
 from fedalign.simulation.checks.model import check_model
 from fedalign.strategies.fedavg import cohort_size
 from fedalign.training.hardware import memory_bytes, resolve_device, worker_count
@@ -53,7 +53,6 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     _check_training(config, model)
     check_images(experiment)
     check_model(experiment, model)
-    check_legacy(experiment, model)
     if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
         raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
     for board in ("tensorboard", "wandb"):

@@ -11,9 +11,9 @@ from fedalign.clients.uploads.packing import RESIDUAL_KEY
 from fedalign.config import Config, load_config
 from fedalign.config.uploads import FORGERIES
 from fedalign.data.catalog import CATALOG
-from fedalign.data.description import description_with, run_folder_of
 from fedalign.data.tables.schema import TableSchema
 from fedalign.errors import InputError
+from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
 from fedalign.models.for_config import init_description
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.experiment import Experiment

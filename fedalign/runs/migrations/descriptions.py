@@ -1,0 +1,72 @@
+"""Say what the inputs and logits of a run stood for, where its release wrote no `model.json`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedalign.config import Config, load_config
+from fedalign.config.model import HUBS
+from fedalign.data import Federation, load_data
+from fedalign.data.description import Description
+from fedalign.errors import InputError
+from fedalign.models.libraries import loading
+from fedalign.models.pretrained import data_settings
+from fedalign.runs.migrations.settings import began_before_4f246c3
+from fedalign.runs.record import PARTITION_FILE, read_json
+from fedalign.runs.resuming import load_moved
+
+
+def describe_old_run(folder: Path, config: Config) -> Description:
+    """The description of the run in `folder`, worked out from the data that its `config` names."""
+    if not began_before_4f246c3(folder):
+        raise InputError(f"{folder} is damaged: its model.json is missing")
+    data = load_data(data_settings(as_trained(config, folder)))
+    federation = Federation(data, config.partition, config.stream, config.seed)
+    trained_on = sum(map(sum, read_json(folder / PARTITION_FILE)["counts"]))
+    follows_data = data.batcher.recipe and config.data.normalize and config.model.name not in HUBS
+    if follows_data and config.data.mean is None and trained_on != federation.class_counts(0).sum():
+        raise InputError(
+            f"{folder} trained on {trained_on:,} examples, which are not those that its data now gives, so its "
+            "normalisation cannot be worked out"
+        )
+    return Description.of(federation, config.rounds)
+
+
+def known_of_old_run(folder: Path) -> Description | None:
+    """The description of the run in `folder` or, if its data is out of reach, the names of its classes."""
+    with suppress(InputError):
+        return describe_old_run(folder, load_moved(folder))
+    with suppress(InputError, KeyError):
+        if not (config := load_config(folder)).data.is_text and config.stream.name == "none":
+            return Description(classes=read_json(folder / PARTITION_FILE)["classes"])
+    return None
+
+
+def as_trained(config: Config, folder: Path) -> Config:
+    """`config`, stating how the run in `folder` prepared images for its pretrained model, if today's code differs."""
+    data, model = config.data, config.model
+    if model.name not in HUBS or data.is_text or data.tokens or not began_before_4f246c3(folder):
+        return config
+    used = _old_image_settings(model.name, model.pretrained) | {"interpolation": "bilinear", "bgr": False}
+    return load_config(config, {f"data.{key}": value for key, value in used.items() if getattr(data, key) is None})
+
+
+def _old_image_settings(hub: str, pretrained: str | None) -> dict[str, Any]:
+    with loading(hub, pretrained, "preprocessing") as name, torch.random.fork_rng([]):
+        if hub == "timm":
+            import timm
+
+            found = timm.create_model(name).pretrained_cfg
+            (channels, side, _), mean, std = found["input_size"], found["mean"], found["std"]
+        else:
+            from transformers import AutoImageProcessor
+
+            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+            size = processor["crop_size"] if processor.get("do_center_crop") else processor["size"]
+            side = size.get("height") or size["shortest_edge"]
+            mean, std = processor["image_mean"], processor["image_std"]
+            channels = len(mean)
+            mean, std = (mean, std) if processor.get("do_normalize", True) else ([0.0], [1.0])
+    return {"resize": side, "channels": channels, "mean": list(mean), "std": list(std)}

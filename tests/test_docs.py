@@ -1,6 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import importlib
+import inspect
 import re
 import shlex
 import sys
@@ -148,3 +149,15 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
             assert (file.parent / target).exists(), f"{file.name} links to {target}"
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [file.name for file in pages if f"(docs/{file.name})" not in readme] == []
+
+
+def test_the_api_reference_lists_real_names_and_every_name_that_the_guides_import():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    sections = re.findall(r"::: (\S+)\n.*?members: \[(.*?)\]", text, re.DOTALL)
+    listed = {(module, name) for module, names in sections for name in re.findall(r"\w+", names)}
+    assert [entry for entry in listed if not getattr(importlib.import_module(entry[0]), entry[1]).__doc__] == []
+    guides = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    imports = re.findall(r"^from (fedalign\S*) import (.+)", guides, re.MULTILINE)
+    used = {getattr(importlib.import_module(module), name) for module, names in imports for name in names.split(", ")}
+    known = {getattr(importlib.import_module(module), name) for module, name in listed}
+    assert {one for one in used - known if not inspect.ismodule(one)} == set()

@@ -64,7 +64,7 @@ class ListedMask(Mask):
         return {name: unpacked(bits, tensors[name].shape) for name, bits in listed if name in tensors}
 
 
-def _is_seeded(mask: Mask) -> bool:
+def is_seeded(mask: Mask) -> bool:
     """Whether `mask` keeps the rule of `Mask`, so that a client can draw it from its seed."""
     return type(mask).frozen is Mask.frozen and type(mask)._draw is Mask._draw
 
@@ -105,3 +105,6 @@ def check_layers(names: Sequence[str], patterns: Sequence[str], key: str) -> Non
             layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
             shown = ", ".join(layers[:20]) + (", ..." if len(layers) > 20 else "")
             raise InputError(f"{key}: {pattern!r} matches no parameter; the model's layers are {shown}")
+
+
+_is_seeded = is_seeded

@@ -141,6 +141,11 @@ class ClientSettings(Section):
     mod_args: Annotated[dict[str, Any], used_if_set("mods")] = {}
     """Keyword arguments for the mods that are classes. Each gets those that it takes."""
 
+    @property
+    def from_optimizer(self) -> set[str]:
+        """The keys that were not set, and so hold the optimiser's defaults."""
+        return {"lr", "momentum", "weight_decay"} - self.model_fields_set
+
     @field_validator("mods")
     @classmethod
     def _check_paths(cls, paths: list[str]) -> list[str]:

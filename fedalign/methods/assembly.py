@@ -50,12 +50,12 @@ def _momentum(settings: ClientSettings, model: nn.Module) -> float:
     return float(optimizer.param_groups[0].get("momentum", 0))
 
 
-def _storage_keys(config: Config) -> dict[str, str]:
+def storage_keys(config: Config) -> dict[str, str]:
     """For each method, the key of its records in a message and of its part of a checkpoint."""
     return {name: f"local.{index}" for index, name in enumerate(config.methods)}
 
 
-def _with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
+def with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
     """`listed` with FedProx at the strength `mu`: in its own place, or else last but for the regularisers."""
     last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in REGULARIZERS}
     return {name: one for name, one in listed.items() if name not in last} | {"fedprox": FedProx(mu)} | last
@@ -92,3 +92,6 @@ def _check_spelling(kind: type[LocalMethod]) -> None:
         is_called = name in hooks or any(name in other.__code__.co_names for other in functions.values())
         if looks_like_one and not is_called and not name.startswith("_") and (guess := nearest(name, unused)):
             warnings.warn(f"{kind.__name__} has `{name}`, which is no hook; did you mean `{guess}`?", stacklevel=1)
+
+
+_storage_keys, _with_proximal_term = storage_keys, with_proximal_term

@@ -128,7 +128,7 @@ class Graphs:
         }
 
 
-class _Reference:
+class EagerReference:
     """The results of two eager runs of `trial`, to hold captured steps to. `exact` is as for `disagreement`."""
 
     def __init__(self, trial: Callable[[], list[Tensor]], *, exact: bool) -> None:
@@ -160,3 +160,6 @@ def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _distance(first: Tensor, second: Tensor) -> float:
     return float((first.double() - second.double()).nan_to_num(0, 0, 0).norm())
+
+
+_Reference = EagerReference

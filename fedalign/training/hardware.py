@@ -1,6 +1,7 @@
 """The machine: its cores and devices, and how a training process is set up on it."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Iterator
@@ -12,26 +13,17 @@ import torch
 
 from fedalign.config import Config
 from fedalign.config.data import MAX_CLIENTS
+from fedalign.data import Data
 from fedalign.errors import InputError
-from fedalign.util.cgroups import cpu_limit, memory_limit
+from fedalign.util.cgroups import core_count, memory_bytes  # noqa: F401
 from fedalign.util.kernels import choose_kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 NO_GPU_HINT = 'Under flwr run, clients get none without --federation-config "client-resources-num-gpus=1"'
 _SCORED_VALUES = 1 << 22
+# Without gradients, this many training batches take less memory than one takes to train.
+_TRAINING_BATCHES_SCORED = 4
 _HAS_FP32_PRECISION = hasattr(torch.backends.cudnn, "conv")  # since PyTorch 2.9
-
-
-def core_count() -> int:
-    """The cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, round(min(cores, cpu_limit() or cores)))
-
-
-def memory_bytes() -> int:
-    """The memory that this process may use."""
-    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(size, memory_limit() or size)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -113,6 +105,17 @@ def prepare_process(device: torch.device, *, deterministic: bool = True) -> None
 def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> int:
     """Examples of `example_size` values to score at once: on an accelerator, enough to hide the launches."""
     return on_cpu if device.type == "cpu" else max(32, min(1_250, _SCORED_VALUES // example_size))
+
+
+def scoring_batch_size(config: Config, data: Data, device: torch.device, *, on_cpu: int) -> int:
+    """How many examples to score at once. An accelerator gets enough to hide the cost of launching kernels."""
+    if device.type == "cpu":
+        return on_cpu
+    sure_to_fit = _TRAINING_BATCHES_SCORED * config.client.batch_size
+    if data.tokens:
+        # A token is one number as an input and thousands inside the model, so a text's size says nothing.
+        return sure_to_fit
+    return max(min(32, sure_to_fit), min(1_250, _SCORED_VALUES // math.prod(data.input_shape)))
 
 
 def convolution_precision(device: torch.device, precision: str) -> str:

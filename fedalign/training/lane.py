@@ -31,7 +31,7 @@ class MethodTask:
 
 
 @dataclass(frozen=True)
-class Task:
+class LaneTask:
     """One client's training in one round. Nothing in it is changed, so it can be run again."""
 
     seed: int
@@ -84,7 +84,7 @@ class Lane:
         self._methods: list[LocalMethod] = []
         self._contexts: list[dict[str, Any]] = []
 
-    def train(self, task: Task) -> Generator[None, None, Trained]:
+    def train(self, task: LaneTask) -> Generator[None, None, Trained]:
         """Train a client, pausing after each step. Run it under `torch.no_grad()`, with the stream selected."""
         step = self.step
         self._load(task)
@@ -109,13 +109,13 @@ class Lane:
         activations = step.counter.take_on_device() if step.counter else {}
         return Trained(_snapshot(state), tally, activations, outputs, self.graphs._eager_steps - eager_before)
 
-    def _travelling(self, task: Task) -> State:
+    def _travelling(self, task: LaneTask) -> State:
         """The model's live tensors, but for a backbone that `task` leaves out."""
         if self._places is None or any(sent.method.needs.edits_model for sent in task.methods):
             return {name: tensor for name, tensor in self.step.model.state_dict().items() if name in task.weights}
         return {name: table[key] for name, table, key in self._places if name in task.weights}
 
-    def _load(self, task: Task) -> None:
+    def _load(self, task: LaneTask) -> None:
         step = self.step
         self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
         if not self.graphs.enabled or len(self._state) != len(task.weights):
@@ -141,7 +141,7 @@ class Lane:
         elif step.freezer and task.mask and step.freezer.mask is not task.mask:
             step.freezer.load(task.mask, task.frozen)
 
-    def _begin(self, task: Task) -> list[tuple[LocalMethod, ClientContext]]:
+    def _begin(self, task: LaneTask) -> list[tuple[LocalMethod, ClientContext]]:
         step, methods = self.step, []
         if task.methods:
             if step.global_weights.keys() == self._state.keys():
@@ -168,7 +168,7 @@ class Lane:
         step.attach([(method, client.context) for method, client in methods])
         return methods
 
-    def _client(self, task: Task, sent: MethodTask) -> ClientContext:
+    def _client(self, task: LaneTask, sent: MethodTask) -> ClientContext:
         step = self.step
         return ClientContext(
             id=task.client,
@@ -265,3 +265,6 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> State:
 
 def _forms(tensors: State) -> list[Any]:
     return [(key, tensor.shape, tensor.dtype, tensor.stride()) for key, tensor in tensors.items()]
+
+
+Task = LaneTask

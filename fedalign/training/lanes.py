@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fedalign.training import streams
-from fedalign.training.graphs import EAGER_RUNS, CaptureError, _Reference
-from fedalign.training.lane import Lane, Task, Trained
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, EagerReference
+from fedalign.training.lane import Lane, LaneTask, Trained
 from fedalign.training.step import Step
 from fedalign.util.kernels import without_benchmarking, without_cudnn_rnn
 
@@ -61,7 +61,7 @@ class Lanes:
     def captured(self) -> bool:
         return self._stream.can_capture and not self.eager_because
 
-    def train(self, tasks: Sequence[Task]) -> list[Trained]:
+    def train(self, tasks: Sequence[LaneTask]) -> list[Trained]:
         """The tasks' results, in their order, once all of the device's work on them is done."""
         if not tasks:
             return []
@@ -97,12 +97,12 @@ class Lanes:
             self._lanes[-1].graphs._share_warm_up(self._lanes[0].graphs)
         return self._lanes[:count]
 
-    def _check(self, tasks: Sequence[Task]) -> None:
+    def _check(self, tasks: Sequence[LaneTask]) -> None:
         """Before a kind of step is first used, capture it for one client, and hold it to eager steps for another.
 
         That second client is tried alone, and then beside the first on two lanes.
         """
-        kinds: dict[tuple[object, ...], list[Task]] = defaultdict(list)
+        kinds: dict[tuple[object, ...], list[LaneTask]] = defaultdict(list)
         for task in tasks:
             methods = tuple(type(sent.method) for sent in task.methods)
             kinds[methods, bool(task.frozen), task.count_activations].append(task)
@@ -111,7 +111,7 @@ class Lanes:
                 self._try(alike[0], alike[:2][-1], side_by_side=len(tasks) > 1)
                 self._checked.add(kind)
 
-    def _try(self, first: Task, second: Task, *, side_by_side: bool) -> None:
+    def _try(self, first: LaneTask, second: LaneTask, *, side_by_side: bool) -> None:
         held, _ = self._stream.memory()
         [lane] = self._first_lanes(1)
         if not lane.step.optimizer.is_built_in:
@@ -119,7 +119,7 @@ class Lanes:
         if eager_only := [type(sent.method).__name__ for sent in second.methods if not sent.method.capturable]:
             raise CaptureError(f"{eager_only[0]} does not set capturable = True")
         first = replace(first, seed=first.seed + 1, lr=first.lr / 2)
-        eager = _Reference(lambda: _trial([lane], [second], captured=False), exact=self._deterministic)
+        eager = EagerReference(lambda: _trial([lane], [second], captured=False), exact=self._deterministic)
         self.repeats &= eager.repeats
         _trial([lane], [first], captured=True)
         eager.require(_trial([lane], [second], captured=True))
@@ -138,7 +138,7 @@ class Lanes:
                     raise
 
 
-def _trial(lanes: Sequence[Lane], tasks: Sequence[Task], *, captured: bool) -> list[Tensor]:
+def _trial(lanes: Sequence[Lane], tasks: Sequence[LaneTask], *, captured: bool) -> list[Tensor]:
     """Train each of `tasks` for a few steps. Returns all that the last one gives."""
     for lane in lanes:
         lane.graphs.enabled = captured
@@ -148,7 +148,7 @@ def _trial(lanes: Sequence[Lane], tasks: Sequence[Task], *, captured: bool) -> l
     return [*tensors, torch.tensor(trained.tally.means())]
 
 
-def _interleave(lanes: Sequence[Lane], tasks: Sequence[Task]) -> list[Trained]:
+def _interleave(lanes: Sequence[Lane], tasks: Sequence[LaneTask]) -> list[Trained]:
     """A step on each lane in turn, longest client first, so that every stream has work early and all end together."""
     waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].steps))
     results: dict[int, Trained] = {}

@@ -49,10 +49,10 @@ class Tally:
 
     def means(self) -> tuple[float, float]:
         """The mean loss and the accuracy."""
-        return _means_of([self])[0]
+        return tally_means([self])[0]
 
 
-def _means_of(tallies: Sequence[Tally]) -> list[tuple[float, float]]:
+def tally_means(tallies: Sequence[Tally]) -> list[tuple[float, float]]:
     """Each tally's mean loss and accuracy, read back from the device together."""
     for tally in tallies:
         tally.reduce()
@@ -78,3 +78,6 @@ def _totals(groups: list[list[Tensor]]) -> list[float]:
     scalars = [scalar for group in groups for scalar in group]
     values = iter(torch.stack(scalars).tolist() if scalars else [])
     return [sum(islice(values, len(group))) for group in groups]
+
+
+_means_of = tally_means

@@ -1,10 +1,23 @@
-"""The limits that a container or a scheduler such as Slurm puts on this process."""
+"""The cores and memory that this process may use, within the limits of a container or a scheduler such as Slurm."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _PROCESS = Path("/proc/self")
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, round(min(cores, cpu_limit() or cores)))
+
+
+def memory_bytes() -> int:
+    """The memory that this process may use."""
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(size, memory_limit() or size)
 
 
 def memory_limit() -> int | None:

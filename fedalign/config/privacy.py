@@ -27,10 +27,18 @@ class PrivacySettings(Section):
     count_noise: Annotated[Float | None, _ON, _ADAPTIVE] = Field(None, gt=0)
     """For `adaptive`: the standard deviation of the noise on the count of unclipped clients. Unset: a twentieth of the
     expected cohort."""
+    public_data: Annotated[bool, UsedIf("epsilon", lambda table: table.is_on, swappable=True)] = False
+    """For simulation on public data: the noise and the cohorts follow from the seed, and the clients' figures are
+    logged. ε then protects nobody, and says what the same run would spend on private data."""
 
     @property
     def is_on(self) -> bool:
         return self.epsilon is not None or self.noise_multiplier is not None
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the noise is secret, and nothing computed from clients outside the guarantee may be written."""
+        return self.is_on and not self.public_data
 
     @model_validator(mode="after")
     def _one_of_the_two(self) -> Self:

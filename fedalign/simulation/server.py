@@ -30,7 +30,7 @@ from fedalign.simulation.moving_average import MovingAverage
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.client_store import Stateful
 from fedalign.strategies.lora import never_trained
-from fedalign.strategies.privacy.checks import check_privacy
+from fedalign.strategies.privacy.checks import check_extension, check_privacy
 from fedalign.strategies.sent import check_obeyed, named_entries, read_back
 from fedalign.strategies.updates import Round, Update
 from fedalign.training.schedules import Schedule
@@ -100,6 +100,11 @@ class Server:
     def checkpoint_written(self) -> None:
         for part in self._stateful().values():
             part.memory.checkpoint_written()
+
+    def check_resume(self, folder: Path, last: dict[str, Any]) -> None:
+        """Let the strategy's parts refuse to carry on the run in `folder`, whose latest line of metrics is `last`."""
+        if self.config.privacy.is_on:
+            check_extension(folder, self.config, last)
 
     def start(self, folder: Path, checkpoint: Checkpoint | None) -> None:
         """Keep the clients' state in `folder` once it is large, and carry on from `checkpoint` if there is one."""

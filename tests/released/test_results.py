@@ -84,7 +84,8 @@ def assert_as_recorded(result, release, case, settings):
 
 def in_todays_keys(settings):
     """`settings` as their release would have saved them, migrated."""
-    return migrated_config(old_defaults() | toys.BASE | settings, ROOT)
+    public = {"privacy.public_data": True} if "privacy.noise_multiplier" in settings else {}
+    return migrated_config(old_defaults() | toys.BASE | settings, ROOT) | public
 
 
 @pytest.mark.parametrize(("release", "case"), [(name, case) for name in RELEASES for case in RELEASES[name].CASES])
@@ -150,7 +151,8 @@ def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, 
     # Twice, to read back what today's code wrote over the old files.
     # The model of "tied" is in tests/toys.py, which other tests go on editing.
     options = {"resume": True, "allow_changed_code": name == "tied"}
-    *_, extended = [fedalign.run(name, {"rounds": rounds}, **options) for rounds in (3, 4)]
+    public = {"privacy.public_data": True} if name == "private" else {}
+    *_, extended = [fedalign.run(name, {"rounds": rounds} | public, **options) for rounds in (3, 4)]
     assert extended.path == old.path.resolve() and extended.metrics[:2] == old.metrics
     assert_as_recorded(extended, release, name, RELEASES[release].FOLDERS[name])
 

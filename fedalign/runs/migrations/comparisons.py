@@ -10,6 +10,7 @@ from fedalign.runs.migrations.settings import (
     OPTION_ALIASES,
     REGULARIZERS,
     Settings,
+    as_recorded,
     old_defaults,
     old_methods,
     saved_settings,
@@ -28,7 +29,7 @@ def migrated_signatures(signatures: Mapping[str, str], cells: Path, sign: Callab
     migrated = dict(signatures)
     for name, planned in signatures.items():
         if (saved := saved_settings(cells / name)) and _old_signature(old_defaults() | saved) == planned:
-            migrated[name] = sign(load_config(cells / name))
+            migrated[name] = sign(load_config(cells / name, as_recorded(cells / name)))
     return migrated
 
 

@@ -48,6 +48,13 @@ def migrated_config(tables: Mapping[str, Any], folder: Path) -> Mapping[str, Any
     return {key: value for key, value in settings.items() if key not in REMOVED_KEYS}
 
 
+def as_recorded(folder: Path) -> Settings:
+    """Settings that say what the run in `folder` did, and that a new run of its config must not inherit."""
+    saved = saved_settings(folder) or {}
+    # Its noise followed from the seed.
+    return {"privacy.public_data": True} if saved.keys() & {"privacy.epsilon", "privacy.noise_multiplier"} else {}
+
+
 def saved_settings(folder: Path) -> Settings | None:
     """What the run in `folder` saved, unchanged, or None if it is not of format 1."""
     with suppress(OSError, ValueError):

@@ -13,7 +13,7 @@ from fedalign.util.objects import PREFIX
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Cells of text. Columns after the first `text_columns` hold numbers.
 
     `bold` holds the (row, column) of cells to stress, and `label` is what a LaTeX document refers to the table by.
@@ -26,6 +26,9 @@ class Table:
     text_columns: int = 1
     bold: frozenset[tuple[int, int]] = frozenset()
     label: str = ""
+
+
+Table = TextTable
 
 
 def counted(count: int, noun: str) -> str:

@@ -54,7 +54,7 @@ class WandbLog:
         self._run.log({"round": line["round"], **dict(numbers(line))})
 
     def close(self, outcome: dict[str, Any] | None = None) -> None:
-        """End the W&B run as the `outcome` says, which holds the `status` and the last five rounds' means."""
+        """End the W&B run as the `outcome` says, which holds the `status` and the closing means."""
         outcome = outcome or {"status": "completed"}
         # A run that fails in its first round must show too, and a resumed one must not keep its earlier state.
         if not self._was_opened and outcome["status"] != "interrupted":

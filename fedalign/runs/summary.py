@@ -8,29 +8,58 @@ from typing import Any
 
 from fedalign.runs.metrics import SCORES, lookup
 
+_MOST_CLOSING_ROUNDS = 5
+
+
+def closing_length(steps: int, most: int = _MOST_CLOSING_ROUNDS) -> int:
+    """How many of a run's last rounds or tasks its closing mean covers: `most`, but no more than a fifth of `steps`.
+
+    Examples:
+        >>> [closing_length(rounds) for rounds in (1, 9, 10, 24, 25, 400)]
+        [1, 1, 2, 4, 5, 5]
+    """
+    return max(1, min(most, steps // 5))
+
 
 class Totals:
-    """Keeps what the summary needs, so that memory does not grow with the rounds. `score` is the main one."""
+    """Keeps what the summary needs, so that memory does not grow with the rounds. `score` names the main score."""
 
     def __init__(self, score: str = "accuracy") -> None:
-        self._paths = [split + metric.path for metric in SCORES[score] for split in ("", "validation_")]
-        self._last: deque[dict[str, Any]] = deque(maxlen=5)
+        self._score = score
+        self._last: deque[dict[str, Any]] = deque(maxlen=_MOST_CLOSING_ROUNDS)
         self._seconds = 0.0
 
     def add(self, line: dict[str, Any]) -> None:
         self._last.append(line)
-        self._seconds += line["seconds"]
+        self._seconds += line.get("seconds", 0.0)
 
     def figures(self) -> dict[str, Any]:
-        figures = {"rounds": self._last[-1]["round"] if self._last else 0, "seconds": round(self._seconds, 4)}
-        averaged = [f"ema_{path}" for path in self._paths if any(f"ema_{path}" in line for line in self._last)]
-        for key in (*self._paths, *averaged):
-            values = [value for line in self._last if (value := lookup(line, key)) is not None]
-            figures[key] = self._last[-1].get(key) if self._last else None
-            figures[f"{key}_last5"] = fmean(values) if len(values) == 5 else None
-        if self._last and "epsilon" in self._last[-1]:
-            figures["epsilon"] = self._last[-1]["epsilon"]
-        return figures
+        """The rounds and seconds so far, the last round's scores, and the `means`."""
+        last = self._last[-1] if self._last else {"round": 0}
+        # A private run logs no times.
+        seconds = {"seconds": round(self._seconds, 4)} if "seconds" in last else {}
+        epsilon = {"epsilon": last["epsilon"]} if "epsilon" in last else {}
+        scores = {key: last.get(key) for key in self._keys()}
+        return {"rounds": last["round"]} | seconds | scores | self.means() | epsilon
+
+    def means(self) -> dict[str, Any]:
+        """Each score's closing mean, with the number of rounds that it covers, and its mean over the last five."""
+        length = closing_length(self._last[-1]["round"] if self._last else 0)
+        if self._mean(self._score, length) is None:
+            length = 1
+        means: dict[str, Any] = {"closing_rounds": length}
+        for key in self._keys():
+            means |= {f"{key}_closing": self._mean(key, length), f"{key}_last5": self._mean(key, 5)}
+        return means
+
+    def _keys(self) -> list[str]:
+        keys = [split + metric.path for metric in SCORES[self._score] for split in ("", "validation_")]
+        return keys + [f"ema_{key}" for key in keys if any(f"ema_{key}" in line for line in self._last)]
+
+    def _mean(self, key: str, length: int) -> float | None:
+        """None unless each of the last `length` rounds was scored."""
+        values = [value for line in list(self._last)[-length:] if (value := lookup(line, key)) is not None]
+        return fmean(values) if len(values) == length else None
 
 
 def to_json(content: Any, indent: int | None = None) -> str:

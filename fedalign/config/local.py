@@ -8,7 +8,7 @@ from fedalign.config.base import Float, OneOf, Section, as_list
 from fedalign.config.used_by import PATH, used_with
 
 # Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
-_METHODS = {
+METHOD_CLASSES = {
     "logit-adjust": "logit_adjust:LogitAdjust",
     "centre": "centre:Centre",
     "ntd": "ntd:NotTrueDistillation",
@@ -27,7 +27,7 @@ _METHODS = {
     "l2-init": "l2_init:L2Init",
     "wasserstein": "wasserstein:Wasserstein",
 }
-LOCAL_METHODS = ("none", *_METHODS)
+LOCAL_METHODS = ("none", *METHOD_CLASSES)
 CORRECTIONS = ("fedprox", "scaffold", "feddyn")
 REGULARIZERS = ("l2", "l2-init", "wasserstein")
 
@@ -41,7 +41,8 @@ class LogitAdjustSettings(Section):
 
 class CentreSettings(Section):
     weights: bool | None = None
-    """Centre the first weights too, and not only the gradients. Unset: true, unless `model.init` is set."""
+    """Whether to centre the first weights too, and not only the gradients. Unset: those drawn at random, and none
+    that were loaded."""
     exclude: Annotated[list[str], BeforeValidator(as_list)] = []
     """Layers to leave alone besides the classifier, by name or `*` pattern."""
 

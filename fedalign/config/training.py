@@ -1,5 +1,8 @@
 """Settings for the server's strategy and the clients' training."""
 
+import inspect
+import pkgutil
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -36,7 +39,7 @@ _MASKED = used_with("name", "fedpfn", "fedpnu", PATH, swappable=True)
 
 
 def _argument(key: str, *, swappable: bool = False) -> UsedIf:
-    return UsedIf("aggregator", lambda strategy: key in (strategy._aggregator_keys or {}).values(), swappable)
+    return UsedIf("aggregator", lambda strategy: key in (strategy.aggregator_keys or {}).values(), swappable)
 
 
 class StrategySettings(Section):
@@ -78,14 +81,18 @@ class StrategySettings(Section):
     """The share that `trimmed-mean` cuts from each end."""
     args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for a strategy given by path."""
-    aggregator_args: Annotated[dict[str, Any], UsedIf("aggregator", lambda it: it._aggregator_keys is None)] = {}
+    aggregator_args: Annotated[dict[str, Any], UsedIf("aggregator", lambda it: it.aggregator_keys is None)] = {}
     """Keyword arguments for an aggregator given by path, and the `ridge` and `examples` of `regmean` and
     `matched-regmean`."""
 
     @property
-    def _aggregator_keys(self) -> dict[str, str] | None:
+    def aggregator_keys(self) -> dict[str, str] | None:
         """The keys that give the aggregator's arguments, or None if `aggregator_args` does."""
         return _AGGREGATORS.get(self.aggregator, ("", None))[1]
+
+    @property
+    def _aggregator_keys(self) -> dict[str, str] | None:
+        return self.aggregator_keys
 
     @property
     def kept_local(self) -> list[str]:
@@ -104,6 +111,34 @@ class StrategySettings(Section):
         return self
 
 
+_OPTIMIZER_DEFAULTS = {
+    "sgd": {"lr": 0.03, "momentum": 0.9, "weight_decay": 5e-4},
+    # Adam divides a coupled decay by its own size, so a weight with no other gradient falls by `lr` at every step.
+    "adam": {"lr": 1e-3, "weight_decay": 0.0},
+    "adamw": {"lr": 1e-3, "weight_decay": 5e-4},
+}
+_PLAIN_DEFAULTS = {"lr": 1e-3, "momentum": 0.0, "weight_decay": 0.0}
+
+
+def _defaults_for(optimizer: str) -> dict[str, float]:
+    """The `lr`, `momentum` and `weight_decay` that suit `optimizer`. Loading a config imports no code of a user's."""
+    module, _, name = optimizer.rpartition(":")
+    is_pytorchs = module.split(".")[:2] == ["torch", "optim"]
+    if (is_pytorchs or not module) and name.lower() in _OPTIMIZER_DEFAULTS:
+        return _OPTIMIZER_DEFAULTS[name.lower()]
+    own = {}
+    if is_pytorchs:
+        # A bad path is reported when the optimiser is built.
+        with suppress(ImportError, AttributeError, TypeError, ValueError):
+            own = {
+                key: one.default for key, one in inspect.signature(pkgutil.resolve_name(optimizer)).parameters.items()
+            }
+    return {
+        key: float(own[key]) if isinstance(own.get(key), int | float) else plain
+        for key, plain in _PLAIN_DEFAULTS.items()
+    }
+
+
 class ClientSettings(Section):
     epochs: Annotated[Int, UsedIf("steps", lambda client: not client.steps, swappable=True)] = Field(3, ge=1)
     """Passes over a client's data each round."""
@@ -115,7 +150,8 @@ class ClientSettings(Section):
     """The local optimiser, fresh each round. One given by path, such as `torch.optim:RMSprop`, also gets whichever of
     `momentum` and `weight_decay` it names."""
     lr: Float = Field(0.03, gt=0)
-    """The learning rate that the schedule starts from."""
+    """The learning rate that the schedule starts from. The default is SGD's: `adam` and `adamw` get 0.001, and
+    [other optimisers](methods.md#optimisers-and-schedules) their own."""
     schedule: Annotated[str, OneOf(("exponential", "cosine"), importable=True)] = "exponential"
     """How the learning rate changes: by `lr_decay`, or along half a cosine towards zero. A path names a PyTorch
     scheduler, or a function of (round, rounds) that gives a multiple of `lr`."""
@@ -124,9 +160,10 @@ class ClientSettings(Section):
     warmup_rounds: Int = Field(0, ge=0)
     """Rounds in which the learning rate rises linearly towards `lr`. The schedule starts after them."""
     momentum: Annotated[Float, used_with("optimizer", "sgd", PATH)] = Field(0.9, ge=0, lt=1)
-    """SGD's momentum."""
+    """The optimiser's momentum. The default is SGD's."""
     weight_decay: Float = Field(5e-4, ge=0)
-    """Adds this times the weight to its gradient; `adamw` shrinks the weight directly."""
+    """Adds this times the weight to its gradient; `adamw` shrinks the weight directly. The default is that of
+    `sgd` and `adamw`; `adam` gets none."""
     clip: Float | None = Field(None, gt=0)
     """The gradient's largest norm, over the entries that train, after every method's terms. Unset: no clipping."""
     independent_init: bool = False
@@ -144,7 +181,14 @@ class ClientSettings(Section):
     @property
     def from_optimizer(self) -> set[str]:
         """The keys that were not set, and so hold the optimiser's defaults."""
-        return {"lr", "momentum", "weight_decay"} - self.model_fields_set
+        return _PLAIN_DEFAULTS.keys() - self.model_fields_set
+
+    @model_validator(mode="after")
+    def _fill_optimizer_defaults(self) -> Self:
+        if unset := self.from_optimizer:
+            # Written past the frozen model's guard, so that the keys still count as unset.
+            vars(self).update({key: value for key, value in _defaults_for(self.optimizer).items() if key in unset})
+        return self
 
     @field_validator("mods")
     @classmethod

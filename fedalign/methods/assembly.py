@@ -1,24 +1,40 @@
 """The one ordered list of local methods that a config names."""
 
+import difflib
 import inspect
-import warnings
+from collections.abc import Callable
+from types import CodeType
 
 from torch import Tensor, nn
 
 from fedalign.config import Config
 from fedalign.config.base import nearest
-from fedalign.config.local import _METHODS, REGULARIZERS
+from fedalign.config.local import METHOD_CLASSES, REGULARIZERS
+from fedalign.config.model import BUILT_IN_MODELS
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
-from fedalign.methods import FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
+from fedalign.methods import Centre, FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
 from fedalign.seeding import seeded_globals
 from fedalign.training.needs import method_class
 from fedalign.training.optimizers import build_optimizer
 from fedalign.util.imports import accepted_arguments, construct
 
+# How alike a function's name must be to a hook's, from 0 to 1, to count as a misspelling whatever its arguments.
+_MISSPELLING = 0.85
 
-def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None = None) -> dict[str, LocalMethod]:
-    """The methods of `config` in their order, by name, and set up on any `example`: a model and a few inputs."""
+
+def configured_methods(
+    config: Config,
+    example: tuple[nn.Module, Tensor] | None = None,
+    *,
+    make_model: Callable[[], nn.Module] | None = None,
+) -> dict[str, LocalMethod]:
+    """The methods of `config` in their order, by name.
+
+    Args:
+        example: A model and a few inputs, to set the methods up on.
+        make_model: Builds that model from the global generator, to show which of its weights are drawn at random.
+    """
     made, arguments, taken = {}, config.local.args, set()
     for name, options in config.methods.items():
         kind = _checked_class(name)
@@ -26,20 +42,32 @@ def configured_methods(config: Config, example: tuple[nn.Module, Tensor] | None 
             raise InputError(
                 f'local.name: {kind.__name__} needs classes, so it cannot apply to data.task = "regression"'
             )
-        if name not in _METHODS:
+        if name not in METHOD_CLASSES:
             options = accepted_arguments(kind, arguments, through_kwargs=arguments)
             taken |= set(options)
-        elif name == "centre" and options["weights"] is None:
-            options["weights"] = not config.model.init
         made[name] = method = construct(kind, options, "local.name")
         if example and isinstance(method, FedNova) and method.momentum is None:
             method.momentum = _momentum(config.client, example[0])
-    if (paths := [name for name in made if name not in _METHODS]) and (unknown := arguments.keys() - taken):
+        if example and isinstance(method, Centre) and method.weights is None:
+            method.loaded = _loaded_weights(config, example[0], make_model)
+    if (paths := [name for name in made if name not in METHOD_CLASSES]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
     if example:
         for name, method in made.items():
             _set_up(config, name, method, example)
     return made
+
+
+def _loaded_weights(config: Config, model: nn.Module, make_model: Callable[[], nn.Module] | None) -> set[str]:
+    """The parameters of `model` that are not known to be drawn at random. Loaded values are alike under any seed."""
+    if config.model.name in BUILT_IN_MODELS and not config.model.init:
+        return set()
+    if config.model.init or make_model is None:
+        return {name for name, _ in model.named_parameters()}
+    with seeded_globals(config.seed, "loaded weights"):
+        first, second = (dict(make_model().named_parameters()) for _ in range(2))
+    # A layer may be loaded in part, and a few drawn values are equal by chance.
+    return {name for name, one in first.items() if ((one == second[name]) & (one != 0)).sum() > one.numel() / 100}
 
 
 def _momentum(settings: ClientSettings, model: nn.Module) -> float:
@@ -65,7 +93,7 @@ def _checked_class(name: str) -> type[LocalMethod]:
     kind = method_class(name)
     if not (isinstance(kind, type) and issubclass(kind, LocalMethod)):
         raise InputError(f"local.name: {name} is not a subclass of fedalign.methods.LocalMethod")
-    _check_spelling(kind)
+    _check_hooks(kind)
     return kind
 
 
@@ -78,20 +106,36 @@ def _set_up(config: Config, name: str, method: LocalMethod, example: tuple[nn.Mo
         option, _, problem = str(error).partition(":")
         if option not in inspect.signature(type(method)).parameters:
             raise
-        key = f"local.{name.replace('-', '_') if name in _METHODS else 'args'}.{option}"
+        key = f"local.{name.replace('-', '_') if name in METHOD_CLASSES else 'args'}.{option}"
         raise InputError(f"{key}:{problem}") from None
 
 
-def _check_spelling(kind: type[LocalMethod]) -> None:
-    """A misspelt hook would never be called. It shows by its first argument, and by nothing in the class using it."""
-    hooks = [name for name, member in vars(LocalMethod).items() if inspect.isfunction(member)]
+def _check_hooks(kind: type[LocalMethod]) -> None:
+    """Refuse a hook that takes the wrong arguments, and a function that looks like a hook but would never be called."""
     functions = dict(inspect.getmembers(kind, inspect.isfunction))
-    unused = [name for name in hooks if getattr(kind, name) is getattr(LocalMethod, name)]
+    hooks = {name: one for name, one in vars(LocalMethod).items() if inspect.isfunction(one) and name[0] != "_"}
+    used = {name for function in functions.values() for name in _names_in(inspect.unwrap(function).__code__)}
     for name, function in functions.items():
-        looks_like_one = list(inspect.signature(function).parameters)[1:2] in (["step"], ["client"], ["server"])
-        is_called = name in hooks or any(name in other.__code__.co_names for other in functions.values())
-        if looks_like_one and not is_called and not name.startswith("_") and (guess := nearest(name, unused)):
-            warnings.warn(f"{kind.__name__} has `{name}`, which is no hook; did you mean `{guess}`?", stacklevel=1)
+        signature, who = inspect.signature(function), f"local.name: {kind.__name__}"
+        if name in hooks:
+            wanted = list(inspect.signature(hooks[name]).parameters)
+            try:
+                signature.bind(*wanted[1:] if isinstance(inspect.getattr_static(kind, name), staticmethod) else wanted)
+            except TypeError:
+                raise InputError(f"{who}.{name} is a hook, and must take ({', '.join(wanted)})") from None
+        elif name not in used and not name.startswith("_"):
+            guess = nearest(name, [hook for hook in hooks if functions.get(hook) is hooks[hook]])
+            takes_context = list(signature.parameters)[1:2] in (["step"], ["client"], ["server"])
+            if takes_context or difflib.get_close_matches(name, [guess or ""], cutoff=_MISSPELLING):
+                hint = f"did you mean `{guess}`?" if guess else "docs/local-methods.md lists the hooks."
+                raise InputError(
+                    f"{who} has `{name}`, which is no hook; {hint} If it is a helper, begin its name with an underscore"
+                )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """The attributes and globals that `code` uses, in its lambdas and comprehensions too."""
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 _storage_keys, _with_proximal_term = storage_keys, with_proximal_term

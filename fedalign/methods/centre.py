@@ -1,11 +1,11 @@
 """Centred weights (Yong et al., arXiv 2004.01461; the zero-mean half of FedWSQ's standardisation)."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
 from fedalign.neurons.watching import in_mode
 from fedalign.training.hooks import LocalMethod, ServerContext, State
@@ -23,14 +23,16 @@ class Centre(LocalMethod):
     adapter B·A it centres A, which centres the product; centring B as well would cost a rank.
 
     Args:
-        weights: False leaves the first weights as they are, as suits a pretrained model.
+        weights: Whether to centre the first weights. By default those drawn at random are centred, and no others.
         exclude: Layers to leave alone, by name or `*` pattern.
     """
 
     capturable = True
     needs = Needs(private=True)
+    loaded: Collection[str] = ()
+    """The weights that were not drawn at random. A run fills this in."""
 
-    def __init__(self, weights: bool = True, exclude: Sequence[str] = ()) -> None:
+    def __init__(self, weights: bool | None = None, exclude: Sequence[str] = ()) -> None:
         self.weights, self.exclude = weights, [exclude] if isinstance(exclude, str) else exclude
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
@@ -46,17 +48,20 @@ class Centre(LocalMethod):
         weights = dict(model.named_parameters())
         check_layers(list(weights), self.exclude, "local.centre.exclude")
         excluded = select_layers(weights, self.exclude) if self.exclude else []
-        excluded += [name for name in weights if ".lora_B." in name]
-        self.names = [
-            name for name, one in weights.items() if id(one) in hidden and one.requires_grad and name not in excluded
+        names = [
+            name for name, one in weights.items() if id(one) in hidden and one.requires_grad and ".lora_B." not in name
         ]
-        if not self.names:
-            warnings.warn("centre does nothing: no hidden linear or convolution layer is left to it", stacklevel=1)
+        if not names:
+            raise InputError(
+                "local.name: centre acts on hidden linear and convolution layers, and the model trains none"
+            )
+        self.names = [name for name in names if name not in excluded]
 
     def prepare(self, server: ServerContext, weights: State) -> State:
-        if self.weights and not server.state:
+        names = [name for name in self.names if self.weights or (self.weights is None and name not in self.loaded)]
+        if names and not server.state:
             server.state["centred"] = torch.ones(())
-            for name in self.names:
+            for name in names:
                 _centre(weights[name], ~server.frozen[name] if name in server.frozen else None, whole=True)
         return weights
 

@@ -33,7 +33,7 @@ class FedNova(LocalMethod):
 
     def collect(self, server: ServerContext, reply: Reply) -> None:
         # Under FedPNU the second half starts with a fresh optimiser.
-        second_half = reply.steps // 2 if server._mask_reverses else 0
+        second_half = reply.steps // 2 if server.mask_reverses else 0
         effective = self.effective_steps(reply.steps - second_half) + self.effective_steps(second_half)
         # Sums by examples, since `reply.weight` would hold every reply until the last is in.
         server.state[f"work/{reply.client}"] = torch.tensor([reply.examples, effective], dtype=torch.float64)

@@ -23,7 +23,7 @@ class Moon(LocalMethod):
 
     capturable = True
     needs = Needs(features=True, private=True)
-    _keeps_models = True
+    keeps_models = True
 
     def __init__(self, mu: float = 1.0, temperature: float = 0.5) -> None:
         self.mu, self.temperature = mu, temperature

@@ -16,7 +16,7 @@ class Scaffold(LocalMethod):
 
     capturable = True
     needs = Needs()
-    _sends_updates = True
+    sends_updates = True
 
     def begin(self, client: ClientContext) -> dict[str, State]:
         zeros = {name: torch.zeros_like(weight) for name, weight in client.weights.items()}

@@ -96,9 +96,11 @@ class Resets:
             self._scheduled.append(_Scheduled(name, method, None if every == "task" else int(every)))
 
     @property
-    def _reading_activations(self) -> list[str]:
+    def reading_activations(self) -> list[str]:
         """The names of the resets that are ever given the clients' activation counts."""
         return [one.name for one in self._scheduled if one.method.uses_activations or one.method.observes_every_round]
+
+    _reading_activations = reading_activations
 
     def needs_activations(self, round: int, ends_task: bool) -> bool:
         """Whether clients must count activations in `round`; `ends_task` says whether it is a task's last."""

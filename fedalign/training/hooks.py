@@ -1,9 +1,7 @@
 """`LocalMethod`, and what its hooks are given outside a step."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -76,7 +74,7 @@ class ServerContext:
     """True for the entries that no client trains in this round."""
     state: State
     """The method's tensors on the server, to edit or add to. They are checkpointed."""
-    _mask_reverses: bool = field(default=False, repr=False)
+    mask_reverses: bool = field(default=False, repr=False)
 
 
 class ClientTask:
@@ -105,7 +103,7 @@ class ClientTask:
     @property
     def steps(self) -> int:
         """The optimiser steps that it takes. By default, those of `client.epochs` or `client.steps`."""
-        return workload(self._settings, self._examples, self._plain_config()).steps
+        return workload(self._settings, self._examples, self.plain_config()).steps
 
     @steps.setter
     def steps(self, steps: int) -> None:
@@ -121,6 +119,9 @@ class ClientTask:
         self.config["lr"] = lr
 
     def _plain_config(self) -> dict[str, Any]:
+        return self.plain_config()
+
+    def plain_config(self) -> dict[str, Any]:
         """`config`, with NumPy's and PyTorch's values as Python's, which a message can carry."""
         return {key: one.tolist() if hasattr(one, "tolist") else one for key, one in self.config.items()}
 
@@ -143,12 +144,12 @@ class Reply:
     """The optimiser steps that the client took."""
     lr: float = 0.0
     """Its learning rate."""
-    _round_examples: Callable[[], float] | None = field(default=None, repr=False)
+    round_examples: Callable[[], float] | None = field(default=None, repr=False)
 
     @property
     def weight(self) -> float:
         """The client's weight in this round's mean: its share of the accepted replies' examples. These sum to one."""
-        return self.examples / self._round_examples() if self._round_examples else 1.0
+        return self.examples / self.round_examples() if self.round_examples else 1.0
 
 
 class LocalMethod(Part):
@@ -175,9 +176,12 @@ class LocalMethod(Part):
     """A subclass that does not set it gets `whole_state`, `edits_model` and `features`."""
     _undeclared = Needs(whole_state=True, edits_model=True, features=True)
     # What it sends or broadcasts under a weight's name corrects that weight, so a kept-local one has no use for it.
-    _sends_updates = False
+    sends_updates = False
     # Its state is whole models, which zeros would ruin, so a reset leaves it alone.
-    _keeps_models = False
+    keeps_models = False
+
+    _sends_updates = property(lambda self: self.sends_updates)
+    _keeps_models = property(lambda self: self.keeps_models)
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,
@@ -230,17 +234,4 @@ class LocalMethod(Part):
     def overrides(self, hook: str) -> bool:
         """Whether this method has its own version of the hook so named."""
         found = getattr(self, hook)
-        is_own = callable(found) and getattr(found, "__func__", None) is not getattr(LocalMethod, hook)
-        return is_own and hook not in _helpers(type(self))  # type: ignore[arg-type]
-
-
-@cache
-def _helpers(kind: Any) -> set[str]:
-    """The functions of `kind` that share a name with the newer hooks, but take other arguments and are called by it."""
-    functions, helpers = dict(inspect.getmembers(kind, inspect.isfunction)), set()
-    for name in functions.keys() & {"batch", "configure"}:
-        try:
-            inspect.signature(functions[name]).bind(*inspect.signature(getattr(LocalMethod, name)).parameters)
-        except TypeError:
-            helpers |= {name for other in functions.values() if name in other.__code__.co_names}
-    return helpers
+        return callable(found) and getattr(found, "__func__", None) is not getattr(LocalMethod, hook)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedalign.config import Config
-from fedalign.config.local import _METHODS
+from fedalign.config.local import METHOD_CLASSES
 from fedalign.config.training import _AGGREGATORS
 from fedalign.util.imports import load_object
 
@@ -64,8 +64,8 @@ def declared_needs(part: Any) -> Needs | None:
 
 def method_class(name: str) -> Any:
     """The class that an entry of `local.name` names."""
-    if name in _METHODS:
-        return pkgutil.resolve_name(f"fedalign.methods.{_METHODS[name]}")
+    if name in METHOD_CLASSES:
+        return pkgutil.resolve_name(f"fedalign.methods.{METHOD_CLASSES[name]}")
     return load_object(name, "local.name")
 
 

@@ -1,6 +1,6 @@
 """The clients' optimisers."""
 
-import warnings
+import inspect
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -20,27 +20,53 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": F
 def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torch.optim.Optimizer:
     """The PyTorch optimiser that `settings` name, over `weights`, at `settings.lr`."""
     factory = _CLASSES.get(settings.optimizer) or load_object(settings.optimizer, "client.optimizer")
+    options = _options(factory, settings) | (settings.optimizer_args if ":" in settings.optimizer else {})
+    optimizer = construct(partial(factory, list(weights)), options, "client.optimizer")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"client.optimizer: {settings.optimizer} does not make a torch.optim.Optimizer")
+    return optimizer
+
+
+def _options(factory: Any, settings: ClientSettings) -> dict[str, float]:
+    """`lr`, and whichever of `momentum` and `weight_decay` the `factory` names."""
     shared = {"momentum": settings.momentum, "weight_decay": settings.weight_decay}
     # A subclass's **kwargs go on to its base.
     bases = [base for base in getattr(factory, "__mro__", [])[1:] if issubclass(base, torch.optim.Optimizer)]
     inherited = [key for base in bases for key in accepted_arguments(base, shared)]
-    options = accepted_arguments(factory, shared, through_kwargs=inherited)
-    if settings.optimizer not in _CLASSES:
-        if "lr" in settings.optimizer_args:
-            raise InputError("client.optimizer_args.lr: set client.lr, which schedules and strategies act on")
-        might_take = {} if bases else accepted_arguments(factory, shared, through_kwargs=shared)
-        for key in shared.keys() - options.keys() - settings.optimizer_args.keys():
-            if shared[key] and (key in might_take or shared[key] != getattr(ClientSettings(), key)):
-                warnings.warn(f"{settings.optimizer} names no {key}, so client.{key} does nothing", stacklevel=1)
-        replacing = {"lr": settings.lr, **options}
-        for key, value in factory.keywords.items() if isinstance(factory, partial) else ():
-            if replacing.get(key, value) != value and key not in settings.optimizer_args:
-                warnings.warn(f"client.{key} = {replacing[key]} replaces the optimiser's {key}={value}", stacklevel=1)
-        options |= settings.optimizer_args
-    optimizer = construct(partial(factory, list(weights)), {"lr": settings.lr, **options}, "client.optimizer")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"client.optimizer: {settings.optimizer} does not make a torch.optim.Optimizer")
-    return optimizer
+    options = {"lr": settings.lr, **accepted_arguments(factory, shared, through_kwargs=inherited)}
+    if ":" not in settings.optimizer:
+        return options
+    if "lr" in settings.optimizer_args:
+        raise InputError("client.optimizer_args.lr: set client.lr, which schedules and strategies act on")
+    might_take = {} if bases else accepted_arguments(factory, shared, through_kwargs=shared)
+    for key in sorted(shared.keys() - options.keys() - settings.optimizer_args.keys()):
+        # A config that is shared with SGD may hold SGD's usual values, unless **kwargs leave their use in doubt.
+        if shared[key] and (key in might_take or shared[key] != getattr(ClientSettings(), key)):
+            raise InputError(
+                f"client.{key} = {shared[key]} would do nothing, since {settings.optimizer} names no {key}; "
+                f"leave it out, or pass it as client.optimizer_args.{key}"
+            )
+    _check_own_values(factory, bases, options, settings)
+    return options
+
+
+def _check_own_values(factory: Any, bases: list[type], options: dict[str, float], settings: ClientSettings) -> None:
+    """Refuse to replace a value that is bound to the `factory`, or to replace its own default by a guess."""
+    bound = factory.keywords if isinstance(factory, partial) else {}
+    defaults = {}
+    for kind in (*reversed(bases), factory):
+        defaults |= {key: one.default for key, one in inspect.signature(kind).parameters.items()}
+    is_pytorchs = settings.optimizer.startswith(("torch.optim:", "torch.optim."))
+    for key, value in options.items():
+        own, is_guess = defaults.get(key), key in settings.from_optimizer and not is_pytorchs
+        if key in settings.optimizer_args or not isinstance(own, int | float) or own == value:
+            continue
+        if is_guess:
+            raise InputError(f"client.optimizer has its own {key}={own}, which a config must state: set client.{key}")
+        if key in bound:
+            raise InputError(
+                f"client.{key} = {value} would replace the optimiser's {key}={own}; give only client.{key}"
+            )
 
 
 class LocalOptimizer:

@@ -62,7 +62,6 @@ def test_frozen_weights_keep_their_bits(tmp_path, name):
     assert (after["5.weight"] != before["5.weight"])[~frozen["5.weight"]].float().mean() > 0.9
 
 
-@pytest.mark.filterwarnings("ignore:centre does nothing")
 @pytest.mark.parametrize("name", [name for name, (_, neutral) in METHODS.items() if neutral is not None])
 def test_a_neutral_setting_equals_fedavg(tmp_path, name):
     settings, neutral = METHODS[name]

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from fedalign import methods
 from fedalign.errors import InputError, RunError
 from fedalign.methods import LocalMethod, Outputs
+from fedalign.methods.assembly import configured_methods
 from fedalign.runs.checkpoint import read_checkpoint
 from tests import toys
 from tests.methods.examples import paths
@@ -191,9 +192,45 @@ def test_a_method_that_cannot_work_is_refused_before_training(tmp_path, settings
     assert not (tmp_path / "run").exists()
 
 
-def test_a_misspelt_hook_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="has `gradient`, which is no hook; did you mean `gradients`"):
-        toys.run(tmp_path, {"local.name": f"{__name__}:Misspelt", "rounds": 1})
+class Invented(LocalMethod):
+    def after_update(self, step):
+        pass
+
+
+class Abbreviated(LocalMethod):
+    def gradeints(self, s):
+        pass
+
+
+class Forgetful(LocalMethod):
+    def loss(self, loss):
+        return loss
+
+
+class Helped(LocalMethod):
+    def scale(self, step):
+        return 2
+
+    def loss(self, step, loss):
+        return sum(self.scale(step) * loss for _ in range(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Misspelt", "has `gradient`, which is no hook; did you mean `gradients`"),
+        ("Abbreviated", "did you mean `gradients`"),
+        ("Invented", "`after_update`, which is no hook"),
+        ("Forgetful", r"loss is a hook, and must take \(self, step, loss\)"),
+    ],
+)
+def test_a_hook_that_would_never_run_is_refused(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        toys.run(tmp_path, {"local.name": f"{__name__}:{name}"})
+
+
+def test_a_helper_is_not_taken_for_a_hook():
+    assert len(configured_methods(toys.config({"local.name": f"{__name__}:Helped"}))) == 1
 
 
 class Assigning(LocalMethod):

@@ -1,7 +1,11 @@
+import tomllib
+
 import pytest
 import torch
 
+from fedalign.config import dump_config, load_config
 from fedalign.errors import InputError
+from fedalign.training.optimizers import LocalOptimizer
 from tests import toys
 from tests.strategies.plain_loop import plain_federation
 
@@ -51,6 +55,9 @@ def test_a_run_extends_unless_its_length_shaped_its_rates(tmp_path):
         ({"client.optimizer": "torch.optim:RMSprop", "client.optimizer_args.betas": 1}, "cannot make RMSprop.*betas"),
         ({"client.optimizer": "torch.optim:SGD", "client.optimizer_args.lr": 1}, "set client.lr"),
         ({"client.optimizer": "tests.toys:blobs"}, "client.optimizer: cannot make blobs"),
+        ({"client.optimizer": "torch.optim:Adagrad", "client.momentum": 0.5}, "client.momentum = 0.5 would do nothing"),
+        ({"client.optimizer": f"{__name__}:first_layer_fixed", "client.momentum": 0.9}, "optimizer_args.momentum"),
+        ({"client.optimizer": f"{__name__}:Gentle"}, r"its own lr=1\.0.*set client.lr"),
     ],
 )
 def test_a_schedule_or_optimiser_that_cannot_work_is_refused_before_training(tmp_path, settings, message):
@@ -63,7 +70,6 @@ def test_a_schedule_or_optimiser_that_cannot_work_is_refused_before_training(tmp
     ("settings", "message"),
     [
         ({"client.optimizer_args.nesterov": True}, "client.optimizer_args.nesterov does nothing"),
-        ({"client.optimizer": "torch.optim:Adagrad", "client.momentum": 0.5}, "client.momentum does nothing"),
         ({"local.args.tau": 2}, "local.args.tau does nothing"),
     ],
 )
@@ -85,7 +91,7 @@ class Assigning(torch.optim.Optimizer):
 
 
 def test_a_mask_holds_under_an_optimiser_that_moves_the_weights(tmp_path):
-    plain = {"strategy.name": "fedpnu", "client.momentum": 0, "client.weight_decay": 0}
+    plain = {"strategy.name": "fedpnu", "client.lr": 0.03, "client.momentum": 0, "client.weight_decay": 0}
     theirs = toys.run(tmp_path / "a", plain, {"client.optimizer": f"{__name__}:Assigning"})
     torch.testing.assert_close(toys.weights(theirs), toys.weights(toys.run(tmp_path / "b", plain)))
 
@@ -95,18 +101,60 @@ class PassesOn(torch.optim.SGD):
         super().__init__(params, **options)
 
 
+class Gentle(torch.optim.Adadelta):
+    pass
+
+
 def first_layer_fixed(params, **options):
     return torch.optim.SGD([{"params": params[:2], "lr": 0.0}, {"params": params[2:]}], **options)
 
 
 def test_a_subclass_gets_the_options_of_its_base(tmp_path):
-    theirs = toys.run(tmp_path / "a", {"client.optimizer": f"{__name__}:PassesOn", "client.weight_decay": 0.1})
-    ours = toys.run(tmp_path / "b", {"client.weight_decay": 0.1})
+    options = {"client.lr": 0.03, "client.momentum": 0.5, "client.weight_decay": 0.1}
+    theirs = toys.run(tmp_path / "a", options, {"client.optimizer": f"{__name__}:PassesOn"})
+    ours = toys.run(tmp_path / "b", options)
     torch.testing.assert_close(toys.weights(theirs), toys.weights(ours))
 
 
 def test_a_group_keeps_its_own_multiple_of_the_rate(tmp_path):
     settings = {"client.optimizer": f"{__name__}:first_layer_fixed", "client.lr_decay": 0.5, "client.weight_decay": 0}
-    with pytest.warns(UserWarning, match="names no momentum"):
-        first, last = (toys.weights(toys.run(tmp_path / str(n), settings, {"rounds": n})) for n in (1, 2))
+    first, last = (toys.weights(toys.run(tmp_path / str(n), settings, {"rounds": n})) for n in (1, 2))
     assert [name for name in first if torch.equal(first[name], last[name])] == ["fc1.bias", "fc1.weight"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "lr", "decay"),
+    [
+        ("sgd", 0.03, 5e-4),
+        ("adam", 1e-3, 0),
+        ("adamw", 1e-3, 5e-4),
+        ("torch.optim:Adam", 1e-3, 0),
+        ("torch.optim:RMSprop", 1e-2, 0),
+        ("torch.optim:Adadelta", 1, 0),
+        ("never.imported:Optimizer", 1e-3, 0),
+    ],
+)
+def test_the_default_rate_and_decay_follow_the_optimiser(optimizer, lr, decay):
+    for first in ("sgd", "adam"):
+        loaded = load_config(load_config({"client.optimizer": first}), {"seed": 1})
+        config = load_config(loaded, {"client.optimizer": optimizer})
+        saved = tomllib.loads(dump_config(config))["client"]
+        assert (config.client.lr, config.client.weight_decay) == (saved["lr"], saved["weight_decay"]) == (lr, decay)
+    stated = load_config(load_config({"client.lr": 0.03, "client.weight_decay": 5e-4}), {"client.optimizer": optimizer})
+    assert (stated.client.lr, stated.client.weight_decay) == (0.03, 5e-4)
+
+
+@pytest.mark.parametrize(("optimizer", "kind"), [("adam", "Adam"), ("torch.optim:RMSprop", "RMSprop")])
+def test_with_no_settings_an_optimiser_steps_as_pytorchs_default_one(optimizer, kind):
+    # The second entry has no gradient, as the embedding of an unseen word has none.
+    ours, theirs = (torch.tensor([1.0, 0.05], requires_grad=True) for _ in range(2))
+    settings = load_config({"client.optimizer": optimizer}).client
+    local, plain = LocalOptimizer([ours], settings), getattr(torch.optim, kind)([theirs])
+    local.clear()
+    for gradient in (0.3, -0.1, 0.2):
+        ours.grad, theirs.grad = (torch.tensor([gradient, 0.0]) for _ in range(2))
+        with torch.no_grad():
+            local.step(settings.lr)
+        plain.step()
+    torch.testing.assert_close(ours, theirs)
+    assert ours[1] == 0.05

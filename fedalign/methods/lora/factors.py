@@ -63,18 +63,21 @@ class LoraMethod(LocalMethod):
     capturable = True
     needs = Needs()
     adapters: Sequence[Adapter] = ()
-    _mixes_ranks = False
+    mixes_ranks = False
     """It changes the basis between the factors, so that every entry of both must be free to move."""
+
+    _mixes_ranks = property(lambda self: self.mixes_ranks)
+    _frozen = property(lambda self: self.frozen_factors)
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         self.adapters = find_adapters(name for name, weight in model.named_parameters() if weight.requires_grad)
         who = type(self).__name__
         if not self.adapters:
             raise InputError(f"local.name: {who} acts on LoRA adapters, and the model trains none; set model.lora_rank")
-        if self._mixes_ranks and any(hasattr(one, "lora_A") and hasattr(one, "num_experts") for one in model.modules()):
+        if self.mixes_ranks and any(hasattr(one, "lora_A") and hasattr(one, "num_experts") for one in model.modules()):
             raise InputError(f"local.name: {who} cannot act on the adapters of peft's target_parameters")
 
-    def _frozen(self, number: int | None) -> list[str]:
+    def frozen_factors(self, number: int | None) -> list[str]:
         """The factors that the mask of round `number` must freeze. For None, those that no round trains."""
         return []
 

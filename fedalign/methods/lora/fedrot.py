@@ -15,7 +15,7 @@ class FedRot(LoraMethod):
     """
 
     needs = Needs(private=True)
-    _mixes_ranks = True
+    mixes_ranks = True
 
     def __init__(self, strength: float = 1.0) -> None:
         self.strength = strength

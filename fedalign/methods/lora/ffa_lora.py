@@ -9,5 +9,5 @@ class FfaLora(LoraMethod):
 
     needs = Needs(private=True)
 
-    def _frozen(self, number: int | None) -> list[str]:
+    def frozen_factors(self, number: int | None) -> list[str]:
         return [adapter.a for adapter in self.adapters]

@@ -18,7 +18,7 @@ class FlexLora(LoraMethod):
     """
 
     needs = Needs()
-    _mixes_ranks = True
+    mixes_ranks = True
 
     def __init__(self) -> None:
         self._means: dict[Adapter, MeanProduct] = defaultdict(MeanProduct)

@@ -9,5 +9,5 @@ class RoLora(LoraMethod):
 
     needs = Needs(private=True)
 
-    def _frozen(self, number: int | None) -> list[str]:
+    def frozen_factors(self, number: int | None) -> list[str]:
         return [] if number is None else [adapter.a if number % 2 else adapter.b for adapter in self.adapters]

@@ -41,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         (5, 0.01)
     """
     if isinstance(source, Config):
-        settings = flatten(source.model_dump(exclude_none=True))
+        settings = flatten(source.model_dump(exclude_none=True, exclude={"client": source.client.from_optimizer}))
     elif isinstance(source, Mapping):
         settings = _settings(source, Path.cwd())
     else:

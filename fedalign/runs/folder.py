@@ -16,7 +16,6 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from fedalign import __version__
 from fedalign.config import dump_config, load_config
 from fedalign.data.description import DESCRIPTION_FILE
 from fedalign.errors import DivergedError, InputError, RunError, explain
@@ -31,10 +30,10 @@ from fedalign.runs.migrations.checkpoints import migrate_state_folder
 from fedalign.runs.plugins import changed_plugins
 from fedalign.runs.resuming import LOCK_FILE, check_folder, is_partial
 from fedalign.runs.summary import Totals, to_json
-from fedalign.strategies.privacy.checks import check_extension
 from fedalign.training import hardware
 from fedalign.training.schedules import Schedule
 from fedalign.util.files import write_text
+from fedalign.util.version import VERSION
 
 # A killed run's workers may hold the lock for a moment longer.
 _LOCK_SECONDS = 2
@@ -68,8 +67,9 @@ class RunFolder:
         resume: bool,
         allow_changed_code: bool = False,
         start: Callable[[Checkpoint | None], None] = lambda checkpoint: None,
+        check_resume: Callable[[Path, dict[str, Any]], None] = lambda folder, last_line: None,
     ) -> None:
-        self._allow_changed_code, self._start = allow_changed_code, start
+        self._allow_changed_code, self._start, self._check_resume = allow_changed_code, start, check_resume
         self.path, self._experiment, self._config, self._resume = path, experiment, experiment.config, resume
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
         self._totals = Totals(main_score(self._config).name)
@@ -78,8 +78,9 @@ class RunFolder:
         self._loggers: list[TensorBoardLog | WandbLog] = []
         self._facts: dict[str, Any] = {
             "parameters": parameters,
+            "test_examples": experiment.federation.size("test", 0),
             "data_fingerprint": experiment.fingerprint,
-            "versions": {"fedalign": __version__, "python": platform.python_version()}
+            "versions": {"fedalign": VERSION, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "flwr", "numpy")},
             "plugins": experiment.plugins,
             # The clients' replies tell the device.
@@ -186,8 +187,8 @@ class RunFolder:
             self._check_init()
             self._check_code(summary, done)
             self._check_schedule(done)
-            if self._config.privacy.is_on and not self.already_complete:
-                check_extension(path, self._config, kept[-1])
+            if not self.already_complete:
+                self._check_resume(path, kept[-1])
         if self.already_complete:
             return
         migrate_state_folder(path / record.STATE_FOLDER)

@@ -46,7 +46,9 @@ def main(grid: Grid, context: Context) -> None:
         try:
             options = {"resume": resume, "allow_changed_code": bool(request.get("allow-changed-code"))}
             start = partial(server.start, out / STATE_FOLDER)
-            with RunFolder(out, experiment, server.parameter_count, start=start, **options) as folder:
+            with RunFolder(
+                out, experiment, server.parameter_count, start=start, check_resume=server.check_resume, **options
+            ) as folder:
                 _play(server, grid, folder, show_progress=request.get("progress", True))
         finally:
             # A traceback may outlive the run, and must not keep its lanes on the GPU.

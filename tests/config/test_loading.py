@@ -127,7 +127,7 @@ def test_unused_settings_are_no_part_of_a_runs_identity():
     assert identity("strategy=fedavg", *unused) == {}
     assert identity("strategy=fedprox") == identity("strategy=fedavg", "local.name=fedprox")
     assert identity("reset=shrink-perturb", "reset.shrink-perturb.shrink=0.5")["reset.shrink_perturb.shrink"] == 0.5
-    assert identity("strategy.mask_ratio=0.1") == {"strategy.mask_ratio": 0.1}
+    assert identity("strategy=fedpfn", "strategy.mask_ratio=0.1")["strategy.mask_ratio"] == 0.1
 
 
 def test_the_reference_is_current_and_explains_every_key():

@@ -1,0 +1,3 @@
+"""The version of fedalign."""
+
+VERSION = "0.1.0"

@@ -58,7 +58,8 @@ class Found:
 
 
 # Gives None if the folder shows no sign of the layout, and raises InputError if it holds only a part of it.
-Layout = Callable[[Node, Wanted], Found | None]
+FolderLayout = Callable[[Node, Wanted], Found | None]
+Layout = FolderLayout
 
 
 @dataclass(frozen=True)

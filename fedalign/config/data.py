@@ -104,6 +104,14 @@ class DataSettings(Section):
     """Resize images to a square of this side."""
     interpolation: Annotated[str, OneOf(_FILTERS)] | None = None
     """Pillow's filter for `resize`. Unset: `bilinear`, or a pretrained model's own."""
+    centre_crop: Float | None = Field(None, ge=0.25, le=1)
+    """Resize to a side of `resize` over this share, and keep the centre. Unset: 1, or a pretrained model's own."""
+    keep_aspect: bool | None = None
+    """Resize the shorter side and crop the longer side, so that nothing is squashed. Unset: no, or as a pretrained
+    model has it."""
+    crop_rounding: Literal["even", "down"] | None = None
+    """How a crop's odd margin is halved: `even` as in timm and torchvision, `down` as in transformers. Unset: `even`,
+    or a pretrained model's own."""
     bgr: bool | None = None
     """Give the model the channels in reverse order; `mean` and `std` are then in that order. Unset: no, or as a
     pretrained model has them."""
@@ -121,8 +129,11 @@ class DataSettings(Section):
     the text's own, sorted."""
     tokens: Annotated[bool, used_with("name", PATH)] = False
     """The factory's examples are sequences of token ids, not images."""
-    vocabulary: Annotated[Int | None, _WITH_TOKENS] = Field(None, ge=1, le=10_000_000)
-    """With `tokens`: the number of ids. Unset: up to the highest in the data."""
+    vocabulary: Annotated[Int | None, UsedIf("tokens", lambda data: data.is_text or data.name == "leaf")] = Field(
+        None, ge=1, le=10_000_000
+    )
+    """The number of token ids. With `tokens`, unset: up to the highest in the data. With a tokeniser, unset: its own,
+    or a pretrained model's if that has fewer."""
     pad_token: Annotated[Int | None, _WITH_TOKENS] = Field(None, ge=0, lt=10_000_000)
     """With `tokens`: the id that stands for padding."""
 

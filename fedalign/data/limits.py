@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedalign.config.data import MAX_IMAGE_SIDE
 from fedalign.errors import InputError
+from fedalign.util.cgroups import memory_bytes
 
 GIB = 2**30
 MAX_CLASSES = 100_000
@@ -29,15 +30,13 @@ def cache_folder() -> Path:
 
 
 @cache
-def _machine_memory() -> int:
-    import psutil
-
-    return psutil.virtual_memory().total
+def _half_of_memory() -> int:
+    return memory_bytes() // 2
 
 
 def check_memory(size: int, origin: object) -> None:
-    """For a file or array that has to be read whole."""
-    limit = min(MAX_MEMORY_BYTES, _machine_memory() // 2)
+    """Refuse to read `origin` whole if that takes `size` bytes, and those are over the limit."""
+    limit = min(MAX_MEMORY_BYTES, _half_of_memory())
     if size > limit:
         raise InputError(
             f"{origin} needs {size / GIB:,.1f} GiB of memory to read; the limit here is {limit / GIB:.1f} GiB"

@@ -13,7 +13,18 @@ from fedalign.data.batching import Batch, Batcher, Device, Examples
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
-_FOR_IMAGES = ("augment", "resize", "interpolation", "bgr", "channels", "mean", "std")
+_FOR_IMAGES = (
+    "augment",
+    "resize",
+    "interpolation",
+    "centre_crop",
+    "keep_aspect",
+    "crop_rounding",
+    "bgr",
+    "channels",
+    "mean",
+    "std",
+)
 _ROWS_SAMPLED = 2_000
 _DWARFED, _SHARE_DWARFED = 30, 0.05
 

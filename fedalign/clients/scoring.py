@@ -10,7 +10,7 @@ from fedalign.clients.messages import EXAMPLES, State
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import Passes
 from fedalign.fusion import Score
-from fedalign.fusion.calibration import calibration_span, raw_and_calibrated_scores
+from fedalign.fusion.calibration import CalibrationExamples, calibration_examples, raw_and_calibrated_scores
 from fedalign.fusion.scoring import Batches, evaluating, logits_of, score_logits
 from fedalign.seeding import derive_seed
 from fedalign.training import objective_of
@@ -40,17 +40,14 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
         case "client":
             return _client_score(bench, job["client"], task)
         case "clients":
-            key = "rmse" if bench.experiment.data.is_regression else "accuracy"
-            return {key: [_client_score(bench, one, task, job["split"])[key] for one in job["clients"]]}
+            scores = [_client_score(bench, client, task, job["split"]) for client in job["clients"]]
+            return {key: [score[key] for score in scores] for key in scores[0]}
         case "score":
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
             return _scored(bench, batches)
         case "barrier-score":
             raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
-            if not calibrated:
-                return _as_dict(raw)
-            fitted = fusion.score(bench.model, _unscored_examples(bench, task))
-            return _as_dict(raw) | {"calibrated": _as_dict(calibrated), "calibration_accuracy": fitted.accuracy}
+            return asdict(raw) | ({"calibrated": asdict(calibrated)} if calibrated else {})
         case "path" if path_end is not None:
             return _path(bench, job, _on_device(bench, state), _on_device(bench, path_end))
         case "diagnose":
@@ -63,25 +60,25 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
 
 
 def _client_score(bench: Workbench, client: int, task: int, split: str = "test") -> dict[str, Any]:
-    key = "rmse" if bench.experiment.data.is_regression else "accuracy"
+    keys = ("loss", "rmse", "mae") if bench.experiment.data.is_regression else ("loss", "accuracy")
     examples = bench.experiment.federation.client_test_examples(client, task, split)
     if not len(examples):
-        return {"loss": 0.0, key: 0.0, EXAMPLES: 0}
+        return dict.fromkeys(keys, 0.0) | {EXAMPLES: 0}
     batches = bench.experiment.data.batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last)
     score = _scored(bench, batches)
-    return {"loss": score["loss"], key: score[key], EXAMPLES: score["examples"]}
+    return {key: score[key] for key in keys} | {EXAMPLES: score["examples"]}
 
 
 def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
     """The score on `batches`. In regression it has the errors too, in the label's units, whatever the loss is."""
     schema = bench.experiment.data.schema
     if schema is None or schema.target is None:
-        return _as_dict(fusion.score(bench.model, batches))
+        return asdict(fusion.score(bench.model, batches))
     with evaluating(bench.model):
         pairs = list(logits_of(bench.model, batches))
     errors = torch.cat([logits.flatten() - labels for logits, labels in pairs]).cpu().double() * schema.target[1]
     found = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
-    return _as_dict(score_logits(objective_of(bench.model), pairs)) | found
+    return asdict(score_logits(objective_of(bench.model), pairs)) | found
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
@@ -113,9 +110,12 @@ def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[S
     return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted)
 
 
-def _unscored_examples(bench: Workbench, task: int) -> Passes:
-    start, stop = calibration_span(bench.config.barrier)
-    return bench.batches(bench.config.barrier.calibration_split, task, start=start, stop=stop)
+def _unscored_examples(bench: Workbench, task: int) -> CalibrationExamples:
+    return calibration_examples(
+        bench.config,
+        lambda split: bench.experiment.federation.size(split, task),
+        lambda split, start, stop: bench.batches(split, task, start=start, stop=stop),
+    )
 
 
 def _barrier_examples(bench: Workbench, task: int) -> Passes:
@@ -128,7 +128,3 @@ def _calibration(bench: Workbench, task: int) -> Passes:
 
 def _on_device(bench: Workbench, state: State) -> State:
     return {name: tensor.to(bench.device, copy=True) for name, tensor in bench.backbone.whole(state).items()}
-
-
-def _as_dict(score: Score) -> dict[str, Any]:
-    return {"loss": score.loss, "accuracy": score.accuracy, "examples": score.examples}

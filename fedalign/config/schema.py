@@ -47,8 +47,9 @@ class BarrierSettings(Section):
     """Also measure each pair after matching its neurons by this method."""
     calibration_examples: Annotated[Int, _MEASURED] = Field(1_000, ge=2)
     """Examples for calibrating logits, and training examples for re-estimating BatchNorm statistics and matching."""
-    calibration_split: Annotated[str, OneOf(("train", "test", "validation")), _MEASURED] = "train"
-    """Where the examples for calibrating logits come from. In `split` itself, they are those after the scored ones."""
+    calibration_split: Annotated[Annotated[str, OneOf(("test", "train", "validation"))] | None, _MEASURED] = None
+    """Where the examples for calibrating logits come from. Unset: `split`, after the scored examples; if too few are
+    left, each half of the scored examples calibrates the other. `train` is refused unless `split` is `train` too."""
 
 
 class EngineSettings(Section):

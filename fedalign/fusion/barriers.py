@@ -1,14 +1,14 @@
 """How much worse a mixture of models is than the models (Li et al., arXiv 2402.01342)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
 
 from fedalign.errors import InputError
-from fedalign.fusion.calibration import raw_and_calibrated_scores
+from fedalign.fusion.calibration import CalibrationExamples, raw_and_calibrated_scores
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, Score, reusable
 from fedalign.fusion.states import State, borrowed, normalised
@@ -98,7 +98,7 @@ def path_curve(
     points: int = 11,
     calibration: Batches | None = None,
     repair: bool = False,
-    calibrate_on: Batches | None = None,
+    calibrate_on: CalibrationExamples | None = None,
 ) -> Curve:
     """Measure loss and accuracy along the straight line between two states.
 
@@ -111,9 +111,9 @@ def path_curve(
         calibration: Training batches on which BatchNorm statistics are re-estimated at every point, ends included.
             Without them the statistics are interpolated, which overstates the barrier.
         repair: Apply REPAIR at every point between the ends. Needs `calibration`.
-        calibrate_on: Training batches, apart from `batches`, on which a temperature and class biases are fitted at
-            every point, ends included. The result's `calibrated` is then the curve of `calibrated_score`. It stays
-            None if there are no such examples, or the model gives no row of class logits for each.
+        calibrate_on: Held-out batches, or "halves", as in `calibrated_score`. A temperature and class biases are then
+            fitted at every point, ends included, and the result's `calibrated` is that curve. It stays None if there
+            are no such examples, or the model is no classifier under cross-entropy.
 
     Examples:
         >>> import torch
@@ -123,7 +123,7 @@ def path_curve(
         ([0.0, 0.5, 1.0], [0.31, 0.69, 1.31])
     """
     alphas, batches = path_alphas(points), reusable(batches)
-    fitted = None if calibrate_on is None else reusable(calibrate_on)
+    fitted = list(calibrate_on) if isinstance(calibrate_on, Iterator) else calibrate_on
     with borrowed(model, [start, end]) as ends:
         mixer = Mixer(model, ends, calibration, repair)
         scores = [raw_and_calibrated_scores(mixer.load([1 - alpha, alpha]), batches, fitted) for alpha in alphas]

@@ -7,16 +7,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedalign.config.schema import BarrierSettings
+from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.fusion.scoring import Batch, Batches, Score, evaluating, logits_of, score_logits
 from fedalign.fusion.softmax_fit import fit_scale_and_bias
-from fedalign.training import objective_of
+from fedalign.training import Objective, objective_of
+
+CalibrationExamples = Batches | Literal["halves"]
+"""Batches to fit a calibrator on, or "halves" to fit on each half of the scored examples and score the other."""
 
 
 @dataclass(frozen=True)
@@ -69,62 +73,93 @@ def fit_calibrator(logits: Tensor, labels: Tensor) -> Calibrator:
     return Calibrator(spread / scale if scale else math.inf, torch.from_numpy(bias), torch.from_numpy(centre))
 
 
-def calibrated_score(model: nn.Module, batches: Batches, calibration: Batches) -> Score:
+def calibrated_score(model: nn.Module, batches: Batches, calibration: CalibrationExamples = "halves") -> Score:
     """As `score`, with the logits put through a calibrator that is first fitted to this model.
 
     Args:
-        model: A classifier. It is not changed.
+        model: A classifier whose loss is cross-entropy. It is not changed.
         batches: The (inputs, labels) pairs to score on.
-        calibration: Batches to fit on. They should share no example with `batches`, and not be memorised.
+        calibration: Held-out batches to fit on, which share no example with `batches`. With "halves", each half of
+            `batches` is scored with a calibrator that was fitted on the other half, so they should be shuffled.
 
     Examples:
         >>> biased = [(torch.tensor([[9.0, 0.0], [9.0, 1.0]]), torch.tensor([0, 1]))]
-        >>> calibrated_score(nn.Identity(), biased, calibration=biased).accuracy
+        >>> calibrated_score(nn.Identity(), biased * 2).accuracy
         1.0
     """
     calibrated = raw_and_calibrated_scores(model, batches, calibration)[1]
     if calibrated is None:
-        raise InputError("calibration needs some examples, and a model that gives a row of class logits for each")
+        raise InputError(
+            "calibration needs some examples, and a model that gives a row of class logits for each and whose loss "
+            "is cross-entropy"
+        )
     return calibrated
 
 
 def raw_and_calibrated_scores(
-    model: nn.Module, batches: Batches, calibration: Batches | None
+    model: nn.Module, batches: Batches, calibration: CalibrationExamples | None
 ) -> tuple[Score, Score | None]:
     """`score` and `calibrated_score` of `model` from one pass over `batches`.
 
-    The second is None if `calibration` has no examples, or the model gives no row of class logits for each.
+    The calibrated score is None if there is nothing to fit on, or the model is no classifier under cross-entropy.
     """
     objective = objective_of(model)
     with evaluating(model):
-        if calibration is None:
-            return score_logits(objective, logits_of(model, batches)), None
         unread = logits_of(model, batches)
         scored = list(islice(unread, 1))
-        if not scored or not _are_class_logits(*scored[0]):
+        # The fit minimises cross-entropy and returns log-probabilities, which any other loss would misread.
+        is_cross_entropy = type(objective).loss is Objective.loss
+        if calibration is None or not (is_cross_entropy and scored and _are_class_logits(*scored[0])):
             return score_logits(objective, chain(scored, unread)), None
         scored += unread
-        raw, fitted = score_logits(objective, scored), list(logits_of(model, calibration))
-        if not fitted:
-            return raw, None
-        calibrator, (logits, labels) = fit_calibrator(*_joined(fitted)), _joined(scored)
-        return raw, score_logits(objective, [(calibrator(logits), labels)])
+        raw, (logits, labels) = score_logits(objective, scored), _joined(scored)
+        if isinstance(calibration, str):
+            calibrated = _cross_fitted(logits, labels) if len(labels) > 1 else None
+        else:
+            held_out = list(logits_of(model, calibration))
+            calibrated = fit_calibrator(*_joined(held_out))(logits) if held_out else None
+        return raw, None if calibrated is None else score_logits(objective, [(calibrated, labels)])
 
 
-def calibration_span(settings: BarrierSettings) -> tuple[int, int]:
-    """The start and stop of the examples to fit on, in `settings.calibration_split`: after any that are scored."""
-    start = settings.examples if settings.split == settings.calibration_split else 0
-    return start, start + settings.calibration_examples
+def calibration_examples(
+    config: Config, size_of: Callable[[str], int], batches_of: Callable[[str, int, int], Batches]
+) -> CalibrationExamples:
+    """The examples on which the barriers of `config` calibrate logits. No fit sees an example that it then scores.
+
+    They are the next examples of the scored split, so that a model has memorised them no more than the scored ones.
+
+    Args:
+        config: Its `barrier` section chooses the examples.
+        size_of: Gives the number of examples in a split.
+        batches_of: Gives the batches of a split from a start to a stop.
+    """
+    settings = config.barrier
+    # A stream that is scored on its training set has the same examples in every split.
+    if settings.calibration_split not in (None, settings.split) and not config.scores_training_set:
+        return batches_of(str(settings.calibration_split), 0, settings.calibration_examples)
+    scored = min(settings.examples, size_of(settings.split))
+    if size_of(settings.split) - scored < min(settings.calibration_examples, scored / 2):
+        return "halves"
+    return batches_of(settings.split, scored, scored + settings.calibration_examples)
 
 
-def _check_splits(settings: BarrierSettings, size_of: Callable[[str], int]) -> None:
-    """Refuse a split with no examples to score, or a held-out one that leaves none to fit on."""
-    if not size_of(settings.split):
-        raise InputError(f'barrier.split = "{settings.split}" has no examples; set data.validation')
-    split = settings.calibration_split
-    if split != "train" and (size := size_of(split)) <= calibration_span(settings)[0]:
-        cause = f"barrier.examples scores all {size:,} of them" if size else "set data.validation"
-        raise InputError(f'barrier.calibration_split = "{split}" leaves no examples to fit on; {cause}')
+def check_barrier_splits(config: Config, size_of: Callable[[str], int]) -> None:
+    """Refuse a split with no examples, and a calibration on training examples for a score on held-out ones."""
+    settings = config.barrier
+    for key, split in (("split", settings.split), ("calibration_split", settings.calibration_split)):
+        if split and not size_of(split):
+            raise InputError(f'barrier.{key} = "{split}" has no examples; set data.validation')
+    if settings.calibration_split == "train" != settings.split and not config.scores_training_set:
+        raise InputError(
+            'barrier.calibration_split = "train" would calibrate on examples that the models may have memorised, '
+            "which makes up barriers; leave it unset"
+        )
+
+
+def _cross_fitted(logits: Tensor, labels: Tensor) -> Tensor:
+    """Calibrate each half of `logits` with a fit to the other half."""
+    (first, second), (first_labels, second_labels) = logits.tensor_split(2), labels.tensor_split(2)
+    return torch.cat([fit_calibrator(second, second_labels)(first), fit_calibrator(first, first_labels)(second)])
 
 
 def _are_class_logits(logits: Tensor, labels: Tensor) -> bool:

@@ -78,7 +78,10 @@ def as_tensors(matrix: Tensor, key: str, like: Mapping[str, Tensor]) -> State:
     inputs = like[name].numel() // len(matrix)
     found = {name: matrix[:, :inputs] if name == key else matrix[:, :inputs].T}
     found |= {bias_name(name): matrix[:, inputs]} if matrix.shape[1] > inputs else {}
-    return {name: one.reshape(like[name].shape).contiguous() for name, one in found.items()}
+    # `contiguous` would leave the bias of a layer with one output as it is, with the matrix's stride.
+    return {
+        name: one.reshape(like[name].shape).clone(memory_format=torch.contiguous_format) for name, one in found.items()
+    }
 
 
 def permute_moments(moments: State, state: State, neurons: Neurons, permutations: Permutations) -> State:

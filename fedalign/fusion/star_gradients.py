@@ -12,7 +12,7 @@ from fedalign.fusion.scoring import Batch, device_of
 from fedalign.fusion.states import State, borrowed
 from fedalign.neurons.watching import in_mode
 from fedalign.training import objective_of, streams
-from fedalign.training.graphs import EAGER_RUNS, CaptureError, Graphs, _Reference
+from fedalign.training.graphs import EAGER_RUNS, CaptureError, EagerReference, Graphs
 
 
 class StarGradients:
@@ -47,12 +47,13 @@ class StarGradients:
             return
         with borrowed(self._model, []):
             try:
-                eager = _Reference(partial(trial, 0.25, False), exact=torch.backends.cudnn.deterministic)
+                eager = EagerReference(partial(trial, 0.25, False), exact=torch.backends.cudnn.deterministic)
                 for _ in range(EAGER_RUNS + 1):
                     trial(0.75, True)
                 eager.require(trial(0.25, True))
             except CaptureError as error:
                 self._stream = streams.new_stream(self._device)
+                self._graphs.clear()
                 self._graphs = Graphs(self._stream, self._model)
                 self._stay_eager(error)
 

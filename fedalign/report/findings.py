@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from fedalign.report.memorised import memorised_in
 from fedalign.report.partition import label_skew
 from fedalign.report.series import by_round, last_row_with, lookup
 from fedalign.report.text import counted, decimal, percent, printable
@@ -32,8 +31,7 @@ def findings(run: Run) -> list[str]:
     alignment = _alignment(run, row) + _between_pairs(row)
     if run.config.data.is_regression:
         return list(filter(None, (alignment, _fusion(row, "loss"), _near_constant(row))))
-    skew = memorised_in(run) or _skew(run, row, counts)
-    paragraphs = alignment, _fusion(row, "accuracy"), skew, _near_chance(row, counts)
+    paragraphs = alignment, _fusion(row, "accuracy"), _skew(run, row, counts), _near_chance(row, counts)
     return list(filter(None, paragraphs))
 
 

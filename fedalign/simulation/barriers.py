@@ -51,7 +51,6 @@ class FusionEvaluator:
         ]
         moved = [curve.pop("units_moved") for curve in curves if "units_moved" in curve]
         calibrated_mean = mean_model.pop("calibrated", None)
-        calibration_accuracy = mean_model.pop("calibration_accuracy", None)
         fusion = fusion_barrier(Score(**mean_model), self._scores, self._weights)
         barrier: dict[str, Any] = {
             "fusion": {"loss": fusion.loss, "accuracy": fusion.accuracy},
@@ -59,7 +58,6 @@ class FusionEvaluator:
             "to_global": _means(curves, "to_global"),
             "calibrated": _means([curve | curve["calibrated"] for curve in curves if "calibrated" in curve], "pair"),
             "calibrated_fusion": self._calibrated_fusion(calibrated_mean),
-            "calibration_accuracy": calibration_accuracy,
             "units_moved": asdict(mean_moved([UnitsMoved(**pair) for pair in moved])) if moved else None,
             "mean_model": {key: mean_model[key] for key in ("loss", "accuracy")},
             "global_model": {key: global_model[key] for key in ("loss", "accuracy")},

@@ -101,8 +101,8 @@ def test_barrier_json_equals_the_library_and_writes_nothing(models, fedalign):
     assert result["accuracy_barrier"] == curve.accuracy_barrier
     assert [model["accuracy"] for model in result["models"]] == list(map(models.accuracy, models.states[:2]))
     assert not result["warnings"] and not Path("runs").exists()
-    test, train = (list(models.data.batches(split, 300, limit=n)) for split, n in (("test", 200), ("train", 251)))
-    curve = path_curve(models.make(), *models.states[:2], test, points=3, calibrate_on=train).calibrated
+    scored, spare = models.data.batches("test", 200)
+    curve = path_curve(models.make(), *models.states[:2], [scored], points=3, calibrate_on=[spare]).calibrated
     assert result["calibrated"]["curve"]["loss"] == pytest.approx(curve.loss, abs=1e-5)
     assert result["pairs"][0]["as_given"]["calibrated"] == result["calibrated"]
 

@@ -8,13 +8,14 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fedalign.errors import InputError
 from fedalign.fusion import calibrated_score, fit_calibrator, path_curve, units_moved
 from fedalign.fusion.softmax_fit import PRIOR_SD
 from fedalign.neurons import permute, trace
 from fedalign.seeding import torch_rng
+from fedalign.training import Objective
 from tests.fusion.nets import TEST, TRAIN, Branching, loaded, mlp, trained
 
 
@@ -91,6 +92,29 @@ def test_hundreds_of_classes_reach_the_optimum():
     torch.testing.assert_close(surplus, -calibrator.bias / PRIOR_SD**2, rtol=0, atol=1e-4)
     # Unit noise about a signal of 3, times 4.
     assert calibrator.temperature == pytest.approx(4 / 3, rel=0.3)
+
+
+def test_without_spare_examples_each_half_is_calibrated_by_the_other():
+    logits, labels = skewed(101)
+    first = fit_calibrator(logits[51:], labels[51:])(logits[:51])
+    second = fit_calibrator(logits[:51], labels[:51])(logits[51:])
+    found = calibrated_score(nn.Identity(), list(zip(logits.split(40), labels.split(40), strict=True)))
+    assert found.loss == pytest.approx(cross_entropy(torch.cat([first, second]), labels).item())
+    assert found.loss > cross_entropy(fit_calibrator(logits, labels)(logits), labels).item()
+
+
+class OneAgainstRest(Objective):
+    def loss(self, logits, labels, reduction="mean"):
+        losses = binary_cross_entropy_with_logits(logits, torch.eye(4)[labels], reduction="none").mean(1)
+        return losses if reduction == "none" else losses.mean()
+
+
+def test_only_cross_entropy_is_calibrated():
+    model = mlp()
+    model.objective = OneAgainstRest()
+    assert path_curve(model, trained(0), trained(1), TEST, points=3, calibrate_on=TRAIN).calibrated is None
+    with pytest.raises(InputError, match="cross-entropy"):
+        calibrated_score(model, TEST, TRAIN)
 
 
 def test_what_is_not_a_table_of_class_logits_is_refused():

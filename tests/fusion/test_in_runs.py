@@ -1,11 +1,17 @@
 """A run's calibrated barriers and units moved, against those worked out from its saved clients."""
 
 import itertools
+import json
+import math
 from statistics import fmean
 
 import pytest
+import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
+from fedalign.cli.merging.barrier import measure_barriers
+from fedalign.errors import InputError
 from fedalign.fusion import align, average, calibrated_score
 from fedalign.report.findings import findings
 from fedalign.runs.experiment import Experiment
@@ -17,10 +23,16 @@ APART = {"client.independent_init": True, "partition.name": "dirichlet", "partit
 
 
 @pytest.mark.parametrize(
-    ("split", "fitted_on", "start"), [("test", "train", 0), ("train", "train", 30), ("test", "test", 30)]
+    ("settings", "split", "fitted_on", "start"),
+    [
+        ({}, "test", "test", 30),
+        ({"barrier.split": "train"}, "train", "train", 30),
+        ({"barrier.calibration_split": "validation", "data.validation": 30}, "test", "validation", 0),
+        ({"barrier.calibration_split": "train", "stream.name": "random-label"}, "test", "test", 30),
+    ],
 )
-def test_the_figures_are_those_of_the_saved_clients(tmp_path, split, fitted_on, start):
-    result = toys.run(tmp_path, MEASURED, APART, {"barrier.split": split, "barrier.calibration_split": fitted_on})
+def test_the_figures_are_those_of_the_saved_clients(tmp_path, settings, split, fitted_on, start):
+    result = toys.run(tmp_path, MEASURED, APART, settings)
     barrier, clients = result.metrics[-1]["barrier"], toys.client_weights(result)
     experiment = Experiment(result.config)
     model, federation = experiment.seeded_model(), experiment.federation
@@ -45,9 +57,33 @@ def test_the_figures_are_those_of_the_saved_clients(tmp_path, split, fitted_on, 
     assert list(barrier["units_moved"]["by_layer"]) == ["fc1", "fc2"]
 
 
-def test_nothing_is_calibrated_when_every_training_example_is_scored(tmp_path):
-    barrier = toys.run(tmp_path, MEASURED, {"barrier.split": "train", "barrier.examples": 120}).metrics[-1]["barrier"]
-    assert (barrier["calibrated"], barrier["calibrated_fusion"], barrier["units_moved"]["share"]) == (None, None, 0)
+def noise():
+    generator = torch.Generator().manual_seed(0)
+    return tuple(
+        TensorDataset(torch.rand(count, 1, 8, 8, generator=generator), torch.randint(4, (count,), generator=generator))
+        for count in (200, 400)
+    )
+
+
+@pytest.mark.parametrize("scored", [200, 395, 1000])
+def test_models_that_only_memorise_calibrate_to_a_guess_with_no_barrier(tmp_path, capsys, scored):
+    overfitted = {"data.name": f"{__name__}:noise", "partition.name": "shared", "partition.clients": 2}
+    overfitted |= {"model.width": 64, "client.epochs": 20, "client.batch_size": 25, "client.lr": 0.05}
+    run = toys.run(tmp_path, MEASURED, overfitted, {"barrier.examples": scored, "barrier.calibration_examples": 200})
+    barrier = run.metrics[-1]["barrier"]
+    assert barrier["mean_model"]["loss"] > 2 * math.log(4)
+    assert barrier["calibrated_fusion"]["mean_model"]["loss"] == pytest.approx(math.log(4), abs=0.05)
+    assert barrier["calibrated"]["loss"] < 0.01
+
+    measure_barriers(sorted(run.path.glob("clients/*")), run.config, repair=False, out=None, print_json=True)
+    found = json.loads(capsys.readouterr().out)["calibrated"]["curve"]["loss"]
+    assert found == pytest.approx(barrier["curves"][0]["calibrated"]["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("split", "message"), [("train", "may have memorised"), ("validation", "set data.validation")])
+def test_a_split_that_cannot_calibrate_is_refused(tmp_path, split, message):
+    with pytest.raises(InputError, match=message):
+        toys.run(tmp_path, MEASURED, {"barrier.calibration_split": split})
 
 
 class Branching(nn.Linear):

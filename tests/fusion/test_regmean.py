@@ -13,7 +13,7 @@ from fedalign.fusion.regmean import LeastSquares
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import derive_seed
-from tests import toys
+from tests import tables, toys
 
 
 @pytest.fixture(autouse=True)
@@ -258,3 +258,11 @@ def test_a_gpu_gives_the_cpus_model(tmp_path, card):
     assert on_gpu.summary["hardware"]["captured"]
     if card:
         torch.testing.assert_close(toys.weights(on_gpu), toys.weights(toys.run(tmp_path / "cpu", settings)))
+
+
+@pytest.mark.parametrize("aggregator", ["regmean", "matched-regmean"])
+def test_a_regression_with_one_client_keeps_that_clients_model(tmp_path, aggregator):
+    settings = tables.regression(tmp_path) | {"rounds": 1, "output.keep_clients": True}
+    settings |= {"partition.name": "iid", "partition.clients": 1}
+    run = toys.run(tmp_path / "run", settings, {"strategy.aggregator": aggregator})
+    torch.testing.assert_close(toys.weights(run), toys.client_weights(run)[0])

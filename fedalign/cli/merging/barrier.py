@@ -12,8 +12,6 @@ from fedalign.cli.merging.outputs import check_new, creating, write_report
 from fedalign.cli.merging.results import alignment_tables, as_json, members_table, pairs_table
 from fedalign.cli.merging.terminal import Terminal
 from fedalign.config import Config
-from fedalign.fusion import score
-from fedalign.report.memorised import memorised
 from fedalign.runs.record import REPORT_FILE
 from fedalign.training.hardware import true_float32
 
@@ -34,8 +32,6 @@ def measure_barriers(
     terminal.warn(bench.warnings)
     study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair, calibrated=True)
     terminal.warn(study.notes)
-    if config.barrier.calibration_split == "train" and any(pair.last.calibrated for pair in study.pairs):
-        terminal.warn(_memorised_members(bench, study.examples))
     for table in (pairs_table(study), *alignment_tables(study)):
         terminal.table(table)
     text = json.dumps(as_json(study) | {"warnings": terminal.warnings}, allow_nan=False)
@@ -47,18 +43,6 @@ def measure_barriers(
         terminal.say(f"Figures: {folder / RESULT_FILE}")
         if config.output.report:
             write_report(folder / REPORT_FILE, "Barriers between models", bench, terminal, study)
-
-
-def _memorised_members(bench: ModelSet, examples: int) -> list[str]:
-    """A warning for each model that has memorised what its logits were calibrated on."""
-    settings, warnings = bench.config.barrier, []
-    samples = bench.unscored_examples(), bench.batches(settings.split, examples)
-    for member in bench.members:
-        bench.model.load_state_dict(member.state)
-        fitted, scored = (score(bench.model, batches).accuracy for batches in samples)
-        if text := memorised(settings, fitted, scored, examples):
-            warnings.append(f"{member.name}: {text}")
-    return warnings
 
 
 def _free_folder() -> Path:

@@ -80,7 +80,7 @@ def _fuse(parents: Parents, method: Method, out: Path, report: Path | None, *, r
         tables.append(table)
     else:
         state, settings, search = _merged(parents, method, states, terminal, repair)
-    save_model(state, out, parents.description)
+    save_model(state, out, bench.config, parents.description)
 
     comparison = _compared(parents, method.shares, states if method.name != "mean" else None)
     scores = comparison.add(FUSED, state)

@@ -15,7 +15,7 @@ from fedalign.data.batching import Passes
 from fedalign.data.description import Description
 from fedalign.errors import InputError
 from fedalign.fusion import Score, has_batchnorm, load_checkpoint, score
-from fedalign.fusion.calibration import _check_splits, calibration_span
+from fedalign.fusion.calibration import CalibrationExamples, calibration_examples, check_barrier_splits
 from fedalign.fusion.scoring import Batches
 from fedalign.fusion.states import State
 from fedalign.models.build import build_model
@@ -26,7 +26,7 @@ from fedalign.report.text import flat_settings, percent, printable, show
 from fedalign.runs.migrations.descriptions import as_trained
 from fedalign.runs.record import CONFIG_FILE
 from fedalign.seeding import numpy_rng, seeded_globals
-from fedalign.training.hardware import prepare_process, resolve_device, scoring_batch
+from fedalign.training.hardware import prepare_process, resolve_device, scoring_batch_size
 
 BATCH_SIZE = 250
 # Settings that change what weights mean without changing their shapes.
@@ -61,7 +61,7 @@ class ModelSet:
         self._pool = Federation(self._data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
         self._pool.check_rounds(config.rounds)
         self._task = self._pool.task_of(config.rounds)
-        _check_splits(config.barrier, self.size)
+        check_barrier_splits(config, self.size)
         self.description = Description.of(self._pool, config.rounds)
         self.scored = "tokens" if self._data.predicts_tokens else "examples"
         given = paths if load else []
@@ -111,7 +111,7 @@ class ModelSet:
 
     def batches(self, split: str, limit: int | None = None) -> Batches:
         """A split or its fixed sample, for any number of passes."""
-        size = self.at_most(scoring_batch(self.device, math.prod(self._data.input_shape), on_cpu=BATCH_SIZE))
+        size = self.at_most(scoring_batch_size(self.config, self._data, self.device, on_cpu=BATCH_SIZE))
         return Passes(lambda: self._pool.batches(split, self._task, size, limit=limit, device=self.device))
 
     def calibration(self, most: int | None = None) -> Batches:
@@ -119,10 +119,13 @@ class ModelSet:
         examples = self.config.barrier.calibration_examples
         return list(self.batches("train", min(examples, most or examples)))
 
-    def unscored_examples(self) -> Batches:
-        """The examples to calibrate logits on, none of which a barrier scores."""
-        split, (start, stop) = self.config.barrier.calibration_split, calibration_span(self.config.barrier)
-        return list(self._pool.batches(split, self._task, BATCH_SIZE, start=start, stop=stop, device=self.device))
+    def unscored_examples(self) -> CalibrationExamples:
+        """The examples to calibrate logits on."""
+
+        def batches(split: str, start: int, stop: int) -> Batches:
+            return list(self._pool.batches(split, self._task, BATCH_SIZE, start=start, stop=stop, device=self.device))
+
+        return calibration_examples(self.config, self.size, batches)
 
     def training_epochs(self) -> Batches:
         """Each pass is a new shuffled, augmented epoch of all the training data."""

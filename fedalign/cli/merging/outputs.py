@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import safetensors.torch
 import torch
 
 from fedalign.cli.merging.measuring import measure_details
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.results import Study
 from fedalign.cli.merging.terminal import Terminal
-from fedalign.data.description import METADATA_KEY, Description
+from fedalign.config import Config
+from fedalign.data.description import Description
 from fedalign.errors import InputError
+from fedalign.fusion.model_file import model_file_bytes
 from fedalign.fusion.states import State
 from fedalign.report.text import Table
 from fedalign.util.files import replacing
@@ -68,7 +69,7 @@ def creating(path: Path) -> Iterator[Path]:
         check_new(path)  # another command may have written it while this one worked
 
 
-def save_model(state: State, path: Path, description: Description | None = None) -> None:
+def save_model(state: State, path: Path, config: Config, description: Description) -> None:
     """A plain state dict for a .pt or .pth name, and for any other safetensors, which keeps the `description` too."""
     tensors = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
@@ -77,7 +78,7 @@ def save_model(state: State, path: Path, description: Description | None = None)
         if path.suffix.lower() in _TORCH_SUFFIXES:
             torch.save(tensors, file)
         else:
-            file.write(safetensors.torch.save(tensors, {METADATA_KEY: description.to_json()} if description else None))
+            file.write(model_file_bytes(tensors, config, description))
 
 
 def write_report(

@@ -39,7 +39,7 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
 
     state, matched = _train(bench, terminal, [member.state for member in seen], own_loss)
     star = bench.member(str(out), state)
-    save_model(state, out, bench.description)
+    save_model(state, out, config, bench.description)
     terminal.warn(_poor_star(star, seen))
 
     test = bench.batches("test")

@@ -6,17 +6,18 @@ from torch import Tensor, nn
 from fedalign.config import Config
 from fedalign.config.model import BUILT_IN_MODELS
 from fedalign.errors import InputError
-from fedalign.fusion.calibration import _check_splits
+from fedalign.fusion.calibration import check_barrier_splits
 from fedalign.models.backbone import Backbone
 from fedalign.models.last_layers import LAYERS
 from fedalign.runs.experiment import Experiment, trainable
 from fedalign.simulation.checks.inputs import check_images
 from fedalign.simulation.checks.model import check_model
 from fedalign.strategies.fedavg import cohort_size
-from fedalign.training.hardware import memory_bytes, resolve_device, worker_count
+from fedalign.training.hardware import resolve_device, worker_count
 from fedalign.training.needs import declared_needs, parts_of
 from fedalign.training.optimizers import build_optimizer
 from fedalign.training.schedules import Schedule
+from fedalign.util.cgroups import memory_bytes
 from fedalign.util.extras import require
 
 # A worker holds weights, gradients, momentum, masks and messages; the server, sums and waiting replies.
@@ -49,7 +50,7 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     if (config.strategy.min_replies or 1) > cohort and config.strategy.name != "centralised":
         raise InputError(f"strategy.min_replies is {config.strategy.min_replies}, but a round has {cohort} clients")
     if config.barrier.every:
-        _check_splits(config.barrier, lambda split: federation.size(split, 0))
+        check_barrier_splits(config, lambda split: federation.size(split, 0))
     _check_training(config, model)
     check_images(experiment)
     check_model(experiment, model)

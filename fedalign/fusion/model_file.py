@@ -1,0 +1,46 @@
+"""The file that `fuse` and `star` write: weights, with the description and the config that are needed to use them."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+
+from fedalign.config import Config, Overrides, dump_config, load_config
+from fedalign.config.loading import parse_config
+from fedalign.data.description import METADATA_KEY, Description, parse_description
+from fedalign.errors import InputError
+from fedalign.fusion.states import State
+
+
+def model_file_bytes(state: State, config: Config, description: Description) -> bytes:
+    """A safetensors file of `state`, whose tensors must be contiguous, on the CPU and not shared."""
+    # Merged weights have their adapters folded in, and no longer need the weights that they started from.
+    model = config.model.model_copy(update={"lora_rank": None, "lora_alpha": None, "lora_layers": [], "init": None})
+    config = config.model_copy(update={"model": model, "arm": []})
+    # One entry holds both, since safetensors writes several in an order that changes from run to run.
+    entry = json.loads(description.to_json()) | {"config": dump_config(config)}
+    return safetensors.torch.save(state, {METADATA_KEY: json.dumps(entry)})
+
+
+def config_in(path: Path) -> Config | None:
+    """The config that `model_file_bytes` stored in the file at `path`, or None for any other file."""
+    text = None
+    with suppress(SafetensorError, OSError, ValueError, AttributeError), safe_open(path, "pt") as file:
+        text = json.loads(file.metadata()[METADATA_KEY]).get("config")
+    try:
+        return parse_config(text) if text else None
+    except (InputError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or from a later fedalign: {error}") from None
+
+
+def read_model_file(path: Path, overrides: Overrides = ()) -> tuple[Config, Description]:
+    """The config, with `overrides` applied, and the description of the fused or star model at `path`."""
+    if (config := config_in(path)) is None:
+        raise InputError(
+            f"{path} does not say how its model is built and what it reads, or is damaged; name a run's folder, or a "
+            ".safetensors file that `fedalign fuse` or `fedalign star` wrote"
+        )
+    with safe_open(path, "pt") as file:
+        return load_config(config, overrides), parse_description(file.metadata()[METADATA_KEY], path)

@@ -4,10 +4,14 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from fedalign.util.version import VERSION as __version__  # noqa: F401
+
 # Flower reads these when it is imported, so they are set before anything else.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+# Under `uv run`, joining a Ray cluster would upload the working directory.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 # CUDA reads this when it starts. With its default of 8, further lanes would wait for one another.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 # Older releases of PyTorch call cuBLAS repeatable only with a fixed workspace.
@@ -20,7 +24,6 @@ if TYPE_CHECKING:
     from fedalign.runs.record import Run, load_run
     from fedalign.simulation.launch import run
 
-__version__ = "0.1.0"
 __all__ = ["Config", "InputError", "Run", "RunError", "compare", "load_comparison", "load_config", "load_run", "run"]
 
 _MODULES = {

@@ -18,7 +18,8 @@ def model_file_bytes(state: State, config: Config, description: Description) -> 
     """A safetensors file of `state`, whose tensors must be contiguous, on the CPU and not shared."""
     # Merged weights have their adapters folded in, and no longer need the weights that they started from.
     model = config.model.model_copy(update={"lora_rank": None, "lora_alpha": None, "lora_layers": [], "init": None})
-    config = config.model_copy(update={"model": model, "arm": []})
+    kept = {key: getattr(config, key) for key in ("seed", "rounds", "data", "partition", "stream")}
+    config = Config(model=model, **kept)
     # One entry holds both, since safetensors writes several in an order that changes from run to run.
     entry = json.loads(description.to_json()) | {"config": dump_config(config)}
     return safetensors.torch.save(state, {METADATA_KEY: json.dumps(entry)})

@@ -65,11 +65,20 @@ def without_additions(found, released):
     return found
 
 
+def uncalibrated(figures):
+    """`figures` without those that the releases fitted on training examples."""
+    if isinstance(figures, dict):
+        return {key: uncalibrated(value) for key, value in figures.items() if not key.startswith("calibrat")}
+    return list(map(uncalibrated, figures)) if isinstance(figures, list) else figures
+
+
 def assert_as_recorded(result, release, case, settings):
     exactly, saved = rounds_alike(release, required(case)), load_file(ROOT / release / "models.safetensors")
     expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{case}|")}
     assert_agree(recording.models_of(result), expected, settings, exactly)
     line, released = toys.without_times(result.metrics)[-1], METRICS[release]["last"][case]
+    if "barrier" in released:
+        line, released = (one | {"barrier": uncalibrated(one["barrier"])} for one in (line, released))
     same = released.keys() if exactly else ["round", "clients", "lr", "bytes_down", "bytes_up"]
     if case == "tied-pruned":
         # Its frozen parameters do not travel: 136 bytes for each of 4 clients.

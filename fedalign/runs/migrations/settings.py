@@ -45,6 +45,9 @@ def migrated_config(tables: Mapping[str, Any], folder: Path) -> Mapping[str, Any
     if settings.get("strategy.min_replies") == 1 and _predates_plugin_digests(folder):
         # It was the default, and now would stop a run at a round whose every client drops out.
         del settings["strategy.min_replies"]
+    if settings["barrier.calibration_split"] == "train":
+        # It was the default, and made up barriers between models that had memorised their examples.
+        del settings["barrier.calibration_split"]
     return {key: value for key, value in settings.items() if key not in REMOVED_KEYS}
 
 

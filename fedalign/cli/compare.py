@@ -35,27 +35,24 @@ def command(
     ] = None,
     settings: SetOption = None,
     out: OutOption = None,
-    holm: Annotated[
-        bool, typer.Option("--holm", help="Correct the verdicts for their number, by Holm's method.")
-    ] = False,
     tune_rounds: Annotated[
         int | None, typer.Option(metavar="N", help="Tune on runs of N rounds. Default: the full length.")
     ] = None,
 ) -> None:
-    """Compare arms over seeds, with tuning and 95% intervals.
+    """Compare arms over seeds, with tuning, and 95% intervals that are corrected for their number.
 
     The arms are the config's [[arm]] tables, or the values of --vary. Run it again to resume or to add seeds.
     With RAY_ADDRESS set, the runs spread over that Ray cluster, whose nodes must share --out.
     """
     grids = {"vary": vary or [], "tune": tune or []}
-    options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target, "holm": holm}
+    options = {"seeds": seeds, "tune_seeds": tune_seeds, "baseline": baseline, "target": target}
     compare_and_print(config, settings or [], out, tune_rounds=tune_rounds, **grids, **options)
 
 
 def compare_and_print(config: str | Path, settings: list[str], out: Path | None, **options: Any) -> None:
     try:
         from fedalign.comparison import compare
-        from fedalign.comparison.terminal import print_comparison
+        from fedalign.comparison.export import print_comparison
         from fedalign.report.text import counted
         from fedalign.runs.record import REPORT_FILE
 

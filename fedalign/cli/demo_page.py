@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fedalign.comparison.columns import untuned_note
 from fedalign.comparison.launch import compare
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.config import Overrides, ready_configs
 from fedalign.errors import RunError
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.page import Page
-from fedalign.report.series import by_round, judged_path
+from fedalign.report.series import by_round
 from fedalign.report.text import counted
 from fedalign.runs.metrics import METRICS
 from fedalign.runs.record import REPORT_FILE, Run
@@ -37,7 +38,8 @@ def run_demo(folder: Path, overrides: Overrides, seeds: int) -> tuple[dict[str, 
         chart.write_png(skew.path / f"demo-{name}.png")
     for (title, lines), comparison in zip(findings.items(), (barrier, skew), strict=True):
         page.section(title)
-        for line in [*lines, *comparison.warnings(), f"The full comparison is {comparison.path / REPORT_FILE}."]:
+        notes = [*filter(None, [untuned_note(comparison).strip()]), *comparison.warnings()]
+        for line in [*lines, *notes, f"The full comparison is {comparison.path / REPORT_FILE}."]:
             page.text(line)
     page.write(skew.path / "demo.html")
     return findings, skew.path / "demo.html"
@@ -61,7 +63,8 @@ def _skew_line(arm: ArmResult) -> str:
         partial(written.number, like=estimate.mean, signed=True),
     )
     if difference and arm.baseline:
-        text += f", {signed(difference.mean)}{' points' * written.is_share} against {arm.baseline.row.label}"
+        unit = " points" if written.is_share else ""
+        text += f", {signed(difference.mean)}{unit} against {arm.baseline.row.label}"
         if difference.low is not None and difference.high is not None:
             text += f" (95% interval {signed(difference.low)} to {signed(difference.high)})"
     return f"{text}."
@@ -86,7 +89,7 @@ def _skew_chart(comparison: Comparison) -> Chart:
         _SKEW, caption, "Round", comparison.score.label, percent=comparison.score.format.is_share, whole_x=True
     )
     for index, arm in enumerate(comparison.arms):
-        _draw(chart, index, arm, [dict(by_round(run, judged_path(run)).items()) for run in arm.runs])
+        _draw(chart, index, arm, [dict(by_round(run, arm.score.path).items()) for run in arm.judged_runs])
     return chart
 
 

@@ -29,14 +29,15 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     from fedalign.models.pretrained import data_settings
     from fedalign.report.page import Page
     from fedalign.report.partition import add_partition, partition_facts
-    from fedalign.report.text import printable
+    from fedalign.report.terminal import print_table
+    from fedalign.report.text import TextTable, printable
 
     data = load_data(data_settings(experiment))
     federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
     counts, classes = federation.class_counts(0), federation.class_names(0)
     header, rows = _holdings(counts, classes)
     rest = f"The first {len(rows)} of {len(counts):,} clients." if len(rows) < len(counts) else ""
-    _print(header, rows, rest)
+    print_table(TextTable("Training examples of each client", header, rows, rest))
     for fact, value in partition_facts(counts).items():
         print(f"{fact}: {value}")
     if data.schema and data.schema.features:
@@ -58,7 +59,7 @@ def _described(feature: "Feature") -> str:
 
 
 def _holdings(counts: "np.ndarray", classes: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-    """A column for each class or, where they are too many, each client's largest."""
+    """A header, and a row for each client: a count for each class or, with many classes, the largest few."""
     few = len(classes) <= _CLASS_COLUMNS
     rows = []
     for client, held in enumerate(counts[:_CLIENTS_PRINTED]):
@@ -66,22 +67,3 @@ def _holdings(counts: "np.ndarray", classes: Sequence[str]) -> tuple[list[str], 
         summary = [str((held > 0).sum()), ", ".join(f"{classes[index]} {held[index]}" for index in largest)]
         rows.append([str(client), str(held.sum()), *(map(str, held) if few else summary)])
     return ["Client", "Examples", *(classes if few else ("Classes", "Largest"))], rows
-
-
-def _print(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str) -> None:
-    import rich.box
-    import rich.console
-    import rich.table
-
-    from fedalign.report.text import printable
-
-    console = rich.console.Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 100
-    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for name in header:
-        table.add_column(printable(name), justify="right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console.print(table)
-    console.print(caption)

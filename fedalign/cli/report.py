@@ -42,7 +42,7 @@ def command(
 
 
 def page_path(out: Path | None, default: Path) -> Path:
-    """Where a page goes. Only an .html file is replaced, so that a slip cannot cost a model or a config."""
+    """The file to write a page to. Only an .html file is replaced, so that a slip cannot cost a model or a config."""
     path = default if out is None else out.expanduser()
     if path.suffix.lower() in (".html", ".htm") and not path.is_dir():
         return path
@@ -53,9 +53,8 @@ def page_path(out: Path | None, default: Path) -> Path:
 
 def _redraw(folder: Path, path: Path | None, figures: Path | None) -> None:
     from fedalign.comparison import load_comparison
-    from fedalign.comparison.export import write_results
+    from fedalign.comparison.export import print_comparison, write_results
     from fedalign.comparison.page import build_page
-    from fedalign.comparison.terminal import print_comparison
 
     comparison = load_comparison(folder)
     if path:

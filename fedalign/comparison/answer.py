@@ -1,6 +1,6 @@
 """What a comparison found, in a few sentences."""
 
-from fedalign.comparison.columns import difference_column
+from fedalign.comparison.columns import by_client_note, difference_column, untuned_note
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.text import counted
 
@@ -8,7 +8,10 @@ _MOST_GROUPS = 4
 
 
 def answer(comparison: Comparison) -> list[str]:
-    """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline."""
+    """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline.
+
+    A last paragraph says if the arms were judged by client, or were not tuned.
+    """
     groups = comparison.groups()
     found = [
         (group, " ".join(_sentences(comparison, arms) + _left_out(arms)))
@@ -17,17 +20,20 @@ def answer(comparison: Comparison) -> list[str]:
     paragraphs = [f"At {group}: {text}" if group else text for group, text in found if text]
     if len(groups) > _MOST_GROUPS:
         paragraphs.append(f"The table has {counted(len(groups) - _MOST_GROUPS, 'more setting')}.")
+    if paragraphs and (notes := by_client_note(comparison) + untuned_note(comparison)):
+        paragraphs.append(notes.strip())
     return paragraphs
 
 
 def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
     score = comparison.score
-    means = [(one.mean, arm) for arm in arms if not arm.problem and not arm._is_bound and (one := arm.estimate())]
+    rivals = [arm for arm in arms if not arm.problem and not arm.is_centralised]
+    means = [(estimate.mean, arm) for arm in rivals if (estimate := arm.estimate())]
     if not means:
         return []
     mean, _ = max(means, key=lambda pair: score.sign * pair[0])
     extreme = "highest" if score.better == "higher" else "lowest"
-    among = " of the federated arms" * any(arm._is_bound for arm in arms)
+    among = " of the federated arms" if any(arm.is_centralised for arm in arms) else ""
     tied = [arm.row.arm for one, arm in means if one == mean]
     verb = "share" if len(tied) > 1 else "has"
     lead = f"{verb} the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
@@ -40,22 +46,17 @@ def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
     baseline, cell = others[0].baseline.row.arm, difference_column(score.name).cell
     kinds: dict[str, list[str]] = {}
     for arm in others:
-        difference, note = arm.difference(), ""
+        difference = arm.difference()
         assert difference
         if arm.verdict().startswith(("higher", "lower")):
             kind = f"Clearly {'better' if score.sign * difference.mean > 0 else 'worse'} than {baseline}"
-        elif difference.is_clear:
-            kind = "Not clear after Holm's correction for the number of comparisons, though its interval excludes zero"
-            note = f", adjusted p = {arm.holm[score.name]:.2g}" if score.name in arm.holm else ""
         else:
             kind = f"No clear difference from {baseline}"
-        kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)}{note})")
+        kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)})")
     return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds)]
 
 
 def _left_out(arms: list[ArmResult]) -> list[str]:
-    """A sentence on the arms that lack some seed's result, and so have no part in the others."""
-    listed = [
-        f"{arm.row.arm}{', the baseline' * (arm.baseline is None)} ({arm.problem})" for arm in arms if arm.problem
-    ]
+    """A sentence on the arms that lack some seed's result, and so are not ranked."""
+    listed = [f"{arm.row.arm}{'' if arm.baseline else ', the baseline'} ({arm.problem})" for arm in arms if arm.problem]
     return [f"Not ranked: {'; '.join(listed)}."] if listed else []

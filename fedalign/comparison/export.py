@@ -1,21 +1,36 @@
-"""Write a comparison's tables, page and plots into its folder."""
+"""Print a comparison's results, and write its tables, page and plots into its folder."""
 
 import re
 from collections.abc import Iterator
 
+import rich.console
+
+from fedalign.comparison.answer import answer
 from fedalign.comparison.formats import comma_separated, latex, markdown
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
-from fedalign.report.text import describe
-from fedalign.runs.record import PLOTS_FOLDER as PLOTS_FOLDER
-from fedalign.runs.record import REPORT_FILE
+from fedalign.report.terminal import print_table
+from fedalign.report.text import describe, printable
+from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE
 from fedalign.util.files import write_text
 
 
+def print_comparison(comparison: Comparison) -> None:
+    console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console.print()
+    for table in make_tables(comparison):
+        print_table(table)
+    for paragraph in answer(comparison):
+        console.print(printable(paragraph))
+    for warning in comparison.warnings():
+        console.print(f"warning: {printable(warning)}", style="yellow")
+
+
 def write_results(comparison: Comparison) -> None:
+    # Imported late, since Matplotlib takes a second.
+    from fedalign.comparison.charts import SWEPT
     from fedalign.comparison.page import build_page
-    from fedalign.comparison.sweep_charts import SWEPT
     from fedalign.report.panels import PANELS
 
     folder, tables = comparison.path, make_tables(comparison)
@@ -28,7 +43,7 @@ def write_results(comparison: Comparison) -> None:
     page, charts = build_page(comparison)
     page.write(folder / REPORT_FILE)
     (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
-    # An earlier comparison's plots would pass for this one's.
+    # Plots from before the comparison was carried on would pass for current ones.
     ours = {
         "differences",
         "bytes",
@@ -61,7 +76,8 @@ def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
             "window": comparison.window.name(),
             "target": arm.target,
             "moving_average": arm.by_moving_average,
-            "holm_p": arm.holm.get(comparison.score.name),
+            "by_client": comparison.by_client,
+            "comparisons": main.comparisons if (main := arm.difference()) else None,
         }
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)

@@ -17,7 +17,7 @@ from fedalign.util.files import write_text
 PLAN_FILE = "comparison.json"
 CELLS_FOLDER = "cells"
 _LOCK_FILE = ".comparison.lock"
-_ROLL_PREFIX = ".nodes-"
+ROLL_PREFIX = ".nodes-"
 # The workers of a killed comparison hold its lock for a moment longer.
 _LOCK_SECONDS = 2
 
@@ -52,7 +52,7 @@ def check_usable(folder: Path) -> None:
         read_plan(folder)
     elif folder.is_dir():
         # A comparison killed at its very start leaves only these.
-        if any(not entry.name.startswith((_LOCK_FILE, _ROLL_PREFIX, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
+        if any(not entry.name.startswith((_LOCK_FILE, ROLL_PREFIX, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
             raise InputError(f"{folder} holds files that are not a comparison's; choose another folder with --out")
     elif blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise InputError(f"{blocker} is a file; --out needs a folder")

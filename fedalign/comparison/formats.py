@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 
-from fedalign.report.text import Table, printable
+from fedalign.report.text import TextTable, printable
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -42,7 +42,7 @@ _LATEX = str.maketrans(
 _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
-def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
+def markdown(tables: Sequence[TextTable], warnings: Sequence[str] = ()) -> str:
     def escape(text: str) -> str:
         # Brackets are harmless unless a link's address follows them.
         return re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", printable(text))
@@ -59,7 +59,7 @@ def markdown(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
+def latex(tables: Sequence[TextTable], warnings: Sequence[str] = ()) -> str:
     def escape(text: str) -> str:
         escaped = re.sub(r"(?<![\w-])-(?=\d)", "−", printable(text)).translate(_LATEX)
         # TeX would join the hyphens of an option's name into a dash.
@@ -80,7 +80,7 @@ def latex(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _marked_up(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+def _marked_up(table: TextTable, escape: Callable[[str], str], bold: str) -> list[list[str]]:
     """The header and the rows, escaped, with each stressed cell put into the template `bold`."""
     return [
         [

@@ -14,7 +14,7 @@ GridSource = Mapping[str, Any] | Iterable[str]
 
 
 def read_grid(source: GridSource, option: str) -> Grid:
-    """From "KEY=A,B" strings, or a mapping from keys to lists. `option` is what to name in an error."""
+    """Read a grid from "KEY=A,B" strings, or from a mapping of keys to lists. Errors name the `option`."""
     if isinstance(source, Mapping):
         entries = [
             (key, list(values) if isinstance(values, list | tuple | range) else [values])

@@ -14,9 +14,8 @@ from fedalign.comparison.folder import Outcome, Outcomes, check_usable, claim, w
 from fedalign.comparison.grid import GridSource, read_grid
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import make_plan
-from fedalign.comparison.progress import Progress
 from fedalign.comparison.results import Comparison, load_comparison
-from fedalign.comparison.schedule import _waiting, run_cells, usable_cores
+from fedalign.comparison.schedule import Progress, run_cells, usable_cores, waiting_cells
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
 from fedalign.errors import InputError
@@ -40,7 +39,6 @@ def compare(
     target: float | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
-    holm: bool = False,
     model: Any = None,
     data: Any = None,
     methods: Sequence[Any] = (),
@@ -63,7 +61,6 @@ def compare(
         target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
         out: The comparison's folder; by default one under `runs/`.
         progress: Report each finished run on standard error.
-        holm: Correct the verdicts for their number, by Holm's method.
         tune_rounds: Tune on runs of this many rounds; by default they are as long as the reported ones.
     """
     taken = take_objects(config, overrides, model=model, data=data, methods=methods)
@@ -91,7 +88,6 @@ def compare(
         overridden=set(overrides),
         source=config,
     )
-    plan.holm = holm
     if os.environ.get("WANDB_RUN_ID") and any(cell.output.wandb for cell in cells.values()):
         raise InputError("WANDB_RUN_ID would log every run of the comparison as one; unset it")
     folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
@@ -148,7 +144,7 @@ def _carry_out(plan: Plan, cells: dict[str, Config], base: Config, folder: Path,
 
 def _pending(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str]) -> dict[str, Config]:
     """The cells that may yet be trained; none if the comparison is finished."""
-    if not outdated and not _waiting(plan, outcomes)[0]:
+    if not outdated and not waiting_cells(plan, outcomes)[0]:
         return {}
     return {name: config for name, config in cells.items() if name in outdated or outcomes[name].status == "unfinished"}
 

@@ -2,11 +2,19 @@
 
 import re
 
-from fedalign.comparison.columns import by_client_note, difference_column, mean_column, partial_note
-from fedalign.comparison.privacy import privacy_note
+from fedalign.comparison.columns import (
+    by_client_note,
+    difference_column,
+    interval_words,
+    mean_column,
+    partial_note,
+    privacy_note,
+    untuned_note,
+)
 from fedalign.comparison.results import Comparison
-from fedalign.report.text import MISSING, Table, counted
+from fedalign.report.text import TextTable, counted
 from fedalign.runs.metrics import client_metrics
+from fedalign.runs.metrics.formats import MISSING
 
 _DIFFERENCE = "Δ"
 _SYMBOLS = {"partition.alpha": "α", "strategy.mask_ratio": "ρ", "privacy.epsilon": "ε"}
@@ -20,7 +28,7 @@ _WORDS = {
 }
 
 
-def paper_tables(comparison: Comparison) -> list[Table]:
+def paper_tables(comparison: Comparison) -> list[TextTable]:
     """With several settings, a table for each metric. With one, the metrics are the columns of a single table."""
     score, groups = comparison.score, list(comparison.groups())
     mean, worst, *_ = client_metrics(score)
@@ -31,9 +39,14 @@ def paper_tables(comparison: Comparison) -> list[Table]:
         mean.name: (f"The clients' mean {score.noun} on their own test examples", "Mean client"),
         worst.name: (f"The worst client's {score.noun} on its own test examples", "Worst client"),
     }
+    if comparison.by_client:
+        words[score.name] = words[mean.name]
+        del words[mean.name]
     names = [name for name in words if any(name in arm.values for arm in comparison.arms)]
     if len(groups) == 1:
-        subject = words[score.name][0] + ", overall and on each client's own examples" * (len(names) > 1)
+        subject = words[score.name][0]
+        if len(names) > 1 and not comparison.by_client:
+            subject += ", overall and on each client's own examples"
         return [_table(comparison, subject, "", {words[name][1]: (groups[0], name) for name in names})] if names else []
     columns = {name: {_heading(group): (group, name) for group in groups} for name in names}
     return [_table(comparison, words[name][0], name.removeprefix(score.name), columns[name]) for name in names]
@@ -52,7 +65,7 @@ def _scores_training_set(comparison: Comparison) -> list[bool]:
     return sorted({run.config.scores_training_set for arm in comparison.arms for run in arm.runs})
 
 
-def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> Table:
+def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> TextTable:
     score, arms = comparison.score, {(arm.row.arm, arm.row.group): arm for arm in comparison.arms}
     labels, seeds = list(dict.fromkeys(label for label, _ in arms)), len(comparison.plan.seeds)
     header, rows, bold = ["Method"], [[label] for label in labels], set()
@@ -62,7 +75,7 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
             arm = arms.get((label, group))
             rows[row].append(MISSING if arm is None else "diverged" if arm.diverged and not arm.runs else cell(arm))
             # A mean over only the seeds that survived cannot win.
-            if arm and not arm._is_bound and (estimate := arm.estimate(name)) and estimate.count == seeds:
+            if arm and not arm.is_centralised and (estimate := arm.estimate(name)) and estimate.count == seeds:
                 means[row] = score.sign * float(score.format.number(estimate.mean))
         bold |= {(row, len(header)) for row, mean in means.items() if mean == max(means.values()) and len(labels) > 1}
         header.append(title)
@@ -74,36 +87,24 @@ def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str,
     caption = f"In {score.format.unit}, in the {comparison.window.name()}"
     caption += f", as mean ± standard deviation over {seeds} seeds." if seeds > 1 else ", on one seed."
     best = "highest" if score.better == "higher" else "lowest"
-    caption += f" The {best} mean of each column is in bold, whether or not its lead is clear." * bool(bold)
-    if bounds := [label for label in labels if any(arm._is_bound for arm in arms.values() if arm.row.arm == label)]:
+    if bold:
+        caption += f" The {best} mean of each column is in bold, whether or not its lead is clear."
+    if bounds := dict.fromkeys(arm.row.arm for arm in arms.values() if arm.is_centralised):
         caption += f" {', '.join(bounds)} trains on the pooled data; it is a bound, and never in bold."
     if _DIFFERENCE in header:
         baseline = next(arm.baseline.row.arm for arm in arms.values() if arm.baseline)
-        caption += f" {_DIFFERENCE} is the paired difference from {baseline}" + ", with its 95% interval" * (seeds > 1)
-        caption += ", not corrected for the number of comparisons." if comparison.plan.holm else "."
+        caption += f" {_DIFFERENCE} is the paired difference from {baseline}"
+        names = list(dict.fromkeys(name for _, name in columns.values()))
+        caption += f", with {interval_words(comparison, names[0])}" if seeds > 1 else ""
+        caption += ", column by column." if seeds > 1 and len(names) > 1 else "."
     if tuned := sorted({key for arm in comparison.arms if arm.tuning.chosen for key in arm.tuning.chosen.values}):
         where = "other seeds" if any(_scores_training_set(comparison)) else "a validation split"
         if rounds := comparison.plan.tune_rounds:
             where += f", in runs of {counted(rounds, 'round')}"
         caption += f" Tuned on {where}: {', '.join(tuned)}."
-    if any(name == score.name for _, name in columns.values()):
-        caption += accuracy_notes(comparison)
-    if any(name.startswith("by_client") for _, name in columns.values()):
-        caption += by_client_note(comparison)
-    caption += privacy_note(comparison)
+    if averaged := dict.fromkeys(arm.row.arm for arm in comparison.arms if arm.by_moving_average):
+        caption += f" For {', '.join(averaged)}, {score.noun} is that of the moving average of the global model."
+    caption += untuned_note(comparison) + by_client_note(comparison) + privacy_note(comparison)
     caption += partial_note(text for row in rows for text in row[1:])
     label = "-".join(re.findall(r"[A-Za-z0-9]+", f"{comparison.plan.name} {suffix}")) or "results"
-    return Table(subject, header, rows, caption, bold=frozenset(bold), label=f"tab:{label}")
-
-
-def accuracy_notes(comparison: Comparison) -> str:
-    """Sentences on the arms whose score is not simply that of a global model."""
-    kinds = {
-        "the moving average of the global model": [arm for arm in comparison.arms if arm.by_moving_average],
-        "the clients' weighted mean of the layers that they keep": [arm for arm in comparison.arms if arm.keeps_local],
-    }
-    return "".join(
-        f" For {', '.join(dict.fromkeys(arm.row.arm for arm in arms))}, {comparison.score.noun} is that of {kind}."
-        for kind, arms in kinds.items()
-        if arms
-    )
+    return TextTable(subject, header, rows, caption, bold=frozenset(bold), label=f"tab:{label}")

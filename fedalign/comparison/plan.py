@@ -49,7 +49,8 @@ class Plan(BaseModel):
     notes: list[str]
     failures: dict[CellName, str] = {}
     signatures: dict[CellName, str] = {}
-    holm: bool = False
+    by_client: bool = False
+    """Whether all arms are tuned by their clients' mean, because some arm keeps layers local."""
     score: Annotated[str, Field(pattern=f"^({'|'.join(SCORES)})$")] = "accuracy"
     """The metric by which the arms are tuned and judged."""
     tune_rounds: int | None = None
@@ -58,14 +59,14 @@ class Plan(BaseModel):
 
 @dataclass(frozen=True)
 class Sweep:
-    """A comparison whose groups are the `values` of one numeric `key`, here as text from the lowest to the highest."""
+    """A comparison whose groups vary one numeric `key`. `values` maps each group to its number, in rising order."""
 
     key: str
     values: dict[str, str]
 
 
 def find_sweep(groups: Iterable[str]) -> Sweep | None:
-    """The sweep that these labels of `groups` spell, if there are at least two and they vary one number."""
+    """The sweep over the labels in `groups`, if there are at least two labels and they vary one number."""
     labels = set(groups)
     matches = [match for match in map(_SWEPT_LABEL.fullmatch, labels) if match]
     if len(matches) < max(2, len(labels)) or len({match[1] for match in matches}) > 1:

@@ -13,6 +13,7 @@ from fedalign.config.base import squash
 from fedalign.config.ignored import ignored_settings
 from fedalign.config.keys import flatten
 from fedalign.errors import InputError
+from fedalign.report.series import keeps_local
 from fedalign.report.text import describe, flat_settings, show
 from fedalign.runs.metrics import main_score
 
@@ -58,6 +59,9 @@ def make_plan(
     else:
         arms, groups = _grid_arms(base, vary, baseline)
     arms = _add_tuning(arms, tune, notes)
+    for key in sorted(overridden):
+        if key in groups or all(key in arm.settings or key in arm.tune for arm in arms):
+            raise InputError(f"--set {key} would change nothing, because every arm sets, varies or tunes {key} itself")
     for arm in arms:
         notes += [f"{arm.label} keeps its own {key}, whatever --set says." for key in arm.settings if key in overridden]
         notes += [f"{arm.label} is tuned on {key}, whatever --set says." for key in arm.tune if key in overridden]
@@ -78,6 +82,14 @@ def make_plan(
     variants = [(point, arm, _configs(base, arm, point)) for point in points(groups) for arm in arms]
     for point in points(groups):
         _check_comparable([one for at, _, configs in variants if at == point for one in configs], variants[0][2][0])
+    if any(one.privacy.hides_clients for *_, configs in variants for one in configs):
+        raise InputError(
+            "a comparison trains on the same clients many times, so no run's ε would cover its tables, and secret "
+            "noise cannot be paired by seed; on public data, set privacy.public_data = true"
+        )
+    plan.by_client = any(keeps_local(one) for *_, configs in variants for one in configs)
+    if plan.by_client:
+        variants = [(point, arm, list(map(_scored_by_client, configs))) for point, arm, configs in variants]
     plan.score = main_score(variants[0][2][0]).name
     _check_target(target, variants[0][2][0])
     sources = {(one.data.name, one.data.root) for *_, configs in variants for one in configs}
@@ -117,6 +129,11 @@ def _configs(base: Config, arm: _Arm, point: dict[str, Any]) -> list[Config]:
         raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
 
 
+def _scored_by_client(config: Config) -> Config:
+    """A run that keeps layers local is scored by client already."""
+    return config if keeps_local(config) else load_config(config, {"eval.clients": True})
+
+
 def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int) -> None:
     for option, count in (("--seeds", seeds), ("--tune-seeds", tune_seeds)):
         if not 1 <= count <= MAX_SEEDS:
@@ -127,7 +144,7 @@ def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int) -> None:
 
 
 def _check_comparable(group: list[Config], first: Config) -> None:
-    """A comparison has one score, and the arms of a `group` must have it in the same units."""
+    """Refuse a `group` whose arms would have another score than the `first` config, or scores in different units."""
     if any(config.data.task != first.data.task for config in group):
         raise InputError("data.task differs between runs, and an accuracy cannot be set against an error")
     if first.data.is_regression and len({config.data.label_column for config in group}) > 1:
@@ -167,7 +184,7 @@ def _config_arms(config: Config, vary: Grid, notes: list[str]) -> list[_Arm]:
 
 
 def _grid_arms(base: Config, vary: Grid, baseline: str | None) -> tuple[list[_Arm], Grid]:
-    """One varied key gives the arms, and the others give the groups."""
+    """Make arms of one varied key's values. The other keys are returned, and give the groups."""
     if not vary:
         return [_Arm(base.strategy.name, {}, {})], {}
     choices = []
@@ -190,7 +207,7 @@ def _add_tuning(arms: list[_Arm], tune: Grid, notes: list[str]) -> list[_Arm]:
         fixed = [arm.label for arm in arms if key in arm.settings]
         if len(fixed) == len(arms):
             raise InputError(f"--tune {key} would change nothing, because every arm sets {key} itself")
-        notes += [f"{label} sets {key} itself, so it is not tuned on it." for label in fixed]
+        notes += [f"{label} sets {key} itself, so it is not tuned on that key." for label in fixed]
     return [
         _Arm(arm.label, arm.settings, arm.tune | {key: tune[key] for key in tune if key not in arm.settings})
         for arm in arms
@@ -198,10 +215,10 @@ def _add_tuning(arms: list[_Arm], tune: Grid, notes: list[str]) -> list[_Arm]:
 
 
 def _matching(arms: list[_Arm], word: str) -> list[_Arm]:
-    """By label, else by label in any spelling, else by the one value that an arm sets, and its key if given."""
+    """The arms that `word` names: by label, else by label in any spelling, else by their only VALUE or KEY=VALUE."""
     named, _, value = word.rpartition("=")
 
-    def sets_it(arm: _Arm) -> bool:
+    def sets_value(arm: _Arm) -> bool:
         matches = [
             squash(show(setting)) == squash(value) and squash(named) in squash(key)
             for key, setting in arm.settings.items()
@@ -211,7 +228,7 @@ def _matching(arms: list[_Arm], word: str) -> list[_Arm]:
     return (
         [arm for arm in arms if arm.label == word]
         or [arm for arm in arms if squash(arm.label) == squash(word)]
-        or [arm for arm in arms if sets_it(arm)]
+        or [arm for arm in arms if sets_value(arm)]
     )
 
 

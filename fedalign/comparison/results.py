@@ -7,26 +7,48 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedalign.comparison.folder import Outcome, Outcomes, read_plan
-from fedalign.comparison.measures import measure
+from fedalign.comparison.notes import warnings_of
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
-from fedalign.comparison.rising import rising_warnings
-from fedalign.comparison.statistics import Difference, Estimate, estimate, holm, paired_difference
-from fedalign.comparison.tuning import Tuning, choose
-from fedalign.report.memorised import ADVICE, memorised_in
-from fedalign.report.series import Window, has_moving_average, judged_path, keeps_local
-from fedalign.report.text import show
-from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, client_metrics
+from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
+from fedalign.comparison.tuning import Tuning, among_trained, choose
+from fedalign.report.series import (
+    Window,
+    as_judged,
+    best,
+    by_round,
+    by_task,
+    bytes_sent,
+    finished_tasks,
+    keeps_local,
+    last_moved,
+    latest,
+)
+from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, lookup, main_score
 from fedalign.runs.metrics.formats import rounded_up
 from fedalign.runs.record import Run
 from fedalign.util.extras import require
 
+MOVED_IN = "units_moved."
+"""Followed by a layer's name, this names the measure of the units moved in that layer."""
+
 
 @dataclass
 class ArmResult:
-    """One arm in one group. `values` has a list for each measure, with an entry for each seed."""
+    """The results of one arm in one setting of a comparison.
+
+    Attributes:
+        row: The arm's name in `row.arm`, and its setting in `row.group`.
+        tuning: How each candidate did, and the one that was chosen.
+        outcomes: How each seed's run ended.
+        values: For each measure's name, a value for each seed. None marks a seed that has no value.
+        baseline: The arm that this arm is compared with. None for the baseline itself.
+        target: The score to which `rounds_to_target` counts.
+        score: The measure that `estimate`, `difference` and `verdict` go by, unless they are given another's name.
+    """
 
     row: Row
     tuning: Tuning
@@ -34,29 +56,19 @@ class ArmResult:
     values: dict[str, list[float | None]] = field(default_factory=dict)
     baseline: "ArmResult | None" = field(default=None, repr=False)
     target: float | None = None
-    holm: dict[str, float] = field(default_factory=dict)
-    """Under `--holm`, the adjusted p-value of each measure's difference from the baseline."""
     score: Metric = METRICS["accuracy"]
-    """The measure that `estimate`, `difference` and `verdict` go by unless they are given another's name."""
+    judged_runs: list[Run] = field(default_factory=list, repr=False)
+    differences: dict[str, Difference] = field(default_factory=dict, repr=False)
+    by_moving_average: bool = False
 
     @property
     def runs(self) -> list[Run]:
-        """The seeds that completed."""
+        """The runs of the seeds that completed."""
         return [outcome.run for outcome in self.outcomes if outcome.run]
 
     @property
-    def by_moving_average(self) -> bool:
-        """Whether its score is that of `eval.ema`."""
-        return any(map(has_moving_average, self.runs))
-
-    @property
-    def keeps_local(self) -> bool:
-        """Whether its clients keep some of the model to themselves."""
-        return any(map(keeps_local, self.runs))
-
-    @property
-    def _is_bound(self) -> bool:
-        """Whether it trains on the pooled data, which shows what is possible and is no rival."""
+    def is_centralised(self) -> bool:
+        """Whether the arm trains on the pooled data, which shows what is possible and is no rival."""
         return any(run.config.strategy.name == "centralised" for run in self.runs)
 
     @property
@@ -84,22 +96,21 @@ class ArmResult:
         )
 
     def estimate(self, name: str = "") -> Estimate | None:
+        """The `mean`, `sd` and `count` of the measure `name` over the seeds."""
         return estimate(self.values.get(name or self.score.name, []))
 
     def difference(self, name: str = "") -> Difference | None:
-        name = name or self.score.name
-        if self.baseline is None or name not in self.values or name not in self.baseline.values:
-            return None
-        return paired_difference(self.values[name], self.baseline.values[name])
+        """The `mean` difference from the baseline, paired by seed, and its corrected interval from `low` to `high`."""
+        return self.differences.get(name or self.score.name)
 
     def verdict(self, name: str = "") -> str:
-        """How the arm compares with its baseline. An error's verdict says so, lest "higher" be read as better."""
+        """How the arm compares with its baseline, such as "higher", "lower error" or "no clear difference"."""
         name = name or self.score.name
         if self.problem:
             return self.problem
         if self.baseline is None:
             return "baseline"
-        if [run.path for run in self.runs] == [run.path for run in self.baseline.runs]:
+        if _folders(self) == _folders(self.baseline):
             return "same runs as baseline"
         if (difference := self.difference(name)) is None:
             return "no claim: baseline incomplete" if self.baseline.problem else "no claim: not measured"
@@ -107,10 +118,19 @@ class ArmResult:
             return "identical to baseline"
         if len(self.outcomes) == 1:
             return "no claim: one seed"
-        if not difference.is_clear or self.holm.get(name, 0) >= 0.05:
+        if not difference.is_clear:
             return "no clear difference"
-        is_error = name in METRICS and METRICS[name].format == LABEL_UNITS
-        return ("higher" if difference.mean > 0 else "lower") + " error" * is_error
+        direction = "higher" if difference.mean > 0 else "lower"
+        # A bare "higher" would be read as better.
+        return f"{direction} error" if _is_error(name) else direction
+
+
+def _folders(arm: ArmResult) -> tuple[Path, ...]:
+    return tuple(run.path for run in arm.runs)
+
+
+def _is_error(name: str) -> bool:
+    return name in METRICS and METRICS[name].format == LABEL_UNITS
 
 
 def _same_model(first: Run, second: Run) -> bool:
@@ -120,17 +140,26 @@ def _same_model(first: Run, second: Run) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A comparison's folder, its plan, the rounds that are scored, and a result for each arm in each setting."""
+    """The results of a comparison, as `compare` and `load_comparison` return them.
+
+    Attributes:
+        path: The folder.
+        plan: The seeds, and which runs make up each arm.
+        window: The last rounds or tasks, over which a score is averaged.
+        arms: A result for each arm in each setting.
+        by_client: Whether the score is the clients' mean on their own examples, because some arm keeps layers local.
+    """
 
     path: Path
     plan: Plan = field(repr=False)
     window: Window = field(repr=False)
     arms: list[ArmResult] = field(repr=False)
+    by_client: bool = field(repr=False)
 
     def _repr_html_(self) -> str:
         from fedalign.comparison.page import build_page
 
-        return build_page(self)[0]._embedded()
+        return build_page(self)[0].embedded()
 
     @property
     def score(self) -> Metric:
@@ -138,6 +167,7 @@ class Comparison:
         return METRICS[self.plan.score]
 
     def groups(self) -> dict[str, list[ArmResult]]:
+        """The arms of each setting, by the setting's label."""
         groups: dict[str, list[ArmResult]] = {}
         for arm in self.arms:
             groups.setdefault(arm.row.group, []).append(arm)
@@ -145,7 +175,7 @@ class Comparison:
 
     @property
     def sweep(self) -> Sweep | None:
-        """Set if the groups are the values of one numeric key."""
+        """The key and its values, if the settings vary one number."""
         return find_sweep(arm.row.group for arm in self.arms)
 
     def along(self, sweep: Sweep) -> dict[str, list[ArmResult]]:
@@ -178,41 +208,7 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         """What a reader must know before quoting the table."""
-        warnings, sweep = list(self.plan.notes), self.sweep
-        unscored = [arm for arm in self.arms if arm.runs and client_metrics(self.score)[0].name not in arm.values]
-        if unscored and any(arm.keeps_local for arm in self.arms):
-            warnings.append(
-                "Personalised arms are best judged by client; set eval.clients = true to score all arms so."
-            )
-        if sweep:
-            # A sweep is meant to reach values that diverge, so each arm gets one line, and not one a seed.
-            for label, cells in self.along(sweep).items():
-                if values := [sweep.values[cell.row.group] for cell in cells if cell.diverged]:
-                    warnings.append(f"{label} diverged at {sweep.key} = {', '.join(values)}.")
-        for arm in self.arms:
-            label, chosen = arm.row.label, arm.tuning.chosen
-            for key, side in arm.tuning.edges():
-                value = show(chosen.values[key] if chosen else None)
-                warnings.append(f"{label}: the best {key}, {value}, is the {side} tried; widen the grid.")
-            if chosen is None:
-                warnings.append(f"{label}: {arm.problem}, so it has no result.")
-            for seed, outcome in zip(self.plan.seeds, arm.outcomes, strict=False):
-                if outcome.error and not (sweep and outcome.status == "diverged"):
-                    warnings.append(f"{label}, seed {seed}, {outcome.status}: {outcome.error}")
-            if rejected := arm.rejected_replies:
-                warnings.append(f"{label}: the averages leave out replies that were rejected, {rejected:,} in all.")
-            tried = arm.tuning.outcomes
-            if rejected := sum(outcome.rejected_replies for outcome in tried):
-                warnings.append(f"{label}, tuning: the runs leave out replies that were rejected, {rejected:,} in all.")
-            warnings += [f"{label}, tuning, failed: {outcome.error}" for outcome in tried if outcome.status == "failed"]
-        if overfitted := [arm.row.label for arm in self.arms if any(map(memorised_in, arm.runs))]:
-            warnings.append(
-                f"Calibrated figures may mislead for {'; '.join(overfitted)}: they were fitted on training examples "
-                f"that the models had partly memorised. {ADVICE}"
-            )
-        if not self.window.tasks:
-            warnings += [text for arms in self.groups().values() for text in rising_warnings(arms)]
-        return list(dict.fromkeys(warnings))
+        return warnings_of(self)
 
 
 def load_comparison(path: str | os.PathLike[str]) -> Comparison:
@@ -222,30 +218,102 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
     outcomes = Outcomes(folder, plan)
     arms = []
     for row in plan.rows:
-        tuning = choose(row, outcomes)
+        tuning = among_trained(plan, choose(plan, row, outcomes), outcomes)
         reported = [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else []
         arms.append(ArmResult(row, tuning, reported, score=METRICS[plan.score]))
-    comparison = Comparison(folder, plan, Window.common_to([run for arm in arms for run in arm.runs]), arms)
+    by_client = plan.by_client or any(keeps_local(run.config) for arm in arms for run in arm.runs)
+    averaged = f"ema_client_{plan.score}" if by_client else f"ema_{plan.score}"
+    for arm in arms:
+        arm.judged_runs = [as_judged(run, by_client=by_client) for run in arm.runs]
+        arm.by_moving_average = any(averaged in line for run in arm.runs for line in run.metrics)
+    window = Window.common_to([run for arm in arms for run in arm.judged_runs])
+    comparison = Comparison(folder, plan, window, arms, by_client)
     for group in comparison.groups().values():
         baseline = next((arm for arm in group if arm.row.baseline), group[0])
-        target = None if comparison.window.tasks else plan.target or _default_target(baseline, comparison.window)
+        target = None if window.tasks else plan.target or _default_target(baseline, window)
         for arm in group:
             arm.baseline, arm.target = None if arm is baseline else baseline, target
-            seeds = [measure(outcome.run, comparison.window, target) if outcome.run else {} for outcome in arm.outcomes]
-            names = dict.fromkeys(name for figures in seeds for name, value in figures.items() if value is not None)
-            arm.values = {name: [figures.get(name) for figures in seeds] for name in names}
-    for name in dict.fromkeys(name for arm in arms for name in arm.values) if plan.holm else ():
-        tested = [(arm, one.p) for arm in arms if (one := arm.difference(name)) and one.p is not None]
-        for (arm, _), adjusted in zip(tested, holm([p for _, p in tested]), strict=True):
-            arm.holm[name] = adjusted
+            arm.values = _values(arm, comparison)
+    for name in dict.fromkeys(name for arm in arms for name in arm.values):
+        _add_differences(arms, name)
     return comparison
 
 
+def _values(arm: ArmResult, comparison: Comparison) -> dict[str, list[float | None]]:
+    measured = {}
+    for run, judged in zip(arm.runs, arm.judged_runs, strict=True):
+        measured[run.path] = _measures(judged, comparison.window, arm.target)
+        if comparison.by_client and not keeps_local(run.config):
+            measured[run.path][f"global_{arm.score.name}"] = comparison.window.last(as_judged(run, by_client=False))
+    seeds = [measured.get(outcome.path, {}) for outcome in arm.outcomes]
+    names = dict.fromkeys(name for figures in seeds for name, value in figures.items() if value is not None)
+    return {name: [figures.get(name) for figures in seeds] for name in names}
+
+
+def _add_differences(arms: list[ArmResult], name: str) -> None:
+    """Give each arm its difference in the measure `name`, corrected for how many there are over all the settings."""
+
+    def is_whole(arm: ArmResult) -> bool:
+        return None not in arm.values.get(name, [None])
+
+    pairs = [(arm, arm.baseline) for arm in arms if arm.baseline and is_whole(arm) and is_whole(arm.baseline)]
+    # Arms that share their runs are one comparison, or none if they share the baseline's.
+    count = len({(_folders(arm), _folders(baseline)) for arm, baseline in pairs if _folders(arm) != _folders(baseline)})
+    for arm, baseline in pairs:
+        step = _step(name, arm.runs + baseline.runs)
+        if found := paired_difference(arm.values[name], baseline.values[name], comparisons=max(1, count), step=step):
+            arm.differences[name] = found
+
+
+def _step(name: str, runs: list[Run]) -> float | None:
+    """The least by which the measure `name` can change, where that is known."""
+    if _is_error(name):
+        return 0.0
+    examples = min(run.summary.get("test_examples", 0) for run in runs)
+    return 1 / examples if name == "accuracy" and examples else None
+
+
 def _default_target(baseline: ArmResult, window: Window) -> float | None:
-    """The worst score at which a seed of the baseline ends, eased to a whole percentage or to three digits."""
-    scores = [score for run in baseline.runs if (score := window.last(run, judged_path(run))) is not None]
+    """The worst score at which a seed of the baseline ends, rounded so that every such seed reaches it."""
+    scores = [score for run in baseline.judged_runs if (score := window.last(run)) is not None]
     if not scores:
         return None
     if baseline.score.better == "lower":
         return rounded_up(max(scores), 3)
     return math.floor(100 * min(scores) + 1e-9) / 100
+
+
+def _measures(run: Run, window: Window, target: float | None) -> dict[str, float | None]:
+    """Reduce `run` to one value for each metric. None marks a metric not measured, or a target not reached."""
+    values = {name: _summed_up(run, metric, window, target) for name, metric in METRICS.items() if metric.summary}
+    values |= {MOVED_IN + layer: share for layer, share in (last_moved(run).get("by_layer") or {}).items()}
+    return values | {"bytes_sent": bytes_sent(run), "seconds": lookup(run.summary, "seconds")}
+
+
+def _summed_up(run: Run, metric: Metric, window: Window, target: float | None) -> float | None:
+    if metric.needs and not by_round(run, metric.needs):
+        return None
+    path = metric.path
+    match metric.summary, window.tasks:
+        case "latest", _:
+            return latest(run, path)
+        case "mean", _:
+            return fmean(values.values()) if (values := by_round(run, path)) else None
+        case ("last", _) | ("last-tasks", True):
+            return window.last(run, path)
+        case "best", False:
+            return best(run, metric)
+        case "target", False if target is not None:
+            sign = main_score(run.config).sign
+            return next((step for step, value in by_round(run, path).items() if sign * value >= sign * target), None)
+        case "first-tasks", True:
+            return window.first(run, path)
+        case "change", True:
+            first, last = window.first(run, path), window.last(run, path)
+            return None if first is None or last is None else last - first
+        case "within-tasks", True:
+            means = list(by_task(run, path, "mean").values())[: finished_tasks(run)][-window.length :]
+            return fmean(means) if means else None
+        case "sum", True:
+            return sum(values.values()) if (values := by_round(run, path)) else None
+    return None

@@ -1,18 +1,94 @@
-"""Decide which cell runs next, and on how many cores."""
+"""Train a comparison's cells in a pool of workers: decide which runs next and on how many cores, and show progress."""
 
+import logging
+import signal
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing.spawn import import_main_path
 from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
 
-from fedalign.comparison.cells import STOP_SECONDS, Job, train_on
-from fedalign.comparison.folder import CELLS_FOLDER, Outcomes
+from fedalign.comparison.folder import CELLS_FOLDER, Outcome, Outcomes
 from fedalign.comparison.plan import Plan
-from fedalign.comparison.progress import Progress
 from fedalign.comparison.tuning import choose
 from fedalign.config import Config, load_config
-from fedalign.runs.record import SUMMARY_FILE
+from fedalign.config.ignored import IgnoredSettingWarning
+from fedalign.errors import DivergedError, WorkerLostError, explain
+from fedalign.report.text import describe, printable
+from fedalign.runs.metrics.formats import duration
+from fedalign.runs.record import METRICS_FILE, SUMMARY_FILE
+from fedalign.util.cgroups import core_count
+from fedalign.util.progress import Bar
+
+if TYPE_CHECKING:
+    from fedalign.simulation.engines.process import WorkerProcess
+
+STOP_SECONDS = 20
+"""How long a running cell gets to record that it was stopped."""
+
+
+@dataclass(frozen=True)
+class CellJob:
+    """A cell to train, into the folder `path`, on so many `cores`."""
+
+    name: str
+    config: Config
+    path: Path
+    cores: int
+    plugins: dict[str, str] | None = None
+    """The digests of the user's code as the comparison began."""
+    script: str | None = field(default_factory=lambda: getattr(sys.modules["__main__"], "__file__", None))
+
+
+class Progress(Bar):
+    """A line for each finished run and, in a terminal, a bar that moves with the rounds."""
+
+    def __init__(self, plan: Plan, *, shown: bool) -> None:
+        super().__init__("", None, shown=shown)
+        self._done = self._total = 0
+        self._has_shown_traceback = False
+        self._labels: dict[str, str] = {}
+        for row in plan.rows:
+            for candidate in row.candidates:
+                label = ", ".join(filter(None, (row.label, describe(candidate.values))))
+                for seed, name in zip(plan.seeds, candidate.reported, strict=True):
+                    self._labels.setdefault(name, f"{label}, seed {seed}")
+                for seed, name in zip(plan.tune_seeds, candidate.tuning, strict=False):
+                    self._labels.setdefault(name, f"tuning {label}, seed {seed}")
+
+    def say(self, text: str) -> None:
+        super().say(printable(text))
+
+    def show_traceback(self, error: str) -> None:
+        """Print only the comparison's first traceback. A fault in the user's code usually fails many runs alike."""
+        if "\nTraceback" in error and not self._has_shown_traceback:
+            self._has_shown_traceback = True
+            for line in error.splitlines():
+                self.say(line)
+
+    def expect(self, remaining: int) -> None:
+        self._total = self._done + remaining
+
+    def finished(self, name: str, outcome: Outcome) -> None:
+        self._done += 1
+        ending = f"done in {duration(outcome.run.summary.get('seconds'))}" if outcome.run else outcome.status
+        self.say(f"[{self._done}/{self._total}] {self._labels[name]}: {ending}")
+
+    def refresh(self, running: Sequence[CellJob]) -> None:
+        if self.is_live:
+            self.update(self._done + sum(map(_share_done, running)), total=self._total)
+
+
+def _share_done(job: CellJob) -> float:
+    try:
+        return (job.path / METRICS_FILE).read_bytes().count(b"\n") / job.config.rounds
+    except OSError:
+        return 0.0
 
 
 def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores: int, progress: Progress) -> None:
@@ -27,9 +103,9 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     cores = torch.cuda.device_count() if by_card else cores
     alone = {name for name, config in cells.items() if not by_card and _needs_the_machine(config, has_gpu)}
     pool = Pool(min(cores, max(1, len(cells) - len(alone))), fork=_can_fork(has_gpu), gpus=by_card, fork_again=True)
-    running: dict[Future[str | None], Job] = {}
+    running: dict[Future[str | None], CellJob] = {}
     try:
-        waiting, undecided = _waiting(plan, outcomes)
+        waiting, undecided = waiting_cells(plan, outcomes)
         while waiting or running:
             progress.expect(len(waiting) + undecided + len(running))
             while waiting and (free := cores - sum(job.cores for job in running.values())):
@@ -37,14 +113,14 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
                 if name in alone and running:
                     break
                 share = cores if name in alone else 1 if by_card else max(1, free // (len(waiting) + undecided))
-                job = _job(name, config, outcomes[name].path, share, alone=name in alone)
+                job = cell_job(name, config, outcomes[name].path, share, alone=name in alone)
                 running[pool.submit(partial(train_on, job))] = job
                 waiting.pop(0)
             ended = wait(running, 1.0, FIRST_COMPLETED).done
             for future in ended:
-                _record_end(running.pop(future).name, future.result(), plan, outcomes, progress)
+                record_end(running.pop(future).name, future.result(), plan, outcomes, progress)
             if ended:
-                waiting, undecided = _waiting(plan, outcomes)
+                waiting, undecided = waiting_cells(plan, outcomes)
                 waiting = [name for name in waiting if all(job.name != name for job in running.values())]
             progress.refresh(list(running.values()))
     finally:
@@ -52,35 +128,33 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
 
 
 def usable_cores(config: Config) -> int:
-    from fedalign.training.hardware import core_count
-
     return core_count() if config.engine.workers == "auto" else max(1, config.engine.workers)
 
 
-def _job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> Job:
-    """A cell on so many `cores`. One that runs `alone` keeps its engine's own workers."""
+def cell_job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> CellJob:
+    """The job that trains a cell on `cores` cores. A cell that runs `alone` keeps its engine's own workers."""
     from fedalign.runs.plugins import plugin_digests
 
     # A timeout needs a worker process to end, even for a cell with one core.
     own_workers = cores if cores > 1 or config.strategy.has_timeout else 0
     workers = config.engine.workers if alone else own_workers
     config = load_config(config, {"engine.workers": workers, "output.report": False})
-    return Job(name, config, path, cores, plugin_digests(config))
+    return CellJob(name, config, path, cores, plugin_digests(config))
 
 
-def _record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, progress: Progress) -> None:
+def record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, progress: Progress) -> None:
     outcomes.forget(name)
     if outcomes[name].status == "unfinished":
-        plan.failures[name] = _brief(error or "it stopped before its last round", name)
+        plan.failures[name] = _without_traceback(error or "it stopped before its last round", name)
         outcomes.forget(name)
         progress.show_traceback(error or "")
     progress.finished(name, outcomes[name])
 
 
-def _waiting(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
+def waiting_cells(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
     """The unfinished cells in order, and how many more will follow once tuning has chosen."""
     tuning = [name for row in plan.rows for candidate in row.candidates for name in candidate.tuning]
-    choices = [choose(row, outcomes) for row in plan.rows]
+    choices = [choose(plan, row, outcomes) for row in plan.rows]
     chosen = [choice.chosen.reported for choice in choices if choice.chosen]
     # Seed by seed, so that a comparison stopped early has whole pairs.
     reported = [name for names in zip(*chosen, strict=True) for name in names]
@@ -90,11 +164,11 @@ def _waiting(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
 
 
 def _can_fork(has_gpu: bool) -> bool:
-    """Forking spares each worker its imports, but CUDA does not survive it."""
+    """Whether to fork the workers. Forking spares them their imports, but CUDA does not survive a fork."""
     return sys.platform == "linux" and not has_gpu
 
 
-def _brief(error: str, name: str) -> str:
+def _without_traceback(error: str, name: str) -> str:
     summary, has_traceback, _ = error.partition("\nTraceback")
     return f"{summary}; the traceback is in {CELLS_FOLDER}/{name}/{SUMMARY_FILE}" if has_traceback else error
 
@@ -105,6 +179,51 @@ def _fits_one_card(config: Config) -> bool:
 
 
 def _needs_the_machine(config: Config, has_gpu: bool) -> bool:
-    """A GPU run or Flower's runtime spreads its own workers."""
+    """Whether a cell must run alone, because a GPU run or Flower's runtime starts workers of its own."""
     on_cpu = config.engine.device == "cpu" or (config.engine.device == "auto" and not has_gpu)
     return config.engine.name != "local" or not on_cpu
+
+
+def train_on(job: CellJob, worker: "WorkerProcess") -> str | None:
+    """Have `worker` train `job`. Returns why it failed, or None if it completed or diverged."""
+    try:
+        error: str | None = worker.call(_train, lambda: job, None, attempts=2)
+    except WorkerLostError:
+        return f"its process died with status {worker.exit_status}; it may have run out of memory"
+    if error and job.config.engine.device != "cpu" and worker.started_afresh:
+        # After some errors CUDA refuses all further work in that process.
+        worker.discard()
+    return error
+
+
+def _train(job: CellJob) -> str | None:
+    from fedalign.runs.plugins import changed_plugins, keep_loaded_plugins, plugin_digests
+    from fedalign.simulation.launch import run
+
+    signal.signal(signal.SIGTERM, _interrupt_once)
+    keep_loaded_plugins()
+    # The plan's notes name the settings that no arm uses.
+    warnings.simplefilter("ignore", IgnoredSettingWarning)
+    # A Flower strategy logs two lines a round, which would bury the comparison's own.
+    logging.getLogger("flwr").addFilter(_is_warning)
+    try:
+        if job.script and any(name.startswith("__main__:") for name in job.plugins or ()):
+            # This does nothing in a forked worker, which has the script already.
+            import_main_path(job.script)
+        if job.plugins and (changed := changed_plugins(job.plugins, plugin_digests(job.config))):
+            return f"the code of {changed} was edited during the comparison"
+        run(job.config, out=job.path, resume=True)
+    except DivergedError:
+        return None
+    except Exception as error:
+        return explain(error)
+    return None
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
+
+
+def _interrupt_once(signal_number: int, frame: FrameType | None) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt

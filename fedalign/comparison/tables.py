@@ -1,39 +1,49 @@
 """A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
-from fedalign.comparison.columns import PARTIAL as PARTIAL
-from fedalign.comparison.columns import Column, arm_table, by_client_note, difference_column, mean_column, partial_note
-from fedalign.comparison.measures import MOVED_IN
-from fedalign.comparison.privacy import epsilon_column, privacy_table
-from fedalign.comparison.results import ArmResult, Comparison
-from fedalign.comparison.uploads import upload_table
-from fedalign.report.series import last_row_with, moved_notes
-from fedalign.report.text import MISSING, Table, counted, describe, printable
+from fedalign.comparison.columns import (
+    Column,
+    arm_table,
+    by_client_note,
+    difference_column,
+    epsilon_spent,
+    interval_words,
+    mean_column,
+    partial_note,
+    untuned_note,
+)
+from fedalign.comparison.results import MOVED_IN, ArmResult, Comparison
+from fedalign.report.series import by_round, final, last_row_with, moved_notes
+from fedalign.report.text import TextTable, counted, describe, printable, show
 from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics
+from fedalign.runs.metrics.formats import MISSING, size
 
 AT_EDGE = "‡"
 REJECTED = "§"
 AVERAGED = "¶"
 _MOST_LAYERS = 12
-_MANY_ARMS = 5
+# Uploads closer than this differ only by a few rejected replies, or by headers.
+_LEAST_UPLOAD_RATIO = 1.1
 
 
-def make_tables(comparison: Comparison) -> list[Table]:
-    """Columns that no run measured are left out, and so are tables with none."""
+def make_tables(comparison: Comparison) -> list[TextTable]:
+    """All the tables, without the columns that no run measured or the tables that would be empty."""
     course = _tasks if comparison.window.tasks else _cost
-    scores = (_main_score, _other_scores, _text, _by_client, course, upload_table)
-    builders = (*scores, privacy_table, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
+    scores = (_main_score, _other_scores, _text, _by_client, course, _uploads)
+    builders = (*scores, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
     tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
-def sweep_tables(comparison: Comparison) -> list[Table]:
+def sweep_tables(comparison: Comparison) -> list[TextTable]:
     """For a sweep, its main score and units moved at a glance: a row for each arm and a column for each value."""
     if (sweep := comparison.sweep) is None:
         return []
     tables = []
-    spread = ", as mean ± standard deviation over the seeds" * (len(comparison.plan.seeds) > 1)
+    spread = ", as mean ± standard deviation over the seeds" if len(comparison.plan.seeds) > 1 else ""
     score = comparison.score
     for metric, when in (
         (score, f"in the {comparison.window.name()}"),
@@ -45,39 +55,37 @@ def sweep_tables(comparison: Comparison) -> list[Table]:
         for label, cells in comparison.along(sweep).items():
             averaged = metric is score and any(cell.by_moving_average for cell in cells)
             texts = ["diverged" if cell.diverged and not cell.runs else figure(cell) for cell in cells]
-            rows.append([label + f" {AVERAGED}" * averaged, *texts])
+            rows.append([f"{label} {AVERAGED}" if averaged else label, *texts])
         if metric is score and any(arm.by_moving_average for arm in comparison.arms):
             caption += f" {AVERAGED} Judged by its moving average."
+        if metric is score:
+            caption += by_client_note(comparison)
         caption += partial_note(text for row in rows for text in row[1:])
-        tables.append(Table(f"{metric.label} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
+        tables.append(TextTable(f"{metric.label} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
     return tables
 
 
-def _main_score(comparison: Comparison) -> Table:
+def _main_score(comparison: Comparison) -> TextTable:
     score, seeds = comparison.score, len(comparison.plan.seeds)
     means = mean_column(score, f"{score.label}, {comparison.window.name()}")
     columns = [
         Column("Tuned", _tuned),
-        epsilon_column(comparison),
-        Column(means.title, lambda arm: f"{AVERAGED} " * arm.by_moving_average + means.cell(arm)),
+        _epsilon_column(comparison),
+        Column(means.title, lambda arm: f"{AVERAGED} {means.cell(arm)}" if arm.by_moving_average else means.cell(arm)),
         difference_column(score.name),
-        _holm_column(score.name),
-        Column("Verdict", lambda arm: arm.verdict() + REJECTED * bool(arm.rejected_replies)),
+        Column("Verdict", lambda arm: arm.verdict() + REJECTED if arm.rejected_replies else arm.verdict()),
     ]
-    subject = f"{score.label} {'at the ends of tasks' if comparison.window.tasks else 'of the global model'}"
+    subject = "of the clients' models" if comparison.by_client else "of the global model"
+    subject = f"{score.label} {'at the ends of tasks' if comparison.window.tasks else subject}"
     caption = (
         f"{subject}, as mean ± standard deviation over {seeds} seeds. Differences from the baseline are in "
-        f"{score.format.difference_unit}, paired by seed, with 95% t-intervals."
+        f"{score.format.difference_unit}, paired by seed, with {interval_words(comparison)}."
         if seeds > 1
         else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
     )
-    caption += " Lower is better." * (score.better == "lower")
-    if tested := sum(score.name in arm.holm for arm in comparison.arms):
-        caption += f" Verdicts, but not intervals, are corrected by Holm's method for {counted(tested, 'comparison')}."
-    elif seeds > 1 and sum(arm.baseline is not None for arm in comparison.arms) >= _MANY_ARMS:
-        caption += " Among this many, a difference may look clear by chance; --holm corrects the verdicts for that."
-    if any(arm.keeps_local for arm in comparison.arms):
-        caption += " Where clients keep layers, the global model has their weighted mean, which no client uses."
+    if score.better == "lower":
+        caption += " Lower is better."
+    caption += by_client_note(comparison) + untuned_note(comparison)
     if any(run.config.scores_training_set for arm in comparison.arms for run in arm.runs):
         caption += " Under random labels and on permuted text, accuracy is that of the training set."
     if any(arm.by_moving_average for arm in comparison.arms):
@@ -92,7 +100,7 @@ def _main_score(comparison: Comparison) -> Table:
     return arm_table(comparison, score.label, columns, caption)
 
 
-def _other_scores(comparison: Comparison) -> Table:
+def _other_scores(comparison: Comparison) -> TextTable:
     others = SCORES[comparison.score.name][1:]
     columns = [column for one in others for column in (mean_column(one), difference_column(one.name))]
     directions = " ".join(f"A {one.better} {one.label} is better." for one in others)
@@ -100,7 +108,7 @@ def _other_scores(comparison: Comparison) -> Table:
     return arm_table(comparison, title, columns, f"In the {comparison.window.name()}. {directions}")
 
 
-def _text(comparison: Comparison) -> Table:
+def _text(comparison: Comparison) -> TextTable:
     window = comparison.window
     columns = [
         mean_column("first_tasks_token_loss", f"Loss, {window.name('first')}"),
@@ -112,35 +120,32 @@ def _text(comparison: Comparison) -> Table:
     return arm_table(comparison, "Text", columns, caption)
 
 
-def _by_client(comparison: Comparison) -> Table:
+def _by_client(comparison: Comparison) -> TextTable:
     score = comparison.score
     mean, worst, tail, spread = client_metrics(score)
+    # Where the mean is the main score, the first table has it.
     columns = [
-        mean_column(mean),
-        difference_column(mean.name),
-        _holm_column(mean.name),
-        Column("Verdict", lambda arm: arm.verdict(mean.name) if mean.name in arm.values else MISSING),
+        *([] if comparison.by_client else [mean_column(mean), difference_column(mean.name)]),
         mean_column(worst),
         mean_column(tail),
         mean_column(spread, "Spread"),
+        mean_column(f"global_{score.name}"),
     ]
     caption = (
         f"Each client's {score.noun} on its own test examples, in the {comparison.window.name()}. Every client "
         "counts the same. Spread is the standard deviation between clients, and ± that between seeds."
     )
-    return arm_table(comparison, f"{score.label} by client", columns, caption + by_client_note(comparison))
-
-
-def _holm_column(name: str) -> Column:
-    return Column("Holm p", lambda arm: f"{arm.holm[name]:.2g}" if name in arm.holm else MISSING)
+    if any(f"global_{score.name}" in arm.values for arm in comparison.arms):
+        caption += " The global model, where an arm has one, is scored on the whole test set."
+    return arm_table(comparison, f"{score.label} by client", columns, caption)
 
 
 def _tuned(arm: ArmResult) -> str:
     values = describe(arm.tuning.chosen.values if arm.tuning.chosen else {})
-    return (values or MISSING) + AT_EDGE * bool(arm.tuning.edges())
+    return values + AT_EDGE if arm.tuning.edges() else values or MISSING
 
 
-def _cost(comparison: Comparison) -> Table:
+def _cost(comparison: Comparison) -> TextTable:
     columns = [
         mean_column(f"best_{comparison.score.name}"),
         Column("Target", lambda arm: comparison.score.format.text(arm.target)),
@@ -151,7 +156,7 @@ def _cost(comparison: Comparison) -> Table:
     return arm_table(comparison, "Speed and cost", columns, caption)
 
 
-def _tasks(comparison: Comparison) -> Table:
+def _tasks(comparison: Comparison) -> TextTable:
     score, window = comparison.score, comparison.window
     columns = [
         mean_column(f"first_tasks_{score.name}", window.name("first").capitalize()),
@@ -168,7 +173,59 @@ def _tasks(comparison: Comparison) -> Table:
     return arm_table(comparison, "Tasks", columns, caption)
 
 
-def _fusion(comparison: Comparison) -> Table:
+def _uploads(comparison: Comparison) -> TextTable:
+    """Empty unless the arms upload different amounts."""
+
+    def total(arm: ArmResult) -> str:
+        return size(uploaded(arm)) if arm.runs else MISSING
+
+    def smaller(arm: ArmResult) -> str:
+        own, baseline = uploaded(arm), uploaded(arm.baseline or arm)
+        return f"{baseline / own:,.1f}" if own and baseline else MISSING
+
+    score = comparison.score
+    difference = Column(f"{score.label} difference", difference_column(score.name).cell)
+    columns = [Column("Uploaded", total), Column("Times smaller", smaller), difference]
+    caption = "What all clients sent up in one run, as the mean over the seeds, and against the baseline's."
+    differ = any(map(uploads_differ, comparison.groups().values()))
+    return arm_table(comparison, "Uploads", columns if differ else [], caption)
+
+
+def uploaded(arm: ArmResult) -> float:
+    """The bytes that all clients sent up in one run, as the mean over the seeds."""
+    return fmean(sum(by_round(run, "bytes_up").values()) for run in arm.runs) if arm.runs else 0.0
+
+
+def uploads_differ(arms: Sequence[ArmResult]) -> bool:
+    totals = [total for total in map(uploaded, arms) if total]
+    return bool(totals) and max(totals) > _LEAST_UPLOAD_RATIO * min(totals)
+
+
+def _epsilon_column(comparison: Comparison) -> Column:
+    """Each arm's ε after its last round. Beside a private arm, an arm without privacy has ∞."""
+    is_compared = any(map(epsilon_spent, comparison.arms))
+    return Column("ε", lambda arm: epsilon_spent(arm) or ("∞" if is_compared and arm.runs else MISSING))
+
+
+def _privacy(comparison: Comparison) -> TextTable:
+    def noise(arm: ArmResult) -> str:
+        return show(final(arm.runs[0], "noise_multiplier")) if epsilon_spent(arm) else MISSING
+
+    columns = [
+        _epsilon_column(comparison),
+        Column("δ", lambda arm: f"{arm.runs[0].config.privacy.delta:g}" if epsilon_spent(arm) else MISSING),
+        Column("Noise multiplier", noise),
+        mean_column("clip"),
+        mean_column("clipped"),
+    ]
+    caption = (
+        "In the last round. ε bounds what one run's global models reveal of any one client; tuning, and the runs "
+        "of other seeds, are not counted in it."
+    )
+    return arm_table(comparison, "Privacy", columns, caption)
+
+
+def _fusion(comparison: Comparison) -> TextTable:
     columns = [
         mean_column("fusion_loss_barrier", "Loss barrier"),
         mean_column("calibrated_fusion_loss_barrier", "Calibrated"),
@@ -187,7 +244,7 @@ def _fusion(comparison: Comparison) -> Table:
     return arm_table(comparison, "Fusion barrier", columns, caption)
 
 
-def _pairs(comparison: Comparison) -> Table:
+def _pairs(comparison: Comparison) -> TextTable:
     columns = [
         mean_column("pair_loss_barrier", "Loss barrier"),
         difference_column("pair_loss_barrier"),
@@ -202,7 +259,7 @@ def _pairs(comparison: Comparison) -> Table:
     return arm_table(comparison, "Barrier between pairs of clients", columns, caption)
 
 
-def _alignment(comparison: Comparison) -> Table:
+def _alignment(comparison: Comparison) -> TextTable:
     columns = [
         mean_column("units_moved"),
         mean_column("calibrated_loss_barrier"),
@@ -213,7 +270,7 @@ def _alignment(comparison: Comparison) -> Table:
     caption = (
         "The same pairs. Units moved is the share of hidden units that weight matching moves: zero means aligned. "
     )
-    if not any(run.config.data.is_regression for run in runs):
+    if any("calibrated_loss_barrier" in arm.values for arm in comparison.arms):
         caption += (
             "Calibration fits a temperature and class biases at every point, which takes out what label skew adds. "
         )
@@ -221,8 +278,8 @@ def _alignment(comparison: Comparison) -> Table:
     return arm_table(comparison, "Alignment between pairs of clients", columns, caption.strip())
 
 
-def _layers(comparison: Comparison) -> Table:
-    """Left out if no unit moved anywhere."""
+def _layers(comparison: Comparison) -> TextTable:
+    """Empty if no unit moved anywhere."""
     moved = any(any(arm.values.get("units_moved", [])) for arm in comparison.arms)
     names = list(dict.fromkeys(name for arm in comparison.arms for name in arm.values if name.startswith(MOVED_IN)))
     cells = {name: mean_column(replace(METRICS["units_moved"], name=name)).cell for name in names if moved}
@@ -233,7 +290,7 @@ def _layers(comparison: Comparison) -> Table:
     return arm_table(comparison, "Units moved by layer", columns[:_MOST_LAYERS], caption)
 
 
-def _aligned(comparison: Comparison) -> Table:
+def _aligned(comparison: Comparison) -> TextTable:
     columns = [
         mean_column("aligned_loss_barrier", "Loss barrier"),
         difference_column("aligned_loss_barrier"),
@@ -244,12 +301,12 @@ def _aligned(comparison: Comparison) -> Table:
     return arm_table(comparison, "Barrier after alignment", columns, caption)
 
 
-def _lora(comparison: Comparison) -> Table:
+def _lora(comparison: Comparison) -> TextTable:
     caption = "The adapters' distance from the clients' mean product, over the round's change. The mean of all rounds."
     return arm_table(comparison, "Averaging adapters", [mean_column("lora_error")], caption)
 
 
-def _diagnostics(comparison: Comparison) -> Table:
+def _diagnostics(comparison: Comparison) -> TextTable:
     columns = [
         *([] if comparison.window.tasks else [mean_column("dead_share")]),
         mean_column("dormant_share"),
@@ -261,7 +318,7 @@ def _diagnostics(comparison: Comparison) -> Table:
     return arm_table(comparison, "Diagnostics", columns, "As last measured. Units reset are summed over the run.")
 
 
-def _tuning(comparison: Comparison) -> Table:
+def _tuning(comparison: Comparison) -> TextTable:
     rows = [
         [
             arm.row.label if trial is arm.tuning.trials[0] else "",
@@ -280,7 +337,7 @@ def _tuning(comparison: Comparison) -> Table:
     )
     if rounds := comparison.plan.tune_rounds:
         caption += f" Each tuning run had {counted(rounds, 'round')}; a longer run may favour other values."
-    return Table("Tuning", ["Arm", "Candidate", "Score", "Choice"], rows, caption, text_columns=2)
+    return TextTable("Tuning", ["Arm", "Candidate", "Score", "Choice"], rows, caption, text_columns=2)
 
 
 def _spending() -> list[Column]:

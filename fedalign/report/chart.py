@@ -55,8 +55,13 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
+def marker(colour: str) -> str:
+    """Matplotlib's name for the shape that goes with `colour`."""
+    return _SHAPES[colour][0]
+
+
 def dash(index: int) -> str:
-    """Tells series apart in greyscale, and once the colours run out."""
+    """The line style of series `index`, which tells series apart in greyscale and once the colours run out."""
     return DASHES[(index + index // (2 * len(COLOURS))) % len(DASHES)]
 
 
@@ -71,7 +76,7 @@ class Key:
         return _SHAPES.get(self.colour, ("", ""))[1]
 
     @property
-    def _dash_array(self) -> str:
+    def dash_array(self) -> str:
         """The lengths of the line's dashes and gaps, as SVG writes them."""
         pattern = cast(Any, matplotlib.rcParamsDefault).get(f"lines.{self.dash}_pattern", ())
         return ",".join(f"{length * _LINE_WIDTH:g}" for length in pattern) or "none"
@@ -133,8 +138,8 @@ class Chart:
         # Staggered, so that the marks of lines that run together do not hide one another.
         every = -(-len(xs) // _MARKED_POINTS)
         marked = slice(len(self.axes.lines) % every, None, every)
-        marker = _SHAPES.get(colour, ("o" * (every == 1),))[0]
-        style: dict[str, Any] = {"marker": marker, "markersize": 4, "linewidth": _LINE_WIDTH, "linestyle": dash}
+        shape = marker(colour) if colour in _SHAPES else "o" if every == 1 else ""
+        style: dict[str, Any] = {"marker": shape, "markersize": 4, "linewidth": _LINE_WIDTH, "linestyle": dash}
         self.axes.plot(xs, ys, color=colour, markevery=marked, **style | options)
         if band is not None:
             low, high = (np.asarray(edge, dtype=float)[known] for edge in band)
@@ -157,7 +162,7 @@ class Chart:
             self.keys.append(Key(label, colour, dash))
 
     def zero_line(self) -> None:
-        """Call it after drawing the data."""
+        """Draw a line at zero. Call this after drawing the data."""
         self.axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
         # Around nothing but zeros, Matplotlib would show values below zero that cannot occur.
         if abs(self.axes.dataLim.intervaly).max() < 1e-9:
@@ -180,9 +185,9 @@ class Chart:
     def _write(self, path: Path, **options: Any) -> None:
         with _styled():
             handles = [
-                Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash), marker=marker, markersize=4)
+                Line2D([], [], color=key.colour, linestyle=cast(Any, key.dash), marker=shape, markersize=4)
                 for key in self.keys
-                for marker in _SHAPES.get(key.colour, ("",))[:1]
+                for shape in _SHAPES.get(key.colour, ("",))[:1]
             ]
             # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
             legend = self.figure.legend(

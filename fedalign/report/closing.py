@@ -1,7 +1,7 @@
 """The lines that are printed when a run ends."""
 
-from fedalign.report.memorised import memorised_in
-from fedalign.report.series import LAST_ROUNDS, Window, final, guarantee, keeps_local, latest
+from fedalign.report.series import Window, final, guarantee, keeps_local, latest, withheld_note
+from fedalign.report.text import counted
 from fedalign.runs.metrics import METRICS, SCORES, client_metrics, main_score
 from fedalign.runs.record import Run
 
@@ -16,33 +16,33 @@ _BARRIERS = {
 
 def closing_lines(run: Run) -> list[str]:
     """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
-    score, summary, last = main_score(run.config), run.summary, run.metrics[-1]
+    score, last, window = main_score(run.config), run.metrics[-1], Window.common_to([run])
 
-    def with_mean(value: float | None, mean: float | None) -> str:
-        shown, mean_shown = (score.format.text(one, fine=True) for one in (value, mean))
-        return shown if mean is None else f"{shown} (mean of the last {LAST_ROUNDS}: {mean_shown})"
+    def with_mean(path: str) -> str:
+        shown, mean = (score.format.text(one, fine=True) for one in (final(run, path), window.last(run, path)))
+        return shown if window.length == 1 else f"{shown} (mean of the {window.name()}: {mean})"
 
     def listed(words: dict[str, str]) -> str:
         values = {METRICS[name]: value for name in words if (value := final(run, METRICS[name].path)) is not None}
         return ", ".join(f"{words[one.name]} {one.format.text(value)}" for one, value in values.items())
 
-    reached = with_mean(summary[score.name], summary[f"{score.name}_last5"])
-    lines = [f"{score.label} after {summary['rounds']} rounds of {run.config.strategy.name}: {reached}"]
-    if keeps_local(run):
-        lines[0] += ", with the clients' mean of the layers that they keep"
+    length = f"after {counted(last['round'], 'round')} of {run.config.strategy.name}"
+    if score.path not in last:
+        lines = [f"Finished {length}. {withheld_note([run])}"]
+    elif keeps_local(run.config):
+        lines = [f"{score.label} of the clients' own models {length}: {with_mean(score.path)}"]
+    else:
+        lines = [f"{score.label} {length}: {with_mean(score.path)}"]
     if others := listed({one.name: one.label for one in SCORES[score.name][1:]}):
         lines.append(others)
     if spent := guarantee(run):
         lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
     if (averaged := f"ema_{score.path}") in last:
-        mean = Window(LAST_ROUNDS, tasks=False).last(run, averaged)
-        lines.append(f"{score.label} of its moving average: {with_mean(final(run, averaged), mean)}")
+        lines.append(f"{score.label} of its moving average: {with_mean(averaged)}")
     if by_client := listed({one.name: one.noun for one in client_metrics(score)}):
         lines.append(f"By client: {by_client}")
     if barriers := listed(_BARRIERS):
         lines.append(f"Loss barriers: {barriers}")
-    if warning := memorised_in(run):
-        lines.append(warning)
     if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
         lines.append(f"{moved.label} between clients: {moved.format.text(share)}")
     return lines

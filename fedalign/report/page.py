@@ -13,6 +13,7 @@ import jinja2
 from fedalign import __version__
 from fedalign.report.chart import Chart
 from fedalign.report.template import PAGE, STYLE
+from fedalign.report.text import TextTable
 from fedalign.util.files import write_text
 
 
@@ -64,6 +65,10 @@ class Page:
         look = {"text_columns": text_columns, "folded": folded, "bold": bold}
         self._add("table", header=header, rows=cells, caption=caption, title=title, **look)
 
+    def text_table(self, table: TextTable) -> None:
+        columns = table.text_columns
+        self.table(table.header, table.rows, table.caption, title=table.title, text_columns=columns, bold=table.bold)
+
     def chart(self, chart: Chart) -> None:
         """Charts that follow one another stand two abreast."""
         blocks = self._sections[-1].blocks
@@ -84,10 +89,12 @@ class Page:
         sections = [section for section in self._sections if section.blocks]
         return environment.get_template("page").render(page=self, sections=sections, version=__version__)
 
-    def _embedded(self) -> str:
+    def embedded(self) -> str:
         """The page in a frame, which keeps its style apart from a notebook's."""
         style = "width: 100%; height: 44rem; border: 0"
         return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
+
+    _embedded = embedded
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +107,7 @@ class Page:
         stems = ["-".join(re.findall(r"[a-z0-9]+", chart.title.lower().replace("'", ""))) for chart in self.charts]
         for index, (chart, stem) in enumerate(zip(self.charts, stems, strict=True)):
             before = stems[:index].count(stem)
-            chart.write_pdf(folder / f"{stem}{f'-{before + 1}' * bool(before)}.pdf")
+            chart.write_pdf(folder / (f"{stem}-{before + 1}.pdf" if before else f"{stem}.pdf"))
 
     def _add(self, kind: str, **content: Any) -> None:
         self._sections[-1].blocks.append({"kind": kind, **content})

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
-from fedalign.report.series import PerTask, by_round, by_task, finished_tasks, judged_path
+from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
 from fedalign.runs.metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
 from fedalign.runs.record import Run
 
 MAX_POINTS = 1_000
+_MOST_RANKS = 200
 _PER_TASK = {"end": "Taken at each task's end.", "sum": "Summed over each task.", "mean": "Averaged within each task."}
 
 
@@ -25,7 +26,10 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
-    """`lines` maps a path in the metrics to its name in the legend. Comparisons show the panels that are `compared`."""
+    """One chart by round or by task.
+
+    `lines` maps a path in the metrics to its name in the legend. Comparisons show the panels that are `compared`.
+    """
 
     name: str
     section: str
@@ -49,7 +53,7 @@ def _panel(
     title: str = "",
     **look: Any,
 ) -> Panel:
-    """A panel of one metric, or of several with their legends. The first gives its format, and by default its words."""
+    """A panel of one metric, or of several with their legends. The first metric gives the format and default labels."""
     legends = {lines: ""} if isinstance(lines, str) else lines
     first, paths = METRICS[next(iter(legends))], {METRICS[one].path: legend for one, legend in legends.items()}
     words = title or first.label, ylabel or first.label
@@ -62,7 +66,7 @@ def _splits(name: str) -> dict[str, str]:
 
 def _score_panel(score: Metric) -> Panel:
     lines = _splits(score.name) | {f"ema_validation_{score.name}": "moving average, validation"}
-    caption = f"The global model's {score.noun}, before any reset. {str(score.better).capitalize()} is better."
+    caption = f"The {score.noun} before any reset. {str(score.better).capitalize()} is better."
     return _panel(score.name, "Accuracy", lines, caption, compared=True)
 
 
@@ -172,14 +176,14 @@ PANELS = (
 
 
 def drawn_by_task(series: Sequence[Series]) -> bool:
-    """One task, or a run with no stream among the others, is drawn by round."""
+    """Whether every run has finished several tasks. Otherwise the x axis counts rounds."""
     return min((finished_tasks(run) for entry in series for run in entry.runs), default=0) > 1
 
 
 def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
-    """None if it has nothing to show: no run measured it, it is zero throughout, or it holds one run's one round.
+    """Draw `panel`, unless no run measured it, it is zero throughout, or it would hold one round of one run.
 
-    `first_line_only` is for comparisons, in which a run's moving average stands in for its global model.
+    `first_line_only` is for comparisons, which draw one line for each arm.
     """
     tasks, first = drawn_by_task(series), next(iter(panel.lines))
     needs = BY_PATH[first].needs if first in BY_PATH else ""
@@ -187,7 +191,6 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
         return None
 
     def read(run: Run, path: str) -> dict[int, float]:
-        path = judged_path(run, path) if first_line_only else path
         return by_task(run, path, panel.per_task) if tasks else by_round(run, path)
 
     lines: dict[str, list[list[dict[int, float]]]] = {}
@@ -205,8 +208,6 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     if is_dot or not any(value for run in drawn for value in run.values()):
         return None
     caption = panel.caption
-    if first_line_only and any(judged_path(run, first) != first for entry in series for run in entry.runs):
-        caption += " An arm with eval.ema is drawn by its moving average."
     if tasks:
         caption += f" {_PER_TASK[panel.per_task]}"
     if any(len(run) > MAX_POINTS for values in lines.values() for runs in values for run in runs):
@@ -259,3 +260,46 @@ def _draw(
 def _thinned(values: np.ndarray) -> np.ndarray:
     starts = np.arange(0, len(values), -(-len(values) // MAX_POINTS))
     return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
+
+
+def spread_chart(series: Sequence[Series], score: Metric) -> Chart | None:
+    """The clients' last values of `score`, from the worst to the best. None if no run has them."""
+    caption = "In the last round, from the worst client to the best. A flat line means that all are served alike."
+    xlabel = "Rank among the clients (percentile)"
+    chart = Chart(f"Each client's {score.noun}", caption, xlabel, score.label, percent=score.format.is_share)
+    for index, entry in enumerate(series):
+        seeds = [scores for run in entry.runs if (scores := _last_scores(run, score))]
+        if seeds:
+            ranks = np.linspace(0, 100, min(_MOST_RANKS, max(map(len, seeds))))
+            values = np.array([np.percentile(scores, ranks[:: score.sign]) for scores in seeds])
+            band = (values.min(0), values.max(0)) if len(seeds) > 1 else None
+            label = entry.label if len(series) > 1 else None
+            chart.line(ranks, values.mean(0), label, colour=colour(index), dash=dash(index), band=band)
+    return chart if chart.axes.lines else None
+
+
+def _last_scores(run: Run, score: Metric) -> list[float]:
+    values = run.metrics[-1].get("by_client", {}).get(score.path, []) if run.metrics else []
+    return [value for value in values if value is not None]
+
+
+def epsilon_chart(series: Sequence[Series], score: Metric) -> Chart | None:
+    """Draw `score` against the ε spent so far. None if no run is private and scored."""
+    caption = "ε grows with every round. A line further to the left learns more for the same loss of privacy."
+    chart = Chart(f"{score.label} against ε", caption, "ε spent", score.label, percent=score.format.is_share)
+    private = [any(run.config.privacy.is_on for run in entry.runs) for entry in series]
+    for index, entry in enumerate(series if any(private) else ()):
+        scores = [by_round(run, score.path) for run in entry.runs]
+        if not scores or not (rounds := sorted(set.intersection(*map(set, scores)))):
+            continue
+        rounds = rounds[::-1][:: -(-len(rounds) // MAX_POINTS)][::-1]
+        values = np.array([[one[number] for number in rounds] for one in scores])
+        if private[index]:
+            # ε follows from the settings, so every seed has the same.
+            spent, band = by_round(entry.runs[0], "epsilon"), (values.min(0), values.max(0)) if scores[1:] else None
+            x = [spent[number] for number in rounds]
+            chart.line(x, values.mean(0), entry.label, colour=colour(index), dash=dash(index), band=band)
+        else:
+            chart.axes.axhline(values[:, -1].mean(), color=colour(index), linestyle="dotted", linewidth=1.4)
+            chart.key(f"{entry.label}: no privacy, last round", colour(index), "dotted")
+    return chart if chart.keys else None

@@ -7,13 +7,11 @@ import numpy as np
 
 from fedalign.errors import InputError
 from fedalign.report.barriers import add_alignment, add_barriers
-from fedalign.report.by_client import add_by_client
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
 from fedalign.report.findings import findings
 from fedalign.report.page import Page
-from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task
+from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
 from fedalign.report.partition import add_partition
-from fedalign.report.privacy import COVERS, epsilon_chart
 from fedalign.report.series import (
     Window,
     best,
@@ -23,12 +21,13 @@ from fedalign.report.series import (
     keeps_local,
     last_row_with,
     latest,
-    lookup,
     main_scores,
+    withheld_note,
 )
 from fedalign.report.settings import add_settings, experiment_line, run_labels
-from fedalign.report.text import MISSING, counted, show
-from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, main_score
+from fedalign.report.text import counted, show
+from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, lookup, main_score
+from fedalign.runs.metrics.formats import MISSING
 from fedalign.runs.record import PARTITION_FILE, Run
 
 _LISTED = 12
@@ -52,19 +51,18 @@ def build_page(runs: Sequence[Run]) -> Page:
         )
     if any(run.config.scores_training_set for run in runs):
         page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
-    if any(map(keeps_local, runs)):
-        page.text("The global model has the clients' weighted mean of the layers that they keep. No client uses it.")
+    if any(map(keeps_local, configs)):
+        page.text(
+            "Where clients keep layers, every score is a mean over the clients, each with its own model on its own "
+            "examples. Such a score does not compare with a global model's score on the whole test set."
+        )
     _add_panels(page, "Accuracy", series)
-    if chart := epsilon_chart(series, scores[0]):
-        page.section("Privacy", COVERS)
-        page.chart(chart)
-        _add_panels(page, "Privacy", series)
-        if any(config.privacy.clip == "adaptive" for config in configs):
-            _add_panels(page, "Adaptive clip", series)
+    if any(config.privacy.is_on for config in configs):
+        _add_privacy(page, series, scores[0])
     if drawn_by_task(series):
         _add_panels(page, "Tasks", series)
     if any(last_row_with(run, f"client_{score.path}") for run in runs for score in scores):
-        add_by_client(page, runs, labels)
+        _add_by_client(page, runs, labels)
         _add_panels(page, "By client", series)
     if any(last_row_with(run, "barrier") for run in runs):
         add_barriers(page, runs, labels)
@@ -95,6 +93,40 @@ def _add_panels(page: Page, section: str, series: Sequence[Series]) -> None:
             page.chart(chart)
 
 
+def _add_privacy(page: Page, series: Sequence[Series], score: Metric) -> None:
+    settings = [run.config.privacy for entry in series for run in entry.runs]
+    page.section("Privacy", "ε bounds what the global models reveal of any one client.")
+    if any(privacy.is_on and privacy.public_data for privacy in settings):
+        page.text(
+            "With privacy.public_data this is a simulation: the noise follows from the seed, and ε covers neither the "
+            "clients' figures, nor the barriers, nor tuning."
+        )
+    if chart := epsilon_chart(series, score):
+        page.chart(chart)
+    _add_panels(page, "Privacy", series)
+    if any(privacy.clip == "adaptive" for privacy in settings):
+        _add_panels(page, "Adaptive clip", series)
+
+
+def _add_by_client(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+    page.section(
+        "By client",
+        "Each client is scored on its own test examples, with the model that it would hold. Every client counts the "
+        "same, and a client with no test example is left out.",
+    )
+    for score in main_scores(runs):
+        chosen = {label: run for label, run in zip(labels, runs, strict=True) if main_scores([run]) == [score]}
+        columns = client_metrics(score)
+        rows = [[label, *(one.format.text(latest(run, one.path)) for one in columns)] for label, run in chosen.items()]
+        lines = [last_row_with(run, "by_client") for run in chosen.values()]
+        sizes = [size for line in lines for size in line.get("by_client", {}).get("examples", [])]
+        caption = f"The smallest client has {min(sizes):,} test examples, and few make a noisy score." if sizes else ""
+        title = "As last measured" if score.format.is_share else f"{score.label}, as last measured"
+        page.table(["Run", *(one.label for one in columns)], rows, caption, title=title)
+        if chart := spread_chart([Series(label, [run]) for label, run in chosen.items()], score):
+            page.chart(chart)
+
+
 def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
     for run, label in zip(runs, labels, strict=True):
         if (status := run.summary.get("status")) != "completed":
@@ -102,6 +134,8 @@ def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
             state = "is unfinished" if status == "running" else "was interrupted" if status == "interrupted" else status
             subject = "This run" if len(runs) == 1 else label
             page.warning(f"{subject} {state}, with {len(run.metrics):,} of {run.config.rounds:,} rounds done.{cause}")
+    if note := withheld_note(runs):
+        page.text(note)
     window = Window.common_to(runs)
     facts = [_facts(run, window) for run in runs]
     names = list(dict.fromkeys(name for entry in facts for name in entry))
@@ -135,23 +169,24 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
     else:
         scores = {
             score.label: final(run, score.path),
-            "Last 5 rounds": lookup(run.summary, f"{score.name}_last5"),
+            window.name().capitalize(): window.last(run) if window.length > 1 else None,
             "Best round": best(run, score),
             "Moving average": final(run, averaged),
         }
     # A bare number does not say what it measures, as a percentage does.
     prefix = "" if score.format.is_share else f"{score.label}, "
+    own_models = f"{score.label} of the clients' own models" if keeps_local(run.config) else score.label
 
     def scored(values: dict[str, float | None]) -> dict[str, str]:
         return {
-            prefix + name.lower() if prefix and name != score.label else name: score.format.text(value)
+            own_models if name == score.label else prefix + name.lower() if prefix else name: score.format.text(value)
             for name, value in values.items()
         }
 
     parameters = lookup(run.summary, "parameters")
     return (
         scored(scores)
-        | as_last_measured(*[METRICS["dead_share"]] * window.tasks)
+        | (as_last_measured(METRICS["dead_share"]) if window.tasks else {})
         | scored({"Worst client": latest(run, worst.path)})
         | as_last_measured(*SCORES[score.name][1:], METRICS["perplexity"])
         | {"Privacy": guarantee(run) or MISSING}
@@ -172,7 +207,7 @@ def _add_faults(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
                 faults[f"rejected: {reply['reason']}"].append((row["round"], reply["client"]))
         for cause, events in faults.items():
             rounds, clients = zip(*events, strict=True)
-            rows.append([label, cause, _some(rounds), _some(clients), f"{len(events):,}"])
+            rows.append([label, cause, _first_few(rounds), _first_few(clients), f"{len(events):,}"])
     if rows:
         page.section("Missing replies")
         caption = "These clients were sampled but left out of that round's average. Many rejections can bias it."
@@ -181,7 +216,7 @@ def _add_faults(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
         page.table(["Run", "Cause", "Rounds", "Clients", "Replies"], rows[:_MAX_FAULTS], caption, text_columns=4)
 
 
-def _some(numbers: Sequence[int]) -> str:
+def _first_few(numbers: Sequence[int]) -> str:
     distinct = sorted(set(numbers))
     rest = f" and {len(distinct) - _LISTED:,} more" if len(distinct) > _LISTED else ""
     return ", ".join(map(str, distinct[:_LISTED])) + rest
@@ -195,7 +230,7 @@ def _add_partitions(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> N
     ]
     distinct = [split for index, (_, split) in enumerate(splits) if split not in [other for _, other in splits[:index]]]
     is_binned = bool(distinct) and any(run.config.data.is_regression for run in runs)
-    page.section("Partition", "In regression, a class stands for a range of the label." * is_binned)
+    page.section("Partition", "In regression, a class stands for a range of the label." if is_binned else "")
     for split in distinct[:_MAX_PARTITIONS]:
         if len(runs) > 1:
             owners = [label for label, other in splits if other == split]

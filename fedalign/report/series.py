@@ -2,18 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
+from fedalign.config import Config
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric, main_score
 from fedalign.runs.metrics import lookup as lookup
 from fedalign.runs.record import Run
+from fedalign.runs.summary import closing_length
 
 PerTask = Literal["end", "mean", "sum"]
-LAST_ROUNDS = 5
-LAST_TASKS = 10
+_MOST_CLOSING_TASKS = 10
+_WHOLE_SPLIT_SCORES = {
+    split + name
+    for split in ("", "validation_", "earlier_")
+    for name in ("accuracy", "rmse", "mae", "r2", "loss", "perplexity")
+}
 
 
 def main_scores(runs: Sequence[Run]) -> list[Metric]:
@@ -21,18 +27,28 @@ def main_scores(runs: Sequence[Run]) -> list[Metric]:
     return list(dict.fromkeys(main_score(run.config) for run in runs))
 
 
-def judged_path(run: Run, path: str = "") -> str:
-    """`path`, by default that of the main score; or its moving average's, by which a run that has one is compared."""
-    path = path or main_score(run.config).path
-    return f"ema_{path}" if any(f"ema_{path}" in row for row in run.metrics) else path
+def keeps_local(config: Config) -> bool:
+    """Whether the clients keep some layers to themselves, so that each client holds a different model."""
+    return bool(config.strategy.kept_local) and config.strategy.name != "centralised"
 
 
-def has_moving_average(run: Run) -> bool:
-    return judged_path(run).startswith("ema_")
+def as_judged(run: Run, *, by_client: bool) -> Run:
+    """A copy of `run` whose lines hold the scores by which a comparison judges the run.
 
+    Under `eval.ema` those are the moving average's. With `by_client`, the main score is the mean over the clients on
+    their own examples, and a global model's other scores are left out, since they would not compare.
+    """
+    score = main_score(run.config).path
+    left_out = () if keeps_local(run.config) else _WHOLE_SPLIT_SCORES
 
-def keeps_local(run: Run) -> bool:
-    return bool(run.config.strategy.kept_local) and run.config.strategy.name != "centralised"
+    def judged(line: dict[str, Any]) -> dict[str, Any]:
+        line = line | {key.removeprefix("ema_"): value for key, value in line.items() if key.startswith("ema_")}
+        if not by_client:
+            return line
+        means = {split + score: lookup(line, f"client_{split}{score}.mean") for split in ("", "validation_")}
+        return {key: value for key, value in line.items() if key not in left_out} | means
+
+    return replace(run, metrics=list(map(judged, run.metrics)))
 
 
 def by_round(run: Run, path: str) -> dict[int, float]:
@@ -58,7 +74,7 @@ def last_row_with(run: Run, key: str) -> dict[str, Any]:
 
 
 def latest(run: Run, path: str) -> float | None:
-    """From the last round that measured it. A null there stays null: an earlier round does not stand in."""
+    """The value at `path` in the last round that measured it. If that is null, no earlier round stands in."""
     return lookup(last_row_with(run, path.partition(".")[0]), path)
 
 
@@ -68,14 +84,24 @@ def final(run: Run, path: str) -> float | None:
 
 
 def guarantee(run: Run) -> str:
-    """As "ε = 2 at δ = 1e-05", after the last round of `run`. Empty without privacy."""
+    """The privacy that `run` has spent, as in "ε = 2 at δ = 1e-05". Empty for a run without privacy."""
     spent = final(run, "epsilon")
     return "" if spent is None else f"ε = {METRICS['epsilon'].format.text(spent)} at δ = {run.config.privacy.delta:g}"
 
 
-def best(run: Run, metric: Metric, path: str = "") -> float | None:
-    """The best value of `metric` in any round, read at its own path or at `path`."""
-    return max(by_round(run, path or metric.path).values(), key=lambda value: metric.sign * value, default=None)
+def withheld_note(runs: Sequence[Run]) -> str:
+    """A sentence on what privacy keeps out of the folders of `runs`, or "" if it keeps nothing out."""
+    hidden = [run for run in runs if run.config.privacy.hides_clients]
+    if not hidden:
+        return ""
+    is_scored = all(by_round(run, main_score(run.config).path) for run in hidden if run.metrics)
+    withheld = "the clients' figures" if is_scored else "the clients' figures, and scores on the clients' examples"
+    return f"[privacy] withholds {withheld}; on public data, privacy.public_data = true logs them."
+
+
+def best(run: Run, metric: Metric) -> float | None:
+    """The best value of `metric` in any round."""
+    return max(by_round(run, metric.path).values(), key=lambda value: metric.sign * value, default=None)
 
 
 def last_moved(run: Run) -> dict[str, Any]:
@@ -106,12 +132,11 @@ class Window:
 
     @classmethod
     def common_to(cls, runs: Sequence[Run]) -> "Window":
-        """The longest that all of `runs` allow, so that they are judged alike."""
+        """The longest window that covers at most a fifth of each of `runs`, and that all of them scored whole."""
         if tasks := min(map(finished_tasks, runs), default=0):
-            # At most half, so that the first and the last tasks are different ones.
-            return cls(max(1, min(LAST_TASKS, tasks // 2)), tasks=True)
-        rounds = cls(LAST_ROUNDS, tasks=False)
-        return rounds if runs and all(rounds.last(run) is not None for run in runs) else cls(1, tasks=False)
+            return cls(closing_length(tasks, _MOST_CLOSING_TASKS), tasks=True)
+        rounds = cls(closing_length(min((len(run.metrics) for run in runs), default=0)), tasks=False)
+        return rounds if all(rounds.last(run) is not None for run in runs) else cls(1, tasks=False)
 
     def name(self, side: str = "last") -> str:
         unit = "task" if self.tasks else "round"

@@ -26,7 +26,7 @@ def _used(config: Config) -> dict[str, Any]:
 
 
 def run_labels(runs: Sequence[Run]) -> list[str]:
-    """The settings that differ; the folders, where those are too many or do not tell the runs apart."""
+    """Label each run by the settings that differ, or by its folder if such labels would be long or not distinct."""
     labels = [describe(settings) for settings in differing([run.config for run in runs])]
     if all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:
         return labels
@@ -41,10 +41,10 @@ def experiment_line(configs: Sequence[Config]) -> str:
         split = config.partition
         alpha = f" {split.alpha:g}" if split.name in ("dirichlet", "quantity") else ""
         stream = [] if config.stream.name == "none" else [f"{config.stream.name} tasks"]
-        # Only the data or the partitioner knows how many there are.
+        # Only the data or the partitioner knows how many clients there are.
         clients = [] if split.name == "natural" or ":" in split.name else [counted(split.clients, "client")]
         data, rounds = config.data.dataset or config.data.name, counted(config.rounds, "round")
-        aggregator = [config.strategy.aggregator] * (config.strategy.aggregator != "mean")
+        aggregator = [] if config.strategy.aggregator == "mean" else [config.strategy.aggregator]
         methods = [name for name in config.methods if name != config.strategy.name] + aggregator + config.reset.chosen
         names = [config.strategy.name, *methods, data, *stream, config.model.name, *clients, split.name + alpha, rounds]
         return list(map(show, names))

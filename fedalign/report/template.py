@@ -115,7 +115,7 @@ PAGE = """\
       <ul class="legend">
         {% for key in chart.keys %}
         <li><svg viewBox="0 0 24 4" aria-hidden="true"><path d="M0 2H24" stroke="{{ key.colour }}" stroke-width="1.6"
-          stroke-dasharray="{{ key._dash_array }}"/></svg><b
+          stroke-dasharray="{{ key.dash_array }}"/></svg><b
           style="color: {{ key.colour }}">{{ key.glyph }}</b>{{ key.label }}</li>
         {% endfor %}
       </ul>

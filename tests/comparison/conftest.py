@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fedalign.comparison import compare
+from fedalign.comparison.tables import make_tables
 from fedalign.data import load_data
 from fedalign.errors import DivergedError
 from tests.report.folders import write_run
@@ -17,6 +18,7 @@ TINY = {
     "barrier": {"every": 0},
     "engine": {"workers": 2},
 }
+NOISE = [0.0, 0.004, -0.003]
 
 
 class Scripted:
@@ -36,7 +38,7 @@ class Scripted:
             if metrics is None:
                 write_run(out, config, status="diverged", error="round 2 is not finite", data_fingerprint=fingerprint)
                 raise DivergedError
-            write_run(out, config, metrics, data_fingerprint=fingerprint)
+            write_run(out, config, metrics, data_fingerprint=fingerprint, test_examples=1000)
 
         self._monkeypatch.setattr("fedalign.simulation.launch.run", run)
         return compare(config, overrides, out=self.out, **options)
@@ -55,3 +57,9 @@ def scripted(tmp_path, monkeypatch):
 
 def flat(accuracy, **others):
     return [{"accuracy": accuracy} | others] * 5
+
+
+def table(comparison, title):
+    """The rows of the table with that title, by their first cell."""
+    [found] = [one for one in make_tables(comparison) if one.title == title]
+    return {row[0]: dict(zip(found.header, row, strict=True)) for row in found.rows}

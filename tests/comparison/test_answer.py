@@ -5,10 +5,10 @@ import pytest
 from fedalign.comparison.answer import answer
 from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
-from tests.comparison.conftest import TINY, flat
+from fedalign.comparison.tables import make_tables
+from tests.comparison.conftest import NOISE, TINY, flat
 from tests.report.folders import HOSTILE, Parsed
 
-NOISE = [0.0, 0.004, -0.003]
 NAMES = {"Base": "fedavg", "Near": "fedpfn", HOSTILE: "fedpnu", "Low": "fedprox", "Pooled": "centralised"}
 ARMS = TINY | {"arm": [{"label": label, "set": {"strategy.name": name}} for label, name in NAMES.items()]}
 
@@ -18,23 +18,22 @@ def gains(config):
     return flat(0.5 + gain + NOISE[config.seed] * bool(gain))
 
 
-def test_a_page_opens_with_the_answer_and_explains_what_holm_withdrew(scripted, undrawn):
-    comparison = scripted(gains, ARMS, holm=True)
-    [text] = answer(comparison)
+def test_a_page_opens_with_the_answer(scripted, undrawn):
+    comparison = scripted(gains, ARMS)
+    text, untuned = answer(comparison)
     assert text == (
         f"{HOSTILE} has the highest accuracy of the federated arms, 60.0%. "
-        f"Clearly better than Base: {HOSTILE} (+10.0 [+9.2, +10.9]), Pooled (+30.0 [+29.2, +30.9]). "
-        "No clear difference from Base: Low (-0.1 [-0.9, +0.8]). "
-        "Not clear after Holm's correction for the number of comparisons, though its interval excludes zero: "
-        "Near (+1.1 [+0.3, +2.0], adjusted p = 0.061)."
+        f"Clearly better than Base: {HOSTILE} (+10.0 [+8.2, +11.8]), Pooled (+30.0 [+28.2, +31.8]). "
+        "No clear difference from Base: Near (+1.1 [-0.7, +2.9]), Low (-0.1 [-1.9, +1.7])."
     )
+    assert untuned.startswith("No arm was tuned")
     page = build_page(comparison)[0].html()
     parsed = Parsed(page)
     assert parsed.text.index(text) < parsed.text.index("Verdict") and "script" not in parsed.tags
     frame = comparison._repr_html_()
     assert Parsed(frame).tags == {"iframe"} and page in html.unescape(frame)
     [paper] = paper_tables(comparison)
-    assert paper.bold == {(2, 1)} and "Pooled trains on the pooled data" in paper.caption
+    assert paper.bold == {(2, 1)} and "Pooled trains on the pooled data" in paper.caption and untuned in paper.caption
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,18 @@ def test_the_answer_names_arms_that_diverged_and_crowns_no_arm_in_a_tie(scripted
         )
 
     comparison = scripted(script, vary={"strategy.name": ["fedavg", "fedpfn", "fedpnu", "fedprox"]}, seeds=2)
-    assert answer(comparison) == [
+    assert answer(comparison)[:1] == [
         "fedpfn and fedpnu share the highest accuracy, 50.0%. "
         "Not ranked: fedavg, the baseline (diverged); fedprox (1 of 2 diverged)."
     ]
+
+
+@pytest.mark.parametrize(("tuned", "note"), [(["A", "B"], None), (["B"], "Not tuned: A.")])
+def test_arms_that_were_not_tuned_are_named_in_the_answer_and_the_captions(scripted, tuned, note):
+    arms = [
+        {"label": label, "set": {"strategy.name": name}, "tune": {"client.lr": [0.01, 0.1]} if label in tuned else {}}
+        for label, name in (("A", "fedavg"), ("B", "fedpfn"))
+    ]
+    comparison = scripted(lambda config: flat(0.5, validation_accuracy=0.5), TINY | {"arm": arms}, seeds=1)
+    for text in (answer(comparison)[-1], paper_tables(comparison)[0].caption, make_tables(comparison)[0].caption):
+        assert note in text if note else "ot tuned" not in text and "No arm" not in text

@@ -6,14 +6,14 @@ import os
 import pytest
 
 from fedalign.comparison import compare, load_comparison
-from fedalign.comparison.answer import answer
-from fedalign.comparison.export import write_results
+from fedalign.comparison.export import print_comparison, write_results
 from fedalign.comparison.folder import claim
 from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.tables import make_tables
-from fedalign.comparison.terminal import print_comparison
 from fedalign.errors import InputError, RunError
+from fedalign.report.closing import closing_lines
+from fedalign.runs.summary import Totals
 from tests.comparison.conftest import TINY, flat
 from tests.report.folders import HOSTILE, Parsed, barrier, tasks
 
@@ -35,7 +35,7 @@ def test_differences_are_paired_and_more_seeds_reuse_finished_cells(scripted):
     assert [arm.verdict() for arm in first.arms] == ["baseline", "no claim: one seed", "no claim: one seed"]
     rows = tables(scripted(by_strategy, vary=STRATEGIES, seeds=3))["Accuracy"]
     assert [row["Verdict"] for row in rows] == ["baseline", "higher", "no clear difference"]
-    assert (rows[1]["Accuracy, last 5 rounds (%)"], rows[1]["Difference"]) == ("52.0 ± 20.1", "+2.0 [+1.8, +2.2]")
+    assert (rows[1]["Accuracy, last round (%)"], rows[1]["Difference"]) == ("52.0 ± 20.1", "+2.0 [+1.6, +2.4]")
     assert len(scripted.trained()) == len({name for name, _ in scripted.trained()}) == 9
 
 
@@ -54,7 +54,7 @@ def test_a_diverged_seed_is_shown_and_blocks_any_claim(scripted):
     comparison = scripted(script, vary=STRATEGIES)
     row = tables(comparison)["Accuracy"][1]
     assert (row["Verdict"], row["Difference"]) == ("1 of 3 diverged", "–")
-    assert row["Accuracy, last 5 rounds (%)"].endswith("†")
+    assert row["Accuracy, last round (%)"].endswith("†")
     assert comparison.warnings() == ["fedpfn, seed 0, diverged: round 2 is not finite"]
     assert len(scripted.trained()) == 9
 
@@ -135,12 +135,48 @@ def test_random_label_accuracy_is_not_called_test_accuracy(scripted, stream, spl
 
 def test_a_stream_is_judged_at_the_ends_of_its_first_and_last_ten_tasks(scripted):
     def script(config):
-        accuracies = [0.9] * 10 + [0.1] * 3 + [0.7] * 5 + [0.8] * 5
+        accuracies = [0.9] * 10 + [0.1] * 40 + [0.7] * 5 + [0.8] * 5
         return tasks(accuracies, earlier_accuracy=0.4, diagnostics={"dead": 0.3})
 
     row = tables(scripted(script, overrides=["stream=permuted"], seeds=1))["Tasks"][0]
     columns = ("First 10 tasks (%)", "Last 10 tasks (%)", "Earlier tasks (%)", "Dead units (%)")
     assert [row[column] for column in columns] == ["90.0", "75.0", "40.0", "30.0"]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "every", "length"), [(5, 1, 1), (9, 1, 1), (10, 1, 2), (24, 1, 4), (40, 1, 5), (40, 2, 1)]
+)
+def test_the_closing_mean_covers_at_most_a_fifth_of_a_run_everywhere(
+    tmp_path, scripted, undrawn, rounds, every, length
+):
+    lines = [{"round": at} | ({} if at % every else {"accuracy": at / 100}) for at in range(1, rounds + 1)]
+    expected, totals = (rounds - (length - 1) / 2) / 100, Totals()
+    for line in lines:
+        totals.add(line)
+    assert (totals.figures()["closing_rounds"], totals.figures()["accuracy_closing"]) == (
+        length,
+        pytest.approx(expected),
+    )
+    [arm] = scripted(lambda config: lines, seeds=1).arms
+    assert arm.estimate().mean == pytest.approx(expected)
+    assert closing_lines(arm.runs[0])[0].endswith(f"last {length} rounds: {expected:.2%})" if length > 1 else "0%")
+
+
+def test_a_short_stream_is_judged_on_a_fifth_of_its_tasks(scripted):
+    comparison = scripted(lambda config: tasks([0.1] * 8 + [0.5, 0.7]), overrides=["stream=permuted"], seeds=1)
+    assert (comparison.window.name(), comparison.arms[0].values["accuracy"]) == ("last 2 tasks", [pytest.approx(0.6)])
+
+
+def test_a_candidate_with_results_is_shown_until_a_better_one_is_trained(scripted):
+    def script(config):
+        return flat(config.client.lr, validation_accuracy=1 - abs(config.client.lr - 0.2))
+
+    options = {"tune": {"client.lr": [0.1, 0.2, 0.3]}, "seeds": 1}
+    trials = scripted(script, **options).arms[0].tuning.outcomes
+    (trials[0].path / "metrics.jsonl").write_text('{"round": 1, "accuracy": 0.1, "validation_accuracy": 2}\n')
+    opened = load_comparison(scripted.out)
+    assert opened.arms[0].values["accuracy"] == [0.2] and "client.lr=0.1, is not trained yet" in opened.warnings()[0]
+    assert scripted(script, **options).arms[0].values["accuracy"] == [0.1]
 
 
 def test_best_round_target_and_bytes(scripted):
@@ -245,6 +281,5 @@ def test_every_output_keeps_labels_as_text(scripted, capsys):
     assert "accuracy-2" not in names
     print_comparison(comparison)
     lines = capsys.readouterr().out.splitlines()
-    # The terminal wraps the answer's sentences; the tables must fit.
-    assert max(len(line) for line in lines if line not in answer(comparison)) <= 100
+    assert max(len(line) for line in lines if "─" in line) <= 100
     assert any("[bold]" in line and "+2.0 [+1.8, +2.2]" in line for line in lines)

@@ -261,7 +261,7 @@ def test_a_notebooks_own_code_is_refused(pretend, monkeypatch):
 def test_a_finished_comparison_needs_no_cluster():
     compare(toys.config(AUTO), seeds=1, out="out")
     os.environ["RAY_ADDRESS"] = f"127.0.0.1:{free_port()}"
-    assert len(compare(toys.config(AUTO), seeds=1, out="out", holm=True).arms[0].runs) == 1
+    assert len(compare(toys.config(AUTO), seeds=1, out="out", target=0.5).arms[0].runs) == 1
 
 
 def test_cells_on_flowers_runtime_start_from_this_machine_as_before(scripted):

@@ -150,7 +150,13 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"arms": ARMS, "tune_rounds": 51}, "between 1 and the run's 50 rounds, not 51"),
         ({"tune": ["rounds=10,20"], "tune_rounds": 5}, "rounds cannot be tuned"),
         ({"tune": ["client.warmup_rounds=0,5"], "tune_rounds": 5}, "within client.warmup_rounds"),
-        ({"arms": ARMS, "vary": ["privacy.epsilon=1,8"], "tune_rounds": 5}, "under less noise"),
+        (
+            {"arms": ARMS, "vary": ["privacy.epsilon=1,8", "privacy.public_data=true"], "tune_rounds": 5},
+            "under less noise",
+        ),
+        ({"vary": ["client.lr=0.1,0.2"], "overridden": {"client.lr"}}, "--set client.lr would change nothing"),
+        ({"tune": ["client.lr=0.1,0.2"], "overridden": {"client.lr"}}, "--set client.lr would change nothing"),
+        ({"vary": ["privacy.epsilon=1,8"]}, "set privacy.public_data = true"),
         ({"target": 55}, "as in 0.55"),
     ],
 )

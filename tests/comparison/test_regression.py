@@ -34,10 +34,10 @@ def compared(scripted, tmp_path):
 
 
 def test_the_lowest_error_wins_everywhere(compared, undrawn):
-    comparison = compared(holm=True)
+    comparison = compared()
     plain, masked = comparison.arms
     assert plain.tuning.chosen.values == {"client.lr": 0.03}
-    assert plain.tuning.judged_by == "validation RMSE, last 5 rounds"
+    assert plain.tuning.judged_by == "validation RMSE, last round"
     interval = stats.ttest_rel(masked.values["rmse"], plain.values["rmse"]).confidence_interval()
     assert (masked.difference().low, masked.difference().high) == pytest.approx(interval)
     assert [masked.verdict(), masked.verdict("by_client_rmse_mean"), masked.verdict("r2")] == [
@@ -49,7 +49,7 @@ def test_the_lowest_error_wins_everywhere(compared, undrawn):
     assert compared(target=300).arms[0].values["rounds_to_target"] == [2, 2, 2]
 
     main, [paper] = make_tables(comparison)[0], paper_tables(comparison)
-    assert main.header[2] == "RMSE, last 5 rounds"
+    assert main.header[2] == "RMSE, last round"
     assert main.rows[1][2:4] == ["229.3 ± 1.0", "-22.0 [-27.0, -17.0]"]
     assert paper.bold == {(1, paper.header.index(title)) for title in ("RMSE", "Mean client", "Worst client")}
     assert "lowest mean" in paper.caption
@@ -58,7 +58,7 @@ def test_the_lowest_error_wins_everywhere(compared, undrawn):
     assert drawn(charts["each-client"])[0][1] == pytest.approx([2 * 251.3, 251.3])
     write_results(comparison)
     [_, row] = csv.DictReader((comparison.path / "table.csv").read_text().splitlines())
-    assert float(row["rmse_difference"]) == pytest.approx(-22) and float(row["holm_p"]) < 0.05
+    assert float(row["rmse_difference"]) == pytest.approx(-22) and row["comparisons"] == "1"
     for text in (Parsed(page.html()).text, " ".join(row), (comparison.path / "table.md").read_text()):
         assert not [
             word for word in ("accuracy", "(%)", "calibrated", "skew") if word in text.lower().replace("moved (%)", "")

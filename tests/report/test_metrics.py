@@ -49,7 +49,7 @@ def regression(tmp_path):
 
 def test_a_regression_run_ends_with_its_errors(regression, capsys):
     assert closing_lines(regression)[:3] == [
-        "RMSE after 5 rounds of fedavg: 300.0 (mean of the last 5: 250.0)",
+        "RMSE after 5 rounds of fedavg: 300.0",
         "MAE 150.0, R² 0.640",
         "By client: mean 450.0, worst 600.0, 90th percentile 570.0, standard deviation 150.0",
     ]

@@ -10,15 +10,13 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from fedalign.comparison.cells import Job
 from fedalign.comparison.cluster import ray_calls
 from fedalign.comparison.cluster.connection import Connection
 from fedalign.comparison.cluster.environment import read_inputs, releases
 from fedalign.comparison.cluster.node import Study
-from fedalign.comparison.folder import _ROLL_PREFIX, Outcomes
+from fedalign.comparison.folder import ROLL_PREFIX, Outcomes
 from fedalign.comparison.plan import Plan
-from fedalign.comparison.progress import Progress
-from fedalign.comparison.schedule import _job, _record_end, _waiting
+from fedalign.comparison.schedule import CellJob, Progress, cell_job, record_end, waiting_cells
 from fedalign.config import Config
 from fedalign.errors import InputError, RunError
 from fedalign.report.text import counted
@@ -41,10 +39,10 @@ def joined(
     address: str, folder: Path, plan: Plan, cells: Mapping[str, Config], progress: Progress
 ) -> Iterator["Cluster"]:
     """The cluster at `address`, once its nodes are known to be fit to train `cells` into `folder`."""
-    for stale in folder.glob(f"{_ROLL_PREFIX}*"):
+    for stale in folder.glob(f"{ROLL_PREFIX}*"):
         shutil.rmtree(stale, ignore_errors=True)
     with (
-        tempfile.TemporaryDirectory(prefix=_ROLL_PREFIX, dir=folder, ignore_cleanup_errors=True) as roll,
+        tempfile.TemporaryDirectory(prefix=ROLL_PREFIX, dir=folder, ignore_cleanup_errors=True) as roll,
         closing(Connection(address)) as connection,
     ):
         # Ray may run as another user.
@@ -70,7 +68,7 @@ class Cluster:
         self._on_gpu = {name for name, config in cells.items() if has_gpu and config.engine.device != "cpu"}
         self._nodes: dict[str, ray_calls.Node] = {}
         self._unfit: set[str] = set()
-        self._running: dict[str, Job] = {}
+        self._running: dict[str, CellJob] = {}
 
     def check_nodes(self) -> None:
         """Refuse the cluster if a node that would get cells is unfit. One that joins later checks itself."""
@@ -90,7 +88,7 @@ class Cluster:
 
     def run_cells(self, outcomes: Outcomes, most_cores: int | None) -> None:
         """As `schedule.run_cells`, on at most so many cores."""
-        waiting, undecided = _waiting(self._plan, outcomes)
+        waiting, undecided = waiting_cells(self._plan, outcomes)
         last_useful = time.monotonic()
         while waiting or self._running:
             self._progress.expect(len(waiting) + undecided + len(self._running))
@@ -105,7 +103,7 @@ class Cluster:
             if answers := self._call(ray_calls.answers):
                 for answer in answers:
                     self._take(answer, outcomes)
-                waiting, undecided = _waiting(self._plan, outcomes)
+                waiting, undecided = waiting_cells(self._plan, outcomes)
                 waiting = [name for name in waiting if name not in self._running]
             self._progress.refresh(list(self._running.values()))
 
@@ -141,11 +139,11 @@ class Cluster:
         while waiting and (free := limit - sum(job.cores for job in self._running.values())) > 0:
             name = waiting.pop(0)
             on_gpu = name in self._on_gpu
-            job = _job(name, self._cells[name], outcomes[name].path.absolute(), 1 if on_gpu else min(share, free))
+            job = cell_job(name, self._cells[name], outcomes[name].path.absolute(), 1 if on_gpu else min(share, free))
             self._running[name] = job
             self._call(ray_calls.train, job, int(on_gpu), self._unfit)
 
-    def _fits(self, job: Job) -> bool:
+    def _fits(self, job: CellJob) -> bool:
         gpus = int(job.name in self._on_gpu)
         return any(node.cores >= job.cores and node.gpus >= gpus for node in self._nodes.values())
 
@@ -158,7 +156,7 @@ class Cluster:
         elif not answer.was_withdrawn:
             if not answer.error:
                 _await_files(job, outcomes)
-            _record_end(job.name, answer.error, self._plan, outcomes, self._progress)
+            record_end(job.name, answer.error, self._plan, outcomes, self._progress)
 
 
 def cores_each(sizes: Collection[int], cells: int, most: int | None) -> int:
@@ -171,7 +169,7 @@ def cores_each(sizes: Collection[int], cells: int, most: int | None) -> int:
     return max((share for share in shares if sum(size // share for size in sizes) >= cells), default=1)
 
 
-def _await_files(job: Job, outcomes: Outcomes) -> None:
+def _await_files(job: CellJob, outcomes: Outcomes) -> None:
     """Wait until this machine sees that `job` has ended, as its node has said."""
     deadline = time.monotonic() + _STALE_SECONDS
     while True:

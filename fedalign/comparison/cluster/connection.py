@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from fedalign.comparison.cells import STOP_SECONDS
 from fedalign.comparison.cluster import ray_calls
+from fedalign.comparison.schedule import STOP_SECONDS
 from fedalign.errors import InputError, RunError, WorkerLostError
 
 Result = TypeVar("Result")

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from fedalign.comparison.cells import STOP_SECONDS, train_on
 from fedalign.comparison.cluster.environment import Inputs, check_inputs, check_releases
+from fedalign.comparison.schedule import STOP_SECONDS, train_on
 from fedalign.errors import InputError, explain
 from fedalign.runs.resuming import LOCK_FILE
 
@@ -47,7 +47,7 @@ class Study:
 def serve(node: str, has_gpu: bool, releases: Mapping[str, str], *arguments: bytes) -> str | None:
     """Train a cell and return as `train_on` does. Raises if the node is not fit.
 
-    The `arguments` are a `Study`, and a `Job` or else None for the check alone.
+    The `arguments` are a `Study`, and a `CellJob` or else None for the check alone.
     """
     # They stay pickled until this passes: another release may not be able to read them.
     check_releases(releases)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from fedalign.comparison.cells import STOP_SECONDS, Job
+from fedalign.comparison.schedule import STOP_SECONDS, CellJob
 
 _RETRIES = 5
 # Otherwise Ray hides a node's GPUs from the task that checks it.
@@ -90,7 +90,7 @@ def share(search_path: list[str], releases: dict[str, str], study: bytes) -> Non
 
     task, stored = ray.remote(cell), ray.put(study)
 
-    def start(job: Job | None, **options: Any) -> Any:
+    def start(job: CellJob | None, **options: Any) -> Any:
         return task.options(name=job.name if job else "check", **options).remote(stored, pickle.dumps(job))
 
     _start = start
@@ -103,7 +103,7 @@ def check(node: str) -> None:
     _tasks[_start(None, num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))] = node
 
 
-def train(job: Job, gpus: int, avoided: Collection[str]) -> None:
+def train(job: CellJob, gpus: int, avoided: Collection[str]) -> None:
     """Start a task, named as `job`. If its node is lost, Ray starts it again on another."""
     selector = {"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else None
     _tasks[_start(job, num_cpus=job.cores, num_gpus=gpus, max_retries=_RETRIES, label_selector=selector)] = job.name

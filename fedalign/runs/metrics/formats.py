@@ -26,7 +26,7 @@ def rounded_up(value: float, digits: int) -> float:
 
 
 def bound(value: float | None) -> str:
-    """An upper bound, which rounding must not lower.
+    """Write an upper bound, rounded up so that it stays true.
 
     Examples:
         >>> bound(7.0466), bound(1.9996)
@@ -86,7 +86,7 @@ class Format:
         """`value` with no unit. A deviation or a difference gets the precision of the mean that it is `like`."""
         digits = self._digits(value if like is None else like)
         if digits > 8:
-            return f"{value:{'+' * signed}.3e}"
+            return f"{value:+.3e}" if signed else f"{value:.3e}"
         return decimal(self.scale * value, digits, signed=signed)
 
     def text(self, value: float | None, *, fine: bool = False) -> str:

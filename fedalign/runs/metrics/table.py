@@ -1,4 +1,4 @@
-"""The table of metrics. A new one is a line here, and is then named wherever it should be shown."""
+"""The table of metrics. A new metric is a line here, and its name is then added wherever it should be shown."""
 
 import math
 from collections.abc import Iterator
@@ -26,9 +26,9 @@ class Metric:
         label: What pages and tables call it.
         format: How its values are written.
         better: Which direction is better, if either is.
-        summary: How a comparison reduces a run's values to one; `comparison.measures` defines each way. Without it,
+        summary: How a comparison reduces a run's values to one; `comparison.results` defines each way. Without it,
             the metric is left out of comparisons' tables.
-        needs: It is drawn and compared only for runs that log this path.
+        needs: The metric is drawn and compared only for runs that log this path.
         per_task: How a chart by task reduces a task's rounds to one value.
     """
 
@@ -60,7 +60,7 @@ LOSS = Metric("loss", "loss", "Loss", NUMBER, "lower")
 PERPLEXITY = Metric("perplexity", "perplexity", "Perplexity", Format(2), "lower", "last", per_task="end")
 
 SCORES = {"accuracy": [ACCURACY], "rmse": [RMSE, MAE, R2]}
-"""For each main score, those that a run's summary gives."""
+"""For each main score, the scores that a run's summary gives."""
 
 
 def main_score(config: Config) -> Metric:
@@ -98,6 +98,7 @@ def _over_the_run(score: Metric) -> list[Metric]:
             summary="last-tasks",
         ),
         replace(score, name=f"best_{name}", label=f"{label}, best round", summary="best"),
+        replace(score, name=f"global_{name}", path="", label="Global model", summary=None),
     ]
 
 
@@ -184,7 +185,7 @@ _TABLE = (
 
 METRICS = {metric.name: metric for metric in _TABLE}
 BY_PATH = {metric.path: metric for metric in reversed(_TABLE) if metric.path}
-"""The metric that is logged at each path, and not one that is worked out from it."""
+"""For each path, the metric that is logged there. Metrics worked out from it share the path, and are left out."""
 
 
 def lookup(record: Any, path: str) -> float | None:

@@ -293,7 +293,7 @@ def _measures(run: Run, window: Window, target: float | None) -> dict[str, float
 def _summed_up(run: Run, metric: Metric, window: Window, target: float | None) -> float | None:
     if metric.needs and not by_round(run, metric.needs):
         return None
-    path = metric.path
+    path = metric.path or main_score(run.config).path
     match metric.summary, window.tasks:
         case "latest", _:
             return latest(run, path)

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedalign.comparison.formats import comma_separated, latex, markdown
-from fedalign.comparison.tables import Table
+from fedalign.report.text import TextTable
 
 LABELS = st.text("=+-@ \t\r\n,\"'\\{}$&%#_^~<>|[]()*`a1", max_size=12)
 
 
 def table(label, figure="1"):
-    return [Table("Title", ["Arm", "Figure"], [[label, figure]], "Caption.", 1)]
+    return [TextTable("Title", ["Arm", "Figure"], [[label, figure]], "Caption.", 1)]
 
 
 @given(LABELS)

@@ -1,6 +1,6 @@
 """The table of metrics, and the pages of runs that it judges by an error."""
 
-import json
+from statistics import fmean
 
 import pytest
 from hypothesis import given
@@ -11,23 +11,28 @@ from fedalign.report.runs import build_page
 from fedalign.runs.metrics import BY_PATH, LABEL_UNITS, METRICS, numbers
 from fedalign.runs.summary import Totals
 from fedalign.simulation.progress import RoundProgress
-from tests.released.recording import ROOT
+from tests import tables, texts, toys
 from tests.report.folders import Parsed, drawn, regression_line, write_run
 
 REGRESSION = {"data.name": "table", "data.task": "regression", "data.label_column": "price", "strategy.name": "fedavg"}
 
 
-def test_every_declared_path_is_one_that_a_run_logs():
-    recorded = [json.loads(file.read_bytes())["last"] for file in ROOT.glob("*/metrics.json")]
-    lines = [line for release in recorded for line in release.values()] + [regression_line(1.0, seconds=1.0)]
-    # tests/privacy finds these in a private run.
-    lines += [{"epsilon": 1.0, "clip": 1.0, "clipped": 0.5}]
-    # And tests/methods this, in a run with adapters.
-    lines += [{"lora_error": 0.1}]
+def test_every_declared_path_is_one_that_a_run_logs(tmp_path):
+    scored = {"rounds": 2, "eval.ema": 0.5, "eval.clients": True, "data.validation": 0.2}
+    stream = {"stream.name": "permuted", "stream.rounds_per_task": 1, "stream.earlier_tasks": 1}
+    measured = {"barrier.every": 2, "barrier.align": "weights", "diagnostics.every": 2, "diagnostics.examples": 16}
+    ranks = {"diagnostics.curvature": True, "diagnostics.fisher": True}
+    private = {"privacy.noise_multiplier": 0.1, "privacy.clip": 1.0, "privacy.public_data": True}
+    experiments = [
+        scored | stream | measured | ranks | {"reset.name": "shrink-perturb", "model.width": 4},
+        scored | stream | tables.regression(tmp_path),
+        scored | texts.play(tmp_path),
+        {"rounds": 1} | private,
+        {"rounds": 1, "model.lora_rank": 2, "model.init": str(tmp_path / "3" / "model.safetensors")},
+    ]
+    lines = [line for at, one in enumerate(experiments) for line in toys.run(tmp_path / str(at), one).metrics]
     logged = {tag.replace("/", ".") for line in lines for tag, _ in numbers(line)}
-    # These are made from the names of the test set's scores, as the server makes them.
-    derived = ("validation_", "ema_", "client_validation_", "earlier_rmse")
-    assert [path for path in BY_PATH if path not in logged and not path.startswith(derived)] == []
+    assert [path for path in BY_PATH if path not in logged] == []
     assert all(METRICS[metric.name] is metric for metric in BY_PATH.values())
 
 
@@ -73,3 +78,23 @@ def test_an_overlay_of_both_tasks_keeps_each_score_apart(tmp_path, regression, u
     page = build_page([classifier, regression])
     assert {"Accuracy and Error", "50.0%", "300.0"} <= set(Parsed(page.html()).texts)
     assert [len(drawn(chart)) for chart in page.charts if chart.title in ("Accuracy: test", "RMSE: test")] == [1, 1]
+
+
+def test_a_private_runs_page_and_closing_lines_say_what_is_withheld(tmp_path, undrawn):
+    line = {"lr": 0.1, "epsilon": 2.0, "noise_multiplier": 1.5, "clip": 1.0, "update_norm": 0.5}
+    for name, scores, words in (("scored", {"accuracy": 0.5, "loss": 1.0}, "figures;"), ("bare", {}, "and scores on")):
+        run = write_run(tmp_path / name, {"privacy.epsilon": 2.0}, [line | scores] * 2, seconds=None)
+        (run.path / "partition.json").unlink()
+        text = Parsed(build_page([run]).html()).text
+        assert words in text and "ε = 2 at" in text and "Label skew" not in text and "simulation" not in text
+        assert ("50.00%" if scores else words) in closing_lines(run)[0]
+
+
+@pytest.mark.parametrize("settings", [{"strategy.name": "local"}, {"strategy.name": "fedper", "eval.ema": 0.5}])
+def test_a_personalised_run_logs_and_shows_the_mean_of_its_clients_own_models(tmp_path, undrawn, settings):
+    run = toys.run(tmp_path, settings, {"rounds": 1, "data.validation": 0.2})
+    [line] = run.metrics
+    assert run.summary["accuracy"] == pytest.approx(fmean(line["by_client"]["accuracy"]))
+    assert line["validation_accuracy"] == line["client_validation_accuracy"]["mean"]
+    assert closing_lines(run)[0].startswith("Accuracy of the clients' own models after 1 round")
+    assert "Accuracy of the clients' own models" in Parsed(build_page([run]).html()).texts

@@ -183,24 +183,5 @@ def score_clients(
     round_number: int,
     kept: Callable[[int], ArrayRecord] | None,
 ) -> dict[str, Any]:
-    """Metrics of each client on its own examples, with the global model `arrays` and its `kept` local weights."""
-    federation, line = experiment.federation, dict[str, Any]()
-    task = federation.task_of(round_number)
-    metric = "rmse" if experiment.data.is_regression else "accuracy"
-    for split, key in (("test", f"client_{metric}"), ("validation", f"client_validation_{metric}")):
-        if not federation.size(split, task):
-            continue
-        counts, scores = federation.held_out_sizes(split, task), []
-        clients, job = np.flatnonzero(counts).tolist(), {"kind": "clients", "split": split, "task": task}
-        groups = [clients[start : start + _CLIENTS] for start in range(0, len(clients), _CLIENTS)]
-        waves = (
-            ([Job(job | {"clients": [client]}, arrays, kept=kept(client)) for client in group] for group in groups)
-            if kept
-            else [[Job(job | {"clients": group}, arrays) for group in groups]]
-        )
-        for wave in waves:
-            scores += [score for result in exchange.measure(wave) for score in result[metric]]
-        line[key] = _spread(np.array(scores), are_errors=metric == "rmse") if scores else None
-        if split == "test" and round_number == experiment.config.rounds:
-            line["by_client"] = {"clients": clients, "examples": counts[clients].tolist(), metric: scores}
-    return line
+    line = score_model(exchange, experiment, arrays, round_number, kept)
+    return {key: value for key, value in line.items() if key != "loss"}

@@ -20,11 +20,10 @@ REGRESSION = {"data.name": "table", "data.task": "regression", "data.label_colum
 def test_every_declared_path_is_one_that_a_run_logs(tmp_path):
     scored = {"rounds": 2, "eval.ema": 0.5, "eval.clients": True, "data.validation": 0.2}
     stream = {"stream.name": "permuted", "stream.rounds_per_task": 1, "stream.earlier_tasks": 1}
-    measured = {"barrier.every": 2, "barrier.align": "weights", "diagnostics.every": 2, "diagnostics.examples": 16}
-    ranks = {"diagnostics.curvature": True, "diagnostics.fisher": True}
+    measured = {"barrier.every": 2, "barrier.align": "weight", "diagnostics.every": 2, "diagnostics.examples": 16}
     private = {"privacy.noise_multiplier": 0.1, "privacy.clip": 1.0, "privacy.public_data": True}
     experiments = [
-        scored | stream | measured | ranks | {"reset.name": "shrink-perturb", "model.width": 4},
+        scored | stream | measured | {"reset.name": "shrink-perturb", "model.width": 4},
         scored | stream | tables.regression(tmp_path),
         scored | texts.play(tmp_path),
         {"rounds": 1} | private,

@@ -26,7 +26,7 @@ def test_every_declared_path_is_one_that_a_run_logs(tmp_path):
         scored | stream | measured | {"reset.name": "shrink-perturb", "model.width": 4},
         scored | stream | tables.regression(tmp_path),
         scored | texts.play(tmp_path),
-        {"rounds": 1} | private,
+        {"rounds": 1, "data.normalize": False} | private,
         {"rounds": 1, "model.lora_rank": 2, "model.init": str(tmp_path / "3" / "model.safetensors")},
     ]
     lines = [line for at, one in enumerate(experiments) for line in toys.run(tmp_path / str(at), one).metrics]

@@ -36,8 +36,10 @@ class Images:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._copies = {torch.device("cpu"): torch.from_numpy(array)}
+        self.are_bytes = array.dtype == np.uint8
 
     def on(self, device: torch.device) -> Tensor:
+        """The whole array on `device`."""
         if device not in self._copies:
             self._copies[device] = self._copies[torch.device("cpu")].to(device)
         return self._copies[device]
@@ -87,11 +89,12 @@ class Batcher:
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"
         self._tiled: dict[tuple[torch.device, bool], tuple[Tensor, ...]] = {}
-        self._movers: dict[torch.device, _Mover] = {}
+        self._augmenters: dict[torch.device, _Augmenter] = {}
 
     def in_order(
         self, examples: Examples, batch_size: int, device: Device, channels_last: bool = False
     ) -> Iterator[Batch]:
+        """One pass over `examples` in their order, without augmentation."""
         return self._cut(examples, None, batch_size, device, channels_last)
 
     def shuffled(
@@ -128,8 +131,10 @@ class Batcher:
         channels, height, width = self.stored_shape
         images = examples.images.on(device)
         rows, labels = send(examples.rows, device), send(examples.answers, device)
-        if moves is not None and device not in self._movers:
-            self._movers[device] = _Mover(self.stored_shape, "constant" if self._zero_padded else "reflect", device)
+        if moves is not None and device not in self._augmenters:
+            self._augmenters[device] = _Augmenter(
+                self.stored_shape, "constant" if self._zero_padded else "reflect", device
+            )
         windows = None if moves is None else send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
         scramble = None
         if examples.pixel_order is not None:
@@ -141,7 +146,7 @@ class Batcher:
             if windows is None:
                 flat = images.flatten(1).index_select(0, rows[piece])
             else:
-                flat = self._movers[device].gather(images, rows[piece], windows[0, piece], windows[1, piece])
+                flat = self._augmenters[device].gather(images, rows[piece], windows[0, piece], windows[1, piece])
             if scramble is not None:
                 flat = flat.gather(1, scramble.expand(len(flat), -1))
             inputs = self._normalise(flat, channels_last)
@@ -167,7 +172,7 @@ class Batcher:
         return values.view(-1, channels, height, width)
 
 
-class _Mover:
+class _Augmenter:
     """Pad, crop and flip as two look-ups, of rows and then of columns, with no padded copy."""
 
     def __init__(self, shape: tuple[int, int, int], mode: Literal["constant", "reflect"], device: torch.device) -> None:
@@ -200,5 +205,5 @@ def _with_channels(pixels: Indices, channels: int) -> Indices:
 
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:
-    """For use on the present stream alone: on CUDA the host does not wait for the copy."""
+    """Copy `array` to `device`. On CUDA the host does not wait, so use the copy on the present stream alone."""
     return torch.from_numpy(np.array(array)).to(device, non_blocking=device.type == "cuda")

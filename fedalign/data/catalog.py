@@ -3,30 +3,24 @@
 import re
 from dataclasses import dataclass
 
-from fedalign.data.images.cifar import binary_batches, python_batches
+from fedalign.data.downloads import Download
+from fedalign.data.images.arrow import parquet_files
 from fedalign.data.images.folders import class_folders, tiny_imagenet
-from fedalign.data.images.idx import FILES as IDX_FILES
-from fedalign.data.images.idx import idx_files
-from fedalign.data.images.parquet import parquet_files
-from fedalign.data.readers.base import Layout, Wanted
+from fedalign.data.images.published import IDX_FILES, binary_batches, idx_files, python_batches
+from fedalign.data.readers.base import FolderLayout, Wanted
 from fedalign.data.readers.tree import ARCHIVE_SUFFIX
 
-GENERAL_LAYOUTS: tuple[Layout, ...] = (parquet_files, class_folders)
+GENERAL_LAYOUTS: tuple[FolderLayout, ...] = (parquet_files, class_folders)
 # Only these may follow a data set's name: CIFAR-10-C and MNIST-M are other data sets.
 LAYOUT_WORDS = "batches|py|python|bin|binary|folders?|parquet|hf|pngs?|images|raw|data|dataset|200"
 
 
 @dataclass(frozen=True)
-class Download:
-    base_url: str
-    md5: dict[str, str]  # by file name, as the publishers give them
-    folder: str = ""  # under the root, where torchvision also looks
-
-
-@dataclass(frozen=True)
 class Published:
+    """A published data set: what is known of it, the layouts that it is found in, and its download."""
+
     wanted: Wanted
-    layouts: tuple[Layout, ...]
+    layouts: tuple[FolderLayout, ...]
     download: Download
 
 

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from pydantic import BaseModel, ValidationError
 
 from fedalign.data.federation import Federation
@@ -44,10 +43,10 @@ class Description(BaseModel, defer_build=True):
 
     @classmethod
     def of(cls, federation: Federation, rounds: int) -> "Description":
-        """For a model that has trained on `federation` for so many `rounds`."""
+        """Describe a model that has trained on `federation` for so many `rounds`."""
         data, images = federation.data, None
         if recipe := data.batcher.recipe:
-            are_bytes = data.examples("train").images.on(torch.device("cpu")).dtype == torch.uint8
+            are_bytes = data.examples("train").images.are_bytes
             images = StoredImages(shape=data.batcher.stored_shape, are_bytes=are_bytes, settings=recipe)
         has_classes = not data.predicts_tokens and federation.num_classes > 1
         return cls(

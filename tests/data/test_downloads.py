@@ -3,12 +3,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from fedalign.config.data import DataSettings
 from fedalign.data import load_data
 from fedalign.data.catalog import CATALOG
+from fedalign.data.downloads import RETRIES
 from fedalign.errors import InputError
 from tests.data import layouts
 from tests.data.layouts import assert_holds, examples, load
@@ -28,13 +30,10 @@ class Publisher(BaseHTTPRequestHandler):
             self.server.busy -= 1
             self.send_error(503)
             return
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.has_ranges else 0
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(content) - start))
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        sent = content[start : self.server.cut_at][: self.server.most]
-        self.server.sent += len(sent)
-        self.wfile.write(sent)
+        self.wfile.write(content[: self.server.cut_at])
 
     def log_message(self, *_):
         pass
@@ -47,15 +46,8 @@ def server(tmp_path, monkeypatch):
     layouts.archived(layouts.cifar10_python(site, "python2"), "gztar").rename(site / "cifar-10-python.tar.gz")
     with HTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.files = {file.name: file.read_bytes() for file in site.iterdir()}
-        server.requests, server.cut_at, server.most, server.sent, server.busy, server.has_ranges = (
-            [],
-            None,
-            None,
-            0,
-            0,
-            True,
-        )
-        monkeypatch.setattr("fedalign.data.downloads.FIRST_WAIT_SECONDS", 0)
+        server.requests, server.cut_at, server.busy = [], None, 0
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
         for name in ("cifar10", "mnist"):
             download = CATALOG[name].download
             md5 = {file: hashlib.md5(server.files[file]).hexdigest() for file in download.md5}
@@ -70,9 +62,7 @@ def test_an_absent_data_set_is_downloaded_once(server, tmp_path, capsys):
     for _ in range(2):
         assert_holds(load("cifar10", tmp_path))
     assert server.requests == ["/cifar-10-python.tar.gz"]
-    printed = capsys.readouterr()
-    assert "Downloading cifar-10-python.tar.gz" in printed.err
-    assert not printed.out
+    assert not capsys.readouterr().out
 
 
 def test_simultaneous_runs_share_a_download_into_the_default_root(server, tmp_path, monkeypatch):
@@ -85,7 +75,7 @@ def test_simultaneous_runs_share_a_download_into_the_default_root(server, tmp_pa
     assert (tmp_path / "new/data/MNIST/raw" / LAST_FILE).exists()
 
 
-@pytest.mark.parametrize(("fault", "message"), [("altered", "checksum"), ("gone", "404")])
+@pytest.mark.parametrize(("fault", "message"), [("altered", "MD5 hash"), ("gone", "404")])
 def test_a_bad_file_is_not_kept_and_the_good_ones_are(server, tmp_path, fault, message):
     good = dict(server.files)
     server.files[LAST_FILE] = {"altered": good[LAST_FILE][::-1], "gone": None}[fault]
@@ -94,23 +84,21 @@ def test_a_bad_file_is_not_kept_and_the_good_ones_are(server, tmp_path, fault, m
     assert not (tmp_path / "MNIST").exists()
     server.files = good
     assert_holds(load("mnist", tmp_path), *DIGITS)
-    assert len(server.requests) == 5
+    assert len(server.requests) == 3 + (1 + RETRIES) + 1
 
 
-def test_a_host_that_keeps_cutting_is_carried_on_from_each_cut(server, tmp_path):
-    size = len(server.files["cifar-10-python.tar.gz"])
-    server.most, server.busy = 2**13, 2
+def test_a_busy_host_is_asked_again(server, tmp_path):
+    server.busy = 2
     assert_holds(load("cifar10", tmp_path))
-    assert server.sent == size and not list(tmp_path.glob("*.partial"))
+    assert len(server.requests) == 3 and not list(tmp_path.glob("*.partial"))
 
 
-@pytest.mark.parametrize("has_ranges", [True, False])
-def test_a_cut_is_called_one_and_the_next_run_carries_on(server, tmp_path, has_ranges):
-    size = len(server.files["cifar-10-python.tar.gz"])
-    kept = size * 9 // 10 // 2**13 * 2**13
-    server.cut_at, server.has_ranges = kept + 100, has_ranges
-    with pytest.raises(InputError, match=f"connection was cut.*the {kept:,} bytes so far are kept"):
+def test_a_cut_or_endless_download_leaves_nothing_to_be_read(server, tmp_path, monkeypatch):
+    server.cut_at = 1_000
+    with pytest.raises(InputError, match="IncompleteRead"):
         load("cifar10", tmp_path)
-    server.cut_at, server.sent = None, 0
-    assert_holds(load("cifar10", tmp_path))
-    assert server.sent == (size - kept if has_ranges else size)
+    server.cut_at = None
+    monkeypatch.setattr("fedalign.data.downloads.MAX_DOWNLOAD_BYTES", 2_000)
+    with pytest.raises(InputError, match="over the limit of 2,000 bytes"):
+        load("cifar10", tmp_path)
+    assert not list(tmp_path.glob("cifar*")) and not list(tmp_path.glob(".*.partial/*"))

@@ -69,9 +69,10 @@ def test_speakers_hold_their_own_speeches(play):
 
 
 def test_shakespeare_is_fetched_once_into_its_folder(tmp_path, monkeypatch):
-    def fetch_file(url, md5, path, context):
-        asked.append(url)
-        path.write_text(texts.PLAY)
+    def fetch_file(download, file, folder):
+        asked.append(download.base_url + file)
+        folder.mkdir()
+        (folder / file).write_text(texts.PLAY)
 
     asked = []
     monkeypatch.setattr("fedalign.data.downloads._fetch_file", fetch_file)

@@ -1,15 +1,18 @@
-"""Images and labels in the columns of Arrow tables, as the Hugging Face Hub keeps them."""
+"""Images and labels in the columns of Arrow tables and parquet files, as the Hugging Face Hub keeps them."""
 
 import json
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from fedalign.data.readers.base import Decoded, Wanted
+from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
+from fedalign.data.readers.base import Decoded, Found, Wanted
 from fedalign.data.readers.classes import default_classes, label_classes, match_classes
-from fedalign.data.readers.tree import reading
+from fedalign.data.readers.split_names import splits_of, whole_shards
+from fedalign.data.readers.tree import Node, reading
 from fedalign.errors import InputError
 
 IMAGE_COLUMNS = ("img", "image")
@@ -48,7 +51,7 @@ def declared_features(schema: Any) -> Mapping[str, Any]:
 
 
 def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], wanted: Wanted) -> Decoded:
-    """The first of `tests` that has labels is the test split. With none, the data set has no test split."""
+    """Decode the images in `train`. The test split is the first of `tests` that has labels, if any has."""
     from fedalign.data.images.pictures import Encoded, choose_shape, decode
 
     test = _test_split(tests, _label_column(train[0], wanted), wanted.num_classes is not None)
@@ -73,7 +76,7 @@ def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], want
 
 
 def _column(shards: list[Shard], name: str) -> list[Any]:
-    """None where a shard lacks it."""
+    """The cells of the column `name`, with None for each row of a shard that lacks the column."""
 
     def cells(shard: Shard) -> Iterator[Any]:
         return shard.cells(name) if name in shard.schema.names else (None for _ in shard.cells(shard.schema.names[-1]))
@@ -82,7 +85,7 @@ def _column(shards: list[Shard], name: str) -> list[Any]:
 
 
 def _test_split(tests: list[Callable[[], list[Shard]]], column: str, is_published: bool) -> list[Shard]:
-    """The Hub withholds a split's labels as −1, as nulls, or by leaving the column out."""
+    """The first labelled split. The Hub withholds a split's labels as −1, as nulls, or by leaving the column out."""
 
     def is_labelled(shard: Shard) -> bool:
         found = next((name for name in (column, *LABEL_COLUMNS) if name in shard.schema.names), None)
@@ -152,3 +155,50 @@ def _choose(shard: Shard, kind: str, named: str | None, usual: Sequence[str], ot
         f"{shard} has no column named {named or ' or '.join(usual)}; it has {', '.join(shard.schema.names)}. "
         f"Name the right one in data.{kind}_column"
     )
+
+
+def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
+    """The layout of parquet files that are named after their splits, as on the Hugging Face Hub."""
+    trains, tests = _parquet_splits(folder, TRAIN_NAMES), _parquet_splits(folder, TEST_NAMES)
+    if not trains and not tests:
+        return None
+    # A published data set's test split is part of what its name promises.
+    if not trains or (not tests and wanted.name != "folder"):
+        raise InputError(f"{folder} has parquet files, but none of a {'test' if trains else 'train'} split")
+    files = [file for shards in (whole_shards(trains[0]), *map(whole_shards, tests[:1]), *tests[1:]) for file in shards]
+    return Found(
+        files,
+        lambda: read_tables(_parquet_shards(trains[0]), [partial(_parquet_shards, test) for test in tests], wanted),
+    )
+
+
+def _parquet_splits(folder: Node, split_names: Sequence[str]) -> list[list[Node]]:
+    """The shards of each of these splits that is there."""
+    splits, files = [], _parquet_in(folder)
+    own = dict(zip(files, splits_of([file.name for file in files]), strict=True))
+    for split in split_names:
+        named = [file for file in files if own[file] == split]
+        splits.append(named + (_parquet_in(folder.children[split]) if split in folder.children else []))
+    return [shards for shards in splits if shards]
+
+
+def _parquet_in(folder: Node) -> list[Node]:
+    return [file for file in folder.files() if file.name.lower().endswith(".parquet")]
+
+
+def _parquet_shards(files: list[Node]) -> list[Shard]:
+    from pyarrow.parquet import read_schema
+
+    shards = []
+    for file in whole_shards(files):
+        with reading(file), file.open() as stream:
+            shards.append(Shard(str(file), read_schema(stream), partial(_parquet_cells, file)))
+    return shards
+
+
+def _parquet_cells(file: Node, column: str) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    with reading(file), file.open() as stream:
+        for batch in ParquetFile(stream).iter_batches(ROWS_AT_ONCE, columns=[column], use_threads=False):
+            yield from batch.column(0).to_pylist()

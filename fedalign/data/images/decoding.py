@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedalign.data import limits
 from fedalign.data.columns import encode_column
+from fedalign.data.images.resizing import Crop, resize_pixels
 from fedalign.data.readers.base import Chunk, Decoded
 from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
@@ -39,12 +39,13 @@ def write_decoded(
     deep: bool = False,
     enlarge: bool = False,
     interpolation: str = "bilinear",
+    crop: Crop | None = None,
 ) -> None:
-    """Fill `folder`. `location` names the data set in errors.
+    """Write `decoded` into `folder` as a cache entry. `location` names the data set in errors.
 
     `deep` stores 8-bit images like 16-bit ones, and `enlarge` stores even small images at the size `resize`.
     """
-    writer = _Writer(decoded, resize, folder, deep, enlarge, interpolation)
+    writer = _Writer(decoded, resize, folder, deep, enlarge, interpolation, crop)
     with _progress(decoded.examples) as counted:
         labels = {"train": writer.write("train", counted(decoded.train))}
         if decoded.test is not None:
@@ -97,11 +98,20 @@ def _progress(total: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Chunk
 
 
 class _Writer:
+    """Writes the splits of one data set, and checks that all its images have one shape and one dtype."""
+
     def __init__(
-        self, decoded: Decoded, resize: int | None, folder: Path, deep: bool, enlarge: bool, interpolation: str
+        self,
+        decoded: Decoded,
+        resize: int | None,
+        folder: Path,
+        deep: bool,
+        enlarge: bool,
+        interpolation: str,
+        crop: Crop | None,
     ) -> None:
         self._folder, self._resize, self._deep, self._enlarge = folder, resize, deep, enlarge
-        self._interpolation, self._is_regression = interpolation, decoded.is_regression
+        self._interpolation, self._crop, self._is_regression = interpolation, crop, decoded.is_regression
         self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
@@ -117,7 +127,7 @@ class _Writer:
         def pieces() -> Iterator[bytes]:
             for chunk in chunks:
                 found.append(_checked_labels(chunk, None if self._is_regression else self._num_classes))
-                for images in self._checked_images(self._scaled(chunk)):
+                for images in self._checked_images(chunk):
                     if split == "train":
                         self._sums += _channel_sums(images)
                     self.digest.update(content := images.tobytes())
@@ -133,14 +143,9 @@ class _Writer:
         return labels
 
     def statistics(self, images: int) -> tuple[list[float], list[float]]:
-        """Channel means and deviations of the training images. For bytes the sums are exact integers."""
-        count, white = images * self.shape[0] * self.shape[1], 255 if self.dtype == "uint8" else 1
-        totals, squares = self._sums.tolist()
-        spreads = [square * count - total**2 for total, square in zip(totals, squares, strict=True)]
-        std = [math.sqrt(spread) / (count * white) if spread > 0 else 1.0 for spread in spreads]
-        return [total / (count * white) for total in totals], std
+        return _moments(self._sums, images * self.shape[0] * self.shape[1], self.dtype)
 
-    def _scaled(self, chunk: Chunk) -> Chunk:
+    def _stored_dtype(self, chunk: Chunk) -> np.dtype[Any]:
         """16-bit images are stored as float32 on the [0, 1] scale, which loses nothing."""
         dtype = chunk.images.dtype
         self._depths.add(dtype.name)
@@ -148,17 +153,15 @@ class _Writer:
             raise MixedDepthsError(f"{chunk.origin} differs in depth from {self._first}")
         if "float32" in self._depths and len(self._depths) > 1:
             raise InputError(f"{chunk.origin} is {dtype}, but {self._first} is {min(self._depths - {dtype.name})}")
-        if dtype == np.float32 or (dtype == np.uint8 and not self._deep):
-            return chunk
-        return replace(chunk, images=chunk.images / np.float32(np.iinfo(dtype).max))
+        return dtype if dtype == np.uint8 and not self._deep else np.dtype(np.float32)
 
     def _checked_images(self, chunk: Chunk) -> Iterator[NDArray[Any]]:
-        count, height, width, channels = chunk.images.shape
+        (count, height, width, channels), dtype = chunk.images.shape, self._stored_dtype(chunk)
         resize = None if limits.stays_small(height, width, self._resize) and not self._enlarge else self._resize
         shape = (resize or height, resize or width, channels)
         limits.check_shape(*(shape if height * width else (height, width, channels)), chunk.origin)
         if not self._first:
-            self._first, self.shape, self.dtype = chunk.origin, shape, chunk.images.dtype.name
+            self._first, self.shape, self.dtype = chunk.origin, shape, dtype.name
         if shape[:2] != self.shape[:2] and self._resize:
             raise MixedSizesError(f"{chunk.origin} differs in size from {self._first}")
         if shape != self.shape:
@@ -167,22 +170,35 @@ class _Writer:
                 f"{chunk.origin} is {_describe(shape)}, but {self._first} is {_describe(self.shape)}{hint}"
             )
         self._seen += count
-        size = max(self._seen, self._expected) * math.prod(shape) * chunk.images.itemsize
+        size = max(self._seen, self._expected) * math.prod(shape) * dtype.itemsize
         limits.check_disk(size, self._room, f"the data set of {chunk.origin}")
         step = max(1, PIECE_VALUES // math.prod(shape))
         for start in range(0, count, step):
             images = chunk.images[start : start + step]
             if images.dtype != np.uint8 and not np.isfinite(images).all():
                 raise InputError(f"{chunk.origin} holds values that are not finite")
-            if shape[:2] != (height, width):
-                from fedalign.data.images.pictures import resize_arrays
+            if resize:
+                images = np.stack([resize_pixels(one, shape[:2], self._interpolation, self._crop) for one in images])
+            yield images if images.dtype == dtype else images / np.float32(np.iinfo(images.dtype).max)
 
-                images = resize_arrays(images, shape[0], self._interpolation)
-            yield images
+
+def channel_moments(images: NDArray[Any], rows: Indices) -> tuple[list[float], list[float]]:
+    """Each channel's mean and deviation over those `rows` of the (N, H, W, C) `images`. Bytes count from 0 to 1."""
+    rows, step = np.sort(rows), max(1, PIECE_VALUES // math.prod(images.shape[1:]))
+    sums: Any = sum(_channel_sums(images[rows[start : start + step]]) for start in range(0, len(rows), step))
+    return _moments(sums, len(rows) * images.shape[1] * images.shape[2], images.dtype.name)
+
+
+def _moments(sums: NDArray[Any], count: int, dtype: str) -> tuple[list[float], list[float]]:
+    """For bytes the sums are exact integers, so no order of the rows changes the result."""
+    (totals, squares), white = sums.tolist(), 255 if dtype == "uint8" else 1
+    spreads = [square * count - total**2 for total, square in zip(totals, squares, strict=True)]
+    std = [math.sqrt(spread) / (count * white) if spread > 0 else 1.0 for spread in spreads]
+    return [total / (count * white) for total in totals], std
 
 
 def _checked_labels(chunk: Chunk, num_classes: int | None) -> NDArray[Any]:
-    """With no `num_classes`, they are numbers to predict."""
+    """The labels of `chunk`: classes, or with no `num_classes` numbers to predict."""
     labels = chunk.labels
     if labels.shape != (len(chunk.images),):
         raise InputError(f"{chunk.origin} has {len(chunk.images):,} images but {_describe(labels.shape) or 1} labels")
@@ -195,7 +211,7 @@ def _checked_labels(chunk: Chunk, num_classes: int | None) -> NDArray[Any]:
     valid = (labels >= 0) & (labels < np.int64(num_classes)) & (labels == np.floor(labels))
     if not valid.all():
         label = labels[~valid][0]
-        hint = '; to predict a number, set data.task = "regression"' * bool(label > np.floor(label))
+        hint = '; to predict a number, set data.task = "regression"' if label > np.floor(label) else ""
         raise InputError(f"{chunk.origin}: label {label} is not a whole number from 0 to {num_classes - 1}{hint}")
     return labels.astype(np.int64)
 

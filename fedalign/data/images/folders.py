@@ -1,6 +1,5 @@
 """Class folders, and Tiny ImageNet, whose validation images are labelled by a list instead."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,10 +15,10 @@ TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[pgb]m|avif|hei[cf]|jp2|jxl)$", re.IGNORECASE)
 
 Labelled = list[tuple[Node, str]]  # image files with their class names
-log = logging.getLogger(__name__)
 
 
 def class_folders(folder: Node, wanted: Wanted) -> Found | None:
+    """The layout train/CLASS/ and test/CLASS/."""
     trains = [split for split in _named(folder, TRAIN_NAMES) if split.folders()]
     if not trains:
         return None
@@ -32,6 +31,7 @@ def class_folders(folder: Node, wanted: Wanted) -> Found | None:
 
 
 def tiny_imagenet(folder: Node, wanted: Wanted) -> Found | None:
+    """Tiny ImageNet as it is published, or with its validation images sorted into class folders."""
     trains, vals = _named(folder, TRAIN_NAMES), _named(folder, ["val"])
     annotations, wnids = vals[0].file("val_annotations.txt") if vals else None, folder.file("wnids.txt")
     if not annotations and not wnids:
@@ -108,8 +108,6 @@ def _found(train_folder: Node, test: Labelled, wanted: Wanted, lists: Sequence[N
         for file, name in test:
             if name not in known and (wanted.num_classes or wanted.name == "tiny-imagenet"):
                 raise InputError(f"{file} is of class {name!r}, which has no folder in {train_folder}")
-        if loose := [file for file in train_folder.files() if _is_image(file)]:
-            log.warning("Left out %d image(s) that are in no class folder, such as %s", len(loose), loose[0])
         return _decoded(train, test, list(known), train_folder, wanted)
 
     return Found([*(file for file, _ in train + test), *lists], read)
@@ -149,6 +147,8 @@ def _annotated(files: list[Node], annotations: Node) -> Labelled:
 
 
 def _by_class(split: Node) -> Labelled:
+    if loose := list(filter(_is_image, split.files())):
+        raise InputError(f"{loose[0]} is in no class folder; move it into its class's folder, or out of {split.name}/")
     folders = [(folder, clean_name(folder.name)) for folder in split.folders()]
     return [(file, name) for folder, name in folders for file in _images(folder)]
 

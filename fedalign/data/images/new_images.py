@@ -14,10 +14,10 @@ from fedalign.data import limits
 from fedalign.data.batching import Examples, Images
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.description import StoredImages
-from fedalign.data.images import pictures
-from fedalign.data.images.depth import deep_pixels, fitted, resized
 from fedalign.data.images.folders import IMAGE_SUFFIX
+from fedalign.data.images.pictures import opened, pixels_of
 from fedalign.data.images.preprocessing import batcher_for
+from fedalign.data.images.resizing import Crop, resize_pixels
 from fedalign.data.readers.arrays import as_images
 from fedalign.data.readers.base import in_chunks
 from fedalign.data.readers.tree import Node, on_disk, reading
@@ -28,17 +28,19 @@ Pixels = Iterable[tuple[NDArray[Any], str]]
 
 
 class ImagePreparer:
-    """For a model whose training images `kept` describes. `has_scale` says that any floats went from 0 to 1."""
+    """Prepares images for a model whose training images `kept` describes.
+
+    `has_scale` says that, if those were stored as floats, they went from 0 to 1.
+    """
 
     def __init__(self, kept: StoredImages, *, has_scale: bool) -> None:
         self._kept, self._has_scale = kept, has_scale
         self._settings = DataSettings(**kept.settings)
-        self._filter = self._settings.interpolation or "bilinear"
 
     def files(self, files: Iterable[Node]) -> Pixels:
         for file in files:
             content = file.read()
-            with pictures._opened(content, file.path) as image:
+            with opened(content, file.path) as image:
                 yield self._picture(image, content, file.path), file.path
 
     def pictures(self, images: Iterable[Image.Image]) -> Pixels:
@@ -52,19 +54,18 @@ class ImagePreparer:
         if images.shape[3] != channels or (list(images.shape[1:3]) != sides and not self._settings.resize):
             wanted = "×".join(map(str, [*sides, channels]))
             raise InputError(f"{origin} has shape {array.shape}, and the model takes any number of {wanted} images")
-        if not np.isfinite(images).all():
-            raise InputError(f"{origin} holds values that are not finite")
-        if self._kept.are_bytes and (images.dtype.kind not in "iu" or (images != images.astype(np.uint8)).any()):
-            raise InputError(f"{origin} should hold whole numbers from 0 to 255, as the training images did")
         if not self._kept.are_bytes and images.dtype == np.uint8:
             raise InputError(f"{origin} holds bytes, and the model trained on floats; give floats on the same scale")
-        images = images.astype(np.uint8 if self._kept.are_bytes else np.float32, copy=False)
         for place, image in enumerate(images):
-            if (shape := self._shape(*image.shape[:2])) != image.shape:
-                image = pictures.resize_arrays(image[None], shape[0], self._filter)[0]
-            yield image, f"{origin}, index {place}"
+            if not np.isfinite(image).all():
+                raise InputError(f"{origin} holds values that are not finite")
+            if self._kept.are_bytes and (image.dtype.kind not in "iu" or (image != image.astype(np.uint8)).any()):
+                raise InputError(f"{origin} should hold whole numbers from 0 to 255, as the training images did")
+            stored = image.astype(np.uint8 if self._kept.are_bytes else np.float32, copy=False)
+            yield self._resized(stored), f"{origin}, index {place}"
 
     def batches(self, images: Pixels, batch_size: int) -> Iterator[Tensor]:
+        """The model's inputs for `images`, which come from `files`, `pictures` or `arrays`."""
         for chunk in in_chunks((pixels, 0, name) for pixels, name in images):
             stored = Stored(StoredSplit(chunk.images, chunk.labels), None, [], [], [], "")
             examples = Examples(Images(chunk.images), np.arange(len(chunk.labels)), chunk.labels)
@@ -72,23 +73,20 @@ class ImagePreparer:
                 inputs for inputs, _ in batcher_for(stored, self._settings).in_order(examples, batch_size, None)
             )
 
-    def _shape(self, height: int, width: int) -> tuple[int, int, int]:
-        """An image of another size than the stored ones goes straight to the model's size."""
-        channels, *sides = self._kept.shape
-        side = None if [height, width] == sides else self._settings.resize
-        return side or sides[0], side or sides[1], channels
+    def _resized(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """`pixels` at the model's size, unless they are as small as the stored images, which the batcher enlarges."""
+        stored, side = self._kept.shape[1:], self._settings.resize
+        wanted = (side, side) if side else stored
+        if pixels.shape[:2] == stored != wanted:
+            return pixels
+        return resize_pixels(pixels, wanted, self._settings.interpolation or "bilinear", Crop.of(self._settings))
 
     def _picture(self, image: Image.Image, content: bytes | None, name: str) -> NDArray[Any]:
-        if (deep := deep_pixels(image, content)) is not None:
-            if self._kept.are_bytes:
-                raise InputError(f"{name} is deeper than 8 bits, and the model trained on 8-bit images")
-            pixels = fitted(deep, self._shape(*deep.shape[:2]), self._filter)
-        else:
-            image = pictures._upright(image)
-            height, width, channels = shape = self._shape(image.height, image.width)
-            if channels not in (1, 3):
-                raise InputError(f"{name} is an image, and the model trained on arrays of {channels} channels")
-            pixels = resized(pictures.with_channels(image, channels), width, height, self._filter).reshape(shape)
+        if (channels := self._kept.shape[0]) not in (1, 3):
+            raise InputError(f"{name} is an image, and the model trained on arrays of {channels} channels")
+        pixels = self._resized(pixels_of(image, content, channels))
+        if self._kept.are_bytes and pixels.dtype != np.uint8:
+            raise InputError(f"{name} is deeper than 8 bits, and the model trained on 8-bit images")
         if self._kept.are_bytes or pixels.dtype == np.float32:
             return pixels
         if not self._has_scale:
@@ -108,8 +106,7 @@ def image_files(path: Path) -> list[Node]:
 def read_array(path: Path) -> NDArray[Any]:
     """The array in an .npy file, or the only one in an .npz file."""
     with reading(path):
-        limits.check_memory(path.stat().st_size, path)
-        content = np.load(path, allow_pickle=False)
+        content = np.load(path, mmap_mode="c", allow_pickle=False)
         if isinstance(content, np.ndarray):
             return content
         with content:

@@ -1,6 +1,7 @@
 """Choose how stored examples become a model's inputs: normalisation, size and channels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -10,16 +11,29 @@ from torch.nn.functional import interpolate
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples
 from fedalign.data.cache import Stored
+from fedalign.data.images.resizing import Crop, filter_matrix, resized_axes
 from fedalign.data.sampling import Indices
 from fedalign.data.text.tokens import TokenBatcher
 from fedalign.errors import InputError
 
-_FOR_IMAGES = ("augment", "resize", "interpolation", "channels", "bgr", "mean", "std")
+_FOR_IMAGES = (
+    "augment",
+    "resize",
+    "interpolation",
+    "centre_crop",
+    "keep_aspect",
+    "crop_rounding",
+    "channels",
+    "bgr",
+    "mean",
+    "std",
+)
 
 
 def batcher_for(stored: Stored, settings: DataSettings) -> Batcher:
+    """The batcher that makes a model's inputs of `stored` images or tokens, as `settings` ask."""
     if stored.tokens:
-        for key in (*_FOR_IMAGES, *["classes"] * stored.tokens.has_targets):
+        for key in (*_FOR_IMAGES, "classes") if stored.tokens.has_targets else _FOR_IMAGES:
             if getattr(settings, key):
                 raise InputError(f"data.{key} cannot apply to text")
         return TokenBatcher(stored.train.images.shape[-1], stored.tokens)
@@ -43,6 +57,8 @@ def batcher_for(stored: Stored, settings: DataSettings) -> Batcher:
         batcher = EnlargingBatcher(shape, wanted, offset, scale, settings)
     batcher.recipe = settings.model_dump(include={"resize", "interpolation", "bgr"}, exclude_none=True)
     batcher.recipe |= {"channels": channels, "mean": mean, "std": std}
+    if crop := Crop.of(settings):
+        batcher.recipe |= asdict(crop)
     return batcher
 
 
@@ -61,10 +77,11 @@ class EnlargingBatcher(Batcher):
         self.input_shape = wanted
         self._constants = torch.tensor([offset, scale], dtype=torch.float32)[..., None, None]
         self._is_reversed, self._filters = bool(settings.bgr), []
-        if settings.interpolation and shape[1:] != wanted[1:]:
-            self._filters = [
-                _filter(*sides, settings.interpolation) for sides in zip(shape[1:], wanted[1:], strict=True)
-            ]
+        # Images that are stored at the model's size were cropped as they were stored.
+        if (settings.interpolation or Crop.of(settings)) and shape[1:] != wanted[1:]:
+            axes = zip(shape[1:], resized_axes(shape[1:], wanted[1:], Crop.of(settings)), strict=True)
+            matrices = (filter_matrix(length, axis, settings.interpolation or "bilinear") for length, axis in axes)
+            self._filters = list(map(torch.from_numpy, matrices))
         self._placed: dict[torch.device, list[Tensor]] = {}
 
     def _cut(
@@ -76,29 +93,20 @@ class EnlargingBatcher(Batcher):
                 self._placed[images.device] = [one.to(images.device) for one in (self._constants, *self._filters)]
             (offset, scale), *filters = self._placed[images.device]
             if filters:
-                is_bytes = examples.images.on(images.device).dtype == torch.uint8
-                enlarged = _filtered(images, *filters, is_bytes=is_bytes)
+                enlarged = _filtered(images, *filters, is_bytes=examples.images.are_bytes)
             else:
                 enlarged = interpolate(images, self.input_shape[1:], mode="bilinear")
             enlarged = enlarged.flip(1) if self._is_reversed else enlarged
             yield (enlarged - offset).div_(scale).contiguous(memory_format=layout), labels
 
 
-def _filter(old: int, new: int, name: str) -> Tensor:
-    """The (old, new) matrix by which Pillow's filter `name` resizes a line of pixels."""
-    from PIL import Image
-
-    lines = Image.fromarray(np.eye(old, dtype=np.float32)).resize((new, old), Image.Resampling[name.upper()])
-    return torch.from_numpy(np.array(lines))
-
-
 def _filtered(images: Tensor, down: Tensor, across: Tensor, *, is_bytes: bool) -> Tensor:
     """Pillow resizes across and then down, and rounds 8-bit pixels after each."""
 
-    def kept(values: Tensor) -> Tensor:
+    def rounded(values: Tensor) -> Tensor:
         return values.add_(0.5).floor_().clamp_(0, 255) if is_bytes else values
 
-    return kept(down.T @ kept(images @ across))
+    return rounded(down.T @ rounded(images @ across))
 
 
 def _per_channel(values: list[float], channels: int, key: str) -> list[float]:

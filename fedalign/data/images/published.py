@@ -1,11 +1,21 @@
-"""CIFAR-10 and CIFAR-100 as Python or binary batches."""
+"""Read CIFAR, MNIST and the built-in sample from their own file formats."""
 
+import base64
+import gzip
+import io
+import json
+import math
+import re
+import struct
+import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.data import limits
 from fedalign.data.readers.base import Chunk, Decoded, Found, Wanted
 from fedalign.data.readers.classes import default_classes
 from fedalign.data.readers.pickles import as_text, load_plain
@@ -18,9 +28,14 @@ BATCHES = {
     "cifar10": dict.fromkeys([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"], 10_000),
     "cifar100": {"train": 50_000, "test": 10_000},
 }
+IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+# The two data sets share their file names; their first training labels tell them apart.
+FIRST_LABELS = {(5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist", (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion-mnist"}
+SAMPLE = Path(__file__).resolve().parent.parent / "sample" / "fashion-mnist.json"
 
 
 def python_batches(folder: Node, wanted: Wanted) -> Found | None:
+    """CIFAR-10 or CIFAR-100 as pickled batches."""
     meta_name, label_key = ("batches.meta", "label") if wanted.name == "cifar10" else ("meta", "fine_label")
     meta = folder.file(meta_name)
     batches = _all_batches(folder, wanted, "", meta)
@@ -50,6 +65,7 @@ def python_batches(folder: Node, wanted: Wanted) -> Found | None:
 
 
 def binary_batches(folder: Node, wanted: Wanted) -> Found | None:
+    """CIFAR-10 or CIFAR-100 as binary batches."""
     # A CIFAR-100 record begins with a coarse label and then the fine one.
     meta_name, label_bytes = ("batches.meta.txt", 1) if wanted.name == "cifar10" else ("fine_label_names.txt", 2)
     meta = folder.file(meta_name)
@@ -104,3 +120,57 @@ def _is_list_of(value: object, kind: Any) -> bool:
 
 def _interleave(planes: NDArray[Any]) -> NDArray[Any]:
     return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+
+
+def idx_files(folder: Node, wanted: Wanted) -> Found | None:
+    """MNIST or Fashion-MNIST as IDX files, gzipped or not."""
+    present: dict[str, Node] = {}
+    for file in folder.files():
+        present.setdefault(re.sub(r"\.gz$", "", file.name.lower()).replace(".", "-"), file)
+    missing = [name for name in IDX_FILES if name not in present]
+    if len(missing) == len(IDX_FILES):
+        return None
+    if missing:
+        raise InputError(f"{folder} holds only a part of {wanted.name}: {', '.join(missing)} is missing")
+    files = [present[name] for name in IDX_FILES]
+
+    def chunks(image_file: Node, label_file: Node) -> Iterator[Chunk]:
+        labels = _read_idx(label_file, 1)
+        actual = FIRST_LABELS.get(tuple(labels[:10].tolist()), wanted.name)
+        if actual != wanted.name:
+            raise InputError(f"{folder} holds {actual}, but data.name is {wanted.name}")
+        yield Chunk(_read_idx(image_file, 3)[..., None], labels, f"{image_file} with {label_file.name}")
+
+    return Found(files, lambda: Decoded(wanted.classes, chunks(*files[:2]), chunks(*files[2:])))
+
+
+def _read_idx(file: Node, dimensions: int) -> NDArray[Any]:
+    content = file.read()
+    # By content: browsers unpack a .gz and keep its name.
+    stream = gzip.GzipFile(fileobj=io.BytesIO(content)) if content[:2] == b"\x1f\x8b" else io.BytesIO(content)
+    with reading(file):
+        magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))
+        if magic != 0x800 + dimensions:
+            raise InputError(f"{file} is not an IDX file of bytes in {dimensions} dimension(s)")
+        size = math.prod(shape)
+        limits.check_memory(size, file)
+        values = stream.read(size + 1)
+        if len(values) != size:
+            raise ValueError(
+                f"its header promises {size:,} bytes, and {'more' if len(values) > size else 'fewer'} follow"
+            )
+    return np.frombuffer(values, np.uint8).reshape(shape)
+
+
+def read_sample() -> Decoded:
+    """The Fashion-MNIST sample inside the package. It is JSON because a Flower app bundle drops binary files."""
+    sample = json.loads(SAMPLE.read_bytes())
+
+    def unpack(split: str) -> list[Chunk]:
+        images, labels = (
+            np.frombuffer(zlib.decompress(base64.b64decode(sample[split][key])), np.uint8)
+            for key in ("images", "labels")
+        )
+        return [Chunk(images.reshape(-1, 28, 28, 1), labels, str(SAMPLE))]
+
+    return Decoded(sample["classes"], unpack("train"), unpack("test"))

@@ -7,7 +7,9 @@ import typer
 
 from fedalign.cli.options import SetOption
 
-_RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+_RunArgument = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run's folder, or a model that fuse or star wrote.")
+]
 _OutOption = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
 _MergeOption = Annotated[bool, typer.Option("--merge", help="Add LoRA adapters into the weights, for a whole model.")]
 

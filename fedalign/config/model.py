@@ -45,6 +45,8 @@ class ModelSettings(Section):
     """Dropout after each hidden dense layer, or before the classifier where there is none."""
     init: str | None = None
     """A checkpoint, run folder or peft adapter to start from."""
+    new_head: Annotated[bool, used_if_set("init")] = False
+    """Take all but the head from `init`, which may then have been trained for other classes."""
     args: Annotated[dict[str, Any], used_with("name", *HUBS, PATH)] = {}
     """Further keyword arguments for a factory, or for the library that loads `pretrained`."""
     lora_rank: Int | None = Field(None, ge=1, le=4_096)

@@ -31,7 +31,7 @@ class Backbone:
         """The part of `state` that travels."""
         return {name: tensor for name, tensor in state.items() if name not in self.tensors}
 
-    def _trained_part(self, state: State, start: State) -> tuple[State, str]:
+    def trained_part(self, state: State, start: State) -> tuple[State, str]:
         """A client's `state` without the frozen weights that the global model holds too, and the digest of those.
 
         `start` is the model that the round began with.
@@ -40,8 +40,10 @@ class Backbone:
         trained = {name: tensor for name, tensor in state.items() if name not in shared}
         return trained, weights_fingerprint(shared) if shared else self.digest
 
+    _trained_part = trained_part
+
     def whole(self, state: State) -> State:
-        """`state` with the backbone, in the model's order."""
+        """`state` with the backbone added, in the model's order."""
         if not self.tensors:
             return state
         return {name: state[name] if name in state else self.tensors[name] for name in self._order}
@@ -61,7 +63,10 @@ def stays_home(config: Config) -> bool:
 
 
 def _needs_whole_state(config: Config) -> bool:
-    """Whether any part may read or change frozen weights. One that declares nothing may, unless LoRA froze them."""
+    """Whether any part of the run may read or change frozen weights.
+
+    A part that declares no needs is taken to do so, unless LoRA froze the weights.
+    """
     each = map(declared_needs, parts_of(config))
     return any(needs.whole_state if needs else not config.model.lora_rank for needs in each)
 
@@ -71,5 +76,7 @@ def weights_fingerprint(state: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        values = tensor.detach().cpu().contiguous()
+        # A single value counts as contiguous at any stride, and then has no view as bytes.
+        digest.update(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

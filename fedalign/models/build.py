@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fedalign.config.model import HUBS, ModelSettings
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.models.head import drawn_at_random, follow_classes, library_head
-from fedalign.models.last_layers import last_layer
+from fedalign.models.feedforward import Shape, cnn, lenet, mlp, resnet18, resnet20, vgg11
+from fedalign.models.last_layers import follow_classes, last_layer, library_head
 from fedalign.models.layers import Style
+from fedalign.models.libraries import is_transformers
 from fedalign.models.lora.adapters import add_adapters
 from fedalign.models.origin import Origin, noted, probe
 from fedalign.models.padding import settle_padding, unpack_for
-from fedalign.models.plain import Shape, cnn, lenet, mlp, vgg11
 from fedalign.models.pretrained import load_pretrained
-from fedalign.models.resnet import resnet18, resnet20
 from fedalign.models.sequences import gpt, lstm, vit
-from fedalign.models.transformers_support import is_transformers
+from fedalign.seeding import seeded_globals
 from fedalign.training import Objective, objective_of
 from fedalign.training.objectives import SquaredError
 from fedalign.util.imports import accepted_arguments, load_object
@@ -65,7 +65,7 @@ def build_model(
         torch.Size([5, 10])
     """
     _check_kind(settings.name, input_shape, tokens)
-    make = partial(_made, settings, input_shape, num_classes, tokens)
+    make = partial(_construct, settings, input_shape, num_classes, tokens)
     model, name = make(), settings.pretrained if settings.name in HUBS else settings.name
     if (
         num_classes == 1
@@ -82,13 +82,13 @@ def build_model(
         _check_fit(model, name, input_shape, num_classes, tokens)
         if hook and is_transformers(model) and not hook.tokens.has_targets:
             settle_padding(model, hook)
-        follow_classes(model, name)
+        follow_classes(model)
     if settings.lora_rank:
         _adapt(model, settings, None if tokens and tokens.has_targets else num_classes, make, adapters)
     return model
 
 
-def _made(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:
+def _construct(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:
     if settings.name in _BUILT_IN:
         factory, usual_norm = _BUILT_IN[settings.name]
         style = Style(settings.norm or usual_norm, settings.activation, settings.dropout)
@@ -98,6 +98,9 @@ def _made(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens:
         model = load_pretrained(settings, num_classes, tokens)
     else:
         model = _from_factory(settings, input_shape, num_classes, tokens)
+    # The engine chooses the device, and the server works on the CPU.
+    if any(tensor.device.type not in ("cpu", "meta") for tensor in (*model.parameters(), *model.buffers())):
+        model.cpu()
     # Updates are too small for half precision to hold; `engine.precision` chooses what the sums run in.
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
         model.float()
@@ -105,6 +108,8 @@ def _made(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens:
         if isinstance(module, nn.TransformerEncoder):
             # In scoring alone, it would put zeros at the padding.
             module.use_nested_tensor = False
+        elif isinstance(module, nn.DataParallel):
+            module.device_ids = []
     return model
 
 
@@ -113,12 +118,12 @@ def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens 
     origin.input_shape, origin.head = tuple(shape), library_head(model)
     origin.lora_scale = settings.lora_scale
     if tokens:
-        origin.alphabet, origin.words = tokens.alphabet, tokens.words
+        origin.tokens = tokens
         highest = [one for one in range(tokens.vocabulary)[-_PROBE_IDS:] if one != tokens.pad] or [0]
         if is_transformers(model) and model.config.is_encoder_decoder:
             origin.end = model.config.eos_token_id
         origin.ids = [one for one in highest if one != origin.end] or highest
-        # The last is sure to be tried, so it takes the highest token type too.
+        # A probe always holds the last id, so that id takes the highest token type too.
         origin.ids[-1] += tokens.vocabulary * max(0, tokens.segments - 1)
     return origin
 
@@ -130,7 +135,7 @@ def _adapt(
     make: Callable[[], nn.Module],
     layers: Collection[str],
 ) -> None:
-    """Add adapters. A classifier of so many `classes` trains whole, as does all that was drawn and not loaded."""
+    """Add adapters. A classifier with that number of `classes` trains whole, as does any weight drawn at random."""
     origin, head = noted(model), None
     if settings.name in _BUILT_IN:
         head = _classifier(model, classes) if classes else None
@@ -139,7 +144,7 @@ def _adapt(
             last = last_layer(model, probe(model), classes)
             head = _classifier(model, classes) if last is None else model.get_submodule(last)
         if settings.name not in HUBS:
-            fresh = drawn_at_random(model, make)
+            fresh = _drawn_at_random(model, make)
             origin.fresh, origin.is_random = fresh or [], fresh is None
     origin.is_random |= settings.name in _BUILT_IN or settings.args.get("pretrained") is False
     inside = [
@@ -148,6 +153,21 @@ def _adapt(
         if classes and name.startswith(tuple(f"{one}." for one in origin.head))
     ]
     add_adapters(model, settings, head, trained=[*inside, *origin.fresh], layers=layers)
+
+
+def _drawn_at_random(model: nn.Module, make_another: Callable[[], nn.Module]) -> list[str] | None:
+    """The parameters that differ in another model from the same factory. None if the factory loads nothing."""
+    with seeded_globals(0, "another model"):
+        other = dict(make_another().named_parameters())
+    weights = dict(model.named_parameters())
+    fresh = [name for name, one in weights.items() if is_lazy(other[name]) or not torch.equal(one, other[name].to(one))]
+    layers = {name.rpartition(".")[0] for name in fresh}
+    # A bias of zeros belongs with its layer's weight.
+    fresh += [name for name in weights if name.endswith(".bias") and name[:-5] in layers and name not in fresh]
+    # Constants and tables of positions are the same in every draw, so only a layer's matrix shows a loaded body.
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    same = (one for name, one in weights.items() if name.endswith("weight") and name not in fresh and one.ndim > 1)
+    return fresh if any(id(one) not in tables and (one != one.flatten()[0]).any() for one in same) else None
 
 
 def _classifier(model: nn.Module, num_classes: int) -> nn.Module | None:
@@ -202,7 +222,8 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
         with torch.no_grad():
             logits = objective_of(model).logits(model.eval()(inputs))
     except Exception as error:
-        hint = " For a colour model, set data.channels = 3." * (len(input_shape) == 3 and input_shape[0] == 1)
+        is_grey = len(input_shape) == 3 and input_shape[0] == 1
+        hint = " For a colour model, set data.channels = 3." if is_grey else ""
         hint = " For another size, set model.args.image_size." if "image size" in str(error) else hint
         hint = " For token ids, set data.tokens = true." if "'indices'" in str(error) and not tokens else hint
         raise InputError(f"model {name!r} does not fit {what}: {error}{hint}") from error

@@ -9,14 +9,18 @@ from fedalign.data import Data, Federation, load_data
 from fedalign.data.description import Description
 from fedalign.models.build import build_model
 from fedalign.models.checkpoints.descriptions import description_with
+from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 
 _STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
 
 
 def init_description(config: Config) -> Description | None:
-    """What is known of the weights that `config` starts from."""
-    return description_with(Path(config.model.init)) if config.model.init else None
+    """What is known of the weights that `config` starts from. A new head leaves a table's labels to be read afresh."""
+    kept = description_with(Path(config.model.init)) if config.model.init else None
+    if kept and kept.table and config.model.new_head:
+        kept.table = kept.table.model_copy(update={"classes": [], "target": None})
+    return kept
 
 
 def data_for(config: Config, kept: Description | None) -> Data:
@@ -28,7 +32,9 @@ def data_for(config: Config, kept: Description | None) -> Data:
 
 
 def model_for(config: Config, federation: Federation) -> nn.Module:
-    """Fresh weights from the global generator."""
+    """The model of `config` for the data of `federation`, with fresh weights from the global generator."""
     data = federation.data
     classes = data.classes if config.stream.name in _STREAMS_THAT_KEEP_CLASSES and not data.predicts_tokens else None
-    return build_model(config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes)
+    model = build_model(config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes)
+    origin_of(model).is_alphabet_given = bool(config.data.alphabet)
+    return model

@@ -1,4 +1,4 @@
-"""Find a model's last layers by running it, and put its logits in the order of some classes."""
+"""Find a model's head, and put its logits in the order of a run's classes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fedalign.config.base import squash
 from fedalign.errors import InputError
-from fedalign.models.origin import probe
+from fedalign.models.libraries import is_transformers
+from fedalign.models.origin import origin_of, probe
 from fedalign.neurons.permuting import call_with, same_outputs, tensors_in
 from fedalign.neurons.watching import in_mode
 
@@ -35,7 +36,7 @@ def modules_run(model: nn.Module, inputs: Tensor) -> list[str]:
 def last_layer(model: nn.Module, inputs: Tensor, width: int | None = None) -> str | None:
     """The last linear or convolution layer to run, of those with `width` units if that is given.
 
-    A layer with a LoRA adapter is named together with it.
+    A layer with a LoRA adapter is named as a whole, adapter included.
     """
     for name in reversed(modules_run(model, inputs)):
         layer = model.get_submodule(name)
@@ -45,10 +46,12 @@ def last_layer(model: nn.Module, inputs: Tensor, width: int | None = None) -> st
 
 
 def match_labels(theirs: Sequence[str] | None, ours: Sequence[str] | None) -> tuple[list[int] | None, list[str]]:
-    """For each of `ours`, its place among `theirs`, or None if none moves; and those of `ours` that have no match.
+    """Match two lists of class names. Case and separators are ignored, unless that confuses two names.
 
-    Case and separators are passed over where that confuses no two names. Classes that are merely numbered keep
-    their places.
+    Classes that are merely numbered keep their places.
+
+    Returns:
+        The place in `theirs` of each name in `ours`, or None if no class moves; and the names that `theirs` lacks.
     """
     if not theirs or not ours or len(theirs) != len(ours) or list(theirs) == list(ours):
         return None, []
@@ -85,3 +88,39 @@ def in_class_order(model: nn.Module, state: Mapping[str, Tensor], order: Sequenc
 
 def _is_numbered(names: Sequence[str]) -> bool:
     return all(name.removeprefix("LABEL_") == str(place) for place, name in enumerate(names))
+
+
+def library_head(model: Any) -> list[str]:
+    """The modules that transformers puts on a model's body, or that timm calls its classifier; else none."""
+    if is_transformers(model) and model.base_model is not model:
+        found = [child for child in model.children() if child is not model.base_model]
+    elif hasattr(model, "pretrained_cfg") and hasattr(model, "get_classifier"):
+        found = model.get_classifier()
+        found = list(found) if isinstance(found, tuple | list) else [found]
+    else:
+        return []
+    return [name for name, module in model.named_modules() if module in found and list(module.parameters())]
+
+
+def head_modules(model: nn.Module, inputs: Tensor) -> list[str]:
+    """What the model's library calls its head, or else the last linear or convolution layer that `inputs` reach."""
+    if head := origin_of(model).head:
+        return head
+    return [] if (last := last_layer(model, inputs)) is None else [last]
+
+
+@torch.no_grad()
+def follow_classes(model: nn.Module) -> None:
+    """Put a pretrained head in the order of the run's classes. A class that it was not trained for starts at zero."""
+    origin = origin_of(model)
+    order, unmatched = match_labels(origin.labels, origin.classes)
+    if order:
+        model.load_state_dict(in_class_order(model, model.state_dict(), order))
+    if not unmatched or not origin.classes:
+        return
+    rows = [row for row, name in enumerate(origin.classes) if name in unmatched]
+    layers = [one for name in head_modules(model, probe(model)) for one in model.get_submodule(name).modules()]
+    for layer in layers:
+        if isinstance(layer, LAYERS) and len(layer.weight) == len(origin.classes):
+            for weight in layer.parameters():
+                weight[rows] = 0

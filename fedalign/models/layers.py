@@ -41,6 +41,8 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 @dataclass(frozen=True)
 class Style:
+    """Makes layers with one choice of normalisation, activation and dropout."""
+
     norm: str = "none"
     activation: str = "relu"
     dropout: float = 0.0
@@ -98,5 +100,5 @@ class Style:
         return layers
 
     def stream_activation(self) -> nn.Module:
-        """A residual stream keeps its width, so CReLU stays inside the blocks."""
+        """The activation of a residual stream. The stream keeps its width, so CReLU stays inside the blocks."""
         return nn.ReLU() if self.activation == "crelu" else _ACTIVATIONS[self.activation]()

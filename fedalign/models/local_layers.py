@@ -7,15 +7,14 @@ from torch import Tensor, nn
 
 from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
-from fedalign.models.last_layers import last_layer
-from fedalign.models.origin import origin_of
+from fedalign.models.last_layers import head_modules
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _NORM_NAME = re.compile(r"Norm(?![a-z])")
 
 
 def kept_names(patterns: Sequence[str], model: nn.Module, inputs: Tensor) -> list[str]:
-    """The tensors of `model` that `patterns`, the value of `strategy.keep_local`, choose. `inputs` are a few of its."""
+    """The names of the tensors that `patterns`, the value of `strategy.keep_local`, choose. `inputs` is a batch."""
     state, chosen = model.state_dict(keep_vars=True), set()
     for pattern in patterns:
         match pattern.lower():
@@ -26,7 +25,11 @@ def kept_names(patterns: Sequence[str], model: nn.Module, inputs: Tensor) -> lis
                 if not found:
                     raise InputError("fedbn keeps the normalisation layers, and the model has none; set model.norm")
             case "fedper":
-                found = _tensors_of(map(model.get_submodule, _head(model, inputs)))
+                found = _tensors_of(map(model.get_submodule, head_modules(model, inputs)))
+                if not found:
+                    raise InputError(
+                        "fedper found no linear or convolution layer; name the classifier in strategy.keep_local"
+                    )
             case _:
                 check_layers(list(state), [pattern], "strategy.keep_local")
                 found = [state[name] for name in select_layers(state, [pattern])]
@@ -44,17 +47,7 @@ def _tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """transformers and timm write norms of their own, such as LlamaRMSNorm, and know them by name too."""
+    """Whether `module` is a norm. transformers and timm have their own, such as LlamaRMSNorm, known only by name."""
     is_named = _NORM_NAME.search(type(module).__name__) is not None
     is_small = all(sum(side > 1 for side in weight.shape) <= 1 for weight in module.parameters())
     return isinstance(module, _NORMS) or (is_named and is_small)
-
-
-def _head(model: nn.Module, inputs: Tensor) -> list[str]:
-    """What the model's library calls its head, or else the last linear or convolution layer to run."""
-    origin = origin_of(model)
-    if origin.head:
-        return origin.head
-    if (last := last_layer(model, inputs)) is None:
-        raise InputError("fedper found no linear or convolution layer; name the classifier in strategy.keep_local")
-    return [last]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.data.text.tokens import Tokens
+from fedalign.models.libraries import is_transformers
 from fedalign.models.origin import noted, probe
-from fedalign.models.transformers_support import is_transformers
 from fedalign.neurons.permuting import same_outputs
 from fedalign.neurons.watching import in_mode
 
@@ -45,7 +45,7 @@ class Unpack:
 
 
 def unpack_for(model: nn.Module, tokens: Tokens, *, is_causal: bool) -> Unpack | None:
-    """Give `model` the hook that it needs, if any. Padding that comes last is out of a causal model's sight."""
+    """Register the `Unpack` hook on `model`, if it needs that. A causal model needs no mask for padding at the end."""
     takes = set() if isinstance(model, torch.jit.ScriptModule) else set(inspect.signature(model.forward).parameters)
     hook = Unpack(tokens, frozenset(takes - {"attention_mask"} if is_causal else takes))
     if is_transformers(model) and not tokens.has_targets:
@@ -66,7 +66,12 @@ def settle_padding(model: Any, hook: Unpack) -> None:
         with torch.no_grad(), in_mode(model, training=False):
             return model(ids).logits
 
-    if hook.tokens.own_pad in (None, pad) and hook.filler != pad and pad < _rows(model) and noted(model).end is None:
+    if (
+        hook.tokens.own_pad in (None, pad)
+        and hook.filler != pad
+        and pad < _embedding_rows(model)
+        and noted(model).end is None
+    ):
         # A decoder passes over its own padding id at the end of a text, and in this data that id can be a word.
         ending = text.index_fill(1, torch.tensor([text.shape[1] - 1]), hook.filler or 0)
         before, config.pad_token_id = logits(ending), pad
@@ -83,16 +88,16 @@ def settle_padding(model: Any, hook: Unpack) -> None:
 
 
 def _own_padding(model: Any, tokens: Tokens) -> int | None:
-    """Choose the id, and tell the model: a decoder finds the end of each text by it, and refuses a batch without."""
+    """Choose the model's padding id, and put it in its config: a decoder finds the end of each text by that id."""
     config = model.config.get_text_config()
     ids = [getattr(config, "pad_token_id", None)]
     if tokens.pad is not None:
         ids += [tokens.own_pad, tokens.pad, getattr(config, "eos_token_id", None), 0]
-    filler = next((one for one in ids if isinstance(one, int) and 0 <= one < _rows(model)), None)
+    filler = next((one for one in ids if isinstance(one, int) and 0 <= one < _embedding_rows(model)), None)
     config.pad_token_id = -1 if filler is None else filler
     return filler
 
 
-def _rows(model: Any) -> float:
-    """How many ids the model has embeddings for. One that hashes characters takes any."""
+def _embedding_rows(model: Any) -> float:
+    """How many ids the model has embeddings for. A model that hashes characters takes any id."""
     return getattr(model.config.get_text_config(), "vocab_size", float("inf"))

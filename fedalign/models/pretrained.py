@@ -2,19 +2,22 @@
 
 from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from fedalign.config import Config
-from fedalign.config.data import TABLES, DataSettings, with_client_column
+from fedalign.config.data import TABLES, TEXTS, DataSettings, with_client_column
 from fedalign.config.model import HUBS, ModelSettings
-from fedalign.data.text.tokens import Tokens
+from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens
 from fedalign.errors import InputError
-from fedalign.models.libraries import loading
+from fedalign.models.libraries import loading, quiet_transformers, source_args
 from fedalign.models.origin import noted
 from fedalign.models.processors import image_settings
+
+_MOST_TOKENS = 1_000_000
 
 
 def load_pretrained(settings: ModelSettings, num_classes: int, tokens: Tokens | None) -> nn.Module:
@@ -32,22 +35,57 @@ def data_settings(config: Config) -> DataSettings:
         return data
     own: dict[str, Any] = {}
     if data.is_text or (data.name == "leaf" and _reads_text(model)):
-        own = {"tokenizer": model.pretrained} if model.name == "huggingface" else {}
+        own = _text_settings(model, is_running_text=data.name in TEXTS) if model.name == "huggingface" else {}
     elif data.name not in TABLES or data.name == "leaf":
         own = image_settings(model, data.resize)
     return data.model_copy(update={key: value for key, value in own.items() if getattr(data, key) is None})
 
 
+def _text_settings(settings: ModelSettings, *, is_running_text: bool) -> dict[str, Any]:
+    """The `data` keys that read a text as a Hugging Face model expects."""
+    config, source, name = _config_of(settings), source_args(settings), str(settings.pretrained)
+    if Path(name).is_dir():
+        name = str(Path(name, source.get("subfolder", "")))
+    else:
+        name += "".join(
+            f"{mark}{source[key]}" for mark, key in (("@", "revision"), (":", "subfolder")) if source.get(key)
+        )
+    longest = _longest_text(config)
+    # Windows lose no text, and their logits take memory by the position, so they stay short.
+    context = min(longest, DEFAULT_CONTEXT) if is_running_text else longest
+    return {"tokenizer": name, "vocabulary": getattr(config.get_text_config(), "vocab_size", None), "context": context}
+
+
+def _longest_text(config: Any) -> int:
+    """The most tokens that a model has positions for. Its tokeniser may state a lower limit."""
+    from transformers import MODEL_MAPPING, AutoModel
+
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return _MOST_TOKENS
+    if type(config) not in MODEL_MAPPING:
+        return positions
+    with torch.device("meta"), torch.random.fork_rng([]), quiet_transformers():
+        modules = AutoModel.from_config(config).named_modules()
+    # RoBERTa and its kin count positions from after the padding id.
+    skipped = [getattr(one, "padding_idx", None) for name, one in modules if name.endswith("position_embeddings")]
+    return positions - max((last + 1 for last in skipped if last is not None), default=0)
+
+
 def _reads_text(settings: ModelSettings) -> bool:
     if settings.name == "timm":
         return False
-    with loading(settings.name, settings.pretrained, "config") as name:
-        from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig
+    kind = type(_config_of(settings))
+    from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
-        return (
-            type(AutoConfig.from_pretrained(name, trust_remote_code=False))
-            not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-        )
+    return kind not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+
+def _config_of(settings: ModelSettings) -> Any:
+    with loading(settings.name, settings.pretrained, "config") as name:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(name, **source_args(settings))
 
 
 def _from_timm(name: str, settings: ModelSettings, num_classes: int) -> nn.Module:
@@ -86,10 +124,8 @@ def _from_transformers(name: str, settings: ModelSettings, num_classes: int, tok
         _resize_positions(model, stored, misfits)
     origin = noted(model)
     origin.fresh = [key for key in weights if key in {*report["missing_keys"], *resized} and key not in misfits]
-    if lacking := [key for key in origin.fresh if id(weights[key]) in body and "pooler" not in key]:
-        origin.notes.append(
-            f"{name} lacks {len(lacking)} of the model's weights, such as {lacking[0]}; they start at random"
-        )
+    # A pooler belongs to the classifier, though transformers keeps it in the body.
+    origin.missing = [key for key in origin.fresh if id(weights[key]) in body and "pooler" not in key]
     if not (tokens and tokens.has_targets) and all(id(weights[key]) in body for key in origin.fresh):
         origin.labels = [str(label) for _, label in sorted(model.config.id2label.items())]
     return model

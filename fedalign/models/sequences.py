@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
+from fedalign.models.feedforward import Shape
 from fedalign.models.layers import Style
-from fedalign.models.plain import Shape
 
 _FIRST_SPREAD = 0.02
 _PATCHES_ACROSS = 8
@@ -46,7 +46,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Causal on `tokens`. Without them, `embedding` is a convolution that cuts an image into patches."""
+    """A causal transformer on `tokens`, or with none a ViT, whose `embedding` cuts an image into patches."""
 
     def __init__(
         self, embedding: nn.Module, positions: int, blocks: list[Block], head: nn.Linear, tokens: Tokens | None
@@ -122,7 +122,7 @@ def lstm(
 
 
 def _pooled(states: Tensor, inputs: Tensor, tokens: Tokens | None) -> Tensor:
-    """Every position where each has a target. Otherwise the mean of those that are not padding."""
+    """All the states if each position has a target, and otherwise their mean over the positions of real tokens."""
     if tokens and tokens.has_targets:
         return states
     if tokens is None or tokens.pad is None:

@@ -1,16 +1,16 @@
 """Write a run's model as a folder that the model's own library loads."""
 
-import copy
 import os
 import shutil
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from fedalign.data.description import DESCRIPTION_FILE
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
 from fedalign.errors import InputError
-from fedalign.models.checkpoints.loading import BASE_FOLDER
-from fedalign.models.lora.folding import unloaded
-from fedalign.models.saving import Adapter, save_preprocessing, save_whole
+from fedalign.models.saving import save_model
 from fedalign.runs.trained import Trained
 
 
@@ -21,36 +21,38 @@ def check_free(out: Path) -> None:
 
 
 def export(trained: Trained, out: Path, *, merge: bool) -> str:
-    """Write the model of `trained`, which is used up, and say what it is. `out` appears only once it is whole."""
+    """Write the model of `trained`, which is used up, and say what it is. `out` appears only once it is checked."""
     if trained.config.stream.name == "permuted":
-        warnings.warn("the model expects its inputs permuted, as they were in the run's last task", stacklevel=1)
+        raise InputError(
+            "the run trained on a permuted stream, so its model cannot read inputs as they are; "
+            "its weights are in its model.safetensors"
+        )
     out = out.resolve()
-    scratch = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    scratch.mkdir(parents=True)
     try:
-        written = _write(trained, scratch, out, merge=merge)
-        check_free(out)
-        scratch.replace(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        with _scratch_for(out) as scratch:
+            written = save_model(trained.model, trained.config.model, trained.description, scratch, out, merge=merge)
+            check_free(out)
+            scratch.replace(out)
+    except Timeout:
+        raise InputError(f"another export is writing {out}; choose another --out") from None
+    except Exception as error:
+        # The tokenizers library reports a failed write as a bare Exception.
+        if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
+            raise
+        raise InputError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from error
     return written
 
 
-def _write(trained: Trained, folder: Path, final: Path, *, merge: bool) -> str:
-    model, settings, kept = trained.model, trained.config.model, trained.description
-    (folder / DESCRIPTION_FILE).write_text(kept.to_json(), encoding="utf-8")
-    save_preprocessing(model, folder, settings, kept)
-    adapter = Adapter(model, kept) if settings.lora_rank and not merge else None
-    if settings.lora_rank:
-        del unloaded(model, merge=merge).peft_config
-    if adapter is None:
-        save_whole(model, folder, settings, kept)
-        return "the model, with its adapters merged in" if settings.lora_rank else "the model"
-    if (base := adapter.pretrained_base(model, settings, folder / BASE_FOLDER)) is None:
-        save_whole(model, folder / BASE_FOLDER, settings, kept)
-        base, name = copy.deepcopy(model), str(final / BASE_FOLDER)
-    else:
-        name = str(settings.pretrained)
-        name = str(Path(name).resolve()) if Path(name).is_dir() else name
-    adapter.save(model, folder, base, name)
-    return f"a peft adapter for {name}"
+@contextmanager
+def _scratch_for(out: Path) -> Iterator[Path]:
+    """An empty folder beside `out`. The lock shows that whatever it held was left by an export that was killed."""
+    home = out.with_name(f".{out.name}.export")
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(home / "lock", timeout=0):
+        scratch = home / "model.partial"
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(home, ignore_errors=True)

@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -111,16 +112,46 @@ def test_missing_and_truncated_files(tmp_path, save):
             load_checkpoint(file, make())
 
 
-@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}])
-def test_bookkeeping_is_passed_over_and_never_run(tmp_path, options):
+@pytest.mark.parametrize("call", [Path.mkdir, os.makedirs, os.mkdir])
+def test_a_call_that_pytorch_always_refuses_is_never_run(tmp_path, call):
     class Hook:
         def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
+            return call, (tmp_path / "made",)
 
-    state = make().state_dict(keep_vars=True)
-    torch.save({"hook": Hook(), "state_dict": state} | BOOKKEEPING, tmp_path / "last.pth.tar", **options)
-    torch.testing.assert_close(load_checkpoint(tmp_path / "last.pth.tar", make()), dict(state), rtol=0, atol=0)
+    torch.save({"hook": Hook(), "state_dict": make().state_dict()}, file := tmp_path / "last.pth.tar")
+    with pytest.raises(InputError, match="could run code"):
+        load_checkpoint(file, make())
     assert not (tmp_path / "made").exists()
+
+
+def test_a_hook_that_gets_a_stand_in_is_never_run(tmp_path):
+    class Hook:
+        def __reduce__(self):
+            return shutil.copy, (__file__, str(tmp_path / "made"))
+
+    state, before = make().state_dict(keep_vars=True), torch.serialization.get_safe_globals()
+    torch.save({"hook": Hook(), "state_dict": state} | BOOKKEEPING, tmp_path / "last.pth.tar")
+    torch.testing.assert_close(load_checkpoint(tmp_path / "last.pth.tar", make()), dict(state), rtol=0, atol=0)
+    assert not (tmp_path / "made").exists() and set(torch.serialization.get_safe_globals()) == set(before)
+
+
+def test_a_protocol_that_pytorch_cannot_load_safely_is_named(tmp_path):
+    torch.save(make().state_dict(), tmp_path / "a.pt", pickle_protocol=4)
+    with pytest.raises(InputError, match="pickle_protocol"):
+        load_checkpoint(tmp_path / "a.pt", make())
+
+
+@pytest.mark.parametrize("name", ["weights", "a.bin", "a.safetensors", "a.npz"])
+def test_a_file_loads_under_any_name(tmp_path, name):
+    state, file = dict(make().state_dict()), tmp_path / name
+
+    def save_arrays(state, file):
+        with file.open("wb") as stream:
+            np.savez(stream, **state)
+
+    for save in (torch.save, safetensors.torch.save_file, save_arrays):
+        save(state, file)
+        torch.testing.assert_close(load_checkpoint(file, make()), state, rtol=0, atol=0)
 
 
 def test_the_format_before_zip_may_hold_only_weights(tmp_path):

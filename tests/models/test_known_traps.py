@@ -1,20 +1,17 @@
 """Ways in which someone else's model can give a wrong number without an error. Each has its right value here."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-import fedalign
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.data import limits
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
+from fedalign.models.local_layers import kept_names
 from fedalign.runs.experiment import Experiment, trainable
-from fedalign.strategies.personal import kept_names
 from tests import texts, toys
 from tests.models import zoo
 from tests.models.zoo import MLP, SIZES, transformers
@@ -275,29 +272,3 @@ def test_what_cannot_fit_is_refused_before_it_is_made(tmp_path, monkeypatch):
     (tmp_path / "long.txt").write_bytes(b"\xff" * 1_000)  # unreadable, had it been read
     with pytest.raises(InputError, match="GiB of memory to read"):
         toys.run(tmp_path / "run", texts.GPT, {"data.name": "text", "data.root": str(tmp_path / "long.txt")})
-
-
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [
-        ("lora-centre", "centre costs each of its adapters a rank"),
-        ("lora-llama", "special tokens"),
-        ("lora-roberta", "other weights should train"),
-        ("bgr-vit", "data.bgr should be True"),
-        ("lora-swin", "interpolation should be bicubic.*qkv never train"),
-        ("short-texts", "2 of the 8 clients.*take no part"),
-    ],
-)
-def test_a_released_run_that_began_wrong_says_so_and_still_exports(tmp_path, monkeypatch, name, fault):
-    pytest.importorskip("timm", minversion="1.0.16")
-    for part in ("inputs", name):
-        shutil.copytree(toys.ROOT / "tests/released/fd8f702" / part, tmp_path / part)
-    monkeypatch.chdir(tmp_path)
-    assert zoo.command("export", name, "--out", "out", *["--merge"] * name.endswith(("swin", "roberta"))) == 0
-    try:
-        with pytest.warns(UserWarning, match=fault):
-            fedalign.run(name, {"rounds": 3}, resume=True)
-    except InputError as error:
-        if "frozen weights have changed" not in str(error):
-            raise
-        pytest.skip("its frozen weights were drawn at random, and are drawn otherwise here")

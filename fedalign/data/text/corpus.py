@@ -16,8 +16,8 @@ from fedalign.data.columns import Column
 from fedalign.data.limits import check_memory
 from fedalign.data.sampling import Indices
 from fedalign.data.sources import data_root
-from fedalign.data.text.tokenising import Characters, Ids, Tokeniser
-from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, id_type
+from fedalign.data.text.tokenising import Characters, Ids, Tokeniser, reader_for
+from fedalign.data.text.tokens import DEFAULT_CONTEXT, IGNORED, Tokens, digest_of, id_type
 from fedalign.errors import InputError
 
 _SPEECH = re.compile(r"(?:\A|(?<=\n\n))(?=[^\n]+:\n)")
@@ -28,7 +28,7 @@ _BYTES_PER_CHARACTER, _BYTES_PER_WINDOW = 2, 100
 
 def read_text(settings: DataSettings) -> tuple[Stored, str]:
     """The windows of the text that `settings` name, each with its client, and the root that it was found in."""
-    root, context = data_root(settings), settings.context
+    root, context = data_root(settings), settings.context or DEFAULT_CONTEXT
     texts: Mapping[str, str | Path]
     texts = _by_speaker("".join(_pieces(_shakespeare(root)))) if settings.name == "shakespeare" else _by_file(root)
     names = sorted(texts)
@@ -36,8 +36,8 @@ def read_text(settings: DataSettings) -> tuple[Stored, str]:
     needed = (size + len(names) * context) * (_BYTES_PER_CHARACTER + _BYTES_PER_WINDOW / context)
     check_memory(round(needed), f"data.root: {root}, in windows of {context:,} tokens,")
     every_piece = chain.from_iterable(map(_pieces, texts.values()))
-    reader = Tokeniser(settings.tokenizer) if settings.tokenizer else Characters.of(every_piece, settings)
-    windows, owners = _all_windows({name: texts[name] for name in names}, reader, settings)
+    reader = reader_for(every_piece, settings)
+    windows, owners = _all_windows({name: texts[name] for name in names}, reader, context, settings)
     if len(windows) < 2:
         raise InputError(f"data.root: {root} holds one window of {context} tokens; lower data.context, or add text")
     # The inputs and the targets are two views of one window.
@@ -49,22 +49,22 @@ def read_text(settings: DataSettings) -> tuple[Stored, str]:
 
 
 def _all_windows(
-    texts: Mapping[str, str | Path], reader: Characters | Tokeniser, settings: DataSettings
+    texts: Mapping[str, str | Path], reader: Characters | Tokeniser, context: int, settings: DataSettings
 ) -> tuple[Ids, Indices]:
     """An array of (windows, context + 1), and for each window the place of its text."""
     opening, closing = reader.opening, reader.closing
-    if len(opening) > settings.context:
-        raise InputError(f"data.context = {settings.context} leaves no room beside the tokeniser's special tokens")
+    if len(opening) > context:
+        raise InputError(f"data.context = {context} leaves no room beside the tokeniser's special tokens")
     # A bytearray grows in place, where joining arrays would hold everything twice.
     stored, counts, kind = bytearray(), [], id_type(reader.size)
     for name, text in texts.items():
         counts.append(0)
-        for windows in _windows(reader.stream(_pieces(text), f"data.root: {name}"), opening, closing, settings.context):
+        for windows in _windows(reader.stream(_pieces(text), f"data.root: {name}"), opening, closing, context):
             stored += windows.astype(kind).tobytes()
             counts[-1] += len(windows)
         if not counts[-1]:
             raise InputError(f"data.root: {name} has fewer than two tokens, so there is nothing to predict in it")
-    windows = np.frombuffer(stored, kind).reshape(-1, settings.context + 1)
+    windows = np.frombuffer(stored, kind).reshape(-1, context + 1)
     owners = np.repeat(np.arange(len(counts)), counts)
     # Each client keeps a window to train on, so very short texts would leave none to hold out.
     spare, wanted = len(windows) - len(counts), max(1, round(settings.test_share * len(windows)))
@@ -123,7 +123,7 @@ def _shakespeare(root: Path) -> Path:
 
 
 def _by_speaker(play: str) -> Mapping[str, str]:
-    """A speech is a block that opens with a `NAME:` line, which stays in it."""
+    """Each speaker's text. A speech is a block that opens with a `NAME:` line, and keeps that line."""
     texts: dict[str, str] = {}
     for speech in filter(None, _SPEECH.split(play)):
         speaker = speech.partition("\n")[0].removesuffix(":")

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fedalign.config.data import DataSettings
 from fedalign.data.cache import Stored, StoredSplit
@@ -16,7 +17,7 @@ from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, stacked
 from fedalign.errors import InputError
 
 _Example = tuple[Indices, Any, str]
-"""Its tokens, over their types if it has any; its class or its targets; and its name."""
+"""A row of tokens above any row of token types; a class or a row of targets; and a name for errors."""
 
 
 def read_tokens(settings: DataSettings) -> tuple[Stored, str | None]:
@@ -46,7 +47,7 @@ def read_tokens(settings: DataSettings) -> tuple[Stored, str | None]:
 
 
 def _example(item: Any, origin: str, settings: DataSettings) -> _Example:
-    mask, types, pad = None, None, settings.pad_token
+    item, mask, types, pad = _on_cpu(item), None, None, settings.pad_token
     if isinstance(item, Mapping) and "input_ids" in item:
         given, label, mask = item["input_ids"], item.get("label", item.get("labels")), item.get("attention_mask")
         # The mask alone says what is padding, since the same id often ends a text.
@@ -73,6 +74,15 @@ def _example(item: Any, origin: str, settings: DataSettings) -> _Example:
     if not ids.size or ids.min() < 0 or not is_usable:
         raise InputError(f"{origin} has nothing to learn from, or a negative token or label other than {IGNORED}")
     return ids, answer, origin
+
+
+def _on_cpu(value: Any) -> Any:
+    """`value`, with any tensors in it as arrays."""
+    if isinstance(value, Mapping):
+        return {key: _on_cpu(part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_on_cpu, value))
+    return value.detach().cpu().numpy() if isinstance(value, Tensor) else value
 
 
 def _whole_numbers(value: Any, origin: str) -> Indices:

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from fedalign.config.data import DataSettings
 from fedalign.data.limits import check_memory
-from fedalign.data.text.tokens import Tokens, digest_of, id_type
+from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens, digest_of, id_type
 from fedalign.errors import InputError
 from fedalign.util.extras import require
 
 Ids = NDArray[np.integer]
 _ROWS_AT_ONCE = 256
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
+_HUB_PLACE = re.compile(r"(?P<name>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>[^:]+))?(?::(?P<subfolder>.+))?")
 _OVERLAP, _CUTS_TRIED = 256, 16
 
 
@@ -37,11 +38,6 @@ class Characters:
         self.described: dict[str, Any] = {"alphabet": alphabet}
         self._ids = np.full(int(self.points.max(initial=0)) + 2, -1, np.int32)
         self._ids[self.points] = np.arange(self.size)
-
-    @classmethod
-    def of(cls, texts: Iterable[str], settings: DataSettings) -> "Characters":
-        """The alphabet that `settings` give, or else the characters of `texts`."""
-        return cls(settings.alphabet or "".join(sorted({character for text in texts for character in set(text)})))
 
     def encode(self, text: str, origin: object) -> Ids:
         ids = self._ids.take(_code_points(text), mode="clip")
@@ -61,33 +57,50 @@ class Characters:
 
 
 class Tokeniser:
-    """The Hugging Face tokeniser of that `name` or folder.
+    """The Hugging Face tokeniser in the folder `name`, or at `NAME[@REVISION][:SUBFOLDER]` on the Hub.
+
+    Ids from `limit` on are refused in a text: a tokeniser may list ids that its model has no embedding for.
 
     Attributes:
         library: The tokeniser itself.
         size, points: The number of ids, and the numbers that stand for them in a data set's digest.
         described: The fields of `Tokens` that say what the ids mean.
-        opening, closing: The special tokens that it puts before and after a text.
+        opening, closing: The special tokens that the tokeniser puts before and after a text.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, limit: int | None = None) -> None:
         require("transformers", "data.tokenizer")
         from transformers import AutoTokenizer
 
+        on_hub = None if Path(name).is_dir() else _HUB_PLACE.fullmatch(name)
+        place = {key: value for key, value in on_hub.groupdict().items() if value} if on_hub else {}
         try:
-            self.library = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self.library = AutoTokenizer.from_pretrained(place.pop("name", name), trust_remote_code=False, **place)
             plain, whole = self._plain("a"), self.library("a")["input_ids"]
             start = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
         except Exception as error:
             raise InputError(f"data.tokenizer: cannot load {name}: {error}") from error
-        self.size, self.points = len(self.library), np.array([len(self.library)])
-        if self.size <= len(set(self.library.all_special_ids)):
+        if len(self.library) <= len(set(self.library.all_special_ids)):
             raise InputError(f"data.tokenizer: {name} holds no tokeniser; save one there, or name another")
+        words = self.library.get_vocab()
+        listed = max(len(self.library), 1 + max(words.values()))
+        self.size, self.points = min(listed, limit or listed), np.array([len(self.library)])
         self.opening, self.closing = whole[:start], whole[start + len(plain) :]
-        words = json.dumps(sorted(self.library.get_vocab().items())).encode()
-        # A folder is noted in full, so that a run can be used from anywhere.
-        place = str(Path(name).resolve()) if Path(name).is_dir() else name
-        self.described: dict[str, Any] = {"tokenizer": place, "words": hashlib.sha256(words).hexdigest()[:16]}
+        self.checked([*self.opening, *self.closing], "every text")
+        self.described: dict[str, Any] = {
+            # A folder is noted in full, so that a run can be used from anywhere.
+            "tokenizer": str(Path(name).resolve()) if Path(name).is_dir() else name,
+            "words": hashlib.sha256(json.dumps(sorted(words.items())).encode()).hexdigest()[:16],
+        }
+
+    def checked(self, ids: Sequence[int], origin: object) -> Ids:
+        """`ids` as an array. `origin` names their text if the model lacks one of them."""
+        if (highest := max(ids, default=0)) >= self.size:
+            raise InputError(
+                f"{origin} has the token {self.spell(highest)!r}, whose id {highest:,} is past the model's "
+                f"{self.size:,} embeddings; take it out, or set data.tokenizer to the model's own"
+            )
+        return np.array(ids, np.int64)
 
     def stream(self, pieces: Iterable[str], origin: object = None) -> Iterator[Ids]:
         """The ids of the text that `pieces` make up, a part at a time, since a tokeniser needs 100 times its text.
@@ -97,16 +110,16 @@ class Tokeniser:
         before, pending = "", ""
         for piece in pieces:
             if cut := self._safe_cut(pending):
-                yield self._after(before, pending[:cut])
+                yield self.checked(self._after(before, pending[:cut]), origin)
                 before, pending = pending[max(0, cut - _OVERLAP) : cut], pending[cut:]
             pending += piece
-        yield self._after(before, pending)
+        yield self.checked(self._after(before, pending), origin)
 
     def spell(self, token: int) -> str:
         return self.library.decode([token])
 
-    def _after(self, before: str, text: str) -> Ids:
-        return np.array(self._plain(before + text)[len(self._plain(before)) :], np.int64)
+    def _after(self, before: str, text: str) -> list[int]:
+        return self._plain(before + text)[len(self._plain(before)) :]
 
     def _safe_cut(self, text: str) -> int:
         """The end of a word, late in `text`, that no token spans; 0 if none is found."""
@@ -121,6 +134,13 @@ class Tokeniser:
         return self.library(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
+def reader_for(texts: Iterable[str], settings: DataSettings) -> Characters | Tokeniser:
+    """The tokeniser or the alphabet that `settings` give, or else the characters of `texts`."""
+    if settings.tokenizer:
+        return Tokeniser(settings.tokenizer, settings.vocabulary)
+    return Characters(settings.alphabet or "".join(sorted({character for text in texts for character in set(text)})))
+
+
 def tokenised(columns: Sequence[Sequence[str]], settings: DataSettings) -> tuple[Ids, Tokens, str]:
     """Texts to classify, as an array of (rows, 1, length), with what its ids mean and a digest of it.
 
@@ -128,8 +148,8 @@ def tokenised(columns: Sequence[Sequence[str]], settings: DataSettings) -> tuple
         columns: The texts, or the first and the second of each pair.
         settings: They choose the tokeniser, and in `context` the most tokens that a text keeps.
     """
-    reader = Tokeniser(settings.tokenizer) if settings.tokenizer else Characters.of(_normal(*columns), settings)
-    rows, segments, limit = _rows(columns, reader, settings.context)
+    reader = reader_for(_composed(*columns), settings)
+    rows, segments, limit = _rows(columns, reader, settings.context or DEFAULT_CONTEXT)
     tokens = _classifier_tokens(reader, rows, segments, len(columns), limit)
     array = _packed(rows, segments, tokens, max(map(len, rows)))
     return array, tokens, digest_of(array, reader.points)
@@ -145,7 +165,7 @@ def tokenised_like(columns: Sequence[Sequence[str]], tokens: Tokens) -> Ids:
 def prompts_like(texts: Sequence[str], tokens: Tokens, context: int) -> list[Ids]:
     """The last `context` ids of each of `texts`, opened as the windows of the data that `tokens` describes are."""
     reader, prompts = reader_of(tokens), []
-    for number, text in enumerate(_normal(texts), start=1):
+    for number, text in enumerate(_composed(texts), start=1):
         ids = np.concatenate(list(reader.stream([text], f"text {number}")))
         kept = ids[max(0, len(ids) + len(reader.opening) - context) :]
         prompts.append(np.concatenate([np.array(reader.opening, np.int64), kept]))
@@ -155,9 +175,10 @@ def prompts_like(texts: Sequence[str], tokens: Tokens, context: int) -> list[Ids
 
 
 def reader_of(tokens: Tokens) -> Characters | Tokeniser:
-    """What made the ids that `tokens` describes."""
+    """The tokeniser or the alphabet that made the ids that `tokens` describes."""
     if tokens.tokenizer:
-        reader = Tokeniser(tokens.tokenizer)
+        has_new_pad = tokens.pad not in (None, tokens.own_pad)
+        reader = Tokeniser(tokens.tokenizer, tokens.pad if has_new_pad else tokens.vocabulary)
         if reader.described["words"] != tokens.words:
             raise InputError(f"{tokens.tokenizer} has other tokens than the run trained on; see data.tokenizer")
         return reader
@@ -175,7 +196,7 @@ def _rows(
     shortened, kind = 0, id_type(reader.size + 2)
     if isinstance(reader, Characters):
         for number, texts in enumerate(zip(*columns, strict=True), start=1):
-            parts = [reader.encode(text, f"text {number}") for text in _normal(texts)]
+            parts = [reader.encode(text, f"text {number}") for text in _composed(texts)]
             shortened += sum(map(len, parts)) + len(parts) - 1 > most
             if len(parts) == 2:
                 # The longer of a pair is cut first, and an id past the alphabet stands between them.
@@ -189,7 +210,9 @@ def _rows(
         for start in range(0, len(columns[0]), _ROWS_AT_ONCE):
             texts = tuple(list(column[start : start + _ROWS_AT_ONCE]) for column in columns)
             made = reader.library(*texts, truncation=True, max_length=most)
-            rows += [np.array(ids, kind) for ids in made["input_ids"]]
+            rows += [
+                reader.checked(ids, f"text {at}").astype(kind) for at, ids in enumerate(made["input_ids"], start + 1)
+            ]
             segments += [np.array(ids, np.int8) for ids in made.get("token_type_ids", ())]
             shortened += _count_longer(reader.library, texts, made["input_ids"], most)
     if empty := [number for number, ids in enumerate(rows, start=1) if not len(ids)]:
@@ -211,8 +234,8 @@ def _classifier_tokens(
         size = reader.size + columns - 1
         return Tokens(size + 1, has_targets=False, pad=size, longest=most, **reader.described)
     own, end = reader.library.pad_token_id, reader.library.eos_token_id
-    # Padding is known by its id alone, so it gets a new one where the tokeniser's can also be text.
-    is_free = own not in (None, end) and not any((ids == own).any() for ids in rows)
+    # Padding is known by its id alone, so it gets a new id where the tokeniser's padding can also be text.
+    is_free = own not in (None, end) and own < reader.size and not any((ids == own).any() for ids in rows)
     return Tokens(
         vocabulary=reader.size + (not is_free),
         has_targets=False,
@@ -235,7 +258,7 @@ def _packed(rows: Sequence[Ids], segments: Sequence[Ids] | None, tokens: Tokens,
     return array
 
 
-def _normal(*columns: Iterable[str]) -> Iterator[str]:
+def _composed(*columns: Iterable[str]) -> Iterator[str]:
     return (unicodedata.normalize("NFC", text) for column in columns for text in column)
 
 

@@ -13,6 +13,7 @@ from fedalign.data.sampling import Indices
 
 IGNORED = -100
 """The target of a position that counts towards no loss, as in PyTorch and Hugging Face."""
+DEFAULT_CONTEXT = 128
 _VALUES_AT_ONCE = 2**16
 
 
@@ -24,11 +25,11 @@ class Tokens:
         vocabulary: The number of token ids.
         has_targets: Each position has a target, as in next-token prediction. Otherwise a sequence has one class.
         pad: The id that fills a sequence out, if one is set aside for that.
-        own_pad: What a pretrained model is given in its place: its tokeniser's own padding, which texts may hold too.
+        own_pad: The tokeniser's own padding id, which texts may hold too. A pretrained model gets it for `pad`.
         segments: The number of token types, if the data has them. An input is then its id + its type × `vocabulary`.
         alphabet, tokenizer: For text, the characters in the order of their ids, or else the tokeniser's name.
         words: A digest of that tokeniser's vocabulary.
-        in_windows: The examples are cut from running text, and a short one is stored with its last target as an input.
+        in_windows: The examples are windows of running text. A short window's last target is stored as an input too.
         longest: For texts to classify, the number of tokens that they are cut to.
     """
 
@@ -60,7 +61,7 @@ def stacked(inputs: Sequence[Indices], targets: Sequence[Indices] | None, length
 
 
 def digest_of(*parts: NDArray[np.integer], in_windows: bool = False) -> str:
-    """A digest of the values in `parts`, of which the first may be examples `in_windows`."""
+    """A digest of the values in `parts`. `in_windows` says that the first part holds windows of running text."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(repr(part.shape).encode())

@@ -3,14 +3,13 @@
 import json
 import pickle
 import re
-import types
 import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -20,11 +19,15 @@ from torch import Tensor
 from fedalign.errors import InputError
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net")
-_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
+_LISTED = 4
+_HOLDS_OBJECTS = (
+    "holds a Python object ({}), and loading it could run code; "
+    "save the weights alone, with torch.save(model.state_dict(), path)"
+)
 
 
 def checkpoint_file(path: Path) -> Path:
-    """`path`, or for a folder its `model.safetensors`, else its index of shards, or what else its library saved."""
+    """The file of weights that `path` stands for: itself, or the file or the index of shards in that folder."""
     if not path.is_dir():
         return path
     whole = path / "model.safetensors"
@@ -37,50 +40,82 @@ def read_weights(file: Path) -> Mapping[str, Tensor] | list[Tensor]:
     """The tensors in `file` by name, or in order if it gives them no names."""
     if file.name.endswith(".index.json"):
         return _shards(file)
-    passed_over: list[str] = []
     try:
-        with file.open("rb") as stream:
-            content = _read(file, stream, passed_over)
-    except Exception as error:
-        if (isinstance(error, OSError) and not file.is_file()) or isinstance(error, PermissionError):
-            raise InputError(f"cannot be read: {error.strerror}") from None
-        if not passed_over:
-            raise InputError("is not a safetensors, PyTorch or npz file, or is damaged or cut short") from None
-        content = None
+        file.open("rb").close()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    loaders = (safetensors.torch.load_file, _load_npz, _load_pytorch)
+    by_suffix = {".safetensors": loaders[0], ".npz": loaders[1]}.get(file.suffix.lower(), _load_pytorch)
+    # Neither torch.save nor safetensors holds a file to a suffix, so the other loaders get a turn.
+    for load in dict.fromkeys([by_suffix, *loaders]):
+        try:
+            return load(file)
+        except InputError:
+            raise
+        except Exception:  # damaged files fail in many ways
+            continue
+    raise InputError("is not a safetensors, PyTorch or npz file, or is damaged or cut short")
+
+
+def _load_npz(file: Path) -> Mapping[str, Tensor] | list[Tensor]:
+    with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    is_unnamed = all(re.fullmatch(r"arr_\d+", name) for name in tensors)
+    return [tensors[f"arr_{place}"] for place in range(len(tensors))] if is_unnamed else tensors
+
+
+def _load_pytorch(file: Path) -> Mapping[str, Tensor] | list[Tensor]:
+    """Load with `weights_only`. Each class that PyTorch refuses, such as argparse's Namespace, gets a stand-in."""
+    stand_ins: dict[str, type] = {}
+    while True:
+        try:
+            allowed = torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()])
+            with allowed, warnings.catch_warnings(action="ignore"), file.open("rb") as stream:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+            break
+        except pickle.UnpicklingError as error:
+            _add_stand_ins(stand_ins, str(error), file)
     if isinstance(content, list) and content and all(isinstance(item, Tensor) for item in content):
         return content
     try:
         return _unwrapped(content)
     except InputError:
-        if not passed_over:
+        if not stand_ins:
             raise
-        raise InputError(
-            f"holds a Python object ({passed_over[0]}), and loading it could run code; "
-            "save the weights alone, with torch.save(model.state_dict(), path)"
-        ) from None
+        raise InputError(_HOLDS_OBJECTS.format(", ".join(sorted(stand_ins)[:_LISTED]))) from None
 
 
-def _read(file: Path, stream: IO[bytes], passed_over: list[str]) -> Any:
-    opening = stream.read(9)
-    # Safetensors opens with the length of a JSON header, whatever the file is called.
-    if opening[4:] == b"\0\0\0\0{":
-        return safetensors.torch.load_file(file)
-    if opening.startswith(b"PK") and all(name.endswith(".npy") for name in zipfile.ZipFile(stream).namelist()):
-        with np.load(file, allow_pickle=False) as arrays:
-            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        unnamed = all(re.fullmatch(r"arr_\d+", name) for name in tensors)
-        return [tensors[f"arr_{place}"] for place in range(len(tensors))] if unnamed else tensors
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            stream.seek(0)
-            return torch.load(stream, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            # PyTorch's reader of its format before 1.6 does more than unpickle, so it stays restricted.
-            if not opening.startswith(b"PK"):
-                passed_over += re.findall(r"GLOBAL (\S+)", str(error))[:1]
-                raise
-            stream.seek(0)
-            return torch.load(stream, map_location="cpu", pickle_module=_inert_pickle(passed_over), weights_only=False)
+def _add_stand_ins(stand_ins: dict[str, type], refusal: str, file: Path) -> None:
+    """Answer PyTorch's `refusal` of `file` with more stand-ins, or raise if there is no answer."""
+    named, is_zip = re.search(r"GLOBAL (\S+)", refusal), zipfile.is_zipfile(file)
+    if not named and not is_zip:
+        raise ValueError(refusal)
+    if "Unsupported operand" in refusal:
+        raise InputError("has a pickle_protocol that PyTorch cannot load safely; save it with the default protocol")
+    if named and is_zip and not stand_ins:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        stand_ins |= {name: type(name, (_StandIn,), {}) for name in {*names, named[1]}}
+    elif found := [name for name, kind in stand_ins.items() if "SETITEM" in refusal and repr(kind) in refusal]:
+        stand_ins[found[0]] = _MappingStandIn
+    else:
+        raise InputError(_HOLDS_OBJECTS.format(named[1] if named else "that PyTorch refuses"))
+
+
+class _StandIn(list[Any]):
+    """Takes the place of a class or a function in a checkpoint, and does nothing."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class _MappingStandIn:
+    """Takes the place of a subclass of dict, whose items may be the weights."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
 
 
 def _shards(index: Path) -> Mapping[str, Tensor]:
@@ -113,35 +148,3 @@ def _unwrapped(content: Any) -> Mapping[str, Tensor]:
         keys = ", ".join(map(repr, list(content)[:8])) or "none"
         raise InputError(f"holds no weights, at the top or under 'state_dict' or 'model'; its keys are {keys}")
     return tensors
-
-
-def _inert_pickle(passed_over: list[str]) -> types.ModuleType:
-    """A `pickle` that builds tensors and containers, and imports nothing. Other names go to `passed_over`."""
-
-    class Inert(dict[Any, Any]):
-        """Stands in for any class, function or object. It keeps a mapping's items, which may be the weights."""
-
-        def __new__(cls, *_: Any, **__: Any) -> "Inert":
-            return super().__new__(cls)
-
-        def ignore(*_: Any, **__: Any) -> None: ...
-
-        __init__ = __setstate__ = append = extend = add = ignore
-        __hash__ = object.__hash__  # type: ignore[assignment]
-
-        def __call__(self, *_: Any, **__: Any) -> "Inert":
-            return Inert()
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == ("collections", "OrderedDict"):
-                return OrderedDict
-            if module == "torch._utils" and name in _REBUILDERS:
-                # A fresh function, since a pickle can set attributes on whatever it is given.
-                return lambda *arguments: getattr(torch._utils, name)(*arguments)
-            passed_over.append(f"{module}.{name}")
-            return Inert
-
-    module = types.ModuleType("inert_pickle")
-    vars(module)["Unpickler"] = Unpickler
-    return module

@@ -19,7 +19,7 @@ _ADAPTER = ".lora_"
 
 
 def fit_state(saved: Mapping[str, Tensor] | list[Tensor], model: nn.Module, origin: object) -> State:
-    """`saved` as a state of `model`. `origin` names it in a warning."""
+    """The tensors in `saved`, checked and renamed to be a state of `model`. `origin` names their file in a warning."""
     wanted = model.state_dict(keep_vars=True)
     names = _saved_names(saved, wanted)
     expected = {name: wanted[own] for own, name in names.items()}
@@ -33,10 +33,10 @@ def fit_state(saved: Mapping[str, Tensor] | list[Tensor], model: nn.Module, orig
 
 
 def _saved_names(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str, Tensor]) -> dict[str, str]:
-    """What the file should call each of the model's tensors. One without LoRA adapters fills the layers under them."""
+    """What the file should call each of the model's tensors. A file with no adapters fills the layers under them."""
     if isinstance(saved, list) or any(_ADAPTER in name for name in saved):
         return {name: name for name in wanted}
-    return {name: name.replace(".base_layer.", ".") for name in wanted if _ADAPTER not in name}
+    return {name: name.replace(".base_layer", "") for name in wanted if _ADAPTER not in name}
 
 
 def _by_own_name(saved: Mapping[str, Tensor] | list[Tensor], wanted: Mapping[str, Tensor]) -> tuple[State, State]:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,17 +12,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fedalign.config import load_config
+from fedalign.config.model import ModelSettings
 from fedalign.data.description import Description
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
+from fedalign.models.build import build_model
 from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
 from fedalign.models.checkpoints.files import checkpoint_file, read_weights
 from fedalign.models.checkpoints.fitting import fit_state
-from fedalign.models.last_layers import in_class_order, match_labels
+from fedalign.models.last_layers import head_modules, in_class_order, last_layer, match_labels
+from fedalign.models.libraries import is_transformers, quiet_transformers
 from fedalign.models.lora import folding
-from fedalign.models.origin import origin_of
-from fedalign.models.transformers_support import is_transformers, quiet_transformers
+from fedalign.models.origin import origin_of, probe
 from fedalign.neurons import State
+from fedalign.seeding import seeded_globals
 
 BASE_FOLDER = "base"
 """Where an exported adapter keeps the model under it."""
@@ -34,7 +36,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
 
     Counters that the model lacks, such as a profiler's `total_ops`, are left out with a warning. LoRA adapters that
     are not the model's own are folded into the layers under them. A model from `build_model` gets its own order of
-    the classes, where the checkpoint names them.
+    the classes, where the checkpoint names them. Other classes, or another vocabulary, are refused.
 
     Args:
         path: A safetensors, `torch.save` or `np.savez` file, or a folder that a run, transformers or peft wrote.
@@ -44,33 +46,69 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
     origin = origin_of(model)
     kept = description_with(file) if origin.input_shape else None
     try:
-        _check_vocabulary(file, model, kept)
+        _check_vocabulary(model, kept)
         classes = kept.classes if kept else None
         if file.name.startswith("adapter_") and file.with_name(folding.ADAPTER_CONFIG).is_file():
             state, classes = _from_peft(file.parent, model), classes or origin.labels
         else:
             state = _from_file(file, model)
         order, unmatched = match_labels(classes, origin.classes)
-        state = in_class_order(model, state, order) if order else state
+        if unmatched:
+            raise InputError(
+                f"was trained for other classes, and has none called {unmatched[0]!r}; "
+                "to start a new task from it, set model.new_head = true"
+            )
+        return in_class_order(model, state, order) if order else state
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    if unmatched:
-        warnings.warn(f"{file} was trained for other classes, and has none called {unmatched[0]!r}", stacklevel=1)
-    return state
 
 
-def _check_vocabulary(file: Path, model: nn.Module, kept: Description | None) -> None:
-    ours, theirs = origin_of(model), kept.tokens if kept else None
-    if theirs and (theirs.alphabet or theirs.words) and (ours.alphabet or ours.words):
+def initial_weights(settings: ModelSettings, model: nn.Module) -> State:
+    """The state that `model.init` gives a `model` from `build_model`. Under `model.new_head`, the head is kept."""
+    assert settings.init
+    if not settings.new_head:
+        return load_checkpoint(settings.init, model)
+    origin, head = origin_of(model), tuple(f"{name}." for name in head_modules(model, probe(model)))
+    if not head or (origin.tokens and origin.tokens.has_targets):
+        raise InputError("model.new_head needs a model that ends in a layer of classes, or in a number")
+    own = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    with seeded_globals(0, "earlier task"):
+        earlier = build_model(settings, origin.input_shape, _saved_outputs(settings.init, model), origin.tokens)
+    # A checkpoint with no adapters leaves the model its own.
+    earlier.load_state_dict({name: one for name, one in own.items() if not name.startswith(head)}, strict=False)
+    origin_of(earlier).is_alphabet_given = origin.is_alphabet_given
+    origin_of(earlier).fresh = []
+    loaded = load_checkpoint(settings.init, earlier)
+    return {name: tensor.clone() if name.startswith(head) else loaded[name] for name, tensor in own.items()}
+
+
+def _saved_outputs(path: str, model: nn.Module) -> int:
+    """The number of logits that the checkpoint at `path` was trained for."""
+    file, last = checkpoint_file(Path(path).expanduser()), last_layer(model, probe(model))
+    if (kept := description_with(file)) and (kept.outputs or kept.classes):
+        return kept.outputs or len(kept.classes)
+    try:
+        saved = read_weights(file)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    saved = dict(zip(model.state_dict(), saved, strict=False)) if isinstance(saved, list) else saved
+    sizes = [len(tensor) for name, tensor in saved.items() if _ends_with(name, f"{last}.weight")]
+    return sizes[-1] if sizes else len(model.get_parameter(f"{last}.weight"))
+
+
+def _check_vocabulary(model: nn.Module, kept: Description | None) -> None:
+    origin, theirs = origin_of(model), kept.tokens if kept else None
+    if not (ours := origin.tokens) or not (ours.alphabet or ours.words):
+        return
+    if theirs and (theirs.alphabet or theirs.words):
         if theirs.words != ours.words:
             raise InputError(f"was trained on {theirs.tokenizer or 'characters'}, and data.tokenizer has other tokens")
         if theirs.alphabet != ours.alphabet:
             raise InputError("has another alphabet, so its ids stand for other characters; see data.alphabet")
-    elif ours.alphabet:
-        warnings.warn(
-            f"{file} has no record of its alphabet, and is taken to have this text's; name its run's folder instead, "
-            "or set data.alphabet",
-            stacklevel=1,
+    elif ours.alphabet and not origin.is_alphabet_given:
+        raise InputError(
+            "has no record of its alphabet, so its ids may stand for other characters; name its run's folder "
+            "instead, or set data.alphabet to the characters that it was trained on"
         )
 
 
@@ -82,7 +120,7 @@ def _from_file(file: Path, model: nn.Module) -> State:
     saved = _with_backbone(saved, file, run, model)
     if ranks := folding.adapter_ranks(saved):
         own, scale = folding.adapter_ranks(model.state_dict()), _scale_of(run) or origin.lora_scale
-        is_alike = sorted(ranks.values()) == sorted(own.values()) and all(map(_ends_alike, sorted(ranks), sorted(own)))
+        is_alike = sorted(ranks.values()) == sorted(own.values()) and all(map(_ends_with, sorted(ranks), sorted(own)))
         if not is_alike or origin.lora_scale not in (None, scale):
             return _folded(saved, file, model, scale)
     try:
@@ -93,7 +131,7 @@ def _from_file(file: Path, model: nn.Module) -> State:
         return fit_state(_through_transformers(saved, model), model, file)
 
 
-def _ends_alike(saved: str, own: str) -> bool:
+def _ends_with(saved: str, own: str) -> bool:
     return f".{saved}".endswith(f".{own}")
 
 
@@ -110,7 +148,7 @@ def _scale_of(run: Path | None) -> float | None:
 
 
 def _with_backbone(saved: Mapping[str, Tensor], file: Path, run: Path | None, model: nn.Module) -> Mapping[str, Tensor]:
-    """A client's file holds only what travels. The rest is in its run's model, or else is frozen in `model`."""
+    """Add the frozen weights to a client's file, from its run's model or else from `model`."""
     digest = None
     with suppress(SafetensorError), safe_open(file, "pt") as opened:
         digest = (opened.metadata() or {}).get("backbone")
@@ -135,7 +173,7 @@ def _under_adapter(name: str, adapted: set[str]) -> str:
 
 
 def _through_transformers(saved: Mapping[str, Tensor], model: Any) -> State:
-    """transformers saves many tensors under older names than its modules have."""
+    """Have transformers rename the tensors, since it saves many under older names than its modules have."""
     options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
     with quiet_transformers(), torch.random.fork_rng([]):
         config = copy.deepcopy(model.config)
@@ -151,7 +189,7 @@ def _through_transformers(saved: Mapping[str, Tensor], model: Any) -> State:
 
 
 def _from_peft(folder: Path, model: nn.Module) -> State:
-    """The adapter goes on the model that it was exported with, if any, and else on the weights that `model` has."""
+    """Merge the adapter in `folder` into the base that was exported with it, or else into the weights of `model`."""
     plain, origin = folding.without_adapters(model).cpu(), origin_of(model)
     base = checkpoint_file(folder / BASE_FOLDER)
     if base.is_file():
@@ -161,7 +199,5 @@ def _from_peft(folder: Path, model: nn.Module) -> State:
     drawn = {name: plain.get_parameter(name).clone() for name in origin.fresh if not base.is_file()}
     state = folding.with_peft_folder(plain, folder).state_dict()
     if left := [name for name, before in drawn.items() if before.ndim > 1 and torch.equal(state[name], before)]:
-        warnings.warn(
-            f"{folder} holds no {left[0]}, which the pretrained model lacks too, so it is random", stacklevel=1
-        )
+        raise InputError(f"holds no {left[0]}, which the pretrained model lacks too, so it would be random")
     return fit_state(state, model, folder)

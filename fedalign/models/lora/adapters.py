@@ -1,19 +1,23 @@
-"""LoRA (Hu et al., arXiv 2106.09685), through peft."""
+"""Add LoRA adapters (Hu et al., arXiv 2106.09685) to a model, through peft, and see that they take effect."""
 
 import re
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.func import functional_call
 
 from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
-from fedalign.models.lora.uncalled_layers import keep_adapters_in_use
-from fedalign.models.transformers_support import is_transformers
+from fedalign.models.last_layers import modules_run
+from fedalign.models.libraries import is_transformers
+from fedalign.models.origin import origin_of, probe
 from fedalign.util.extras import require
 
 _ALL_LINEAR = "all-linear"
+ADAPTER = "default"
 
 
 def add_adapters(
@@ -47,7 +51,7 @@ def add_adapters(
         raise InputError(f"model.lora_layers: peft refuses these layers; name others. {error}") from error
     for weight in whole:
         weight.requires_grad_(True)
-    keep_adapters_in_use(model)
+    _keep_adapters_in_use(model)
 
 
 def _chosen_layers(model: Any, patterns: list[str], whole: set[int]) -> list[str]:
@@ -84,10 +88,68 @@ def _chosen_layers(model: Any, patterns: list[str], whole: set[int]) -> list[str
                 f"model.lora_layers: {pattern!r} can take no adapter: it trains whole as the head, is tied to an "
                 "embedding, or is no linear, convolution or embedding layer"
             )
-        check_layers(inside, [pattern] * (not found), "model.lora_layers")
+        if not found:
+            check_layers(inside, [pattern], "model.lora_layers")
         chosen |= set(found)
     if not chosen:
         raise InputError(
             "model.lora_rank: the model has no hidden linear layer; name convolutions in model.lora_layers"
         )
     return [name for name in modules if name in chosen]
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    """peft's layers in `model`, by name."""
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def _keep_adapters_in_use(model: nn.Module) -> None:
+    """See that every pass through `model` goes through its adapters, and leaves the weights under them as they are."""
+    from peft.tuners.lora.layer import MultiheadAttention
+
+    layers, origin = adapted_layers(model), origin_of(model)
+    for layer in layers.values():
+        if isinstance(layer, MultiheadAttention):
+            layer.__class__ = _exact_attention()
+            layer.base_layer.out_proj.__class__ = _with_summed_weight(layer.base_layer.out_proj.__class__)
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            # PyTorch scores through a fused kernel that reads the bare weights, unless the layer has a hook.
+            module.register_forward_pre_hook(_do_nothing)
+    if origin.input_shape and not next(model.parameters()).is_meta:
+        called = set(modules_run(model, probe(model)))
+        for name, layer in layers.items():
+            if name not in called and type(layer).__module__.startswith("peft."):
+                layer.__class__ = _with_summed_weight(layer.__class__)
+                origin.never_called.append(name)
+
+
+def _do_nothing(*_: Any) -> None: ...
+
+
+@cache
+def _with_summed_weight(kind: Any) -> type:
+    class Summed(kind):  # type: ignore[misc]
+        """A layer whose `weight` includes its adapter, for code that reads that, as timm's SwinV2 does."""
+
+        @property
+        def weight(self) -> Tensor:
+            plain = self.base_layer.weight
+            return plain if self.merged else plain + self.get_delta_weight(ADAPTER).to(plain.dtype)
+
+    return Summed
+
+
+@cache
+def _exact_attention() -> type:
+    from peft.tuners.lora.layer import MultiheadAttention
+
+    class Attention(MultiheadAttention):  # type: ignore[misc]
+        """Leaves the frozen weights alone. peft adds the adapter to them and takes it off, so their rounding drifts."""
+
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            plain = self.base_layer.in_proj_weight
+            summed = {"in_proj_weight": plain + self.get_delta_weight(ADAPTER).to(plain.dtype)}
+            return functional_call(self.base_layer, summed, args, kwargs, tie_weights=False)
+
+    return Attention

@@ -29,23 +29,24 @@ def without_adapters(model: nn.Module, *, merge: bool = False) -> nn.Module:
 
 @torch.no_grad()
 def unloaded(model: nn.Module, *, merge: bool) -> nn.Module:
-    """`without_adapters`, in place."""
-    for name, layer in list(model.named_children()):
-        if not hasattr(layer, "lora_A"):
-            unloaded(layer, merge=merge)
-        elif isinstance(layer.base_layer, nn.MultiheadAttention):
-            _unload_attention(model, name, layer, merge=merge)
-        else:
-            if merge:
-                layer.merge()  # type: ignore[operator]
-            setattr(model, name, layer.base_layer)
+    """Drop the adapters of `model` in place, or with `merge` add them to the layers under them."""
+    for name, child in list(model.named_children()):
+        layer: Any = child
+        # The adapters on fused experts come as one wrapper inside another.
+        while hasattr(layer, "lora_A"):
+            layer = _merged(layer) if merge else layer.base_layer
+        if layer is not child:
+            setattr(model, name, layer)
+        unloaded(layer, merge=merge)
     return model
 
 
-def _unload_attention(parent: nn.Module, name: str, layer: Any, *, merge: bool) -> None:
-    if merge:
+def _merged(layer: Any) -> nn.Module:
+    if isinstance(layer.base_layer, nn.MultiheadAttention):
         layer.base_layer.in_proj_weight += layer.get_delta_weight("default")
-    setattr(parent, name, unloaded(layer.base_layer, merge=merge))
+    else:
+        layer.merge()
+    return layer.base_layer
 
 
 def adapted_like(model: nn.Module, saved: Mapping[str, Tensor], scale: float) -> nn.Module:
@@ -59,7 +60,7 @@ def adapted_like(model: nn.Module, saved: Mapping[str, Tensor], scale: float) ->
     targets = {
         max((name for name in layers if f".{saved}".endswith(f".{name}")), key=len, default="")
         for saved in ranks
-        if ".base_layer." not in saved
+        if ".base_layer" not in saved
     }
     if "" in targets or len(set(ranks.values())) > 1:
         raise InputError("has LoRA adapters on layers that the model lacks, or of several ranks")

@@ -22,16 +22,23 @@ _T = TypeVar("_T")
 
 
 def check_model(experiment: Experiment, model: nn.Module) -> None:
-    """Refuse a model whose numbers would be wrong, and warn of what may be meant. `model` is left as it is."""
+    """Refuse a model whose numbers would be wrong, and note weights that may never train. `model` is left as it is."""
     settings, origin = experiment.config.model, origin_of(model)
-    notes = [] if settings.init else list(origin.notes)
+    if origin.missing and not settings.init:
+        raise InputError(
+            f"{settings.pretrained} lacks {len(origin.missing)} of the weights of the model's body, which would start "
+            f"at random: {_listed(set(origin.missing))}; check model.args, or give whole weights in model.init"
+        )
     if origin.is_random and not settings.init:
-        notes.append("model.lora_rank freezes this model at its random first weights; give it others in model.init")
+        warnings.warn(
+            "model.lora_rank freezes this model at its random first weights; give it others in model.init", stacklevel=1
+        )
     if origin.reads_padding:
         length = origin.input_shape[0]
-        notes.append(f"this model reads its padding in spite of the mask, so its scores hold for {length} positions")
-    for note in notes:
-        warnings.warn(note, stacklevel=1)
+        warnings.warn(
+            f"this model reads its padding in spite of the mask, so its scores hold for {length} positions",
+            stacklevel=1,
+        )
     if settings.name in BUILT_IN_MODELS:
         return
     inputs, labels = next(iter(experiment.federation.batches("train", 0, 2, stop=2)))
@@ -42,13 +49,13 @@ def check_model(experiment: Experiment, model: nn.Module) -> None:
 
 
 class _Trial:
-    """Passes through a model whose adapters have begun to train, since at first they add nothing."""
+    """Runs a model on two examples, with its adapters perturbed, since at first they add nothing."""
 
     def __init__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
         device = next(model.parameters()).device
         self.model, self.inputs, self.labels = model, inputs.to(device), labels.to(device)
         self.weights = {
-            name: _stirred(weight).detach().requires_grad_() if ".lora_" in name else weight
+            name: _perturbed(weight).detach().requires_grad_() if ".lora_" in name else weight
             for name, weight in trainable(model).items()
         }
 
@@ -108,7 +115,7 @@ def _check_gradients(trial: _Trial) -> None:
         raise InputError("no weight of the model gets a gradient from its logits")
     layers = {name.partition(".lora_")[0] for name in idle if ".lora_" in name}
     under = {
-        name: _stirred(weight)
+        name: _perturbed(weight)
         for name, weight in trial.model.named_parameters()
         if name.partition(".base_layer.")[0] in layers
     }
@@ -135,16 +142,15 @@ def _check_causal(trial: _Trial, name: str | None) -> None:
     before, after = (trial.scored(one)[:, :cut] for one in (inputs, changed))
     # A causal model repeats itself almost to the bit, and an untrained encoder looks ahead only faintly.
     if (before - after).abs().max() > 1e-5 * before.abs().max():
-        hint = " For a BERT, set model.args.is_decoder = true." * hasattr(
-            getattr(trial.model, "config", 0), "is_decoder"
-        )
+        can_decode = hasattr(getattr(trial.model, "config", None), "is_decoder")
+        hint = " For a BERT, set model.args.is_decoder = true." if can_decode else ""
         raise InputError(
             f"model {name!r} sees the tokens that it is to predict, so its perplexity would mean nothing; "
             f"use a causal language model.{hint}"
         )
 
 
-def _stirred(weight: Tensor) -> Tensor:
+def _perturbed(weight: Tensor) -> Tensor:
     return weight + 0.1 * torch.randn(weight.shape, generator=torch_rng(0, "check")).to(weight)
 
 

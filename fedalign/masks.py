@@ -32,7 +32,7 @@ class Mask:
     """FedPNU: the second half of local training freezes the other entries."""
 
     def frozen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For each masked one of `tensors`, a boolean CPU tensor that is true where it is frozen."""
+        """For each masked tensor among `tensors`, a boolean CPU tensor that is true at the frozen entries."""
         return {name: self._draw(name, tensors[name].shape) for name in select_layers(tensors, self.layers)}
 
     def _draw(self, name: str, shape: torch.Size) -> Tensor:
@@ -44,7 +44,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class ListedMask(Mask):
-    """Any mask as it travels: `layers` are exact names, and `bits` hold a bit for each of their entries."""
+    """A mask written out for sending: `layers` are exact names, and `bits` hold a bit for each of their entries."""
 
     bits: tuple[bytes, ...] = ()
 

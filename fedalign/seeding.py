@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def torch_rng(seed: int, *address: int | str) -> torch.Generator:
 
 
 class GlobalGenerators:
-    """Python's, NumPy's and PyTorch's global generators, with that of `device` if it is an accelerator."""
+    """Python's, NumPy's and PyTorch's global generators, and the generator of `device` if it is an accelerator."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device if device is not None and device.type != "cpu" else None
@@ -54,11 +55,28 @@ class GlobalGenerators:
 
 @contextmanager
 def seeded_globals(seed: int, *address: int | str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators, and `device`'s, for code that takes none, such as dropout. Then put them back."""
-    generators = GlobalGenerators(device)
-    before = generators.states()
-    generators.seed(derive_seed(seed, *address))
+    """Seed the global generators for code that takes no generator, such as dropout. Then put them back.
+
+    CUDA's generator is among them, and so is that of any other accelerator given as `device`.
+    """
+    if (device is None or device.type == "cpu") and torch.cuda.is_initialized():
+        device = torch.device("cuda")
+    generators, seed = GlobalGenerators(device), derive_seed(seed, *address)
+    before, callers_seed = generators.states(), torch.initial_seed()
+    # Reading CUDA's generator would start CUDA, so the seed is left for PyTorch to apply if the code starts it.
+    may_start_cuda = not torch.cuda.is_initialized() and _has_gpu()
+    generators.seed(seed)
+    if may_start_cuda:
+        torch.cuda.manual_seed_all(seed)
     try:
         yield
     finally:
         generators.restore(before)
+        if may_start_cuda:
+            torch.cuda.manual_seed_all(callers_seed)
+
+
+@cache
+def _has_gpu() -> bool:
+    """Asks the driver's management library, which leaves the process free to fork."""
+    return torch.cuda.device_count() > 0

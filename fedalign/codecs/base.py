@@ -26,7 +26,7 @@ class Codec(Part):
     """Turns a client's update into the tensors that it sends, and those back into an update. Override both methods.
 
     The update is one vector: the change in every trainable entry that no mask froze. The bytes of the tensors that
-    `encode` returns are what `bytes_up` counts. Keep nothing on `self` between calls, since any process may make any.
+    `encode` returns are what `bytes_up` counts. Keep nothing on `self`, since any process may make any call.
 
     Examples:
         >>> class Half(Codec):
@@ -38,7 +38,7 @@ class Codec(Part):
     """
 
     error_feedback = False
-    """Set it, and each client adds to its update whatever the codec lost of its last one."""
+    """If true, each client adds to its update whatever the codec lost of its previous update."""
 
     def encode(self, update: Tensor, context: CodecContext) -> dict[str, Tensor]:
         """On the client. Returns the tensors to send."""

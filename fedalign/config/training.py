@@ -18,7 +18,7 @@ PRESETS = (*CORRECTIONS, "fedacg")
 STRATEGIES = ("fedavg", "fedpfn", "fedpnu", *PRESETS, *PERSONALISED, "centralised")
 _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
 # Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
-# With None in their place it takes `strategy.aggregator_args`, as a user's does.
+# None in place of the keys means that it takes `strategy.aggregator_args`, as a user's aggregator does.
 _AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
     "mean": ("base:Aggregator", {}),
     "fedavgm": ("optimizers:FedAvgM", {"lr": "server_lr", "momentum": "server_momentum"}),
@@ -96,12 +96,13 @@ class StrategySettings(Section):
 
     @property
     def kept_local(self) -> list[str]:
-        """The patterns of `keep_local`, and the one that `name` may stand for."""
-        return list(dict.fromkeys([*self.keep_local, *[self.name] * (self.name in PERSONALISED)]))
+        """The patterns of `keep_local`, with the pattern that `name` stands for, if any."""
+        preset = [self.name] if self.name in PERSONALISED else []
+        return list(dict.fromkeys([*self.keep_local, *preset]))
 
     @property
     def has_timeout(self) -> bool:
-        """Whether `timeout` was shortened. It then needs a worker process to end, and one client at a time there."""
+        """Whether `timeout` was shortened. Clients then train one at a time, in workers that can be ended."""
         return self.timeout < _LONGEST_WAIT
 
     @model_validator(mode="after")
@@ -147,7 +148,7 @@ class ClientSettings(Section):
     batch_size: Int = Field(64, ge=1)
     """Examples per step; an epoch's last batch may be smaller."""
     optimizer: Annotated[str, OneOf(("sgd", "adam", "adamw"), importable=True)] = "sgd"
-    """The local optimiser, fresh each round. One given by path, such as `torch.optim:RMSprop`, also gets whichever of
+    """The local optimiser, fresh each round. An import path, such as `torch.optim:RMSprop`, also gets whichever of
     `momentum` and `weight_decay` it names."""
     lr: Float = Field(0.03, gt=0)
     """The learning rate that the schedule starts from. The default is SGD's: `adam` and `adamw` get 0.001, and

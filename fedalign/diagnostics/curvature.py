@@ -1,22 +1,26 @@
-"""The exact Hessian of the mean loss over a model's last layers."""
+"""A model's curvature: the exact Hessian over its last layers, and the Gram matrix of per-example gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedalign.diagnostics.gradients import differentiating, gradient
 from fedalign.neurons import Layer, Site, Watch
 from fedalign.seeding import torch_rng
 from fedalign.training import objective_of
 
 _BATCH = 1_024
+FISHER_EXAMPLES = 256
+# 256 gradients of this length take 134 MB. Longer ones are sketched down to it.
+SKETCH_LENGTH = 1 << 17
 
 
 def hessian(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels: Tensor) -> Tensor:
-    """Over the parameters of one or two layers, in their order."""
+    """The Hessian of the mean loss over the parameters of one or two `layers`, in their order."""
     parameters = parameters_of(model, layers)
     size = sum(parameter.numel() for parameter in parameters)
     total = parameters[0].new_zeros(size, size)
@@ -27,7 +31,7 @@ def hessian(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels: T
         with differentiating(model, parameters):
             loss = objective_of(model)(model, batch, answers, "sum")
             gradients = gradient(loss, parameters, create_graph=True)
-            # One product shows whether the short way holds; shared weights or coupled examples would break it.
+            # One product shows whether the unit-by-unit Hessian is right; shared weights or coupled examples break it.
             product = gradient(gradients @ probe, parameters, retain_graph=True)
             if matrix is None or len(matrix) != size or (matrix @ probe - product).norm() > 1e-4 * product.norm():
                 matrix = torch.stack([gradient(entry, parameters, retain_graph=True) for entry in gradients])
@@ -90,3 +94,43 @@ def _by_units(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels:
             matrix[start : start + len(cross)] += cross
             matrix[:, start : start + len(cross)] += cross.T
     return matrix
+
+
+def gradient_gram(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+    """G·Gᵀ for the per-example gradients G, which has the empirical Fisher's non-zero spectrum.
+
+    Long gradients go through one fixed count sketch, which keeps inner products in expectation.
+    """
+    inputs, labels = inputs[:FISHER_EXAMPLES], labels[:FISHER_EXAMPLES]
+    size = sum(parameter.numel() for parameter in parameters)
+    rows = parameters[0].new_zeros(len(inputs), min(size, SKETCH_LENGTH))
+    signs = None
+    if size > SKETCH_LENGTH:
+        signs = (2 * torch.randint(2, (size,), generator=torch_rng(0, "fisher"), dtype=torch.int8) - 1).to(rows)
+    with differentiating(model, parameters):
+        for row, example, answer in zip(rows, inputs.split(1), labels.split(1), strict=True):
+            flat = gradient(objective_of(model)(model, example, answer), parameters)
+            for piece in (flat if signs is None else flat * signs).split(SKETCH_LENGTH):
+                row[: len(piece)] += piece
+    return rows @ rows.T
+
+
+def gradient(value: Tensor, parameters: Sequence[Tensor], **options: Any) -> Tensor:
+    """The gradient of `value` as one vector. Every `.grad` is left alone."""
+    parts = torch.autograd.grad(value, list(parameters), materialize_grads=True, **options)
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+@contextmanager
+def differentiating(model: nn.Module, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Track gradients for these parameters and no others."""
+    wanted = set(map(id, parameters))
+    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        for parameter, _ in before:
+            parameter.requires_grad_(id(parameter) in wanted)
+        with torch.enable_grad():
+            yield
+    finally:
+        for parameter, required in before:
+            parameter.requires_grad_(required)

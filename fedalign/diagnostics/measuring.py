@@ -2,15 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedalign.config.plasticity import DiagnosticsSettings
-from fedalign.diagnostics.curvature import hessian, parameters_of
-from fedalign.diagnostics.gradients import differentiating, gradient, gradient_gram
-from fedalign.diagnostics.ranks import Rank, rank_of
+from fedalign.diagnostics.curvature import differentiating, gradient, gradient_gram, hessian, parameters_of
 from fedalign.errors import InputError
 from fedalign.neurons import ActivationCounter, Activity, Neurons, Watch
 from fedalign.neurons.tracing import follow
@@ -21,6 +19,13 @@ from fedalign.training.objectives import count_targets
 
 MAX_CURVATURE_PARAMETERS = 2_000
 _BATCH = 128
+RANK_THRESHOLD = 0.99
+
+
+class Rank(NamedTuple):
+    rank: int
+    most: int
+    """The highest rank that a matrix of this shape can have."""
 
 
 def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: DiagnosticsSettings) -> dict[str, Any]:
@@ -78,7 +83,7 @@ def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tenso
 
 
 def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float) -> dict[str, Any]:
-    """A dead unit fires on no example. A dormant one has a ReDo score of at most τ, so it may be dead too."""
+    """The shares of dead units, which never fire, and of dormant units, whose ReDo score is at most τ."""
     counter = ActivationCounter(model, inputs)
     for batch in inputs.split(_BATCH):
         counter(batch)
@@ -125,3 +130,18 @@ def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: 
 def _fisher_rank(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Rank | None:
     found = rank_of(gradient_gram(model, parameters, inputs, labels), symmetric=True)
     return found and Rank(found.rank, min(found.most, sum(parameter.numel() for parameter in parameters)))
+
+
+def effective_rank(singular_values: Tensor) -> int:
+    """The fewest singular values that hold 99% of their sum (Lewandowski et al., arXiv 2312.00246)."""
+    totals = singular_values.double().sort(descending=True).values.cumsum(0)
+    return int((totals < RANK_THRESHOLD * totals[-1]).sum()) + 1 if totals[-1] > 0 else 0
+
+
+def rank_of(matrix: Tensor, *, symmetric: bool = False) -> Rank | None:
+    """The effective rank of `matrix`, or None if the matrix is not finite."""
+    if not matrix.isfinite().all():
+        return None
+    matrix = matrix.cpu().float()
+    values = torch.linalg.eigvalsh(matrix).abs() if symmetric else torch.linalg.svdvals(matrix)
+    return Rank(effective_rank(values), len(values))

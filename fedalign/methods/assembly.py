@@ -1,9 +1,10 @@
-"""The one ordered list of local methods that a config names."""
+"""Build, check and set up the local methods that a config names."""
 
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -46,14 +47,14 @@ def configured_methods(
             options = accepted_arguments(kind, arguments, through_kwargs=arguments)
             taken |= set(options)
         made[name] = method = construct(kind, options, "local.name")
-        if example and isinstance(method, FedNova) and method.momentum is None:
-            method.momentum = _momentum(config.client, example[0])
         if example and isinstance(method, Centre) and method.weights is None:
             method.loaded = _loaded_weights(config, example[0], make_model)
     if (paths := [name for name in made if name not in METHOD_CLASSES]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
     if example:
         for name, method in made.items():
+            if isinstance(method, FedNova):
+                _describe_steps_to(method, config.client, example[0], made.values())
             _set_up(config, name, method, example)
     return made
 
@@ -70,12 +71,18 @@ def _loaded_weights(config: Config, model: nn.Module, make_model: Callable[[], n
     return {name for name, one in first.items() if ((one == second[name]) & (one != 0)).sum() > one.numel() / 100}
 
 
-def _momentum(settings: ClientSettings, model: nn.Module) -> float:
-    """That of the clients' optimiser, or 0 if it has none. One given by path may not take `client.momentum`."""
-    if ":" not in settings.optimizer:
-        return settings.momentum if settings.optimizer == "sgd" else 0.0
-    optimizer = build_optimizer((weight for weight in model.parameters() if weight.requires_grad), settings)
-    return float(optimizer.param_groups[0].get("momentum", 0))
+def _describe_steps_to(
+    fednova: FedNova, settings: ClientSettings, model: nn.Module, methods: Iterable[LocalMethod]
+) -> None:
+    """Tell FedNova the optimiser's momentum and the strength of any proximal term."""
+    options: dict[str, Any] = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
+    if ":" in settings.optimizer:
+        # An optimiser given by path may not take `client.momentum`.
+        options = build_optimizer((one for one in model.parameters() if one.requires_grad), settings).param_groups[0]
+    if fednova.momentum is None:
+        fednova.momentum = float(options.get("momentum", 0))
+    fednova.nesterov = bool(options.get("nesterov"))
+    fednova.mu = sum(method.mu for method in methods if isinstance(method, FedProx))
 
 
 def storage_keys(config: Config) -> dict[str, str]:
@@ -84,7 +91,7 @@ def storage_keys(config: Config) -> dict[str, str]:
 
 
 def with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:
-    """`listed` with FedProx at the strength `mu`: in its own place, or else last but for the regularisers."""
+    """`listed` with FedProx at the strength `mu`. Unless it is listed already, only regularisers follow it."""
     last = {} if "fedprox" in listed else {name: one for name, one in listed.items() if name in REGULARIZERS}
     return {name: one for name, one in listed.items() if name not in last} | {"fedprox": FedProx(mu)} | last
 

@@ -12,29 +12,40 @@ class FedNova(LocalMethod):
     pᵢ is a client's share of the round's examples, and aᵢ its effective steps. With equal steps it is FedAvg.
 
     Args:
-        momentum: That of the clients' optimiser, under which an early gradient moves the weights many times.
+        momentum: The momentum of the clients' optimiser, under which an early gradient moves the weights many times.
             By default a run takes it from its config.
     """
 
     capturable = True
     needs = Needs()
+    nesterov = False
+    mu = 0.0
+    """Whether the momentum is Nesterov's, and the strength of any proximal term. A run fills both in."""
 
     def __init__(self, momentum: float | None = None) -> None:
         self.momentum = momentum
 
-    def effective_steps(self, steps: int) -> float:
-        """How far so many `steps` with a constant gradient move a weight, in units of the first.
+    def effective_steps(self, steps: int, lr: float = 0.0) -> float:
+        """How far this many `steps` with a constant gradient move a weight, in units of the learning rate `lr`.
 
         Examples:
             >>> FedNova(momentum=0.5).effective_steps(3)  # 1 + 1.5 + 1.75
             4.25
         """
-        return sum((steps - age) * (self.momentum or 0.0) ** age for age in range(steps))
+        momentum = self.momentum or 0.0
+        if not self.nesterov and not self.mu:
+            return sum((steps - age) * momentum**age for age in range(steps))
+        moved = velocity = 0.0
+        for _ in range(steps):
+            gradient = 1 - lr * self.mu * moved
+            velocity = momentum * velocity + gradient
+            moved += gradient + momentum * velocity if self.nesterov else velocity
+        return moved
 
     def collect(self, server: ServerContext, reply: Reply) -> None:
         # Under FedPNU the second half starts with a fresh optimiser.
         second_half = reply.steps // 2 if server.mask_reverses else 0
-        effective = self.effective_steps(reply.steps - second_half) + self.effective_steps(second_half)
+        effective = sum(self.effective_steps(steps, reply.lr) for steps in (reply.steps - second_half, second_half))
         # Sums by examples, since `reply.weight` would hold every reply until the last is in.
         server.state[f"work/{reply.client}"] = torch.tensor([reply.examples, effective], dtype=torch.float64)
         for name, delta in reply.delta.items():

@@ -11,7 +11,7 @@ from fedalign.training.step import Step
 
 
 class Moon(LocalMethod):
-    """Pulls the classifier's input towards the global model's, and away from that of this client's last model.
+    """Pulls the classifier's input towards the global model's features, and away from the client's last model's.
 
     With g and p the cosines to those two, it adds −μ·log(e^(g/T) / (e^(g/T) + e^(p/T))) to the loss. In a client's
     first round its last model is the global one, so the term is constant.

@@ -42,12 +42,8 @@ class ActivationCounter:
         self.add(activations, len(inputs))
         return output
 
-    def count_rectified(self, outputs: Sequence[Tensor]) -> None:
-        """Count a pass of a ReLU MLP that was run elsewhere, from each ReLU's `outputs` in order."""
-        self.add(self.observe_rectified(outputs), len(outputs[0]))
-
     def observe(self, inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The model's output for `inputs`, and the activations to `add`. It keeps nothing, so it can be captured."""
+        """The model's output for `inputs`, and the activations to `add`. This call can be captured."""
         return self._current().observe(self._model, inputs)
 
     def observe_rectified(self, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -55,7 +51,7 @@ class ActivationCounter:
         return [outputs[site.call] for site in self._current().sites]
 
     def add(self, activations: Sequence[Tensor], examples: int) -> None:
-        """Count the `activations` that were observed on a batch of so many `examples`."""
+        """Count the `activations` that were observed on a batch of this many `examples`."""
         self._current().add(activations)
         self._examples += examples
 
@@ -157,7 +153,7 @@ class Activity:
 
     @classmethod
     def of(cls, sums: Mapping[str, Tensor], group: str) -> "Activity":
-        """Read the `group` so named from a counter's `sums`."""
+        """Read the group called `group` from a counter's `sums`."""
         examples = float(sums["examples"])
         return cls(examples, sums[f"fired/{group}"].double(), sums[f"magnitude/{group}"].double() / max(examples, 1))
 

@@ -110,11 +110,14 @@ class UnitGroup:
     kind: Kind = "units"
     """A "stream" is what an embedding or attention writes to. In a group of "heads", a unit is a whole head.
     Under grouped queries it is a query head, and each of the `blocks` shares one key and value."""
-    _partners: tuple[int, ...] | None = field(default=(), repr=False)
-    """For each entry of a head's query, the one that rotary positions mix it with, or itself. Empty if none are mixed,
+    partners: tuple[int, ...] | None = field(default=(), repr=False)
+    """For each entry of a head's query, the entry that rotary positions mix it with, or itself. Empty if none mix,
     and None if they are mixed in some other way, as by a norm."""
-    _ungated: tuple[str, ...] = field(default=(), repr=False)
+    ungated: tuple[str, ...] = field(default=(), repr=False)
     """In a gated unit such as SwiGLU: the weight and bias of the factor that passes through no non-linearity."""
+
+    _partners = property(lambda self: self.partners)
+    _ungated = property(lambda self: self.ungated)
 
     @property
     def has_neurons(self) -> bool:

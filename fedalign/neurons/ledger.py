@@ -1,13 +1,14 @@
-"""The bookkeeping of a trace: which units each tensor carries, and which groups turned out to be one."""
+"""The bookkeeping of a trace: each call, the units that each tensor carries, and which groups turned out to be one."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from fedalign.neurons.groups import Axis, Kind, Layer, Neurons, Role, Site, UnitGroup
+from fedalign.neurons.permuting import tensors_in
 
 Stage = Literal["post", "affine"]
 
@@ -30,7 +31,7 @@ class Draft:
     """Its units were cut into attention heads, whose group stands in for it."""
     partners: tuple[int, ...] | None = ()
     ungated: tuple[str, ...] = ()
-    """These two are as in `UnitGroup`."""
+    """`partners` and `ungated` are as in `UnitGroup`."""
 
     @property
     def root(self) -> "Draft":
@@ -41,6 +42,8 @@ class Draft:
 
 
 class Segment(NamedTuple):
+    """A run of one group's units along a dimension, with `block` entries for each unit."""
+
     draft: Draft
     block: int = 1
     activated: bool = False
@@ -52,7 +55,7 @@ class Segment(NamedTuple):
         return self.draft.size * self.block
 
 
-class Layout(NamedTuple):
+class UnitLayout(NamedTuple):
     """Dimension `dim` of a tensor is these segments, end to end."""
 
     dim: int
@@ -74,7 +77,7 @@ class Layout(NamedTuple):
     def is_heads(self) -> bool:
         return self.segments[0].draft.kind == "heads"
 
-    def scaled_by(self, gain: str | None) -> "Layout":
+    def scaled_by(self, gain: str | None) -> "UnitLayout":
         return self._replace(segments=tuple(segment._replace(gain=gain) for segment in self.segments))
 
 
@@ -93,16 +96,18 @@ class Pieces(NamedTuple):
 
 
 class Ledger:
+    """Collects the groups and layers of one trace, over a model with this `state`."""
+
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self.layers: list[Layer] = []
         self.pieces: dict[int, Pieces] = {}
-        self.stacks: dict[int, list[Layout]] = {}
+        self.stacks: dict[int, list[UnitLayout]] = {}
         """For a recurrent module's last states: the layout of each layer and direction."""
         self._names: dict[int, list[str]] = {}
         for name, tensor in state.items():
             self._names.setdefault(id(tensor), []).append(name)
         self._drafts: list[Draft] = []
-        self._claims: dict[tuple[int, int], Layout] = {}
+        self._claims: dict[tuple[int, int], UnitLayout] = {}
         self._pinned: dict[str, str] = {}
 
     def name_of(self, tensor: object) -> str | None:
@@ -110,19 +115,19 @@ class Ledger:
 
     def new(
         self, dim: int, size: int, name: str | None = None, held: str | None = None, kind: Kind = "units"
-    ) -> Layout:
+    ) -> UnitLayout:
         self._drafts.append(Draft(size, name, held, kind=kind))
-        return Layout(dim, (Segment(self._drafts[-1]),))
+        return UnitLayout(dim, (Segment(self._drafts[-1]),))
 
     def joined_with(self, draft: Draft) -> list[Draft]:
         """The drafts that are one group with `draft` so far, itself included."""
         return [other for other in self._drafts if other.root is draft.root]
 
-    def fixed(self, dim: int, size: int) -> Layout:
+    def fixed(self, dim: int, size: int) -> UnitLayout:
         """The layout of values that are not units, such as pixels."""
         return self.new(dim, size, held="they line up with values that cannot move, such as the inputs")
 
-    def hold(self, layout: Layout, reason: str) -> None:
+    def hold(self, layout: UnitLayout, reason: str) -> None:
         for segment in layout.segments:
             segment.draft.held = segment.draft.held or reason
 
@@ -131,8 +136,8 @@ class Ledger:
         for name in self._names.get(id(tensor), ()):
             self._pinned.setdefault(name, f"{name} {reason}")
 
-    def join(self, first: Layout, second: Layout) -> None:
-        """Two layouts meet entry by entry, so their units must move together."""
+    def join(self, first: UnitLayout, second: UnitLayout) -> None:
+        """Make one group of two layouts that meet entry by entry, since their units must move together."""
         cuts = [[(part.draft.size, part.block) for part in layout.segments] for layout in (first, second)]
         if cuts[0] != cuts[1]:
             for layout in (first, second):
@@ -142,7 +147,7 @@ class Ledger:
             if one.draft.root is not other.draft.root:
                 other.draft.root.parent = one.draft.root
 
-    def claim(self, tensor: Tensor | None, dim: int, role: Role, layout: Layout, conv_groups: int = 1) -> None:
+    def claim(self, tensor: Tensor | None, dim: int, role: Role, layout: UnitLayout, conv_groups: int = 1) -> None:
         """Record that a parameter's dimension runs over `layout`. A shared parameter joins all of its uses."""
         if tensor is None:
             return
@@ -158,7 +163,7 @@ class Ledger:
                 draft.axes += [replace(axis, tensor=name) for name in self._names[id(tensor)]]
 
     def finish(self, unused: tuple[str, ...], weights: Iterable[str] = ()) -> Neurons:
-        """`weights` names the matrices and kernels that the pass read."""
+        """Merge the drafts into groups. `weights` names the matrices and kernels that the pass read."""
         members: dict[Draft, list[Draft]] = {}
         for draft in self._drafts:
             members.setdefault(draft.root, []).append(draft)
@@ -190,15 +195,76 @@ class Ledger:
             blocks_move=len(limits) == 1 and all(moves for _, moves in limits),
             held=next(filter(None, reasons), None),
             kind=next((draft.kind for draft in drafts if draft.kind != "units"), "units"),
-            _partners=drafts[0].partners,
-            _ungated=tuple(name for draft in drafts for name in draft.ungated),
+            partners=drafts[0].partners,
+            ungated=tuple(name for draft in drafts for name in draft.ungated),
         )
 
 
-def add_sites(layout: Layout, stage: Stage, site: Site) -> None:
+def add_sites(layout: UnitLayout, stage: Stage, site: Site) -> None:
     """Give every segment its own part of `site`."""
     for offset, segment in layout.placed():
         part = replace(site, dim=layout.dim, size=segment.draft.size, offset=offset, block=segment.block)
         if segment.negated and site.activation == "relu":
             part = replace(part, activation="crelu")
         segment.draft.sites.append((stage, part))
+
+
+class NotUnderstoodError(Exception):
+    """A rule does not cover this use of its function."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a torch function, as the tracing rules see it."""
+
+    function: str
+    index: int
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    input_shape: tuple[int, ...]
+    """The first tensor's shape before the call, which may have changed that tensor in place."""
+    output: Tensor
+    ledger: Ledger
+    layouts: dict[int, UnitLayout]
+    outputs: Sequence[Tensor] = ()
+    """Every output tensor, of which `output` is the first."""
+    func: Callable[..., Any] | None = None
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.function.endswith("_") and not self.function.endswith("__")
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return tensors_in([self.args, self.kwargs])
+
+    @property
+    def name(self) -> str:
+        """The function's name without underscores, so the same for `add`, `add_` and `__add__`."""
+        return self.function.strip("_")
+
+    def arg(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def layout_of(self, value: object) -> UnitLayout | None:
+        return self.layouts.get(id(value))
+
+    @property
+    def layout(self) -> UnitLayout:
+        """The layout of the first argument."""
+        layout = self.layout_of(self.arg(0, "input"))
+        if layout is None:
+            raise NotUnderstoodError
+        return layout
+
+    def site(self, side: Literal["input", "output"], dim: int = 0, size: int = 0, **details: Any) -> Site:
+        return Site(self.function, self.index, side, dim, size, **details)
+
+
+Rule = Callable[[Call], UnitLayout | None]
+"""Gives the layout of a call's first output, or None if no order of the units changes that output."""
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise NotUnderstoodError

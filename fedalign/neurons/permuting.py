@@ -85,6 +85,7 @@ def call_with(model: nn.Module, state: Mapping[str, Tensor], inputs: Tensor) -> 
 
 
 def same_outputs(before: Tensor, after: Tensor) -> bool:
+    """Whether two outputs of a model are equal up to rounding."""
     # Sums in another order round differently, and convolutions on a GPU default to 10 bits of mantissa.
     exact = before.device.type == "cpu" and before.element_size() >= 4
     scale = float(before.nan_to_num(0, 0, 0).abs().max())
@@ -92,6 +93,7 @@ def same_outputs(before: Tensor, after: Tensor) -> bool:
 
 
 def tensors_in(value: object) -> list[Tensor]:
+    """Every tensor in `value`, through nested lists, tuples and mappings."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, Mapping):

@@ -5,30 +5,29 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedalign.neurons.calls import Call, NotUnderstoodError, Rule, require
-from fedalign.neurons.ledger import Layout
+from fedalign.neurons.ledger import Call, NotUnderstoodError, Rule, UnitLayout, require
 
 
-def unchanged(call: Call) -> Layout:
+def unchanged(call: Call) -> UnitLayout:
     require(call.output.shape == call.input_shape)
     return _moved(call, call.layout.dim)
 
 
-def negation(call: Call) -> Layout:
+def negation(call: Call) -> UnitLayout:
     segments = (part._replace(negated=not part.negated) for part in call.layout.segments)
-    return Layout(call.layout.dim, tuple(segments))
+    return UnitLayout(call.layout.dim, tuple(segments))
 
 
 def shape_only(call: Call) -> None:
     return None
 
 
-def elementwise(call: Call) -> Layout:
+def elementwise(call: Call) -> UnitLayout:
     """Operands meet entry by entry, as in a residual addition."""
     operands = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)]
     ndim = call.output.ndim
     layouts = [
-        Layout(layout.dim + ndim - operand.ndim, layout.segments)
+        UnitLayout(layout.dim + ndim - operand.ndim, layout.segments)
         for operand in operands
         if (layout := call.layout_of(operand))
     ]
@@ -54,13 +53,13 @@ def elementwise(call: Call) -> Layout:
     return result
 
 
-def _combined(first: Layout, second: Layout, is_product: bool) -> Layout:
-    """A sum is silent only where both terms are; a product, where either is."""
+def _combined(first: UnitLayout, second: UnitLayout, is_product: bool) -> UnitLayout:
+    """The layout of a sum or a product. A sum is zero only where both terms are, and a product where either is."""
     activated = (any if is_product else all)(all(part.activated for part in one.segments) for one in (first, second))
-    return Layout(first.dim, tuple(part._replace(activated=activated) for part in first.segments))
+    return UnitLayout(first.dim, tuple(part._replace(activated=activated) for part in first.segments))
 
 
-def concatenation(call: Call) -> Layout:
+def concatenation(call: Call) -> UnitLayout:
     tensors, ndim = call.arg(0, "tensors"), call.output.ndim
     along = call.arg(1, "dim", call.kwargs.get("axis", 0)) % ndim
     dims = {layout.dim for tensor in tensors if (layout := call.layout_of(tensor))}
@@ -68,32 +67,32 @@ def concatenation(call: Call) -> Layout:
     dim = dims.pop()
     layouts = [call.layout_of(tensor) or call.ledger.fixed(dim, tensor.shape[dim]) for tensor in tensors]
     if along == dim:
-        return Layout(dim, tuple(segment for layout in layouts for segment in layout.segments))
-    result = Layout(dim, layouts[0].segments)
+        return UnitLayout(dim, tuple(segment for layout in layouts for segment in layout.segments))
+    result = UnitLayout(dim, layouts[0].segments)
     for other in layouts[1:]:
         call.ledger.join(result, other)
         result = _combined(result, other, is_product=False)
     return result
 
 
-def pooling(call: Call) -> Layout:
+def pooling(call: Call) -> UnitLayout:
     spatial = int(call.name.partition("pool")[2][0])
     require(call.layout.dim < len(call.input_shape) - spatial)
     return _moved(call, call.layout.dim)
 
 
-def resizing(call: Call) -> Layout:
+def resizing(call: Call) -> UnitLayout:
     require(call.layout.dim == 1)
     return _moved(call, 1)
 
 
-def padding(call: Call) -> Layout:
+def padding(call: Call) -> UnitLayout:
     from_end = len(call.input_shape) - 1 - call.layout.dim
     require(not any(call.arg(1, "pad")[2 * from_end : 2 * from_end + 2]))
     return _moved(call, call.layout.dim)
 
 
-def reduction(call: Call) -> Layout | None:
+def reduction(call: Call) -> UnitLayout | None:
     dims, ndim, dim = call.arg(1, "dim", call.kwargs.get("axis")), len(call.input_shape), call.layout.dim
     if isinstance(dims, Tensor):
         return elementwise(call)
@@ -105,8 +104,8 @@ def reduction(call: Call) -> Layout | None:
     return _moved(call, dim if call.output.ndim == ndim else dim - sum(at < dim for at in dims))
 
 
-def reshape(call: Call) -> Layout:
-    """Find the output dimension that holds all the units: a flatten makes each a block, or repeats the lot."""
+def reshape(call: Call) -> UnitLayout:
+    """Find the output dimension that holds all the units: a flatten makes each unit a block, or repeats them."""
     layout, before, after = call.layout, call.input_shape, call.output.shape
     outer, inner = math.prod(before[: layout.dim]), math.prod(before[layout.dim + 1 :])
     for dim in sorted(range(1, len(after)), key=lambda dim: dim != layout.dim):
@@ -114,18 +113,18 @@ def reshape(call: Call) -> Layout:
         whole_units = all(part.block * inner % new_inner == 0 for part in layout.segments)
         if whole_units and outer % new_outer == 0 and new_outer % before[0] == 0:
             segments = tuple(part._replace(block=part.block * inner // new_inner) for part in layout.segments)
-            return Layout(dim, segments * (outer // new_outer))
+            return UnitLayout(dim, segments * (outer // new_outer))
     raise NotUnderstoodError
 
 
-def expansion(call: Call) -> Layout:
+def expansion(call: Call) -> UnitLayout:
     call = _with_table(call)
     dim = call.layout.dim + call.output.ndim - len(call.input_shape)
     require(call.output.shape[dim] == call.input_shape[call.layout.dim])
     return _moved(call, dim)
 
 
-def transposition(call: Call) -> Layout:
+def transposition(call: Call) -> UnitLayout:
     ndim = len(call.input_shape)
     order = list(range(ndim))
     if call.name == "permute":
@@ -141,7 +140,7 @@ def transposition(call: Call) -> Layout:
     return _moved(call, order.index(call.layout.dim))
 
 
-def indexing(call: Call) -> Layout:
+def indexing(call: Call) -> UnitLayout:
     """Slices and integers that take every unit."""
     index = list(call.args[1]) if isinstance(call.args[1], tuple) else [call.args[1]]
     require(all(item is None or item is ... or type(item) in (int, slice) for item in index))
@@ -168,9 +167,9 @@ def _with_table(call: Call) -> Call:
     return replace(call, layouts={id(table): layout})
 
 
-def _moved(call: Call, dim: int) -> Layout:
+def _moved(call: Call, dim: int) -> UnitLayout:
     require(dim > 0)  # The first dimension is for examples.
-    return Layout(dim, call.layout.segments)
+    return UnitLayout(dim, call.layout.segments)
 
 
 _POOLS = ("max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_pool")

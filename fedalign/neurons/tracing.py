@@ -14,19 +14,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedalign.errors import InputError
-from fedalign.neurons.attention_rules import ATTENTION_RULES
-from fedalign.neurons.calls import Call, NotUnderstoodError
+from fedalign.neurons.attention_rules import ATTENTION_RULES, follow_pieces
 from fedalign.neurons.groups import Neurons
 from fedalign.neurons.layer_rules import LAYER_RULES
-from fedalign.neurons.ledger import Layout, Ledger
+from fedalign.neurons.ledger import Call, Ledger, NotUnderstoodError, UnitLayout
 from fedalign.neurons.permuting import outputs_of, permute, random_permutations, same_outputs, tensors_in
-from fedalign.neurons.pieces import follow_pieces
-from fedalign.neurons.recurrent_rules import RECURRENT_RULES
 from fedalign.neurons.tensor_rules import TENSOR_RULES
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals, torch_rng
 
-_RULES = LAYER_RULES | TENSOR_RULES | RECURRENT_RULES
+_RULES = LAYER_RULES | TENSOR_RULES
 _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy")
 
 
@@ -99,7 +96,7 @@ class _Follower(TorchFunctionMode):
     def __init__(self, ledger: Ledger, inputs: Tensor) -> None:
         super().__init__()
         self.ledger = ledger
-        self.layouts: dict[int, Layout] = {}
+        self.layouts: dict[int, UnitLayout] = {}
         # Tensors are known by id, so none may be freed until the pass is over.
         self.seen: dict[int, Tensor] = {}
         self._from_inputs = {id(inputs)}
@@ -143,7 +140,7 @@ class _Follower(TorchFunctionMode):
                 self.ledger.hold(layout, f"they go into a use of `{operation}` that is not understood")
 
 
-def _apply_rules(call: Call) -> Layout | None:
+def _apply_rules(call: Call) -> UnitLayout | None:
     for rules in (_RULES, ATTENTION_RULES):
         if call.name in rules:
             with suppress(NotUnderstoodError):

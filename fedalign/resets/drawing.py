@@ -1,4 +1,4 @@
-"""Freshly drawn weights for resets, even of a model that loads its own."""
+"""Freshly drawn weights for resets, even for a model whose factory loads pretrained weights."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from fedalign.seeding import seeded_globals
 
 
 class Draws:
-    """Makes models with `make_model`, and redraws the trainable weights that it sets the same way under any seed."""
+    """Makes models with `make_model`, and redraws any trainable weights that the factory loads."""
 
     def __init__(self, make_model: Callable[[], nn.Module], seed: int) -> None:
         self._make_model, self._seed = make_model, seed
@@ -32,12 +32,12 @@ class Draws:
 
 
 def _is_loaded(weight: Tensor, again: Tensor) -> bool:
-    """A constant, such as a gain of one, is an initialisation and not something learned."""
+    """Whether two seeds gave the same weight. A constant, such as a gain of one, is an initialisation instead."""
     return weight.requires_grad and torch.equal(weight, again) and bool((weight != weight.flatten()[:1]).any())
 
 
 def _redraw(layer: nn.Module, loaded: list[Tensor]) -> None:
-    """By the layer's own rule. Without one, a matrix keeps its spread and a vector its mean."""
+    """Redraw by the layer's own rule. If it has no rule, a matrix keeps its spread and a vector its mean."""
     if callable(reset := getattr(layer, "reset_parameters", None)) and not any(layer.children()):
         reset()
         return

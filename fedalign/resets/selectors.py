@@ -17,13 +17,13 @@ _ROUNDING = 1e-9
 
 class Selector:
     remembers: ClassVar[bool] = False
-    """Whether it must observe every round, and not only those in which it chooses."""
+    """Whether the selector must observe every round, and not only the rounds in which it chooses."""
 
     def observe(self, step: ResetStep, group: UnitGroup) -> None:
         pass
 
     def choose(self, step: ResetStep, group: UnitGroup) -> Tensor:
-        """Unit indices, the most deserving first."""
+        """The indices of the units to reset, best candidate first."""
         raise NotImplementedError
 
 
@@ -98,7 +98,7 @@ class Silent(Selector):
 
 
 @dataclass(frozen=True)
-class _PastThreshold(Selector):
+class PastThreshold(Selector):
     """SNR as in its authors' code, counted in rounds: units whose silence has reached a threshold of their own.
 
     After each window, a unit's threshold falls to a percentile of the silences that ended in it, by a firing or by
@@ -146,6 +146,10 @@ class Mature(Selector):
     settings: CbpSettings
     remembers = True
 
+    def count(self, group: UnitGroup) -> int:
+        """The most units that one reset can take."""
+        return math.ceil(self.settings.fraction * group.size - _ROUNDING)
+
     def observe(self, step: ResetStep, group: UnitGroup) -> None:
         utility = _recall(step, group, "utility", group.size)
         utility.lerp_(_scores(step, group, self.settings.score), 1 - self.settings.decay)
@@ -164,7 +168,7 @@ class Mature(Selector):
 
 
 def forget(memory: dict[str, Tensor], group: str, units: Tensor) -> None:
-    """A unit that any reset changed starts a new life, with no rate, silence, age or utility."""
+    """Clear the firing rate, silence, age and utility of `units`, which a reset has changed."""
     for key, tensor in memory.items():
         if key.rpartition("/")[0] == group and tensor.ndim:
             tensor[..., units] = 0

@@ -1,6 +1,5 @@
 """Run the configured resets on the global model, once a round, after aggregation."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.config.plasticity import RESETS, ResetSettings, ScheduleSettings
-from fedalign.errors import InputError
+from fedalign.errors import InputError, RunError
 from fedalign.neurons import Neurons, State, trace
 from fedalign.resets.drawing import Draws
 from fedalign.resets.methods import HeadReset, Method, ShrinkPerturb, UnitReset, UserReset
@@ -39,17 +38,19 @@ class _Scheduled:
     name: str
     method: Method
     every: int | None
-    """None for each task's end."""
+    """Rounds between resets. None stands for the end of each task."""
     memory: dict[str, Tensor] = field(default_factory=dict)
+    is_postponed: bool = False
+    """It was due in a round in which no client trained."""
 
     def is_due(self, round: int, ends_task: bool) -> bool:
-        return ends_task if self.every is None else round % self.every == 0
+        return self.is_postponed or (ends_task if self.every is None else round % self.every == 0)
 
 
 class Resets:
     """Applies a run's configured resets to the global model, each on its own schedule.
 
-    A reset that cannot act on this model raises InputError; one that will miss some layers warns.
+    A reset that cannot act on this model raises InputError; a reset that will miss some layers warns.
 
     Args:
         settings: The config's `reset` section.
@@ -98,15 +99,19 @@ class Resets:
     @property
     def reading_activations(self) -> list[str]:
         """The names of the resets that are ever given the clients' activation counts."""
-        return [one.name for one in self._scheduled if one.method.uses_activations or one.method.observes_every_round]
+        return [
+            reset.name
+            for reset in self._scheduled
+            if reset.method.uses_activations or reset.method.observes_every_round
+        ]
 
     _reading_activations = reading_activations
 
     def needs_activations(self, round: int, ends_task: bool) -> bool:
         """Whether clients must count activations in `round`; `ends_task` says whether it is a task's last."""
         return any(
-            one.method.observes_every_round or (one.method.uses_activations and one.is_due(round, ends_task))
-            for one in self._scheduled
+            reset.method.observes_every_round or (reset.method.uses_activations and reset.is_due(round, ends_task))
+            for reset in self._scheduled
         )
 
     def apply(
@@ -118,6 +123,7 @@ class Resets:
         ends_task: bool = False,
         protected: Mapping[str, Tensor] | None = None,
         tracked: Sequence[str] = (),
+        trained: bool = False,
     ) -> Outcome | None:
         """Run the resets that are due, and return None if none is. Call it every round, after aggregation.
 
@@ -128,12 +134,19 @@ class Resets:
             ends_task: Whether this round is a task's last.
             protected: Boolean masks by tensor name. Entries that are true keep their values bit for bit.
             tracked: The tensors to give the outcome's `retained` for.
+            trained: Whether any client's update was accepted. If so, missing `activations` are an error. If not, a
+                reset that needs them waits for the next round that has some.
         """
         sums = activations if activations and float(activations["examples"]) > 0 else {}
-        for one in self._scheduled:
-            if sums and one.method.observes_every_round:
-                one.method.observe(self._step(one, round, dict(state), sums))
-        due = [one for one in self._scheduled if one.is_due(round, ends_task)]
+        if trained and not sums and self.needs_activations(round, ends_task):
+            raise RunError(
+                f"reset {', '.join(self.reading_activations)} needs the clients' activation counts, and the replies of "
+                f"round {round} have none; a client mod or a strategy must pass that record on"
+            )
+        for reset in self._scheduled:
+            if sums and reset.method.observes_every_round:
+                reset.method.observe(self._step(reset, round, dict(state), sums))
+        due = [reset for reset in self._scheduled if reset.is_due(round, ends_task)]
         if not due:
             return None
         kept = {name: mask.to(state[name].device) for name, mask in (protected or {}).items()}
@@ -143,62 +156,70 @@ class Resets:
         marked: dict[str, set[int]] = {}
         whole_units = 0
         retained = {name: torch.ones_like(state[name], dtype=torch.float32) for name in tracked}
-        for one in due:
-            step = self._step(one, round, {name: tensor.detach().clone() for name, tensor in result.items()}, sums)
-            if one.method.uses_activations and not sums:
-                warnings.warn(f"reset {one.name} was skipped: the clients sent no activation counts", stacklevel=1)
-                details[one.name] = {"skipped": "no activation counts"}
+        for reset in due:
+            step = self._step(reset, round, {name: tensor.detach().clone() for name, tensor in result.items()}, sums)
+            reset.is_postponed = reset.method.uses_activations and not sums
+            if reset.is_postponed:
+                details[reset.name] = {"postponed": "no client trained"}
                 continue
-            with torch.no_grad(), seeded_globals(self._seed, "reset", one.name, round, "globals"):
-                one.method.act(step)
+            with torch.no_grad(), seeded_globals(self._seed, "reset", reset.name, round, "globals"):
+                reset.method.act(step)
             for name, mask in kept.items():
                 step.state[name] = torch.where(mask, state[name], step.state[name])
             for name, share in retained.items():
-                share.mul_(torch.where(step.state[self._first_name[name]] == result[name], 1, one.method.retains))
+                share.mul_(torch.where(step.state[self._first_name[name]] == result[name], 1, reset.method.retains))
             # A tensor that goes by several names stays one tensor.
             result = {name: step.state[self._first_name[name]] for name in state}
-            details[one.name] = step.details | {"units": {name: len(units) for name, units in step.marked.items()}}
-            whole_units += one.method.whole_units
+            details[reset.name] = step.details | {"units": {name: len(units) for name, units in step.marked.items()}}
+            whole_units += reset.method.whole_units
             for name, indices in step.marked.items():
                 marked.setdefault(name, set()).update(indices)
         units = {name: torch.tensor(sorted(indices)) for name, indices in marked.items()}
-        for one in self._scheduled:
+        for reset in self._scheduled:
             for name, chosen in units.items():
-                one.method.forget(one.memory, name, chosen)
+                reset.method.forget(reset.memory, name, chosen)
         cleared = self._cleared(state, result, entries_of(self._trace(), units, state) if units else {}, kept)
         result = {name: tensor if self._first_name[name] == name else tensor.clone() for name, tensor in result.items()}
         return Outcome(result, cleared, whole_units + sum(map(len, marked.values())), details, retained)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of what the resets keep between rounds, for a checkpoint."""
-        return {f"{one.name}/{key}": tensor.clone() for one in self._scheduled for key, tensor in one.memory.items()}
+        saved = {
+            f"{reset.name}/{key}": tensor.clone() for reset in self._scheduled for key, tensor in reset.memory.items()
+        }
+        return saved | {f"{reset.name} postponed": torch.ones(1) for reset in self._scheduled if reset.is_postponed}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Restore what the resets keep between rounds from `saved`, a result of `state_dict`."""
-        for one in self._scheduled:
-            prefix = f"{one.name}/"
-            one.memory = {key.removeprefix(prefix): saved[key].clone() for key in saved if key.startswith(prefix)}
+        for reset in self._scheduled:
+            prefix, reset.is_postponed = f"{reset.name}/", f"{reset.name} postponed" in saved
+            reset.memory = {key.removeprefix(prefix): saved[key].clone() for key in saved if key.startswith(prefix)}
 
     def _method(self, name: str, options: Any, args: Mapping[str, Any], fraction: float) -> Method:
         if name not in RESETS:
             return UserReset(name, args)
         if name == "shrink-perturb":
             return ShrinkPerturb(options, self._trace, self._trainable)
+        try:
+            neurons = self._trace()
+        except InputError as error:
+            raise InputError(f'reset.name = "{name}" needs a trace of the layers, and {error}') from error
         if name == "head":
-            return HeadReset(self._trace(), self._trainable, self._initial)
-        return UnitReset(name, options, self._trace(), self._trainable, fraction, self._initial)
+            return HeadReset(neurons, self._trainable, self._initial)
+        return UnitReset(name, options, neurons, self._trainable, fraction, self._initial)
 
-    def _step(self, one: _Scheduled, round: int, state: State, sums: Mapping[str, Tensor]) -> ResetStep:
+    def _step(self, reset: _Scheduled, round: int, state: State, sums: Mapping[str, Tensor]) -> ResetStep:
         def draw() -> State:
-            return self._fresh_model(one.name, round, "fresh").state_dict()
+            return self._fresh_model(reset.name, round, "fresh").state_dict()
 
-        generator = torch_rng(self._seed, "reset", one.name, round)
-        return ResetStep(round, state, self._initial, generator, one.memory, self._trace, draw, sums)
+        generator = torch_rng(self._seed, "reset", reset.name, round)
+        return ResetStep(round, state, self._initial, generator, reset.memory, self._trace, draw, sums)
 
     def _cleared(
         self, before: Mapping[str, Tensor], after: State, marked: Mapping[str, Tensor], kept: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """What changed, and the rest of each marked unit: momentum would also move a weight that was zero already."""
+        """The entries whose server state must be cleared: those that changed, and all of each marked unit's."""
+        # Momentum would also move a marked unit's weight that was zero already.
         cleared = {}
         for name in filter(self._trainable.__contains__, before):
             mask = before[name] != after[name]

@@ -1,7 +1,7 @@
 """Backpropagation written out for a plain ReLU MLP.
 
-On a small one, building and walking autograd's graph takes half of a step. These are the kernels that autograd would
-call, in its order, so the gradients are the same bytes. `Step` uses it only where it can bypass no hook.
+On a small MLP, building and walking autograd's graph takes half of a step. These are the kernels that autograd would
+call, in its order, so the gradients are the same bytes. `Step` uses them only where no hook needs autograd.
 """
 
 import torch
@@ -15,13 +15,15 @@ _GLOBAL_HOOKS = [
 
 
 class DenseBackprop:
+    """Computes the gradients of `model`, a flatten followed by linear layers with ReLUs between them."""
+
     def __init__(self, model: nn.Module) -> None:
         self._layers = [(layer.weight, layer.bias) for layer in model.children() if isinstance(layer, nn.Linear)]
         self._gradients = [(torch.empty_like(weight), torch.empty_like(bias)) for weight, bias in self._layers]
 
     @staticmethod
     def fits(model: nn.Module) -> bool:
-        """For a built-in model only: a user's may have hooks, or frozen or tied weights."""
+        """Whether `model` has that form. Ask only of a built-in model: a user's may have hooks or tied weights."""
         kinds = [type(layer) for layer in model.children()]
         is_plain = kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
         return is_plain and not any(_GLOBAL_HOOKS)

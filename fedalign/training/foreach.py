@@ -1,4 +1,4 @@
-"""Operations on many tensors at once. One tensor of another type would cost such a call a GPU kernel for each."""
+"""Operations on many tensors at once, grouped by type: on mixed types PyTorch launches a kernel for each tensor."""
 
 from collections.abc import Callable, Sequence
 
@@ -58,7 +58,7 @@ def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
         if not tensors or tensors[0].device.type == "cpu":
             return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         copies = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
-        # One tensor in another layout would cost the others a kernel each, as one of another type would.
+        # With mixed layouts, as with mixed types, PyTorch would launch a kernel for each tensor.
         layouts = [tensor.is_contiguous() for tensor in tensors]
         for layout in set(layouts):
             copy_all(*_chosen((copies, tensors), [index for index, one in enumerate(layouts) if one == layout]))

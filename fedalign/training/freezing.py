@@ -16,7 +16,7 @@ def _bits(weight: Tensor) -> Tensor:
 
 
 class Freezer:
-    """Puts the frozen entries back after each step. Its tensors never move, so a captured step can use it.
+    """Puts the frozen entries back after each step. The tensors never move, so the step can be captured.
 
     Zeroing a gradient would leave weight decay, momentum and corrections free to move the weight.
     Restoring is `held + weight × free` on the weights' bit patterns: one pass, and exact even for −0 and NaN.
@@ -62,12 +62,13 @@ class Freezer:
             apply_all(torch._foreach_mul_, held, ones)
 
     def restore(self) -> None:
+        """Put the frozen entries back to the values that `hold` saw."""
         for name, free in self.free.items():
             bits = self._current_bits(name)
             torch.addcmul(self._held[name], bits, free, out=bits)
 
     def hide_gradients(self) -> None:
-        """Zero the frozen entries' gradients, for whatever mixes a tensor's entries: a norm, or some optimisers."""
+        """Zero the frozen entries' gradients, since clipping and some optimisers mix a tensor's entries."""
         for name, free in self.free.items():
             if (gradient := self._weights[name].grad) is not None and not gradient.is_sparse:
                 gradient.mul_(free)

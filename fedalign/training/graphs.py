@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedalign.training.streams import Captured, Stream
+from fedalign.training.streams import Captured, LaneStream
 
 # No further shape is captured once the GPU's free memory is under this share of what the process holds.
 _FREE_SHARE = 0.25
@@ -16,7 +17,7 @@ EAGER_RUNS = 2
 
 
 class CaptureError(Exception):
-    """The step cannot run as a graph, for the reason given. What it was training must start again."""
+    """The step cannot run as a graph, for the reason given. The clients in flight must be trained again."""
 
 
 class Graphs:
@@ -25,7 +26,7 @@ class Graphs:
     Padding a short last batch would be wrong under BatchNorm, so each size that recurs has a graph of its own.
     """
 
-    def __init__(self, stream: Stream, model: nn.Module, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, stream: LaneStream, model: nn.Module, generators: Sequence[torch.Generator] = ()) -> None:
         self._stream, self._model, self._generators = stream, model, generators
         self._graphs: dict[Hashable, dict[Hashable, tuple[list[Tensor], Captured]]] = defaultdict(dict)
         self._runs: Counter[Hashable] = Counter()
@@ -33,17 +34,20 @@ class Graphs:
         self._hooks = self._hook_count()
         self._is_full = False
         self.enabled = stream.can_capture
-        self._eager_steps = 0
+        self.eager_steps = 0
         self._runs_anywhere: Counter[Hashable] = Counter()
 
-    def _share_warm_up(self, other: "Graphs") -> None:
-        """Count `other`'s eager runs of a shape as this one's. Libraries set themselves up once for a process."""
+    def share_warm_up(self, other: "Graphs") -> None:
+        """Share the count of each shape's eager runs with `other`. Libraries set themselves up once a process."""
         self._runs_anywhere = other._runs_anywhere
 
     def clear(self) -> None:
-        """Drop every graph, because a tensor that they use has been replaced."""
+        """Free every graph now, as when a tensor that they use has been replaced."""
         if self._graphs:
             self._stream.release()
+        # A traceback may still hold a variant's table, through the frame of `run`.
+        for graphs in self._graphs.values():
+            graphs.clear()
         self._graphs.clear()
         self._runs.clear()
         self._is_full = False
@@ -62,9 +66,9 @@ class Graphs:
     def run(
         self, variant: Hashable, function: Callable[..., list[Tensor]], *inputs: Tensor, draws: bool = True
     ) -> list[Tensor]:
-        """`function(*inputs)`. All of its Python-side choices must follow from `variant` and the inputs' shapes.
+        """Return `function(*inputs)`, whose Python-side choices must follow from `variant` and the inputs' shapes.
 
-        Pass `draws=False` if it is sure to use no global generator.
+        Pass `draws=False` if the function is sure to use no global generator.
         """
         if not self._stream.can_capture:
             if draws:
@@ -83,18 +87,17 @@ class Graphs:
             self._runs[variant, shapes] += self.enabled
             self._runs_anywhere[variant, shapes] += self.enabled
             if not self.enabled or not runs or (graphs and not self._has_room()):
-                self._eager_steps += 1
+                self.eager_steps += 1
                 return function(*copies)
             try:
                 if runs < EAGER_RUNS:
-                    self._eager_steps += 1
+                    self.eager_steps += 1
                     return self._watched(function, copies)
                 graphs[shapes] = copies, self._stream.capture(lambda: function(*copies), self._generators)
             except Exception as error:
                 raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
-        replay, outputs = graphs[shapes][1]
-        replay()
-        return [output.clone() for output in outputs]
+        graphs[shapes][1].replay()
+        return [output.clone() for output in graphs[shapes][1].outputs]
 
     def _has_room(self) -> bool:
         # No graph is dropped to make room: that would free the stream's cuBLAS workspace (pytorch#193402).
@@ -105,7 +108,8 @@ class Graphs:
 
     def _watched(self, function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
         draws, numbers = self._stream.host_draws(), self._numbers()
-        with self._stream.without_read_backs():
+        # transformers reads its attention mask back unless it is being captured. Capture itself refuses any other read.
+        with nullcontext() if _uses_transformers(self._model) else self._stream.without_read_backs():
             outputs = function(*inputs)
         if self._stream.host_draws() != draws:
             raise CaptureError("the step draws random numbers on the host")
@@ -129,7 +133,7 @@ class Graphs:
 
 
 class EagerReference:
-    """The results of two eager runs of `trial`, to hold captured steps to. `exact` is as for `disagreement`."""
+    """The results of two eager runs of `trial`, which captured steps must match. For `exact` see `disagreement`."""
 
     def __init__(self, trial: Callable[[], list[Tensor]], *, exact: bool) -> None:
         self._eager, self._again, self._exact = trial(), trial(), exact
@@ -143,8 +147,8 @@ class EagerReference:
 def disagreement(captured: Sequence[Tensor], eager: Sequence[Tensor], again: Sequence[Tensor], exact: bool) -> bool:
     """Whether `captured` results differ from `eager` ones by more than `again`, a second eager run, can explain.
 
-    With `exact`, equal values are demanded if the two eager runs have them in every tensor. One tensor of a step that
-    does not repeat may still match by chance.
+    With `exact`, the values must be equal if the two eager runs agree in every tensor. Agreement in a single tensor is
+    not enough, since that can happen by chance.
     """
     exact = exact and _repeats(eager, again)
     for found, expected, repeated in zip(captured, eager, again, strict=True):
@@ -152,6 +156,10 @@ def disagreement(captured: Sequence[Tensor], eager: Sequence[Tensor], again: Seq
         if _distance(found, expected) > noise or not torch.equal(found.isfinite(), expected.isfinite()):
             return True
     return False
+
+
+def _uses_transformers(model: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for layer in model.modules() for kind in type(layer).__mro__)
 
 
 def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

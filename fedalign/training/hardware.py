@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,10 @@ _HAS_FP32_PRECISION = hasattr(torch.backends.cudnn, "conv")  # since PyTorch 2.9
 
 def resolve_device(name: str) -> torch.device:
     """The device that `engine.device = name` means in this process."""
+    if name in ("auto", "cuda") and (fault := gpu_fault()):
+        if name == "cuda":
+            raise InputError(f'engine.device = "cuda", but {fault}')
+        warnings.warn(f'Running on the CPU: {fault}. Set engine.device = "cpu" if that is meant', stacklevel=1)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name != "cpu" and not torch.get_device_module(name).is_available():
@@ -36,8 +41,21 @@ def resolve_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def gpu_fault() -> str:
+    """Why PyTorch cannot use this machine's NVIDIA GPU, such as an old driver. Empty if there is no fault."""
+    # The count comes from the driver's management library, which answers even where CUDA cannot start.
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return ""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        return f"this machine has a GPU that PyTorch {torch.__version__} cannot use: {cause}"
+    return ""
+
+
 def worker_count(config: Config, device: torch.device) -> int:
-    """The processes that train under `config` on `device`; 0 stands for the server's own."""
+    """How many worker processes train on `device`. With 0, clients train in the server's process."""
     if config.engine.workers != "auto":
         return config.engine.workers
     if device.type != "cpu":
@@ -52,7 +70,7 @@ def worker_count(config: Config, device: torch.device) -> int:
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Rounding depends on the thread count, so everything that affects results runs on one."""
+    """Run PyTorch on one thread. Rounding depends on the thread count, so all that affects results runs so."""
     threads = torch.get_num_threads()
     if threads != 1:
         torch.set_num_threads(1)
@@ -126,10 +144,11 @@ def convolution_precision(device: torch.device, precision: str) -> str:
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    """This machine, for a run's summary, with its GPUs if `device` is one."""
+    """Describe this machine for a run's summary. Its GPUs are listed only if `device` is CUDA."""
     cpu = platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count() * (device.type == "cuda"))]
+    count = torch.cuda.device_count() if device.type == "cuda" else 0
+    gpus = [torch.cuda.get_device_name(index) for index in range(count)]
     return {"cpu": cpu, "cores": core_count(), "system": platform.system(), "device": device.type, "gpus": gpus}

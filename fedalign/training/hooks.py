@@ -75,6 +75,7 @@ class ServerContext:
     state: State
     """The method's tensors on the server, to edit or add to. They are checkpointed."""
     mask_reverses: bool = field(default=False, repr=False)
+    """Whether clients train the second half of their steps under the mask's reverse, as in FedPNU."""
 
 
 class ClientTask:
@@ -102,7 +103,7 @@ class ClientTask:
 
     @property
     def steps(self) -> int:
-        """The optimiser steps that it takes. By default, those of `client.epochs` or `client.steps`."""
+        """The client's optimiser steps. By default they follow from `client.epochs` or `client.steps`."""
         return workload(self._settings, self._examples, self.plain_config()).steps
 
     @steps.setter
@@ -111,7 +112,7 @@ class ClientTask:
 
     @property
     def lr(self) -> float:
-        """Its learning rate. By default, the schedule's."""
+        """The client's learning rate. By default it is the schedule's."""
         return self.config["lr"]
 
     @lr.setter
@@ -143,7 +144,7 @@ class Reply:
     steps: int = 0
     """The optimiser steps that the client took."""
     lr: float = 0.0
-    """Its learning rate."""
+    """The client's learning rate."""
     round_examples: Callable[[], float] | None = field(default=None, repr=False)
 
     @property
@@ -168,17 +169,17 @@ class LocalMethod(Part):
     """
 
     capturable = False
-    """Set it to run on captured lanes. The hooks of a step must then be tensor operations alone, with no `.item()` and
+    """True runs the method on captured lanes. A step's hooks must then be tensor operations, with no `.item()` and
     no branch on a value, and take all that differs by client or round from `step`."""
     needs_initial_weights = False
-    """Set it to be sent `client.initial_weights`."""
+    """True has the server send `client.initial_weights`."""
     needs = Needs()
-    """A subclass that does not set it gets `whole_state`, `edits_model` and `features`."""
+    """A subclass that declares no needs gets `whole_state`, `edits_model` and `features`."""
     _undeclared = Needs(whole_state=True, edits_model=True, features=True)
-    # What it sends or broadcasts under a weight's name corrects that weight, so a kept-local one has no use for it.
     sends_updates = False
-    # Its state is whole models, which zeros would ruin, so a reset leaves it alone.
+    """What the method sends under a weight's name only corrects that weight, so it is left out for a local weight."""
     keeps_models = False
+    """The method's state is whole models, which zeros would ruin, so a reset leaves that state alone."""
 
     _sends_updates = property(lambda self: self.sends_updates)
     _keeps_models = property(lambda self: self.keeps_models)
@@ -232,6 +233,6 @@ class LocalMethod(Part):
         return weights
 
     def overrides(self, hook: str) -> bool:
-        """Whether this method has its own version of the hook so named."""
+        """Whether this method overrides the hook called `hook`."""
         found = getattr(self, hook)
         return callable(found) and getattr(found, "__func__", None) is not getattr(LocalMethod, hook)

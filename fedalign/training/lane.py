@@ -17,7 +17,7 @@ from fedalign.training.freezing import Freezer
 from fedalign.training.graphs import CaptureError, Graphs
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, State
 from fedalign.training.step import Step
-from fedalign.training.streams import Stream
+from fedalign.training.streams import LaneStream
 from fedalign.training.tally import Tally
 
 
@@ -67,9 +67,12 @@ class Trained:
 
 
 class Lane:
-    """All that differs by client, round or step is copied into tensors that the lane owns, and that never move."""
+    """Trains one client at a time with `step`, on `stream`.
 
-    def __init__(self, step: Step, stream: Stream, example_inputs: Tensor, *, is_first: bool) -> None:
+    A graph replays addresses, so whatever differs by client, round or step is copied into tensors that never move.
+    """
+
+    def __init__(self, step: Step, stream: LaneStream, example_inputs: Tensor, *, is_first: bool) -> None:
         self._is_first = is_first
         self.step, self.stream, self._example_inputs = step, stream, example_inputs
         self.graphs = Graphs(stream, step.model, [step.generator])
@@ -77,7 +80,7 @@ class Lane:
         self._places = _places(step.model)
         self._addresses: list[int] = []
         self._lr: float | None = None
-        # These do not travel, so what a client left in them must not reach the next.
+        # Non-persistent buffers are not loaded with the weights, and one client's values must not reach the next.
         self._unsaved = {name: one.clone() for name, one in step.model.named_buffers() if name not in self._state}
         self._counter: ActivationCounter | None = None
         self._originals: list[LocalMethod] = []
@@ -89,28 +92,28 @@ class Lane:
         step = self.step
         self._load(task)
         methods = self._begin(task)
-        batches, tally, eager_before = task.batches(task.steps), Tally(step.objective), self.graphs._eager_steps
+        batches, tally, eager_before = task.batches(task.steps), Tally(step.objective), self.graphs.eager_steps
         for phase, steps in enumerate(step.phases(task.steps)):
             variant = phase, task.count_activations
-            if step.has_own_methods:
+            if step.may_edit_model:
                 self.graphs.follow_model(variant)
             for inputs, labels in islice(batches, steps):
-                step.note(tally, self.graphs.run(variant, step.take, inputs, labels, draws=step._draws), labels)
+                step.note(tally, self.graphs.run(variant, step.take, inputs, labels, draws=step.draws), labels)
                 yield
             for method, client in methods:
                 if method.overrides("end_phase"):
                     self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
-        state = self._travelling(task)
+        state = self._live_state(task)
         if self.graphs.enabled:
             self._check_unmoved(state, methods)
         self._state = state
         activations = step.counter.take_on_device() if step.counter else {}
-        return Trained(_snapshot(state), tally, activations, outputs, self.graphs._eager_steps - eager_before)
+        return Trained(_snapshot(state), tally, activations, outputs, self.graphs.eager_steps - eager_before)
 
-    def _travelling(self, task: LaneTask) -> State:
-        """The model's live tensors, but for a backbone that `task` leaves out."""
+    def _live_state(self, task: LaneTask) -> State:
+        """The model's live tensors, without any frozen backbone that `task` leaves out."""
         if self._places is None or any(sent.method.needs.edits_model for sent in task.methods):
             return {name: tensor for name, tensor in self.step.model.state_dict().items() if name in task.weights}
         return {name: table[key] for name, table, key in self._places if name in task.weights}
@@ -119,14 +122,14 @@ class Lane:
         step = self.step
         self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
         if not self.graphs.enabled or len(self._state) != len(task.weights):
-            self._state = self._travelling(task)
+            self._state = self._live_state(task)
         if self.graphs.enabled:
             self._addresses = [tensor.data_ptr() for tensor in self._state.values()]
         copy_all(list(self._state.values()), [task.weights[name] for name in self._state])
         for name, first in self._unsaved.items():
             if (buffer := step.model.get_buffer(name)).shape == first.shape:
                 buffer.copy_(first)
-        if not step.model.training or step.has_own_methods:
+        if not step.model.training or step.may_edit_model:
             step.model.train()
         # A method may have changed the last client's rate in place.
         if task.lr != self._lr or task.methods:
@@ -147,7 +150,7 @@ class Lane:
             if step.global_weights.keys() == self._state.keys():
                 copy_all([step.global_weights[name] for name in self._state], list(self._state.values()))
             else:
-                step.global_weights = self._own({}, self._state)
+                step.global_weights = self._copy_into({}, self._state)
             step.index.zero_()
             step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
             for weight in step.weights.values():
@@ -162,7 +165,7 @@ class Lane:
             context = self._outside_step(method, "begin", client)
             if not isinstance(context, Mapping | None):
                 raise TypeError(f"{type(method).__name__}.begin must return a dict of tensors, or nothing")
-            self._contexts[index] = self._own(self._contexts[index], context or {})
+            self._contexts[index] = self._copy_into(self._contexts[index], context or {})
             client.context.update(_map(lambda tensor: tensor, self._contexts[index]))
             methods.append((method, client))
         step.attach([(method, client.context) for method, client in methods])
@@ -199,8 +202,8 @@ class Lane:
             weight.grad = None
         return result
 
-    def _own(self, owned: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """`given`'s values in tensors of the lane's: those of `owned`, if they fit."""
+    def _copy_into(self, owned: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Copy `given` into the lane's `owned` tensors, or into new tensors if the shapes differ. Returns those."""
         given = _map(lambda value: torch.as_tensor(value).detach(), given)
         old, new = _leaves(owned), _leaves(given)
         if _forms(old) != _forms(new):
@@ -210,7 +213,7 @@ class Lane:
         return owned
 
     def _check_unmoved(self, state: State, methods: list[tuple[LocalMethod, ClientContext]]) -> None:
-        """A graph replays addresses, so whatever was rebound instead of edited would stay at its first value."""
+        """Raise if a tensor or attribute was assigned, not edited in place: a graph would keep its first value."""
         addresses = zip(state.items(), self._addresses, strict=True)
         rebound = [name for (name, tensor), address in addresses if tensor.data_ptr() != address]
         for (method, client), original, owned in zip(methods, self._methods, self._contexts, strict=True):
@@ -236,9 +239,9 @@ def _snapshot(state: State) -> State:
 
 
 def _places(model: nn.Module) -> list[tuple[str, Mapping[str, Any], str]] | None:
-    """Each name in `model.state_dict()`, with the table and key that hold it. Reading those is many times faster.
+    """Each name in `model.state_dict()`, with the dict and key that hold it. These are much faster to read.
 
-    None if the model makes up any entry itself, or holds TorchScript, whose tables are no dicts.
+    None if the model computes any entry of its state, or holds TorchScript, which keeps its tensors in no dict.
     """
     places: dict[str, tuple[Mapping[str, Any], str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -31,7 +31,7 @@ class Lanes:
         new_step: Makes a step with a model of its own.
         example_inputs: A few inputs, on the device that trains.
         count: The most lanes. "auto" is as many as fit the device's free memory where steps are captured, else one.
-        deterministic: Whether a captured step must give an eager one's bits, and not only values near them.
+        deterministic: Whether a captured step must give an eager step's bits, and not only values near them.
         capture: False keeps every step eager.
     """
 
@@ -71,12 +71,21 @@ class Lanes:
             with without_benchmarking():
                 return _interleave(self._first_lanes(min(self._most(), len(tasks))), tasks)
         except CaptureError as error:
-            self._lanes, self.eager_because = [], str(error)
+            self.eager_because = str(error)
+            self._drop_lanes()
         except BaseException:
             # Nothing of a half-trained client may reach the next.
-            self._lanes = []
+            self._drop_lanes()
             raise
         return self.train(tasks)
+
+    def _drop_lanes(self) -> None:
+        # A graph that is collected later frees its stream's cuBLAS workspace, by then another lane's (pytorch#193402).
+        lanes, self._lanes = self._lanes, []
+        for lane in lanes:
+            # After a fault on the device every wait raises, and the first error is the one to report.
+            with suppress(RuntimeError):
+                lane.graphs.clear()
 
     def _most(self) -> int:
         most = self._count if self._count != "auto" else self._fitting if self.captured else 1
@@ -94,11 +103,11 @@ class Lanes:
                 Lane(step, streams.new_stream(step.device), self._example_inputs, is_first=not self._lanes)
             )
             self._lanes[-1].graphs.enabled = self.captured
-            self._lanes[-1].graphs._share_warm_up(self._lanes[0].graphs)
+            self._lanes[-1].graphs.share_warm_up(self._lanes[0].graphs)
         return self._lanes[:count]
 
     def _check(self, tasks: Sequence[LaneTask]) -> None:
-        """Before a kind of step is first used, capture it for one client, and hold it to eager steps for another.
+        """Check each new kind of step: capture it for one client, and compare it with eager steps for another.
 
         That second client is tried alone, and then beside the first on two lanes.
         """
@@ -139,7 +148,7 @@ class Lanes:
 
 
 def _trial(lanes: Sequence[Lane], tasks: Sequence[LaneTask], *, captured: bool) -> list[Tensor]:
-    """Train each of `tasks` for a few steps. Returns all that the last one gives."""
+    """Train each of `tasks` for a few steps. Returns every tensor that the last task produces."""
     for lane in lanes:
         lane.graphs.enabled = captured
     trained = _interleave(lanes, [replace(task, steps=_TRIAL_STEPS) for task in tasks])[-1]
@@ -149,7 +158,7 @@ def _trial(lanes: Sequence[Lane], tasks: Sequence[LaneTask], *, captured: bool) 
 
 
 def _interleave(lanes: Sequence[Lane], tasks: Sequence[LaneTask]) -> list[Trained]:
-    """A step on each lane in turn, longest client first, so that every stream has work early and all end together."""
+    """Take a step on each lane in turn, longest client first, so that all streams stay busy and end together."""
     waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].steps))
     results: dict[int, Trained] = {}
 

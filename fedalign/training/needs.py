@@ -23,8 +23,8 @@ class Needs:
         edits_model: It changes the model that it is given: its tensors in place, or a module's hooks or modes.
         all_replies: For an aggregator: all of a round's updates at once, in `self.updates`.
         features: For a local method: `step.features`.
-        private: A promise, without which `[privacy]` refuses the part. On the server it uses nothing of the clients
-            but the noisy mean, not even who they are; on a client, no data but that client's.
+        private: A promise, without which `[privacy]` refuses the part. On the server the part uses only the noisy mean,
+            and not even which clients trained. On a client it uses only that client's data.
     """
 
     cpu: bool = False
@@ -36,7 +36,7 @@ class Needs:
 
 
 class Part:
-    """The base of whatever declares `needs`."""
+    """The base class of strategies, aggregators, codecs and local methods, each of which declares its `needs`."""
 
     needs = Needs()
     _undeclared = Needs(cpu=True, whole_state=True, edits_model=True)
@@ -57,7 +57,7 @@ def parts_of(config: Config) -> list[Any]:
 
 
 def declared_needs(part: Any) -> Needs | None:
-    """What the class `part` has declared. A Flower strategy or a factory declares nothing."""
+    """The needs that the class `part` declares, or None. A Flower strategy or a factory declares none."""
     is_part = isinstance(part, type) and issubclass(part, Part)
     return part.needs if is_part and isinstance(part.needs, Needs) and part.needs is not part._undeclared else None
 

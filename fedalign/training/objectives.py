@@ -10,13 +10,13 @@ from torch.nn.functional import cross_entropy, mse_loss
 from fedalign.data.text.tokens import IGNORED
 
 AUXILIARY_WEIGHT = 0.3
-"""GoogLeNet's (Szegedy et al., arXiv 1409.4842)."""
+"""The weight of an auxiliary head's loss, as in GoogLeNet (Szegedy et al., arXiv 1409.4842)."""
 
 
 class Objective:
     """Cross-entropy. Training, scoring, barriers, matching and diagnostics all go through it.
 
-    Logits of (examples, positions, classes) take a target for each position, and one of −100 counts for nothing.
+    Logits of (examples, positions, classes) take a target for each position, and a target of −100 is ignored.
     A model that needs another loss carries a subclass as its attribute `objective`.
 
     Examples:
@@ -34,7 +34,7 @@ class Objective:
         return self.loss(self.logits(model(inputs)), labels, reduction)
 
     def logits(self, output: Any) -> Tensor:
-        """The logits in a model's `output`, in float32 or wider: itself, its `logits`, or the first of a tuple."""
+        """The logits, in float32 or wider, from a tensor, an `output` with `logits`, or the first item of a tuple."""
         if isinstance(output, Mapping):
             output = output.get("logits", output)
         elif not isinstance(output, Tensor):
@@ -42,7 +42,7 @@ class Objective:
         return output.float() if isinstance(output, Tensor) and output.dtype != torch.float64 else output
 
     def auxiliary_loss(self, output: Any, labels: Tensor) -> Tensor | None:
-        """What training adds for the heads that `output` names `aux_logits…`, as torchvision's do; else None."""
+        """The training loss of auxiliary heads, which torchvision's outputs name `aux_logits…`. None without any."""
         heads = [getattr(output, name) for name in getattr(output, "_fields", ()) if name.startswith("aux_logits")]
         losses = [self.loss(head.float(), labels) for head in heads if head is not None]
         return AUXILIARY_WEIGHT * torch.stack(losses).sum() if losses else None
@@ -97,5 +97,5 @@ def by_position(logits: Tensor, labels: Tensor) -> bool:
 
 
 def count_targets(labels: Tensor) -> Tensor | int:
-    """How many of `labels` a summed loss is over."""
+    """The number of targets in `labels` that count towards the loss."""
     return (labels != IGNORED).sum() if labels.ndim == 2 and not labels.is_floating_point() else len(labels)

@@ -15,7 +15,6 @@ from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
 from fedalign.training.dense import DenseBackprop
-from fedalign.training.features import FeatureTap
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import objective_of
 from fedalign.training.optimizers import LocalOptimizer
@@ -60,7 +59,7 @@ class Step:
         self.freezer: Freezer | None = None
         self.counter: ActivationCounter | None = None
         self._clip, self._bfloat16, self._dense = settings.clip, bfloat16, dense
-        self._tap = FeatureTap(model)
+        self._tap = _FeatureTap(model)
         self.attach([])
 
     @cached_property
@@ -105,7 +104,7 @@ class Step:
             training: False gives evaluation mode, with no dropout and with running statistics.
             features: Return the classifier's input instead.
         """
-        tap = FeatureTap(self.model) if features else None
+        tap = _FeatureTap(self.model) if features else None
         with tap.catching() if tap else nullcontext():
             logits = self.objective.logits(self._output(self.inputs if inputs is None else inputs, weights, training))
         return tap.features(logits) if tap else logits
@@ -121,9 +120,9 @@ class Step:
             return call_with(self.model, state, inputs)
 
     def compute_gradients(self) -> dict[str, Tensor]:
-        """From a `gradients` hook: the gradients that it would be given on this batch at the weights as they are now.
+        """For a `gradients` hook: compute the gradients on this batch again, at the weights as they are now.
 
-        That is the whole loss's, after the `gradients` hooks of the methods listed before this one.
+        They are the whole loss's gradients, after the `gradients` hooks of the methods listed earlier.
         """
         weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         own_logits, own_gradients, running = self.logits, [weight.grad for weight in weights.values()], self._running
@@ -149,14 +148,14 @@ class Step:
         }
         self._has_hooks = any(self._hooks.values())
         self._taps, self._has_run = self._has_hooks and any(method.needs.features for method, _ in methods), False
-        self.has_own_methods = any(method.needs.edits_model for method, _ in methods)
+        self.may_edit_model = any(method.needs.edits_model for method, _ in methods)
         """Whether a method may change the module, so that nothing about it can be taken for granted."""
-        needs_autograd = self.has_own_methods or self._taps or any(self._hooks[hook] for hook in STEP_HOOKS[:-1])
-        self._written_out = None if needs_autograd else self._dense
-        self._draws = self._written_out is None or self._has_hooks or not self.optimizer.is_built_in
+        needs_autograd = self.may_edit_model or self._taps or any(self._hooks[hook] for hook in STEP_HOOKS[:-1])
+        self._dense_backprop = None if needs_autograd else self._dense
+        self.draws = self._dense_backprop is None or self._has_hooks or not self.optimizer.is_built_in
 
     def phases(self, steps: int) -> Iterator[int]:
-        """Divide `steps` where the mask reverses. Each part starts with a fresh optimiser and its entries held."""
+        """Yield the length of each phase between mask reversals, after clearing the optimiser and setting the mask."""
         switch = self.freezer.switch_step(steps) if self.freezer else None
         for phase, length in enumerate([switch, steps - switch] if switch else [steps]):
             self.optimizer.clear()
@@ -196,7 +195,7 @@ class Step:
         return [self.logits, *activations, *edited]
 
     def _edit_batch(self) -> list[Tensor]:
-        """Run the `batch` hooks. Returns the labels to log by: of class probabilities, the likeliest class."""
+        """Run the `batch` hooks. Returns the labels for the metrics, with class probabilities as the top class."""
         has_classes, self._has_run = not self.labels.is_floating_point(), False
         for hook, context in self._hooks["batch"]:
             match self._call(hook, context, self.inputs, self.labels):
@@ -210,8 +209,8 @@ class Step:
 
     def _backpropagate(self) -> list[Tensor]:
         counter = self.counter
-        if self._written_out:
-            self.logits, rectified = self._written_out(self.inputs, self.labels)
+        if self._dense_backprop:
+            self.logits, rectified = self._dense_backprop(self.inputs, self.labels)
             return counter.observe_rectified(rectified) if counter else []
         with torch.enable_grad():
             alone = _lone_example(self.model) if len(self.labels) == 1 else nullcontext()
@@ -292,7 +291,7 @@ class _Gradients(MutableMapping[str, Tensor]):
 
 @contextmanager
 def _lone_example(model: nn.Module) -> Iterator[None]:
-    """A BatchNorm layer that sees one value per channel has no variance to use, so it takes its running statistics."""
+    """Let a BatchNorm layer that sees one value per channel, and so no variance, use its running statistics."""
     layers = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
 
     def choose_mode(layer: nn.Module, inputs: Any) -> None:
@@ -305,3 +304,43 @@ def _lone_example(model: nn.Module) -> Iterator[None]:
         for layer, hook in zip(layers, hooks, strict=True):
             hook.remove()
             layer.training = True
+
+
+class _FeatureTap:
+    """Keeps the input of `model`'s classifier: the last linear or convolution layer to run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
+        self._last: Any = None
+        self.caught: Tensor | None = None
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """The context for one forward pass. It leaves no hook on the model."""
+        self.caught = None
+        hooks = [layer.register_forward_pre_hook(self._catch) for layer in self._layers]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if self._last is not None:
+            # A hook on every layer would slow every later pass.
+            self._layers = [layer for layer in self._layers if _output_count(layer) == _output_count(self._last)]
+
+    def features(self, logits: Tensor) -> Tensor:
+        """The classifier's input, in float32 or wider. Raises RunError if that layer cannot have made `logits`."""
+        classes = logits.shape[-1] if logits.ndim > 1 else 1
+        if self.caught is None or _output_count(self._last) != classes:
+            raise RunError(
+                "step.features is the input of the last linear or convolution layer to run, and this model's "
+                f"{classes} logits do not come from such a layer"
+            )
+        return self.caught if self.caught.element_size() >= 4 else self.caught.float()
+
+    def _catch(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._last, self.caught = layer, inputs[0] if inputs else None
+
+
+def _output_count(layer: Any) -> int:
+    return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels

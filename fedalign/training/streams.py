@@ -4,24 +4,28 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedalign.seeding import GlobalGenerators
 
-Captured = tuple[Callable[[], None], list[Tensor]]
-"""A function that runs a graph again, and the tensors that it then fills."""
+
+class Captured(NamedTuple):
+    """A function that runs a graph again, and the tensors that the graph then fills."""
+
+    replay: Callable[[], None]
+    outputs: list[Tensor]
 
 
-class Stream:
-    """A lane's queue on `device`, and its own place in the global generators. This kind runs each call at once."""
+class LaneStream:
+    """A lane's queue of work on `device`, and its own random state. This base class runs each call at once."""
 
     can_capture = False
-    # Whose the global generators are just now, and where they stood before any lane took them.
-    _holder: "Stream | None" = None
-    _callers: Any = None
+    # The lane that has the global generators now, and their state before any lane took them.
+    _holder: "LaneStream | None" = None
+    _callers_states: Any = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._globals = device, GlobalGenerators(device)
@@ -29,13 +33,13 @@ class Stream:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Work queued inside follows the caller's, and is done on leaving, when the global generators are put back."""
+        """Queue work after the caller's. On leaving, wait for that work and put the global generators back."""
         try:
             yield
         finally:
-            if Stream._holder is not None:
-                self._globals.restore(Stream._callers)
-            Stream._holder = None
+            if LaneStream._holder is not None:
+                self._globals.restore(LaneStream._callers_states)
+            LaneStream._holder = None
 
     def select(self) -> None:
         """Queue the calls that follow here."""
@@ -47,19 +51,19 @@ class Stream:
 
     def take_generators(self) -> None:
         """Make the global generators this lane's, for dropout and other code that takes none."""
-        holder = Stream._holder
+        holder = LaneStream._holder
         if holder is None:
-            Stream._callers = self._globals.states()
+            LaneStream._callers_states = self._globals.states()
         elif holder is not self and not holder._is_due:
             holder._saved = holder._globals.states()
         if self._is_due or (holder is not self and self._saved is None):
             self._globals.seed(self._seed)
         elif holder is not self:
             self._globals.restore(self._saved)
-        Stream._holder, self._is_due = self, False
+        LaneStream._holder, self._is_due = self, False
 
     def host_draws(self) -> object:
-        """Changes with every draw that a graph would not repeat."""
+        """The state of the host's generators. A change shows a draw that a graph would not repeat."""
         python, (_, keys, position, *_), on_cpu, _ = GlobalGenerators().states()
         return python, keys.tobytes(), position, self.device.type != "cpu" and on_cpu.numpy().tobytes()
 
@@ -80,7 +84,9 @@ class Stream:
         raise NotImplementedError
 
 
-class CudaStream(Stream):
+class CudaStream(LaneStream):
+    """A CUDA stream with a generator of its own, on which steps can be captured."""
+
     can_capture = True
 
     def __init__(self, device: torch.device) -> None:
@@ -145,7 +151,7 @@ class CudaStream(Stream):
             if collects:
                 gc.enable()
         graph.capture_end()
-        return graph.replay, outputs
+        return Captured(graph.replay, outputs)
 
     def release(self) -> None:
         self._stream.synchronize()
@@ -155,12 +161,12 @@ class CudaStream(Stream):
         return torch.cuda.memory_reserved(self.device), torch.cuda.mem_get_info(self._stream.device)[0]
 
 
-_KINDS: dict[str, type[Stream]] = {"cuda": CudaStream}
+_KINDS: dict[str, type[LaneStream]] = {"cuda": CudaStream}
 
 
-def new_stream(device: torch.device) -> Stream:
-    return _KINDS.get(device.type, Stream)(device)
+def new_stream(device: torch.device) -> LaneStream:
+    return _KINDS.get(device.type, LaneStream)(device)
 
 
 def can_capture(device: torch.device) -> bool:
-    return _KINDS.get(device.type, Stream).can_capture
+    return _KINDS.get(device.type, LaneStream).can_capture

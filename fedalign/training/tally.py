@@ -16,7 +16,7 @@ _FEW_LOGITS = 1 << 16
 
 
 class Tally:
-    """The objective's loss and accuracy on each batch before its step, summed on the device so that no step waits."""
+    """Sums each batch's loss and right answers, from before its step. It sums on the device, so no step waits."""
 
     def __init__(self, objective: Objective | None = None) -> None:
         self._objective = objective or Objective()

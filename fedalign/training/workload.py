@@ -1,4 +1,4 @@
-"""How long and at what learning rate a client trains: as its config entries say, or else as `[client]` does."""
+"""How long and at what learning rate a client trains. The entries of its message override `[client]`."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class Workload(NamedTuple):
 
 
 def workload(settings: ClientSettings, examples: int, config: Mapping[str, Any]) -> Workload:
-    """What a client with so many `examples` does when it is sent `config`. "steps" comes before any epochs."""
+    """The workload of a client that has this many `examples` and is sent `config`. "steps" overrides epochs."""
     counts, lr = {key: config[key] for key in COUNTS if key in config}, config.get("lr")
     for key, count in counts.items():
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:

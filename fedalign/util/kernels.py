@@ -39,7 +39,7 @@ def restoring_kernels() -> Iterator[None]:
 
 
 def without_benchmarking() -> AbstractContextManager[None]:
-    """cuDNN keeps the kernels that it has timed, and times no more. Timing one would stall every stream."""
+    """Stop cuDNN from timing further kernels, which would stall every stream. It keeps those already chosen."""
     return _cudnn("benchmark", False)
 
 

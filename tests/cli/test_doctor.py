@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import torch
 from torch import nn
 
 from fedalign.cli import main
-from fedalign.cli.doctor import checks, samples
+from fedalign.cli.doctor import checks
+from fedalign.errors import InputError
+from fedalign.training.hardware import resolve_device
 
 
 class CountsItsCopies(nn.Linear):
@@ -23,7 +26,7 @@ class CountsItsCopies(nn.Linear):
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
-    monkeypatch.setattr(samples, "_TRAIN", 24)
+    monkeypatch.setattr(checks, "_TRAIN", 24)
     for device in checks.SIZES:
         small = {"rounds": 2, "partition.clients": 2, "data.train_size": 24, "client.epochs": 1}
         monkeypatch.setitem(checks.SIZES, device, small)
@@ -68,3 +71,18 @@ def test_a_gpu_is_held_to_the_cpu_and_a_fallback_is_no_failure(doctor, simulated
     assert "- MLP, captured: its steps ran eagerly: an optimiser given by path is not captured" in printed
     gpu, cpu = (checks.Check("MLP", "", loss=loss) for loss in (2.0, 2.1))
     assert checks._near(gpu, cpu).problem == "its test loss is 2.1000, and the GPU's is 2.0000"
+
+
+def test_a_gpu_that_pytorch_cannot_use_is_named_with_the_cause(doctor, monkeypatch):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    for name, answer in {"is_available": lambda: False, "device_count": lambda: 1, "init": refuse}.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    monkeypatch.setattr(checks, "MODELS", {})
+    status, printed = doctor()
+    assert status == 1 and "cannot use: The NVIDIA driver on your system is too old" in printed
+    with pytest.warns(UserWarning, match="Running on the CPU: this machine has a GPU.*too old"):
+        assert resolve_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="too old"):
+        resolve_device("cuda")

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from fedalign.config.model import MODELS
 from fedalign.config.plasticity import DiagnosticsSettings
-from fedalign.diagnostics import curvature, diagnose, ranks
-from fedalign.diagnostics.gradients import gradient_gram
+from fedalign.diagnostics import curvature, diagnose, measuring
+from fedalign.diagnostics.curvature import gradient_gram
 from fedalign.neurons import trace
 from tests.neurons.nets import Net, built_in, images
 
@@ -37,7 +37,7 @@ def per_example_gradients(model):
 
 @pytest.mark.parametrize(("values", "rank"), [([1, 98, 0.5, 0.5], 2), ([1, 1, 1], 3), ([0, 0], 0), ([1, 1000], 1)])
 def test_effective_rank_on_paper(values, rank):
-    assert ranks.effective_rank(torch.tensor(values)) == rank
+    assert measuring.effective_rank(torch.tensor(values)) == rank
 
 
 def test_curvature_rank_agrees_with_autograds_hessian_of_the_last_two_layers(monkeypatch):
@@ -97,7 +97,7 @@ def test_norms_and_the_other_ranks():
 
 
 def test_a_sketch_keeps_the_gram_matrix(monkeypatch):
-    monkeypatch.setattr("fedalign.diagnostics.gradients.SKETCH_LENGTH", 4_096)
+    monkeypatch.setattr("fedalign.diagnostics.curvature.SKETCH_LENGTH", 4_096)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 3))
     sketched, gradients = (

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedalign.errors import InputError
+from fedalign.methods.assembly import configured_methods
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
@@ -112,6 +113,33 @@ def test_centring_leaves_a_pretrained_models_sums_as_they_are(tmp_path):
     for name in HIDDEN:
         assert not torch.allclose(weights[name], start[name], atol=1e-3)
         torch.testing.assert_close(weights[name].sum(1), start[name].sum(1))
+
+
+def partly_loaded(num_classes):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.ReLU(), nn.Linear(8, 8), nn.Linear(8, num_classes))
+    model[1].weight.data = torch.linspace(-0.1, 0.2, 8 * 36).view(8, 36)
+    return model
+
+
+def test_centring_rewrites_the_weights_that_a_factory_draws_and_not_those_that_it_loads(tmp_path):
+    settings = {"local.name": "centre", "model.name": f"{__name__}:partly_loaded", "client.weight_decay": 0}
+    weights = toys.weights(toys.run(tmp_path, settings, {"rounds": 1}))
+    torch.testing.assert_close(weights["1.weight"].sum(1), partly_loaded(3)[1].weight.sum(1))
+    assert weights["3.weight"].sum(1).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_fednovas_effective_steps_are_how_far_pytorchs_sgd_moves(nesterov):
+    settings = {"local.name": ["fednova", "fedprox"], "local.fedprox.mu": 0.5, "client.optimizer": "torch.optim:SGD"}
+    config = toys.config(settings, {"client.optimizer_args.nesterov": nesterov})
+    fednova = configured_methods(config, (nn.Linear(1, 1), torch.ones(1, 1)))["fednova"]
+    weight = torch.zeros((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.03, momentum=0.9, nesterov=nesterov)
+    for _ in range(9):
+        optimizer.zero_grad()
+        (0.5 / 2 * weight**2 - weight).backward()
+        optimizer.step()
+    assert fednova.effective_steps(9, 0.03) == pytest.approx(weight.item() / 0.03, rel=1e-5)
 
 
 def test_a_layer_to_exclude_must_exist(tmp_path):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedalign.config.model import MODELS
+from fedalign.errors import InputError
 from tests.neurons.nets import built_in, outputs
 from tests.resets.rig import Rig, counts, one_layer
 
@@ -77,11 +78,16 @@ def test_interpolate_at_a_half_makes_no_twins_and_loses_no_rank(chosen, permutat
     torch.testing.assert_close(outcome.state["3.weight"], rig.state["3.weight"] @ mixing.T)
 
 
-def test_interpolate_says_when_it_skips_a_layer():
+def test_interpolate_names_a_layer_that_it_skips_and_refuses_to_skip_all():
+    def two_layers():
+        return nn.Sequential(*one_layer(10)[:3], nn.Linear(10, 15), nn.ReLU(), nn.Linear(15, 2))
+
     with pytest.warns(UserWarning, match="will do nothing in 1: reset.interpolate.fraction"):
-        rig = Rig(lambda: one_layer(10), {"name": "interpolate"})
-    outcome = rig.apply()
-    assert (outcome.units_reset, outcome.cleared, outcome.details["interpolate"]["skipped"]) == (0, {}, ["1"])
+        outcome = Rig(two_layers, {"name": "interpolate"}).apply()
+    assert (outcome.units_reset, outcome.details["interpolate"]["skipped"]) == (3, ["1"])
+    for reset in ({"name": "interpolate"}, {"name": "cbp", "cbp.action": "interpolate"}):
+        with pytest.raises(InputError, match=r"would do nothing in any layer.*fraction"):
+            Rig(lambda: one_layer(10), reset)
 
 
 def test_restore_and_noise():
@@ -134,9 +140,9 @@ def test_cbp_can_keep_the_next_layers_mean_input(transfers):
     assert torch.allclose(after.mean(0), before.mean(0), atol=1e-5) == transfers
 
 
-def test_cbp_names_the_layers_whose_mean_it_cannot_transfer():
+def test_cbp_refuses_to_transfer_a_mean_where_no_layer_can_take_it():
     def unbiased():
         return nn.Sequential(*one_layer()[:3], nn.Linear(4, 2, bias=False))
 
-    with pytest.warns(UserWarning, match="transfer_mean will do nothing in 1: it needs ReLU units"):
+    with pytest.raises(InputError, match=r"transfer_mean would do nothing in any layer \(1\): it needs ReLU units"):
         Rig(unbiased, {"name": "cbp", "cbp.transfer_mean": True})

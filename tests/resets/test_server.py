@@ -106,10 +106,18 @@ def test_tied_weights_stay_tied_and_frozen_ones_stay_put():
 
 
 @pytest.mark.parametrize("activation", ["tanh", "leaky-relu", "identity", "crelu"])
-def test_snr_warns_where_it_is_inert(activation):
-    with pytest.warns(UserWarning, match="snr will do nothing in fc1, fc2"):
-        rig = Rig(lambda: built_in("mlp", activation=activation), EAGER | {"name": "snr"})
-    assert rig.apply().units_reset == 0
+def test_snr_is_refused_where_no_unit_can_fall_silent(activation):
+    with pytest.raises(InputError, match=r"snr would do nothing in any layer \(fc1, fc2\)"):
+        Rig(lambda: built_in("mlp", activation=activation), EAGER | {"name": "snr"})
+
+
+def test_a_reset_waits_for_a_round_in_which_clients_trained():
+    rig, resumed = (Rig(one_layer, {"name": "redo", "every": 5}) for _ in range(2))
+    assert rig.resets.apply(5, rig.state, None).details == {"redo": {"postponed": "no client trained"}}
+    resumed.resets.load_state_dict(rig.resets.state_dict())
+    assert resumed.resets.needs_activations(6, False)
+    sums = counts(magnitude=[1.0, 0.0, 1.0, 1.0])
+    assert (resumed.chosen(6, sums), resumed.apply(7, sums)) == ([1], None)
 
 
 def test_resets_that_cannot_act_say_so():
@@ -123,8 +131,8 @@ def test_resets_that_cannot_act_say_so():
     with pytest.raises(InputError, match="without a stream"):
         Rig(one_layer, {"name": "head", "head.every": "task"}, has_tasks=False)
     rig = Rig(one_layer, {"name": "redo"})
-    with pytest.warns(UserWarning, match="no activation counts"):
-        assert rig.resets.apply(1, rig.state, None).cleared == {}
+    with pytest.raises(RunError, match="redo needs the clients' activation counts"):
+        rig.resets.apply(1, rig.state, None, trained=True)
 
 
 def test_only_shrink_and_perturb_works_without_a_trace():
@@ -133,8 +141,9 @@ def test_only_shrink_and_perturb_works_without_a_trace():
 
     rig = Rig(make, {"name": "shrink-perturb"})
     assert len(rig.resets.apply(1, rig.state, None, ends_task=True).cleared) == 4
-    with pytest.raises(InputError, match="cannot be traced"):
-        Rig(make, {"name": "snr"})
+    for name in ("snr", "head"):
+        with pytest.raises(InputError, match=f'reset.name = "{name}".*cannot be traced'):
+            Rig(make, {"name": name})
 
 
 def test_a_users_own_reset():

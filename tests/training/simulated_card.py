@@ -6,6 +6,7 @@ nothing of speed or kernels.
 """
 
 import importlib
+import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 READ_BACKS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "equal", "allclose"}
 MAY_MIX = {"copy_", "_foreach_copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
 RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_")
+DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_", "scaled_dot_product_attention")
 Generator = torch.Generator
 
 
@@ -55,6 +56,7 @@ class Card(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.generator, self.generators = Generator(), []
+        self.graphs = weakref.WeakSet()
         self.sync_mode, self.held_bytes, self.free_bytes = 0, 0, 1 << 36
         self.read_backs = self.values_read_back = self.captures = self.replays = self.cudnn_rnn_calls = 0
         self.order, self.is_capturing, self.dropped_running = StreamOrder(), False, 0
@@ -148,6 +150,7 @@ def install(monkeypatch):
     class Graph:
         def __init__(self):
             self._registered, self._last = [], None
+            card.graphs.add(self)
 
         def register_generator_state(self, generator):
             self._registered.append(generator)
@@ -186,6 +189,7 @@ def install(monkeypatch):
     )
     answers = {
         "is_available": lambda: True,
+        "is_initialized": lambda: True,
         "device_count": lambda: 1,
         "get_device_name": lambda device: "Simulated",
         "is_bf16_supported": lambda including_emulation=True: True,
@@ -193,7 +197,7 @@ def install(monkeypatch):
         "current_stream": lambda device: card.order.current,
         "set_stream": card.order.select,
         "CUDAGraph": Graph,
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: card.is_capturing,
         "graph_pool_handle": lambda: (0, 1),
         "default_generators": [default],
         "get_rng_state": lambda device: card.generator.get_state(),

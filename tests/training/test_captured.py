@@ -98,7 +98,7 @@ def test_every_size_of_short_batch_is_captured_while_memory_lasts(tmp_path, simu
 
 @pytest.mark.cuda
 def test_many_unequal_clients_are_captured_and_give_an_eager_steps_bytes(tmp_path):
-    settings = CUDA | {"data.name": "fedalign.cli.doctor.samples:images", "partition.clients": 60, "rounds": 4}
+    settings = CUDA | {"data.name": "fedalign.cli.doctor.checks:images", "partition.clients": 60, "rounds": 4}
     settings |= {"model.name": "cnn", "model.norm": "batch", "client.batch_size": 32, "engine.lanes": 4}
     captured = toys.run(tmp_path / "captured", settings)
     assert captured.summary["hardware"]["eager_share"] < 0.1

@@ -84,7 +84,7 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model", ["gpt", "lstm", f"{__name__}:Recurrent"])
 def test_text_in_large_batches_repeats_on_any_lanes(tmp_path, model, precision):
-    settings = CUDA | {"data.name": "fedalign.cli.doctor.samples:text", "data.tokens": True, "data.train_size": 1_000}
+    settings = CUDA | {"data.name": "fedalign.cli.doctor.checks:text", "data.tokens": True, "data.train_size": 1_000}
     settings |= {"model.name": model, "client.batch_size": 64, "client.epochs": 1, "engine.precision": precision}
     captured = toys.run(tmp_path / "captured", settings)
     used = captured.summary["hardware"]

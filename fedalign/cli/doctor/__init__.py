@@ -10,11 +10,10 @@ import typer
 
 def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not Markdown.")] = False) -> None:
     """Check that this machine gives right and repeatable results, and show its speed. It needs no data."""
-    from fedalign.cli.doctor.checks import run_checks
-    from fedalign.cli.doctor.findings import as_markdown, describe_machine
-    from fedalign.training.hardware import resolve_device
+    from fedalign.cli.doctor.checks import as_markdown, describe_machine, run_checks
+    from fedalign.training.hardware import gpu_fault, resolve_device
 
-    device, checks = resolve_device("auto"), []
+    device, checks = resolve_device("cpu" if gpu_fault() else "auto"), []
     for check in run_checks(device.type):
         print(f"{check.model}, {check.mode}: {'failed' if check.problem else 'ok'}", file=sys.stderr)
         checks.append(check)

@@ -29,7 +29,7 @@ class Adapter(NamedTuple):
     is_transposed: bool = False
 
     def read(self, weights: Mapping[str, Tensor]) -> Factors:
-        """Its factors among `weights`, as matrices in double precision."""
+        """Read the adapter's factors from `weights`, as matrices in double precision."""
         b, a = weights[self.b].detach(), weights[self.a].detach()
         b, a = (b.T, a.T) if self.is_transposed else (b.flatten(1), a.flatten(1))
         groups = len(a) // b.shape[1]
@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
 
     @torch.no_grad()
     def write(self, weights: State, factors: Factors) -> None:
-        """Copy `factors` into its tensors among `weights`."""
+        """Copy `factors` into the adapter's tensors in `weights`."""
         for name, factor in zip((self.b, self.a), factors, strict=True):
             matrix = factor.flatten(0, 1).to(weights[name].dtype)
             weights[name].copy_(matrix.T if self.is_transposed else matrix.reshape(weights[name].shape))
@@ -64,7 +64,7 @@ class LoraMethod(LocalMethod):
     needs = Needs()
     adapters: Sequence[Adapter] = ()
     mixes_ranks = False
-    """It changes the basis between the factors, so that every entry of both must be free to move."""
+    """The method changes the basis between the factors, so every entry of both must be free to move."""
 
     _mixes_ranks = property(lambda self: self.mixes_ranks)
     _frozen = property(lambda self: self.frozen_factors)
@@ -78,7 +78,7 @@ class LoraMethod(LocalMethod):
             raise InputError(f"local.name: {who} cannot act on the adapters of peft's target_parameters")
 
     def frozen_factors(self, number: int | None) -> list[str]:
-        """The factors that the mask of round `number` must freeze. For None, those that no round trains."""
+        """The factors that the mask of round `number` must freeze. For None, the factors that never train."""
         return []
 
 

@@ -14,7 +14,7 @@ class FlexLora(LoraMethod):
     """Makes each adapter the best approximation, at its rank, of the weighted mean of the clients' products B·A.
 
     For that mean's leading singular triplets, B = U·Σ·R and A = Rᵀ·Vᵀ. An SVD's signs and order jump between rounds,
-    so the orthogonal R keeps A as near as it can be to the round's first.
+    so the orthogonal R keeps A as near as it can be to the A that the round started from.
     """
 
     needs = Needs()

@@ -19,12 +19,25 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": F
 
 def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torch.optim.Optimizer:
     """The PyTorch optimiser that `settings` name, over `weights`, at `settings.lr`."""
-    factory = _CLASSES.get(settings.optimizer) or load_object(settings.optimizer, "client.optimizer")
+    factory = _factory(settings)
     options = _options(factory, settings) | (settings.optimizer_args if ":" in settings.optimizer else {})
     optimizer = construct(partial(factory, list(weights)), options, "client.optimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"client.optimizer: {settings.optimizer} does not make a torch.optim.Optimizer")
     return optimizer
+
+
+def check_optimizer(settings: ClientSettings) -> None:
+    """Refuse settings that do not suit an optimiser given by path. A saved config no longer shows which were unset."""
+    if ":" in settings.optimizer:
+        _options(_factory(settings), settings)
+
+
+def _factory(settings: ClientSettings) -> Any:
+    factory = _CLASSES.get(settings.optimizer) or load_object(settings.optimizer, "client.optimizer")
+    if not callable(factory):
+        raise InputError(f"client.optimizer: {settings.optimizer} is neither a class nor a function")
+    return factory
 
 
 def _options(factory: Any, settings: ClientSettings) -> dict[str, float]:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedalign.errors import explain
-from fedalign.report.text import MISSING, decimal
+from fedalign.runs.metrics.formats import MISSING, decimal
 from fedalign.seeding import torch_rng
 from fedalign.simulation.launch import run
 from fedalign.training import hardware

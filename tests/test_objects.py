@@ -1,9 +1,13 @@
 """`fedalign.run` and `fedalign.compare` take a model, Datasets and methods as objects."""
 
+import os
 import sys
 import threading
 from argparse import Namespace
-from functools import partial
+from collections import deque
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,7 +19,7 @@ from torch.utils.data import TensorDataset
 import fedalign
 from fedalign.comparison import schedule
 from fedalign.methods import FedNova, LocalMethod, LogitAdjust, NotTrueDistillation
-from fedalign.simulation.objects.digests import digest_of
+from fedalign.runs.object_digests import UNREADABLE, Dependencies, digest_of
 from fedalign.simulation.objects.taking import take_objects
 from tests import toys
 
@@ -30,6 +34,19 @@ class Scaled(LocalMethod):
 
     def logits(self, step, logits):
         return self.factor * logits
+
+
+class Slotted:
+    __slots__ = ("mu",)
+
+    def __init__(self, mu):
+        self.mu = mu
+
+
+def module_with(mu):
+    module = ModuleType("settings")
+    module.mu = mu
+    return module
 
 
 def signals(*shape):
@@ -85,7 +102,7 @@ def test_a_module_trains_on_a_datasets_own_tensors_as_in_a_plain_loop(tmp_path, 
 
 
 def test_objects_give_the_bytes_of_their_import_paths_with_or_without_workers(tmp_path):
-    by_path = {"model.name": f"{__name__}:linear", "local.name": ["centre", f"{__name__}:Scaled"]}
+    by_path = {"model.name": f"{__name__}:linear", "local.name": ["logit-adjust", f"{__name__}:Scaled"]}
     expected = fedalign.run(
         SETTINGS, by_path | {"data.name": "tests.toys:blobs", "local.args.factor": 3}, out=tmp_path / "paths"
     )
@@ -96,7 +113,7 @@ def test_objects_give_the_bytes_of_their_import_paths_with_or_without_workers(tm
     objects = {"model": lambda num_classes: linear(num_classes), "data": toys.blobs(), "methods": [Local(3)]}
     for name, workers in (("alone", 0), ("forked", 2)):
         run = fedalign.run(
-            SETTINGS, {"local.name": "centre", "engine.workers": workers}, **objects, out=tmp_path / name
+            SETTINGS, {"local.name": "logit-adjust", "engine.workers": workers}, **objects, out=tmp_path / name
         )
         toys.assert_same(run, expected)
 
@@ -240,6 +257,14 @@ def test_a_factory_that_reuses_a_layer_leaves_it_as_it_was(tmp_path):
         ("x[0] = held[step.index]", lambda mu: [mu], True),
         ("return x * held.mu", lambda mu: Namespace(mu=mu), True),
         ("return x * held", torch.tensor, True),
+        ("return x * held.factor", Scaled, True),
+        ("return x * held.mu", Slotted, True),
+        ("return x * held.mu", module_with, True),
+        ("return x * held()", lambda mu: cache(lambda: mu), True),
+        ("return x * held[0]", lambda mu: deque([mu]), True),
+        ("held.calls += 1; return x * held.mu", lambda mu: Namespace(calls=0, mu=mu), True),
+        ("return held.add(x)", torch.tensor, True),
+        ("return held['api_key']", lambda mu: {"api_key": f"made-up-{mu}"}, False),
         ("held['losses'].append(x)", lambda mu: {"losses": [mu]}, False),
         ("held.calls += 1", lambda mu: Namespace(calls=mu), False),
         ("return step.held", lambda mu: mu, False),
@@ -255,6 +280,39 @@ def test_a_digest_follows_the_settings_that_a_script_keeps_in_containers(line, h
     assert (digest(1) != digest(2)) == counts
 
 
+def test_an_object_depends_on_the_files_and_variables_that_it_reads_and_not_on_its_log(tmp_path, monkeypatch):
+    def hook():
+        Path("log.txt").write_text("called")
+        return Path("priors", "mu.txt").read_text(), os.environ.get("OWN_MU")
+
+    monkeypatch.chdir(tmp_path)
+    Path("priors").mkdir()
+    found = []
+    for text, variable in (("1", "1"), ("2", "1"), ("2", "2")):
+        Path("priors/mu.txt").write_text(text)
+        monkeypatch.setenv("OWN_MU", variable)
+        hook()
+        found.append(Dependencies(hook).outside_inputs())
+    assert sorted(found[0]) == ["the environment variable OWN_MU", "the file priors/mu.txt"]
+    assert len({tuple(inputs.values()) for inputs in found}) == 3
+
+
+def test_an_object_that_cannot_be_inspected_is_neither_resumed_nor_reused(tmp_path, undrawn):
+    factors = (1 for _ in range(9))
+
+    class Drawn(LocalMethod):
+        def configure(self, server, task):
+            task.steps = 1 if factors else 2
+
+    assert Dependencies(Drawn).outside_inputs() == {"a generator that the code reads": UNREADABLE}
+    options = {"model": linear, "data": toys.blobs(), "methods": [Drawn], "out": tmp_path / "c"}
+    cell = fedalign.compare(SETTINGS, {"rounds": 1}, seeds=1, **options).arms[0].runs[0].path
+    with pytest.raises(fedalign.InputError, match="a generator that the code reads cannot be inspected"):
+        fedalign.run(SETTINGS, **options | {"out": cell}, resume=True)
+    fedalign.compare(SETTINGS, {"rounds": 1}, seeds=1, **options)
+    assert len(list(tmp_path.glob("c/outdated/*"))) == 1
+
+
 def test_float_tensors_are_normalised_only_if_the_config_says_so(tmp_path):
     (file := tmp_path / "mine.toml").write_text("[data]\nnormalize = true")
     asking = [file, {"data": {"normalize": True}}, {"data.mean": [100]}, fedalign.load_config({"data.normalize": True})]
@@ -264,7 +322,7 @@ def test_float_tensors_are_normalised_only_if_the_config_says_so(tmp_path):
     taken = take_objects({}, {})
     taken.grid({"data.name": [signals(5), signals(6)]})
     assert taken.overrides == {"data.normalize": False}
-    with pytest.raises(fedalign.InputError, match="float tensors beside other data"):
+    with pytest.raises(fedalign.InputError, match="plain tensors beside other data"):
         take_objects({}, {}).grid({"data.name": [signals(5), "mnist"]})
 
 
@@ -306,7 +364,9 @@ def test_fednova_as_an_object_knows_the_clients_momentum(tmp_path):
 
 def test_an_optimisers_bound_argument_is_not_replaced_in_silence(tmp_path):
     settings = {"client.optimizer": partial(torch.optim.SGD, momentum=0.5), "client.momentum": 0.8, "rounds": 1}
-    with pytest.warns(UserWarning, match=r"client\.momentum = 0\.8 replaces the optimiser's momentum=0\.5"):
+    with pytest.raises(
+        fedalign.InputError, match=r"client\.momentum = 0\.8 would replace the optimiser's momentum=0\.5"
+    ):
         fedalign.run(toys.BASE, settings, out=tmp_path)
 
 

@@ -27,6 +27,19 @@ class Scaled(LocalMethod):
 
         return factor.FACTOR * loss
 """
+READER = """
+from pathlib import Path
+from fedalign.methods import LocalMethod
+
+SCALE, CACHE = 1, {}
+
+
+class Scaled(LocalMethod):
+    def loss(self, step, loss):
+        if not CACHE:
+            CACHE["scale"] = float(Path("scale.txt").read_text())
+        return SCALE * CACHE["scale"] * loss
+"""
 DATA = """
 from pathlib import Path
 from tests import toys
@@ -66,11 +79,25 @@ def test_a_resume_names_the_edited_module_and_a_comment_is_no_edit(tmp_path, edi
     for rounds in (2, 3):
         with pytest.raises(InputError, match=r"the code of own_parts\.factor has changed.*--allow-changed-code"):
             toys.run("run", OWN, {"rounds": rounds}, resume=True)
-    with pytest.warns(UserWarning, match="rounds up to 2"):
-        result = fedalign.run(toys.config(OWN), out="run", resume=True, allow_changed_code=True)
-    assert result.summary["code_changes"] == [{"after_round": 2, "modules": "own_parts.factor"}]
+    result = fedalign.run(toys.config(OWN), out="run", resume=True, allow_changed_code=True)
+    assert result.summary["code_changes"] == [{"after_round": 2, "modules": "the code of own_parts.factor has changed"}]
     # This process had the old code loaded, and has taken up the new.
     assert result.metrics[2]["update_norm"] < result.metrics[1]["update_norm"] / 50
+
+
+@pytest.mark.parametrize("changed", ["own_reader.SCALE", "the file scale.txt"])
+def test_a_resume_names_what_a_module_reads_from_elsewhere(tmp_path, edit, monkeypatch, changed):
+    (tmp_path / "own_reader.py").write_text(READER)
+    (tmp_path / "scale.txt").write_text("1")
+    settings = {"local.name": "own_reader:Scaled"}
+    toys.run("run", settings, {"rounds": 1})
+    toys.run("run", settings, {"rounds": 2}, resume=True)
+    if "file" in changed:
+        (tmp_path / "scale.txt").write_text("2")
+    else:
+        monkeypatch.setattr(changed, 2)
+    with pytest.raises(InputError, match=f"{changed} has changed"):
+        toys.run("run", settings, resume=True)
 
 
 def test_a_failed_run_resumes_once_its_code_is_mended(edit):
@@ -78,8 +105,9 @@ def test_a_failed_run_resumes_once_its_code_is_mended(edit):
     with pytest.raises(RunError, match=r"(?s)AssertionError.*own_method\.py"):
         toys.run("run", OWN)
     edit()
-    with pytest.warns(UserWarning, match=r"own_parts\.factor has changed"):
-        mended = toys.run("run", OWN, resume=True)
+    with pytest.raises(InputError, match=r"own_parts\.factor has changed"):
+        toys.run("run", OWN, resume=True)
+    mended = fedalign.run(toys.config(OWN), out="run", resume=True, allow_changed_code=True)
     toys.assert_same(mended, toys.run("whole", OWN))
     assert mended.summary["code_changes"][0]["after_round"] == 2
 
@@ -96,7 +124,7 @@ def test_compare_trains_again_only_what_an_edit_touches_and_keeps_the_old_runs(t
     assert second.arms[0].runs[0].summary == old[0][0]
     assert second.arms[1].runs[0].model_path.read_bytes() != old[1][1]
     assert [file.read_bytes() for file in tmp_path.glob("out/outdated/*/model.safetensors")] == [old[1][1]]
-    assert ["own_parts.factor has changed, so 1 run had" in warning for warning in second.warnings()] == [True]
+    assert ["own_parts.factor has changed" in warning for warning in second.warnings()] == [True]
     assert compared().warnings() == []
 
 

@@ -16,7 +16,8 @@ def command(
     out: OutOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on from the folder's last checkpoint.")] = False,
     allow_changed_code: Annotated[
-        bool, typer.Option("--allow-changed-code", help="Resume even though code that the config names was edited.")
+        bool,
+        typer.Option("--allow-changed-code", help="Resume even though your code or the first weights have changed."),
     ] = False,
 ) -> None:
     """Run one experiment, and write its metrics, model and report."""

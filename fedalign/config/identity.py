@@ -1,4 +1,4 @@
-"""Which settings decide a run's results. Resuming and comparing both go by these."""
+"""Which settings decide a run's results. `runs/identity.py` adds the content of its inputs."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedalign.config.keys import flatten
+from fedalign.config.loading import PATH_KEYS
 from fedalign.config.schema import Config
 from fedalign.config.training import PERSONALISED, PRESETS
 from fedalign.config.usage import unused
@@ -13,7 +14,7 @@ from fedalign.config.usage import unused
 FAULT_KEYS = ("strategy.timeout", "strategy.min_replies")
 _ENGINE_KEYS = ("engine.name", "engine.workers", "engine.lanes", "engine.capture", "engine.state_mb")
 OPERATING_PREFIXES = (*_ENGINE_KEYS, "output.", *FAULT_KEYS)
-"""They say how a run is carried out, and change no result."""
+"""The settings that say how a run is carried out, and change no result."""
 
 
 def effective_settings(config: Config) -> dict[str, Any]:
@@ -24,8 +25,40 @@ def effective_settings(config: Config) -> dict[str, Any]:
     return changed_settings(config, without=unused_prefixes(config))
 
 
+def portable_settings(config: Config) -> dict[str, Any]:
+    """`effective_settings` without the paths of the inputs, which are known by their content."""
+    settings = effective_settings(config)
+    portable = {key: value for key, value in settings.items() if key not in PATH_KEYS}
+    return portable | {"model.init": "model.init" in settings}
+
+
+def settings_changes(old: Config, new: Config) -> str:
+    """The settings that keep `new` from carrying on a run of `old`, as text; empty if none do. It may add rounds."""
+    before, after = portable_settings(old), portable_settings(new)
+    free = {"rounds"} if new.rounds >= old.rounds else set()
+    changed = [key for key in sorted((before.keys() | after.keys()) - free) if before.get(key) != after.get(key)]
+    if not changed:
+        return ""
+    was, now = all_settings(old), all_settings(new)
+    # A strategy that stands for a local method changes keys that the user did not write.
+    shown = [key for key in changed if was.get(key) != now.get(key)] or ["strategy.name"]
+    return "; ".join(f"{key} was {was.get(key)!r} and is now {now.get(key)!r}" for key in shown)
+
+
+def signature(config: Config) -> str:
+    """A digest that is equal for configs whose runs end alike, given inputs with the same content."""
+    return digest(portable_settings(config) | fault_settings(config))[:16]
+
+
+def fault_settings(config: Config) -> dict[str, Any]:
+    """The settings that decide whether a run with a bad reply completes. A resume may change them."""
+    strategy = config.strategy
+    least = {"strategy.min_replies": strategy.min_replies} if strategy.min_replies not in (None, 1) else {}
+    return least | ({"strategy.timeout": strategy.timeout} if strategy.has_timeout else {})
+
+
 def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str, Any]:
-    """The settings that differ from their defaults, but for keys that begin as one in `without`.
+    """The settings that differ from their defaults, except the keys with a prefix in `without`.
 
     A strategy that stands for FedAvg with a local method or with local layers is spelled out.
     """
@@ -41,6 +74,7 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
 
 
 def all_settings(config: Config) -> dict[str, Any]:
+    """Every setting of `config` that has a value, by dotted key."""
     return flatten(config.model_dump(mode="json", exclude_none=True, exclude={"arm"}))
 
 
@@ -49,7 +83,7 @@ def digest(settings: dict[str, Any]) -> str:
 
 
 def unused_prefixes(config: Config) -> list[str]:
-    """How the keys begin that have no effect on the results of `config`."""
+    """The prefixes of the keys that have no effect on the results of `config`."""
     # A published data set is the same wherever it lies.
     root = [] if config.data.name in ("folder", "npz", "huggingface") else ["data.root"]
     return [*OPERATING_PREFIXES, *root, *(prefix for use in unused(config) for prefix in use.prefixes)]

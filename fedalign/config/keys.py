@@ -8,14 +8,17 @@ from fedalign.config.base import Section, nearest, squash
 from fedalign.config.schema import Config
 from fedalign.errors import InputError
 from fedalign.runs.migrations.settings import REMOVED_KEYS
+from fedalign.util.secrets import is_secret, redacted
 
 
 def subsection(section: type[Section], name: str) -> type[Section] | None:
+    """The class of the table `name` in `section`, or None if `name` is a plain key."""
     annotation = section.model_fields[name].annotation
     return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of the schema."""
     for name in section.model_fields:
         if inner := subsection(section, name):
             yield from all_keys(inner, f"{prefix}{name}.")
@@ -64,19 +67,33 @@ def _unknown(key: str) -> InputError:
         or nearest(key, known)
     )
     hint = f"did you mean {guess!r}?" if guess else "docs/config.md lists the keys"
-    return InputError(f"unknown key {key!r}; {hint}")
+    return InputError(f"unknown key {redacted(key)!r}; {hint}")
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested or dotted settings, as one mapping from canonical dotted keys."""
+    """Nested or dotted settings, as one mapping from canonical dotted keys. A secret among them is refused."""
     flat: dict[str, Any] = {}
     spelled: dict[str, str] = {}
     for written, value in _leaves(tables, ""):
         key = canonical_key(written)
+        check_no_secret(key, value)
         if key in flat:
             raise InputError(f"{key} is set twice, as {spelled[key]!r} and as {written!r}")
         flat[key], spelled[key] = value, written
     return flat
+
+
+def check_no_secret(key: str, value: Any) -> None:
+    """Refuse a secret as a setting, because settings are saved, shown on pages and sent to every node."""
+    if not is_secret(key, value):
+        return
+    if key == "arm" and isinstance(value, list):
+        inner = (item for arm in value if isinstance(arm, Mapping) for item in _leaves(arm, "arm."))
+        key = next((name for name, one in inner if is_secret(name, one)), key)
+    raise InputError(
+        f"{key} holds a secret, and a run saves and shows its settings. Leave it out, and pass it in an environment "
+        "variable: Hugging Face's libraries read HF_TOKEN, and your own code can read os.environ"
+    )
 
 
 def _leaves(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -88,6 +105,7 @@ def _leaves(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
     tables: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, last = key.split(".")

@@ -1,6 +1,5 @@
 """Read a config from a file, a ready experiment's name or a mapping, and apply overrides."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -12,12 +11,13 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedalign.config.base import nearest, squash
-from fedalign.config.keys import all_keys, canonical_key, flatten, nest
+from fedalign.config.keys import all_keys, canonical_key, check_no_secret, flatten, nest
 from fedalign.config.regression import check_regression
 from fedalign.config.schema import Config
 from fedalign.config.split_file import read_split_file
 from fedalign.errors import InputError
 from fedalign.runs.migrations.settings import migrated_config
+from fedalign.util.secrets import redacted
 
 MAX_CONFIG_BYTES = 1 << 20
 PATH_KEYS = ("data.root", "partition.file", "model.init")
@@ -42,15 +42,10 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """
     if isinstance(source, Config):
         settings = flatten(source.model_dump(exclude_none=True, exclude={"client": source.client.from_optimizer}))
-    elif isinstance(source, Mapping):
-        settings = _settings(source, Path.cwd())
     else:
-        path = find_config(source)
-        try:
-            settings = _settings(migrated_config(_read_toml(path), path.parent), path.resolve().parent)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-    settings |= _settings(read_overrides(overrides), Path.cwd())
+        folder = Path.cwd() if isinstance(source, Mapping) else find_config(source).resolve().parent
+        settings = _with_absolute_paths(written_settings(source), folder)
+    settings |= _with_absolute_paths(read_overrides(overrides), Path.cwd())
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
@@ -67,6 +62,19 @@ def read_overrides(overrides: Overrides) -> dict[str, Any]:
     if not isinstance(overrides, Mapping):
         overrides = dict(map(parse_assignment, [overrides] if isinstance(overrides, str) else overrides))
     return flatten(overrides)
+
+
+def written_settings(source: ConfigSource) -> dict[str, Any]:
+    """The settings that `source` gives itself, and does not leave to the defaults, by dotted key."""
+    if isinstance(source, Config):
+        return flatten(source.model_dump(exclude_unset=True, exclude_none=True))
+    if isinstance(source, Mapping):
+        return flatten(source)
+    path = find_config(source)
+    try:
+        return flatten(migrated_config(_read_toml(path), path.parent))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def dump_config(config: Config) -> str:
@@ -88,6 +96,7 @@ def ready_configs() -> dict[str, Path]:
 
 
 def find_config(source: str | os.PathLike[str]) -> Path:
+    """The TOML file that `source` names, as a file, a ready experiment or a folder."""
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -99,14 +108,16 @@ def find_config(source: str | os.PathLike[str]) -> Path:
         return path / "config.toml"
     guess = nearest(path.stem, ready)
     hint = f"did you mean {guess!r}?" if guess else "`fedalign list` shows the ready ones"
-    raise InputError(f"no config file or ready experiment {str(source)!r}; {hint}")
+    raise InputError(f"no config file or ready experiment {redacted(str(source))!r}; {hint}")
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
+    """The dotted key and the value in "KEY=VALUE"."""
     key, equals, value = text.partition("=")
     if not equals:
-        raise InputError(f"expected KEY=VALUE, as in client.lr=0.01, not {text!r}")
+        raise InputError(f"expected KEY=VALUE, as in client.lr=0.01, not {redacted(text).split(' ')[0]!r}")
     key, parsed = canonical_key(key), parse_value(value)
+    check_no_secret(key, parsed)
     return key, value.strip() if key in PATH_KEYS and not isinstance(parsed, str) else parsed
 
 
@@ -125,26 +136,25 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"a config may hold at most {MAX_CONFIG_BYTES >> 20} MiB")
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        text = path.read_text(encoding="utf-8-sig")
         return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         # Quoting the line shows what an editor does not, as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
-        quoted = " in " + repr(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
+        quoted = " in " + repr(redacted(text.split("\n")[int(place[1]) - 1])[:120]) if place else ""
         raise InputError(
             f"not valid TOML: {error}{quoted}. "
             "Words need straight quotes, and a path with backslashes needs 'single' ones"
         ) from None
 
 
-def _settings(tables: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def _with_absolute_paths(tables: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`tables` by dotted key, with relative paths taken from `folder`."""
     flat = flatten(tables)
     for key in PATH_KEYS:
         if key in flat:
@@ -158,7 +168,9 @@ def _arm(arm: Any, folder: Path) -> Any:
     if not isinstance(arm, Mapping):
         return arm
     parts = {squash(name): part for name, part in arm.items()}
-    return {name: _settings(part, folder) if isinstance(part, Mapping) else part for name, part in parts.items()}
+    return {
+        name: _with_absolute_paths(part, folder) if isinstance(part, Mapping) else part for name, part in parts.items()
+    }
 
 
 def _absolute(value: Any, folder: Path) -> Any:

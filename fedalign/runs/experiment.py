@@ -3,7 +3,6 @@
 import json
 import uuid
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +14,8 @@ from fedalign.data import Federation
 from fedalign.data.description import Description
 from fedalign.data.partitions.split_file import with_split_digest
 from fedalign.errors import InputError
-from fedalign.fusion import load_checkpoint
 from fedalign.models.backbone import Backbone, stays_home
+from fedalign.models.checkpoints.loading import initial_weights
 from fedalign.models.for_config import data_for, init_description, model_for
 from fedalign.runs.plugins import changed_plugins, plugin_digests
 from fedalign.seeding import seeded_globals
@@ -78,13 +77,12 @@ class Experiment:
     def backbone(self, model: nn.Module) -> Backbone:
         """The frozen weights of `model`, a `seeded_model()`, which first takes those of any `model.init`."""
         if self.config.model.init and stays_home(self.config):
-            model.load_state_dict(load_checkpoint(Path(self.config.model.init), model))
+            model.load_state_dict(initial_weights(self.config.model, model))
         return Backbone(self.config, model)
 
     def initial_state(self, model: nn.Module, backbone: Backbone | None = None) -> dict[str, Tensor]:
         """The run's first weights, given `seeded_model()`, but for those of `backbone`."""
-        init = self.config.model.init
-        state = load_checkpoint(Path(init), model) if init else model.state_dict()
+        state = initial_weights(self.config.model, model) if self.config.model.init else model.state_dict()
         state = backbone.without(state) if backbone else state
         return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 

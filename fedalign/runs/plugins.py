@@ -4,9 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import inspect
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -15,24 +13,25 @@ from pathlib import Path
 
 from fedalign.config import Config
 from fedalign.config.base import as_list
+from fedalign.config.identity import effective_settings
+from fedalign.runs.object_digests import Dependencies, is_library
 from fedalign.util import objects
 from fedalign.util.imports import load_object
 
 Digests = dict[str, str]
 
-_LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 # For each plug-in, its modules' files and digests as they were when this process imported it.
 _loaded: dict[str, dict[str, tuple[Path, str]]] = {}
-_is_kept = False
+_keeps_loaded_code = False
 
 
 def plugin_digests(config: Config) -> Digests:
     """A digest of each module that `config` names, and of each of the user's own that those import, by its name.
 
-    Comments and layout do not count. Of a script or a notebook, only the named function or class does.
+    Comments and layout do not count. Of a script or a notebook, only the named function or class counts.
     """
     digests = {}
-    for key, path in _import_paths(config):
+    for key, path in import_paths(config):
         found, module = load_object(path, key), path.partition(":")[0]
         if path.startswith(objects.PREFIX):
             digests[f"the object {path.removeprefix(objects.PREFIX)}"] = objects.find(path, key).digest
@@ -48,20 +47,51 @@ def plugin_digests(config: Config) -> Digests:
     return dict(sorted(digests.items()))
 
 
+def plugin_inputs(config: Config) -> Digests:
+    """A digest of each global, file and environment variable that the user's code in `config` is seen to read."""
+    inputs: Digests = {}
+    # The data is known by its content, wherever a factory gets it.
+    paths = [(key, path) for key, path in import_paths(config) if key != "data.name"]
+    for key, path in paths:
+        if path.startswith(objects.PREFIX):
+            inputs |= objects.find(path, key).inputs
+            continue
+        found = Dependencies(load_object(path, key))
+        inputs |= outside_inputs(found)
+        if path.startswith("__main__:"):
+            inputs[f"what {path} reads"] = found.digest
+        else:
+            # The module's source does not show a value that it read from elsewhere, or that a script has set.
+            inputs |= {name: Dependencies(one, with_code=False).digest for name, one in found.constants.items()}
+    if paths:
+        arguments = [value for key, value in effective_settings(config).items() if "args." in key]
+        inputs |= Dependencies(arguments).outside_inputs()
+    return dict(sorted(inputs.items()))
+
+
+def outside_inputs(found: Dependencies) -> Digests:
+    """The `outside_inputs` of `found`, and a digest of each of the user's modules that its code imports as it runs."""
+    modules: dict[str, tuple[Path, str]] = {}
+    for name in found.imports:
+        _follow(name, modules)
+    return found.outside_inputs() | {f"the code of {name}": digest for name, (_, digest) in modules.items()}
+
+
 def changed_plugins(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     """The modules whose digest is not what it was `before`, as text; empty if there are none."""
-    return ", ".join(name for name, digest in now.items() if before.get(name, digest) != digest) or ", ".join(
-        sorted(before.keys() ^ now.keys())
-    )
+    edited = [name for name, digest in now.items() if before.get(name, digest) != digest]
+    return ", ".join(edited or sorted(before.keys() ^ now.keys()))
 
 
 def forget_edited_plugins() -> None:
-    """Have a plug-in imported again if it was edited since this process loaded it, as happens beside a notebook."""
-    for path, modules in [] if _is_kept else list(_loaded.items()):
+    """Unload each plug-in that was edited since this process imported it, as happens beside a notebook."""
+    if _keeps_loaded_code:
+        return
+    for path, modules in list(_loaded.items()):
         if any(not file.is_file() or _digest(file.read_bytes()) != digest for file, digest in modules.values()):
             del _loaded[path]
             for name, (file, _) in modules.items():
-                if not _is_library(file):
+                if not is_library(file):
                     sys.modules.pop(name, None)
                     # Python trusts its compiled copy of a file with the same size and the same second.
                     with suppress(OSError):
@@ -69,19 +99,20 @@ def forget_edited_plugins() -> None:
 
 
 def keep_loaded_plugins() -> None:
-    """From now on this process runs the code that it has, so that an edit cannot split a comparison in two."""
-    global _is_kept
-    _is_kept = True
+    """Never import a plug-in again in this process, so that all cells of a comparison run the same code."""
+    global _keeps_loaded_code
+    _keeps_loaded_code = True
 
 
-def _import_paths(config: Config) -> Iterator[tuple[str, str]]:
+def import_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Each import path in `config`, after the key that holds it."""
     return ((key, path) for key in objects.IMPORTABLE_KEYS for path in as_list(attrgetter(key)(config)) if ":" in path)
 
 
 def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = False) -> None:
-    """Add a module and, unless it is an installed one, whatever it imports that is not."""
+    """Add the module `name` to `found`, with the user's modules that it imports. A library counts only if `named`."""
     file = None if name in found or name.partition(".")[0] in ("fedalign", "__main__") else _file_of(name)
-    if file is None or (_is_library(file) and not named):
+    if file is None or (is_library(file) and not named):
         return
     source = file.read_bytes()
     found[name] = file, _digest(source)
@@ -89,7 +120,7 @@ def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = Fals
     for depth in range(1, name.count(".") + 1):
         _follow(name.rsplit(".", depth)[0], found)
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    for node in [] if _is_library(file) else ast.walk(_parse(source)):
+    for node in [] if is_library(file) else ast.walk(_parse(source)):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 _follow(alias.name, found)
@@ -100,7 +131,7 @@ def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = Fals
 
 
 def _file_of(name: str) -> Path | None:
-    """Found without importing anything, so that the answer does not depend on what has run."""
+    """The source file of the module `name`. Nothing is imported, so the answer does not depend on what has run."""
     top, *inner = name.split(".")
     files = []
     with suppress(ImportError, ValueError):
@@ -109,10 +140,6 @@ def _file_of(name: str) -> Path | None:
             files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
             files = files if inner else [Path(spec.origin or "")]
     return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
-
-
-def _is_library(file: Path) -> bool:
-    return any(file.is_relative_to(folder) for folder in _LIBRARIES)
 
 
 def _parse(source: bytes) -> ast.AST:
@@ -129,7 +156,7 @@ def _digest(source: bytes) -> str:
 
 
 def _sources(found: object) -> Iterator[str]:
-    """A notebook keeps the source of functions, but not of classes."""
+    """The source of a function or a class, and of each method, since a notebook keeps the source of functions only."""
     classes = [kind for kind in getattr(found, "__mro__", []) if kind.__module__ in ("__main__", "__mp_main__")]
     for part in (found, *(member for kind in classes for member in vars(kind).values() if inspect.isfunction(member))):
         with suppress(OSError, TypeError):

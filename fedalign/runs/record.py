@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.runs.metrics import BY_PATH
+from fedalign.runs.migrations.settings import as_recorded
 from fedalign.util.extras import require
 from fedalign.util.objects import Given, lending
 
@@ -32,8 +33,8 @@ PLOTS_FOLDER = "plots"
 
 
 @dataclass(frozen=True)
-class Run:
-    """The contents of a run folder, as `load_run` returns them.
+class RunRecord:
+    """What a run folder records.
 
     Attributes:
         path: The folder.
@@ -46,17 +47,48 @@ class Run:
     config: Config = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
-    _objects: dict[str, Given] = field(default_factory=dict, repr=False, compare=False)
-
-    def _repr_html_(self) -> str:
-        from fedalign.report.runs import build_page
-
-        return build_page([self])._embedded()
 
     @property
     def model_path(self) -> Path:
         """The path of the run's `model.safetensors`, whether or not it has been written."""
         return self.path / MODEL_FILE
+
+    def frame(self) -> Any:
+        """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.
+
+        Its `attrs["labels"]` has the name that reports give to each column.
+        """
+        require("pandas", "frame()")
+        import pandas
+
+        frame = pandas.json_normalize(self.metrics)
+        frame.attrs["labels"] = {path: BY_PATH[path].label for path in frame if path in BY_PATH}
+        return frame
+
+    def partition(self) -> dict[str, Any]:
+        """Read the first task's partition: `classes` (names) and `counts` (a row per client, a column per class)."""
+        if self.config.privacy.hides_clients:
+            raise InputError(f"{self.path} is private, so it keeps no partition; privacy.public_data = true keeps one")
+        return read_json(self.path / PARTITION_FILE)
+
+
+@dataclass(frozen=True)
+class Run(RunRecord):
+    """The contents of a run folder, as `load_run` returns them.
+
+    Attributes:
+        path: The folder.
+        config: The run's config, from `config.toml`.
+        metrics: A dict for each line of `metrics.jsonl`.
+        summary: The contents of `summary.json`.
+    """
+
+    _objects: dict[str, Given] = field(default_factory=dict, repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        from fedalign.report.runs import build_page
+
+        return build_page([self]).embedded()
 
     def model(self) -> "nn.Module":
         """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
@@ -86,31 +118,25 @@ class Run:
         with lending(self._objects):
             return Trained(self.path)
 
-    def frame(self) -> Any:
-        """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.
-
-        Its `attrs["labels"]` has the name that reports give to each column.
-        """
-        require("pandas", "frame()")
-        import pandas
-
-        frame = pandas.json_normalize(self.metrics)
-        frame.attrs["labels"] = {path: BY_PATH[path].label for path in frame if path in BY_PATH}
-        return frame
-
-    def partition(self) -> dict[str, Any]:
-        """Read the first task's partition: `classes` (names) and `counts` (a row per client, a column per class)."""
-        return read_json(self.path / PARTITION_FILE)
-
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read the run folder at `path`."""
+    return Run(**vars(read_run(path)))
+
+
+def read_run(path: str | os.PathLike[str]) -> RunRecord:
     """Read the run folder at `path`. Raises InputError if it is not one, or has another format version."""
     folder = Path(path).expanduser()
     if not (folder / SUMMARY_FILE).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")
     summary = read_json(folder / SUMMARY_FILE)
     check_format(summary.get("format"), folder)
-    return Run(folder, load_config(folder / CONFIG_FILE), read_metrics(folder / METRICS_FILE), summary)
+    return RunRecord(folder, saved_config(folder), read_metrics(folder / METRICS_FILE), summary)
+
+
+def saved_config(folder: Path) -> Config:
+    """The config of the run in `folder`, as a record of what that run did."""
+    return load_config(folder / CONFIG_FILE, as_recorded(folder))
 
 
 def check_format(version: Any, path: Path) -> None:

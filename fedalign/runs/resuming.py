@@ -2,16 +2,22 @@
 
 import os
 import re
-import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fedalign.config import Config, ConfigSource, Overrides, load_config
-from fedalign.config.identity import all_settings, digest, effective_settings
+from fedalign.config.identity import all_settings, digest, effective_settings, portable_settings, settings_changes  # noqa: F401
 from fedalign.config.loading import PATH_KEYS, find_config
 from fedalign.errors import InputError
-from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, check_format, read_json
+from fedalign.runs.record import (
+    CHECKPOINT_FILE,
+    CONFIG_FILE,
+    MODEL_FILE,
+    SUMMARY_FILE,
+    check_format,
+    read_json,
+    saved_config,
+)
 
 LOCK_FILE = ".lock"
 
@@ -23,16 +29,11 @@ def place_run(
 
     With `resume`, a `source` that is a run's folder is carried on there, with any inputs that moved along with it.
     """
-    config, folder = load_moved(source, overrides), None if out is None else Path(out).expanduser()
+    config = load_moved(source, overrides)
+    if out is not None:
+        return config, Path(out).expanduser()
     own = _run_folder(source) if resume else None
-    if own and (folder is None or folder.resolve() == own.resolve()):
-        saved = load_config(source)
-        if folder is None and (changes := _changes(saved, config)):
-            warnings.warn(f"{own} is not carried on, since {changes}; this is a run of its own", stacklevel=1)
-        else:
-            folder = folder or own
-    folder = folder or default_folder(config, resume=resume)
-    return config, folder
+    return config, own or default_folder(config, resume=resume)
 
 
 def load_moved(source: ConfigSource, overrides: Overrides = ()) -> Config:
@@ -68,27 +69,26 @@ def default_folder(config: Config, *, resume: bool) -> Path:
         path = Path("runs", f"{stem}-{len(taken) + 1}")
     if not resume:
         return path
-    return taken[-1] if taken else _named_otherwise(config, kind) or path
-
-
-def portable_settings(config: Config) -> dict[str, Any]:
-    """`effective_settings` without the places of the inputs, which are known by their content."""
-    settings = effective_settings(config)
-    return {key: value for key, value in settings.items() if key not in PATH_KEYS} | {
-        "model.init": "model.init" in settings
-    }
+    return taken[-1] if taken else _find_renamed(config, kind) or path
 
 
 def holds_files(path: Path) -> bool:
-    """False also for a folder whose run was killed before it wrote its first file."""
+    """Whether `path` is a folder with files in it, other than those of a run that was killed as it began."""
     return path.is_dir() and any(file.name != LOCK_FILE and not is_partial(file) for file in path.iterdir())
 
 
+def has_rounds(folder: Path) -> bool:
+    """Whether the run in `folder` has saved the result of any round."""
+    return (folder / CHECKPOINT_FILE).exists() or (folder / MODEL_FILE).exists()
+
+
 def is_partial(file: Path) -> bool:
+    """Whether `file` is the scratch file of a write that did not finish."""
     return file.name.startswith(".") and file.name.endswith(".partial")
 
 
-def check_folder(path: Path, config: Config, *, resume: bool, fingerprint: str | None = None) -> None:
+def check_folder(path: Path, config: Config, *, resume: bool) -> None:
+    """Refuse `path` unless it is free or, with `resume`, holds a run with the settings of `config`."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file; the run needs a folder")
     if not holds_files(path):
@@ -102,20 +102,8 @@ def check_folder(path: Path, config: Config, *, resume: bool, fingerprint: str |
         check_format(summary.get("format"), path)
     elif any(file.name not in (CONFIG_FILE, LOCK_FILE) and not is_partial(file) for file in path.iterdir()):
         raise InputError(f"{path} is not a run folder: it has no {SUMMARY_FILE}")
-    if changes := _changes(load_config(path / CONFIG_FILE), config):
-        raise InputError(f"cannot resume {path}: {changes}")
-    if fingerprint and summary.get("data_fingerprint", fingerprint) != fingerprint:
-        raise InputError(f"cannot resume {path}: the data or the split file has changed since the run began")
-
-
-def _changes(old: Config, new: Config) -> str:
-    """What keeps `new` from carrying on a run of `old`, as text; empty if nothing does. More rounds extend it."""
-    before, after = portable_settings(old), portable_settings(new)
-    free = {"rounds"} if new.rounds >= old.rounds else set()
-    changed = [key for key in sorted((before.keys() | after.keys()) - free) if before.get(key) != after.get(key)]
-    was, now = all_settings(old), all_settings(new)
-    shown = [key for key in changed if was.get(key) != now.get(key)] or ["strategy.name"] * bool(changed)
-    return "; ".join(f"{key} was {was.get(key)!r} and is now {now.get(key)!r}" for key in shown)
+    if changes := settings_changes(saved_config(path), config):
+        raise InputError(f"cannot resume {path}: {changes}. Set it back, or start a new run with another --out")
 
 
 def _run_folder(source: ConfigSource) -> Path | None:
@@ -124,15 +112,14 @@ def _run_folder(source: ConfigSource) -> Path | None:
     return file.parent if file and file.name == CONFIG_FILE and file.with_name(SUMMARY_FILE).is_file() else None
 
 
-def _named_otherwise(config: Config, kind: str) -> Path | None:
-    """The newest run of `config` whose name came from an input's earlier place, or from a setting that does nothing."""
+def _find_renamed(config: Config, kind: str) -> Path | None:
+    """The newest run of `config` under another name, as it has after one of its inputs has moved."""
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
-    from fedalign.runs.inputs import Fingerprints
+    from fedalign.runs.identity import Fingerprints, find_changes
 
     fingerprints, files = Fingerprints(), Path("runs").glob(f"{kind}-*/{CONFIG_FILE}")
     for file in sorted(files, key=lambda file: (file.stat().st_mtime, file), reverse=True):
         with suppress(InputError):
-            saved = load_config(file)
-            if not _changes(saved, config) and fingerprints.match(file.parent, saved, config):
+            if _run_folder(file) and not find_changes(file.parent, config, fingerprints):
                 return file.parent
     return None

@@ -10,16 +10,15 @@ import torch
 from torch import nn
 
 from fedalign.config import Config, ConfigSource, Overrides, dump_config
-from fedalign.config.ignored import warn_of_ignored
+from fedalign.config.ignored import check_ignored
 from fedalign.methods import LocalMethod
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.plugins import forget_edited_plugins
-from fedalign.runs.record import Run, load_run
-from fedalign.runs.resuming import check_folder, place_run
-from fedalign.simulation.app import _has_rounds
+from fedalign.runs.resuming import check_folder, has_rounds, place_run
 from fedalign.simulation.engines.local import run_local
 from fedalign.simulation.objects.taking import take_objects
 from fedalign.simulation.objects.wrapping import check_objects
+from fedalign.simulation.result import Run, load_run
 from fedalign.simulation.server import Server
 from fedalign.training.hardware import resolve_device, single_threaded, worker_count
 from fedalign.util.objects import lending
@@ -45,7 +44,7 @@ def run(
         out: The folder to write; by default one under `runs/`. An existing run is never overwritten.
         resume: Carry on the run in `out`, if there is one; without `out`, the run whose folder is `config`.
         progress: Show the rounds and the time left on standard error.
-        allow_changed_code: Resume even though code that the config names has been edited. The summary records it.
+        allow_changed_code: Resume even though your code or the first weights have changed. The summary records it.
         model: In place of `model.name`: a function that makes the model, or a module whose weights to start from.
         data: In place of `data.name`: a training and a test Dataset of (input, label) pairs.
         methods: Local methods to run after those that the config names.
@@ -76,7 +75,7 @@ def _run(
     settings, folder = place_run(config, overrides, out, resume=resume)
     folder = folder.resolve()
     check_folder(folder, settings, resume=resume)
-    warn_of_ignored(settings, config, overrides)
+    check_ignored(settings, config, overrides)
     check_objects(settings)
     device = _device(settings)
     workers = worker_count(settings, device)
@@ -88,7 +87,7 @@ def _run(
         from fedalign.simulation.engines.flower import run_flower
 
         # Bad input is refused before Ray starts, and any download happens here.
-        experiment = check(settings, resumes=resume and _has_rounds(folder))
+        experiment = check(settings, resumes=resume and has_rounds(folder))
         request["resolved"] = dump_config(experiment.config)
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
@@ -105,6 +104,6 @@ def check(config: Config, *, resumes: bool = False) -> Experiment:
 
 
 def _device(config: Config) -> torch.device:
-    """A Ray cluster's GPUs are counted once it is joined; this machine needs none."""
+    """The device that this machine must have. A Ray cluster's GPUs are counted only once it is joined."""
     on_cluster = config.engine.name == "flower" and "RAY_ADDRESS" in os.environ
     return resolve_device("cpu" if on_cluster else config.engine.device)

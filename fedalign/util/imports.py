@@ -54,8 +54,8 @@ def construct(factory: Callable[..., Any], options: Mapping[str, Any], key: str)
         raise InputError(f"{key}: cannot make {name}: {error}") from error
 
 
-def _client_mods(paths: Iterable[str], arguments: Mapping[str, Any]) -> list[Any]:
-    """The Flower mods at `paths`. One that is a class is made with those of the `arguments` that it takes."""
+def client_mods(paths: Iterable[str], arguments: Mapping[str, Any]) -> list[Any]:
+    """The Flower mods at `paths`. A mod that is a class is made with the `arguments` that it takes."""
     mods, taken = [], set[str]()
     for path in paths:
         mod = load_object(path, "client.mods")
@@ -72,3 +72,6 @@ def _client_mods(paths: Iterable[str], arguments: Mapping[str, Any]) -> list[Any
     if mods and (unknown := arguments.keys() - taken):
         raise InputError(f"client.mod_args.{min(unknown)} is not an argument of any class in client.mods")
     return mods
+
+
+_client_mods = client_mods

@@ -34,14 +34,21 @@ _FILE_VARIABLE = "FEDALIGN_OBJECTS"
 
 
 class Given(NamedTuple):
-    """What an import of the object's path would return, and a digest of its code and settings."""
+    """An object that was given in place of an import path.
+
+    Attributes:
+        value: What an import of the path would return.
+        digest: A digest of the object's code and settings.
+        inputs: A digest of each file and environment variable that it names.
+    """
 
     value: Any
     digest: str
+    inputs: dict[str, str]
 
 
 class Datasets(NamedTuple):
-    """Two Datasets that stand in for a data factory. `shape` is an input's, if the inputs are float tensors."""
+    """Two Datasets that stand in for a data factory. `shape` is an input's, unless the inputs are images."""
 
     train: Any
     test: Any
@@ -51,7 +58,9 @@ class Datasets(NamedTuple):
         return self.train, self.test
 
 
-class _Loan:
+class _Registry:
+    """The objects of one call, by path."""
+
     def __init__(self, objects: Mapping[str, Given], cleanup: ExitStack) -> None:
         self.objects, self._cleanup, self._writing = objects, cleanup, threading.Lock()
         self._file: Path | None = None
@@ -75,41 +84,41 @@ class _Loan:
             return self._file
 
 
-_loan: _Loan | None = None
+_registry: _Registry | None = None
 
 
 @contextmanager
 def lending(objects: Mapping[str, Given]) -> Iterator[None]:
     """Let `find` return `objects`, by their paths, until the block ends."""
-    global _loan
-    before = _loan
+    global _registry
+    before = _registry
     with ExitStack() as cleanup:
-        _loan = _Loan(objects, cleanup) if objects else before
+        _registry = _Registry(objects, cleanup) if objects else before
         try:
             yield
         finally:
-            _loan = before
+            _registry = before
 
 
 def find(path: str, key: str) -> Given:
     """The object at `path`, which the setting `key` names."""
-    global _loan
-    if _loan is None and (file := os.environ.get(_FILE_VARIABLE)):
+    global _registry
+    if _registry is None and (file := os.environ.get(_FILE_VARIABLE)):
         with Path(file).open("rb") as pickled:
-            _loan = _Loan(pickle.load(pickled), ExitStack())
-    if _loan is None or path not in _loan.objects:
+            _registry = _Registry(pickle.load(pickled), ExitStack())
+    if _registry is None or path not in _registry.objects:
         raise InputError(
             f"{key}: {names([path])} was given as a Python object, and a folder cannot hold one. "
             "Call fedalign.run or fedalign.compare with the same objects again"
         )
-    return _loan.objects[path]
+    return _registry.objects[path]
 
 
 def worker_environment() -> dict[str, str]:
     """The variable by which a worker that is not forked finds the objects, if there are any."""
-    if _loan is None or _FILE_VARIABLE in os.environ:
+    if _registry is None or _FILE_VARIABLE in os.environ:
         return {}
-    return {_FILE_VARIABLE: str(_loan.file())}
+    return {_FILE_VARIABLE: str(_registry.file())}
 
 
 def names(paths: Iterable[str]) -> str:

@@ -1,10 +1,12 @@
 import io
+import resource
+import subprocess
 import sys
 
 import pytest
 
 from fedalign.cli import main
-from tests.processes import config_file, family
+from tests.processes import FEDALIGN, config_file, family
 
 
 def exit_status(*arguments):
@@ -53,3 +55,15 @@ def test_help_needs_no_heavy_library():
     script = "import sys, fedalign.cli as c; c.build_app(); print({'torch', 'flwr', 'numpy'} & set(sys.modules))"
     with family() as members:
         assert members.finish([sys.executable, "-c", script]) == (0, "set()\n")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_does_not_fit_is_a_plain_failure(tmp_path, unbuffered):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    with family() as members, (tmp_path / "out").open("w") as file:
+        members.environment |= {"PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"}
+        process = members.start([*FEDALIGN, "list"], stdout=file, stderr=subprocess.PIPE, preexec_fn=limit_files)
+        assert process.communicate()[1] == "error: cannot write to standard output: File too large\n"
+    assert process.returncode == 1

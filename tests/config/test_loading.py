@@ -21,7 +21,6 @@ def load_bytes(folder, content):
     "content",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("cifar10", "CIFAR-10").replace("fedpnu", "Fed_PNU").encode(),
         CLEAN.replace("mask_ratio", "mask-ratio").replace("[client]", "[Client]").encode(),
@@ -57,6 +56,7 @@ def test_ordinary_forms_give_the_clean_files_settings(tmp_path, content):
         (b"[engine]\nworkers = 'all'", 'from 0 to 1024, or "auto"'),
         (b"[[arm]]\nlabel = 'A'\n[[arm]]\nset.seed = 1", r"\[\[arm\]\] number 2, label"),
         (b"seed = 1\n# caf\xe9", "line 2 is not UTF-8"),
+        pytest.param(CLEAN.encode("utf-16"), "save the file as UTF-8", id="utf-16"),
         pytest.param(b"#" * (2**20 + 1), "at most 1 MiB", id="huge"),
     ],
 )

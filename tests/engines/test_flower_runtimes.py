@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fedalign.runs.record import load_run
+from fedalign import load_run
 from fedalign.simulation.engines.flower import quiet_environment
 from tests import toys
 from tests.methods.examples import paths

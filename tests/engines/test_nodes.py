@@ -4,10 +4,10 @@ import pytest
 from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 
+from fedalign import load_run
 from fedalign.clients.client_app import app as client_app
 from fedalign.config import dump_config
 from fedalign.errors import RunError
-from fedalign.runs.record import load_run
 from fedalign.simulation.app import app as server_app
 from fedalign.simulation.engines.local import claim_identity
 from fedalign.strategies.nodes import follow_nodes

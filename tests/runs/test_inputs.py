@@ -13,6 +13,7 @@ import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
 from fedalign.errors import InputError
+from fedalign.runs.identity import Fingerprints, find_changes
 from fedalign.simulation.engines.local import run_local
 from tests import toys
 from tests.processes import config_file
@@ -93,12 +94,12 @@ def test_the_default_folder_is_found_after_a_rename_unless_the_inputs_differ(ren
     assert fedalign.run("mine.toml", {"rounds": 2}, resume=True).path.name == name
 
 
-def test_a_run_folder_with_other_settings_starts_another_run_and_says_so(tmp_path, monkeypatch):
+def test_a_run_folder_is_not_resumed_with_other_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first = toys.run("a", {"rounds": 1})
-    with pytest.warns(UserWarning, match="a is not carried on, since seed was 0 and is now 1"):
-        assert fedalign.run("a", {"seed": 1}, resume=True).path.parent.name == "runs"
-    assert fedalign.load_run("a").metrics == first.metrics
+    toys.run("a", {"rounds": 1})
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
+        fedalign.run("a", {"seed": 1}, resume=True)
+    assert not Path("runs").exists()
 
 
 def test_a_folder_that_only_holds_a_config_is_not_written_to(tmp_path, monkeypatch):
@@ -117,16 +118,32 @@ def test_first_weights_may_move_or_change_format_and_a_change_is_noticed(rename,
     torch.save(load_file("init.safetensors"), "same.pt")
     toys.assert_same(fedalign.run("b", {"rounds": 3, "model.init": "same.pt"}, resume=True), whole)
     write_init("other.safetensors", 1)
-    with pytest.raises(InputError, match=r"model\.init was .*init\.safetensors.*other\.safetensors"):
+    with pytest.raises(InputError, match=r"model\.init, .*other\.safetensors, has changed"):
         fedalign.run("a", {"model.init": "other.safetensors"}, resume=True)
     write_init("init.safetensors", 1)
-    for rounds in (2, 3):
-        with pytest.warns(UserWarning, match=r"init\.safetensors has changed"):
-            resumed = fedalign.run("a", {"rounds": rounds}, resume=True)
-    toys.assert_same(resumed, whole)
+    with pytest.raises(InputError, match=r"init\.safetensors, has changed"):
+        fedalign.run("a", {"rounds": 3}, resume=True)
+    toys.assert_same(fedalign.run("a", {"rounds": 3}, resume=True, allow_changed_code=True), whole)
 
 
-@pytest.mark.parametrize("record", ["digest", "checkpoint", "none"])
+def test_changed_pretrained_weights_are_neither_resumed_nor_reused(rename):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=4, patch_size=2, **sizes))
+    model.save_pretrained("vit")
+    transformers.ViTImageProcessor(size={"height": 4, "width": 4}).save_pretrained("vit")
+    config = toys.config({"rounds": 1, "model.name": "huggingface", "model.pretrained": "vit", "model.width": None})
+    run = fedalign.run(config, out="a")
+    assert find_changes(run.path, config, Fingerprints()) == []
+    # Neither a shape nor a norm shows this change.
+    model.vit.embeddings.cls_token.data.neg_()
+    model.save_pretrained("vit")
+    assert [change.kind for change in find_changes(run.path, config, Fingerprints())] == ["weights"]
+    with pytest.raises(InputError, match=r"model\.pretrained, vit, has changed"):
+        fedalign.run("a", {"rounds": 2}, resume=True)
+
+
+@pytest.mark.parametrize("record", ["digest", "checkpoint"])
 def test_a_renamed_comparison_keeps_each_arms_cells(rename, record):
     Path("second").mkdir()
     write_init("second/init.safetensors", 1)
@@ -134,8 +151,6 @@ def test_a_renamed_comparison_keeps_each_arms_cells(rename, record):
     first = [arm.runs[0] for arm in compare("mine.toml", seeds=1, **options).arms]
     if record != "digest":
         forget_init("out")
-    for run in first if record == "none" else []:
-        (run.path / "checkpoint.safetensors").unlink()
     rename()
     for arm, run in zip(compare("mine.toml", seeds=1, **options).arms, first, strict=True):
         assert (arm.runs[0].path.name, arm.runs[0].summary["seconds"]) == (run.path.name, run.summary["seconds"])
@@ -154,6 +169,6 @@ def test_an_unfinished_cell_resumes_after_a_rename_and_new_first_weights_retrain
     compare("mine.toml", seeds=1, out="new")
     write_init("init.safetensors", 1)
     changed = compare("mine.toml", seeds=1, out="new")
-    assert "init.safetensors, has changed, so 1 run had to be trained again" in changed.warnings()[0]
+    assert "init.safetensors, has changed" in changed.warnings()[0]
     assert changed.arms[0].runs[0].model_path.read_bytes() != model
     assert [file.read_bytes() for file in Path("new/outdated").glob("*/model.safetensors")] == [model]

@@ -11,10 +11,10 @@ import torch
 from filelock import FileLock
 
 import fedalign
+from fedalign import load_run
 from fedalign.errors import InputError, RunError
 from fedalign.runs import folder as folder_module
 from fedalign.runs.checkpoint import read_checkpoint
-from fedalign.runs.record import load_run
 from fedalign.simulation.server import Server
 from tests import toys
 from tests.processes import FEDALIGN, config_file, family, rounds_logged, wait_until
@@ -156,9 +156,11 @@ def test_someone_elses_folder_is_left_alone(tmp_path, names):
 
 def test_changed_data_and_a_damaged_checkpoint_are_refused(tmp_path):
     summary = toys.run(tmp_path).summary
+    checkpoint = (tmp_path / "checkpoint.safetensors").read_bytes()
     (tmp_path / "checkpoint.safetensors").write_bytes(b"broken")
     with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged"):
         toys.run(tmp_path, {"rounds": 4}, resume=True)
+    (tmp_path / "checkpoint.safetensors").write_bytes(checkpoint)
     file = tmp_path / "summary.json"
     file.write_text(file.read_text().replace(summary["data_fingerprint"], "other"))
     with pytest.raises(InputError, match="data or the split file has changed"):
@@ -170,6 +172,8 @@ def test_a_finished_run_without_its_checkpoint_is_left_alone(tmp_path):
     (tmp_path / "checkpoint.safetensors").unlink()
     before = snapshot(tmp_path)
     toys.run(tmp_path, resume=True)
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors is missing"):
+        toys.run(tmp_path, {"rounds": 4}, resume=True)
     assert snapshot(tmp_path) == before
 
 
@@ -219,7 +223,7 @@ def test_the_mean_of_the_last_five_needs_all_five(tmp_path):
 def test_a_folder_of_format_1_opens_and_extends(tmp_path):
     old = load_run(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "old"))
     assert (old.summary["format"], len(old.metrics), len(old.partition()["counts"])) == (1, 2, 3)
-    extended = fedalign.run(old.path, {"rounds": 3}, out=old.path, resume=True)
+    extended = fedalign.run(old.path, {"rounds": 3}, resume=True)
     assert extended.metrics[:2] == old.metrics
     # Another CPU rounds differently, so the old folder's next round is close to a new run's, not equal.
     fresh = fedalign.run(old.path, out=tmp_path / "fresh")

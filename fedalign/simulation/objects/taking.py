@@ -3,13 +3,12 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedalign.config import Config, ConfigSource, Overrides, load_config
+from fedalign.config import ConfigSource, Overrides, load_config
 from fedalign.config.keys import flatten
-from fedalign.config.loading import _read_toml, find_config, read_overrides
+from fedalign.config.loading import read_overrides, written_settings
 from fedalign.errors import InputError
 from fedalign.util.objects import IMPORTABLE_KEYS, PREFIX, Datasets, Given
 
@@ -17,13 +16,13 @@ _NORMALISING = {"data.normalize", "data.mean", "data.std"}
 
 
 @dataclass
-class Taken:
+class WithoutObjects:
     """A call's config and overrides, with a path in the place of each of its `objects`."""
 
     config: ConfigSource
     overrides: dict[str, Any] = field(default_factory=dict)
     objects: dict[str, Given] = field(default_factory=dict)
-    _overridden: set[str] = field(default_factory=set)
+    _given: dict[str, Any] = field(default_factory=dict)
     _paths: dict[int, str] = field(default_factory=dict)
 
     def settings(self, tables: Mapping[str, Any], *, grid: bool = False) -> dict[str, Any]:
@@ -34,7 +33,7 @@ class Taken:
             flat[key] = [self._value(key, one) for one in flat[key]] if is_many else self._value(key, flat[key])
         if isinstance(flat.get("arm"), list):
             flat["arm"] = [self._arm(arm) if isinstance(arm, Mapping) else arm for arm in flat["arm"]]
-        if not grid and self._are_prepared([flat.get("data.name")]) and not flat.keys() & _NORMALISING:
+        if not grid and self._skips_normalising([flat.get("data.name")]) and not flat.keys() & _NORMALISING:
             flat["data.normalize"] = False
         return flat
 
@@ -44,7 +43,7 @@ class Taken:
             return source
         flat = self.settings(source, grid=True)
         paths = flat.get("data.name")
-        if self._are_prepared(paths if isinstance(paths, list) else [paths]):
+        if self._skips_normalising(paths if isinstance(paths, list) else [paths]):
             self.overrides["data.normalize"] = False
         return flat
 
@@ -68,28 +67,31 @@ class Taken:
             from fedalign.simulation.objects.wrapping import wrapped
 
             stem = _name(key, value)
-            paths = (f"{PREFIX}{stem}{f'_{number}' * (number > 1)}" for number in range(1, len(self.objects) + 2))
+            paths = [f"{PREFIX}{stem}", *(f"{PREFIX}{stem}_{number}" for number in range(2, len(self.objects) + 2))]
             self._paths[id(value)] = path = next(one for one in paths if one not in self.objects)
             self.objects[path] = wrapped(key, value, is_pair=_is_pair(key, value))
         return self._paths[id(value)]
 
-    def _are_prepared(self, paths: list[Any]) -> bool:
-        """Whether `paths` name Datasets of float tensors, and nothing asks for those to be normalised."""
+    def _skips_normalising(self, paths: list[Any]) -> bool:
+        """Whether `paths` name Datasets of plain tensors, and no setting asks for them to be normalised."""
         found = [self.objects[path].value if str(path) in self.objects else None for path in paths]
-        floats = [isinstance(one, Datasets) and one.shape is not None for one in found]
-        if not any(floats) or _NORMALISING & (self._overridden | _keys_set_by(self.config)):
+        are_tensors = [isinstance(one, Datasets) and one.shape is not None for one in found]
+        if not any(are_tensors):
             return False
-        if not all(floats):
-            raise InputError("data.name lists float tensors beside other data; set data.normalize for all of them")
+        given = written_settings(self.config) | self._given
+        if _NORMALISING & given.keys() or given.get("data.tokens"):
+            return False
+        if not all(are_tensors):
+            raise InputError("data.name lists plain tensors beside other data; set data.normalize for all of them")
         return True
 
 
 def take_objects(
     config: ConfigSource, overrides: Overrides, *, model: Any = None, data: Any = None, methods: Sequence[Any] = ()
-) -> Taken:
+) -> WithoutObjects:
     """The arguments of `fedalign.run` without their objects. `methods` come after those that the config names."""
     settings = read_overrides(overrides)
-    taken = Taken(config, _overridden=set(settings))
+    taken = WithoutObjects(config, _given=settings)
     for key, value in (("model.name", model), ("data.name", data)):
         if value is not None and key in settings:
             raise InputError(f"{key} is set twice: in the overrides, and by {key.removesuffix('.name')}=")
@@ -103,18 +105,6 @@ def take_objects(
         listed = [name for name in named if name not in ("none", *added["local.name"])]
         taken.overrides["local.name"] = listed + added["local.name"]
     return taken
-
-
-def _keys_set_by(config: ConfigSource) -> set[str]:
-    """Dotted keys that include those which `config` itself sets in `[data]`."""
-    if isinstance(config, Mapping):
-        return set(flatten(config))
-    if isinstance(config, Config):
-        return {f"data.{key}" for key in config.data.model_fields_set if getattr(config.data, key) is not None}
-    # The call reports a bad file when it loads it.
-    with suppress(InputError):
-        return set(flatten(_read_toml(find_config(config))))
-    return set()
 
 
 def _is_pair(key: str, value: Any) -> bool:

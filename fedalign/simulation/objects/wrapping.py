@@ -13,9 +13,10 @@ from fedalign.config import Config
 from fedalign.data.readers.factory import items_of
 from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
-from fedalign.runs.plugins import _import_paths
+from fedalign.runs.object_digests import Dependencies
+from fedalign.runs.plugins import import_paths, outside_inputs
 from fedalign.seeding import seeded_globals
-from fedalign.simulation.objects.digests import digest_of
+from fedalign.training.optimizers import check_optimizer
 from fedalign.util.objects import PREFIX, Datasets, Given, find, names
 
 
@@ -25,24 +26,29 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
         if any(isinstance(one, torch.utils.data.DataLoader) for one in value):
             raise InputError(f"{key} takes Datasets, and fedalign makes the batches; give each DataLoader's .dataset")
         # The run knows its data by content.
-        return Given(Datasets(value[0], value[1], _tensor_shape(value[0])), "")
-    if (key, True) in (("model.name", isinstance(value, nn.Module)), ("local.name", isinstance(value, LocalMethod))):
+        return Given(Datasets(value[0], value[1], _tensor_shape(value[0])), "", {})
+    if isinstance(value, {"model.name": nn.Module, "local.name": LocalMethod}.get(key, ())):
         try:
             value = _independent_copy(value)
         except Exception as error:
             raise InputError(f"{key}: each process needs its own copy of {type(value).__name__}: {error}") from error
         if isinstance(value, LocalMethod):
-            return Given(_class_of_copies(value), digest_of(value))
+            return _with_digests(_class_of_copies(value), value)
         value.cpu().train().zero_grad()
-        return Given(_Copies(value), digest_of(value))
+        return _with_digests(_Copies(value), value)
     if not callable(value):
         wanted = {"data.name": "a pair of Datasets, (train, test)", "local.name": "a LocalMethod, or a subclass"}
         raise InputError(f"{key} should be {wanted.get(key, 'a class or a function')}, not a {type(value).__name__}")
-    return Given(_Unshared(value) if key == "model.name" else value, digest_of(value))
+    return _with_digests(_Unshared(value) if key == "model.name" else value, value)
+
+
+def _with_digests(factory: Any, original: Any) -> Given:
+    found = Dependencies(original)
+    return Given(factory, found.digest, outside_inputs(found))
 
 
 def _independent_copy(value: Any) -> Any:
-    """`copy.deepcopy`, which leaves functions as they are: one that holds a layer would go on calling the original."""
+    """A deep copy of `value`. Functions are not copied, so a closure over a layer of `value` is refused."""
     layers = list(value.modules()) if isinstance(value, nn.Module) else []
     for name, member in (item for layer in layers for item in vars(layer).items() if inspect.isfunction(item[1])):
         if any(
@@ -53,24 +59,29 @@ def _independent_copy(value: Any) -> Any:
 
 
 def _class_of_copies(method: LocalMethod) -> type:
-    """A config names classes, so this one takes no arguments and gives a copy of `method`."""
+    """A class that takes no arguments and makes a copy of `method`, since a config names classes."""
     members = {"__new__": lambda _: copy.deepcopy(method), "needs": method.needs, "__module__": type(method).__module__}
     return type(type(method).__name__, (type(method),), members)
 
 
 def _tensor_shape(dataset: Any) -> tuple[int, ...] | None:
-    """The shape of the first input, if that is a float tensor, or a row of floats in NumPy."""
+    """The shape of the first input, if it is a row or a tensor of numbers that are not pixels."""
     with seeded_globals(0, "data factory"):
         item, _ = next(items_of(dataset, "data (train)"), (None, ""))
     first = item[0] if isinstance(item, tuple | list) and item else None
-    if isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind == "f":
-        return first.shape
-    return tuple(first.shape) if isinstance(first, torch.Tensor) and first.is_floating_point() else None
+    if isinstance(first, np.ndarray | torch.Tensor) and first.ndim == 1:
+        return tuple(first.shape)
+    if isinstance(first, torch.Tensor) and (
+        first.is_floating_point() or (first.ndim == 2 and first.dtype != torch.uint8)
+    ):
+        return tuple(first.shape)
+    return None
 
 
 def check_objects(config: Config, *, on_cluster: bool = False) -> None:
     """Refuse a config whose objects are missing, cannot reach the clients, or cannot do what it asks of them."""
-    found = {path: find(path, key).value for key, path in _import_paths(config) if path.startswith(PREFIX)}
+    found = {path: find(path, key).value for key, path in import_paths(config) if path.startswith(PREFIX)}
+    check_optimizer(config.client)
     if found and (on_cluster or config.engine.name != "local"):
         raise InputError(
             f"{'A Ray cluster' if on_cluster else 'engine.name = flower'} may train on other machines, which get only "
@@ -81,7 +92,7 @@ def check_objects(config: Config, *, on_cluster: bool = False) -> None:
 
 
 class _Copies:
-    """Makes copies of an object as it was when it was given, so that the caller's own is never changed."""
+    """A factory that makes copies of `original`."""
 
     def __init__(self, original: Any) -> None:
         self.original = original

@@ -66,7 +66,7 @@ def _options(factory: Any, settings: ClientSettings) -> dict[str, float]:
 def _check_own_values(factory: Any, bases: list[type], options: dict[str, float], settings: ClientSettings) -> None:
     """Refuse to replace a value that is bound to the `factory`, or to replace its own default by a guess."""
     bound = factory.keywords if isinstance(factory, partial) else {}
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for kind in (*reversed(bases), factory):
         defaults |= {key: one.default for key, one in inspect.signature(kind).parameters.items()}
     is_pytorchs = settings.optimizer.startswith(("torch.optim:", "torch.optim."))

@@ -21,20 +21,20 @@ if TYPE_CHECKING:
     from fedalign.comparison import compare, load_comparison
     from fedalign.config import Config, load_config
     from fedalign.errors import InputError, RunError
-    from fedalign.runs.record import Run, load_run
     from fedalign.simulation.launch import run
+    from fedalign.simulation.result import Run, load_run
 
 __all__ = ["Config", "InputError", "Run", "RunError", "compare", "load_comparison", "load_config", "load_run", "run"]
 
 _MODULES = {
     "Config": "config",
     "InputError": "errors",
-    "Run": "runs.record",
+    "Run": "simulation.result",
     "RunError": "errors",
     "compare": "comparison",
     "load_comparison": "comparison",
     "load_config": "config",
-    "load_run": "runs.record",
+    "load_run": "simulation.result",
     "run": "simulation.launch",
 }
 _PACKAGES: tuple[str, ...] = ("clients", "comparison", "data", "diagnostics", "fusion", "methods", "models", "neurons")

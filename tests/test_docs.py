@@ -12,7 +12,7 @@ from flwr.app import Context, RecordDict
 
 import fedalign
 from fedalign.cli import main
-from fedalign.runs.record import load_run
+from fedalign.simulation.result import load_run
 from tests.strategies.test_own_apps import ShufflingGrid
 from tests.texts import PLAY
 from tests.toys import ROOT

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedalign
+from tests.models.first_weights import with_first_weights
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -55,7 +56,7 @@ def config(*changes):
 
 
 def run(out, *changes, resume=False):
-    return fedalign.run(config(*changes), out=out, resume=resume)
+    return fedalign.run(with_first_weights(config(*changes)), out=out, resume=resume)
 
 
 def weights(result):

@@ -17,6 +17,8 @@ from fedalign.runs.migrations.settings import began_before_4f246c3
 from fedalign.runs.record import PARTITION_FILE, read_json
 from fedalign.runs.resuming import load_moved
 
+_PLAIN_RESIZING = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
+
 
 def describe_old_run(folder: Path, config: Config) -> Description:
     """The description of the run in `folder`, worked out from the data that its `config` names."""
@@ -49,7 +51,7 @@ def as_trained(config: Config, folder: Path) -> Config:
     data, model = config.data, config.model
     if model.name not in HUBS or data.is_text or data.tokens or not began_before_4f246c3(folder):
         return config
-    used = _old_image_settings(model.name, model.pretrained) | {"interpolation": "bilinear", "bgr": False}
+    used = _old_image_settings(model.name, model.pretrained) | _PLAIN_RESIZING
     return load_config(config, {f"data.{key}": value for key, value in used.items() if getattr(data, key) is None})
 
 

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fedalign.util.secrets import is_secret
+
 Settings = dict[str, Any]
 
 CORRECTIONS = {"prox": "fedprox", "scaffold": "scaffold", "feddyn": "feddyn"}
@@ -48,7 +50,7 @@ def migrated_config(tables: Mapping[str, Any], folder: Path) -> Mapping[str, Any
     if settings["barrier.calibration_split"] == "train":
         # It was the default, and made up barriers between models that had memorised their examples.
         del settings["barrier.calibration_split"]
-    return {key: value for key, value in settings.items() if key not in REMOVED_KEYS}
+    return {key: value for key, value in settings.items() if key not in REMOVED_KEYS and not is_secret(key, value)}
 
 
 def as_recorded(folder: Path) -> Settings:

@@ -37,8 +37,8 @@ _WITH_STREAM = used_with("name", *STREAMS[1:], swappable=True)
 
 
 def _name(value: Any) -> Any:
-    """A column may be called 2020, which TOML and the command line take for a number."""
-    return str(value) if type(value) is int else value
+    """Turn a number into text: a column may be called 2020, which TOML and the command line take for a number."""
+    return str(value) if type(value) in (int, float) else value
 
 
 def _names(value: Any) -> Any:
@@ -74,12 +74,34 @@ class DataSettings(Section):
     `writer_id` the data has. It is no feature, and each client keeps a training example. Unset: the partition's."""
     ignore_columns: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
     """For `table`: columns that are not features."""
+    keep_columns: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
+    """For `table`: columns that are features although they look like row numbers."""
+    category_columns: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
+    """For `table`: columns of categories that look like numbers."""
+    train_files: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
+    """For `table`: the training files in the folder `root`, by name or by a pattern such as `*.data`. Each file is a
+    client, unless it has a column of clients. Empty: the files named after the split."""
+    test_files: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
+    """With `train_files`: the test files. Empty: `test_share` is held out."""
+    join_names: bool = True
+    """Classes, and a table's categories and clients, are joined if their names differ only in case, spaces, leading
+    zeros or a final full stop."""
     task: Annotated[str, OneOf(("classification", "regression"))] = "classification"
     """Whether a label is a class, or a number to predict."""
+    header: Annotated[bool, _FOR_TABLE] = True
+    """For `table`: a row of a text file names the columns. If false, they are called `0`, `1` and so on."""
+    separator: Annotated[str | None, _FOR_TABLE] = Field(None, pattern=r"^[\t !#-~]$")
+    """For `table`: the character between cells. Unset: whichever comma, semicolon, tab or `|` divides the rows
+    evenly."""
+    missing: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE] = []
+    """For `table`: cells that stand for a missing value, besides an empty cell, `?`, `NA`, `NaN` and `null`."""
     encoding: Annotated[str, _FOR_TABLE] = "utf-8"
     """For `table`: the encoding of CSV, TSV and JSON-lines files, such as `cp1252` or `utf-16`."""
     decimal: Annotated[Literal[".", ","], _FOR_TABLE] = "."
     """For `table`: the decimal mark."""
+    thousands: Annotated[Literal["", ".", ",", "'", " "] | None, _FOR_TABLE] = None
+    """For `table`: the separator of thousands, or `""` for none. With `"."`, the decimal mark is a comma. Unset: none,
+    and a column in which `1.234` could mean either is refused."""
     quoted: Annotated[bool, _FOR_TABLE] = True
     """For `table`: a cell of a CSV or TSV file may stand in double quotes. If false, quotes are ordinary text."""
     test_share: Annotated[Float, _FOR_OWN_FILES] = Field(0.1, gt=0, lt=1)
@@ -95,11 +117,11 @@ class DataSettings(Section):
     pad_mode: Annotated[str, OneOf(("zeros", "reflect")), used_with("augment", "crop")] = "zeros"
     """How `crop` pads the image."""
     normalize: Annotated[bool, UsedIf("name", lambda data: not data.is_text or data.is_regression)] = True
-    """Standardise each channel. If false, images lie in [0, 1] and float data stays as it is."""
+    """Standardise each channel or column. If false, images lie in [0, 1] and other numbers stay as they are."""
     mean: Annotated[_Means | None, used_if_set("normalize")] = None
-    """Channel means, on the [0, 1] scale. Unset: those of the data set's whole training split."""
+    """Channel means, on the [0, 1] scale. Unset: those of the training images, less any held out."""
     std: Annotated[_Deviations | None, used_if_set("normalize")] = None
-    """Channel standard deviations. Unset: those of the data set's whole training split."""
+    """Channel standard deviations. Unset: those of the training images, less any held out."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
     interpolation: Annotated[str, OneOf(_FILTERS)] | None = None
@@ -119,9 +141,9 @@ class DataSettings(Section):
     """Repeat grey images to this many channels, for a colour model. Unset: the data's own."""
     classes: list[Int | str] | None = None
     """Keep only these classes, by name or number. Unset: all."""
-    context: Annotated[Int, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = Field(128, ge=1, le=1_000_000)
+    context: Annotated[Int | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = Field(None, ge=1, le=1_000_000)
     """For `shakespeare` and `text`: the tokens in a window, which is one example. For a table's texts: the most
-    tokens that one keeps."""
+    tokens that a text keeps. Unset: 128, or for texts to classify a pretrained model's own length."""
     tokenizer: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None
     """For those too: a Hugging Face tokeniser's name or folder. Unset: characters, or a pretrained model's own."""
     alphabet: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None

@@ -13,28 +13,41 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedalign.config.data import DataSettings
 from fedalign.data.columns import Column
 from fedalign.data.images.decoding import MixedDepthsError, MixedSizesError, write_decoded
+from fedalign.data.images.resizing import Crop
 from fedalign.data.limits import cache_folder, stays_small
 from fedalign.data.readers.base import Source
 from fedalign.data.sampling import Indices
-from fedalign.data.tables.schema import TableSchema
+from fedalign.data.tables.schema import FeatureValues, TableSchema
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 
-FORMAT = 4  # raise it when a reader's output changes
+FORMAT = 5  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
 class StoredSplit:
+    """A split as its source gives it. `images` also holds token sequences."""
+
     images: NDArray[Any]
     labels: Indices
     targets: NDArray[np.float64] | None = None
     """In regression, the numbers to predict."""
+    features: FeatureValues = ()
+    """A table's values. `images` is then empty, since the inputs depend on which rows train."""
+
+    @classmethod
+    def of_features(cls, features: FeatureValues, labels: Indices) -> "StoredSplit":
+        """A split of a table."""
+        return cls(np.empty((len(labels), 0), np.float32), labels, features=features)
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A whole data set, before any selection. `mean` and `std` are those of each channel of the training images."""
+
     train: StoredSplit
     test: StoredSplit | None
     classes: list[str]
@@ -46,11 +59,18 @@ class Stored:
     schema: TableSchema | None = None
 
 
-def open_cached(source: Source, resize: int | None) -> Stored:
-    """Each source has a home in the cache, which holds one entry named after the state of the source's files."""
+def open_cached(source: Source, settings: DataSettings) -> Stored:
+    """Open `source` from the cache, decoding it first if it is new or its files have changed."""
+    resize, crop = settings.resize, repr(Crop.of(settings))
     size = f"up to {resize}" if stays_small(1, 1, resize) else resize
-    options = [*source.options, *[source.interpolation] * (source.interpolation != "bilinear")]
-    options += ["regression"] * source.is_regression
+    options = [
+        settings.layout,
+        settings.image_column,
+        settings.label_column,
+        settings.interpolation,
+        settings.task,
+        crop,
+    ]
     home = cache_folder() / "decoded" / _hash([FORMAT, source.name, source.location, size, *options])
     stamp = None if source.files is None else _stamp(source.files)
     if stamp and (stored := _open(home / stamp)):
@@ -62,19 +82,19 @@ def open_cached(source: Source, resize: int | None) -> Stored:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             # Whoever held the lock may have built it.
-            return (stamp and _open(home / stamp)) or _build(source, resize, home, stamp)
+            return (stamp and _open(home / stamp)) or _build(source, settings, home, stamp)
     except OSError as error:
         raise InputError(
             f"cannot write the data cache in {home}: {error.strerror or error}; set FEDALIGN_CACHE to another folder"
         ) from error
 
 
-def _build(source: Source, resize: int | None, home: Path, stamp: str | None) -> Stored:
+def _build(source: Source, settings: DataSettings, home: Path, stamp: str | None) -> Stored:
     scratch = home / "partial"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        _decode(source, resize, scratch)
+        _decode(source, settings, scratch)
         entry = home / (stamp or _hash((scratch / "about.json").read_text()))
         if stored := _open(entry):
             return stored
@@ -87,20 +107,24 @@ def _build(source: Source, resize: int | None, home: Path, stamp: str | None) ->
     return _read(entry)
 
 
-def _decode(source: Source, resize: int | None, folder: Path, **options: bool) -> None:
-    """Start again in a more costly form if the images turn out to differ."""
+def _decode(source: Source, settings: DataSettings, folder: Path, **options: bool) -> None:
+    """Decode `source` into `folder`, and start again in a larger form if the images differ in depth or size."""
     try:
         with ExitStack() as resources:
-            decoded = replace(source.read(resources), is_regression=source.is_regression)
-            write_decoded(decoded, source.location, resize, folder, interpolation=source.interpolation, **options)
+            decoded = replace(source.read(resources), is_regression=settings.is_regression)
+            resizing: dict[str, Any] = {
+                "interpolation": settings.interpolation or "bilinear",
+                "crop": Crop.of(settings),
+            }
+            write_decoded(decoded, source.location, settings.resize, folder, **resizing, **options)
     except MixedDepthsError:
-        _decode(source, resize, folder, **options, deep=True)
+        _decode(source, settings, folder, **options, deep=True)
     except MixedSizesError:
-        _decode(source, resize, folder, **options, enlarge=True)
+        _decode(source, settings, folder, **options, enlarge=True)
 
 
 def _open(entry: Path) -> Stored | None:
-    """None if the entry is missing or damaged."""
+    """The cached data set in `entry`, or None if it is missing or damaged."""
     try:
         return _read(entry)
     except (OSError, ValueError, KeyError, TypeError):
@@ -121,7 +145,7 @@ def _read(entry: Path) -> Stored:
 
 
 def _stamp(files: Sequence[str]) -> str:
-    """The change time also notices a copy that kept the size and the modification time."""
+    """A digest of the state of `files`. The change time notices a copy that kept the size and modification time."""
     try:
         states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, files)]
     except OSError as error:

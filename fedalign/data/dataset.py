@@ -8,22 +8,20 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
-from fedalign.config.data import TABLES, TEXTS, DataSettings
+from fedalign.config.data import TEXTS, DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
-from fedalign.data.cache import Stored, open_cached
+from fedalign.data.cache import Stored
 from fedalign.data.columns import find_clients, read_column
+from fedalign.data.images.decoding import channel_moments
 from fedalign.data.images.preprocessing import batcher_for
-from fedalign.data.readers.factory import _kept_shape
+from fedalign.data.readers.factory import tensor_shape
+from fedalign.data.registry import open_source
 from fedalign.data.sampling import Indices
-from fedalign.data.selection import SPLITS as SPLITS
-from fedalign.data.selection import divided, kept_classes
-from fedalign.data.sources import data_root, find_source
-from fedalign.data.tables.rows import RowBatcher, TensorBatcher, warn_of_mixed_units
+from fedalign.data.selection import SPLITS, check_classes_are_trained, divided, kept_classes
+from fedalign.data.tables.rows import RowBatcher, TensorBatcher, with_ranges
 from fedalign.data.tables.schema import TableSchema, moments
-from fedalign.data.tables.targets import with_ranges
-from fedalign.data.text.corpus import read_text
-from fedalign.data.text.factory import read_tokens
 from fedalign.errors import InputError
 
 _MOST_LOGITS = 2**25
@@ -35,42 +33,27 @@ def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Dat
     No seed affects the splits, so that no run is scored on examples that another trained on. With `schema`, an earlier
     run's, a table's rows are read and standardised as they were in that run.
     """
-    stored, root = _open(settings, schema)
+    stored, root = open_source(settings, schema)
     data = Data(with_ranges(stored) if settings.is_regression else stored, settings, root)
-    if settings.name == "npz" or (":" in settings.name and not data.tokens):
-        warn_of_mixed_units(stored.train.images, root if settings.name == "npz" and root else settings.name)
     if data.holds_out_test and not data.predicts_tokens:
         warnings.warn(
             f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
             stacklevel=1,
         )
-    counts = np.bincount(data.examples("train").labels, minlength=len(data.classes))
-    unseen = [repr(data.classes[label]) for label in np.flatnonzero(counts == 0)]
-    if unseen and not settings.is_regression:
-        more = f" and {len(unseen) - 5:,} more" if len(unseen) > 5 else ""
-        warnings.warn(f"there is no training example of class {', '.join(unseen[:5])}{more}", stacklevel=1)
     return data
 
 
-def _open(settings: DataSettings, schema: TableSchema | None) -> tuple[Stored, str | None]:
-    if settings.name in TABLES:
-        # Imported late, so that other data does not wait for Arrow.
-        from fedalign.data.tables.leaf import read_leaf
-        from fedalign.data.tables.source import read_table
-
-        root = data_root(settings)
-        return (read_leaf if settings.name == "leaf" else read_table)(root, settings, schema), str(root)
-    if settings.is_text:
-        return read_text(settings) if settings.name in TEXTS else read_tokens(settings)
-    source = find_source(settings)
-    return open_cached(source, settings.resize), source.root
-
-
-def _batcher(stored: Stored, settings: DataSettings) -> Batcher:
+def _batcher(stored: Stored, settings: DataSettings, not_held_out: Indices) -> Batcher:
+    """The batcher for `stored`. Images are normalised by the training rows that are `not_held_out`."""
     if stored.schema and stored.schema.features:
-        return RowBatcher(stored.train.images.shape[1], settings)
-    shape = _kept_shape(settings.name)
-    return batcher_for(stored, settings) if shape is None else TensorBatcher(shape, settings)
+        return RowBatcher(stored.schema.inputs, settings)
+    if (shape := tensor_shape(settings.name)) is not None:
+        return TensorBatcher(shape, settings)
+    is_measured = settings.normalize and not stored.tokens and None in (settings.mean, settings.std)
+    if is_measured and len(not_held_out) < len(stored.train.labels):
+        mean, std = channel_moments(stored.train.images, not_held_out)
+        stored = replace(stored, mean=mean, std=std)
+    return batcher_for(stored, settings)
 
 
 class Data:
@@ -85,11 +68,8 @@ class Data:
     """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
-        self.batcher = _batcher(stored, settings)
         kept = kept_classes(stored.classes, settings.classes)
         self.root = root
-        self.input_shape = self.batcher.input_shape
-        """One input's (channels, height, width), for text (positions,), or for a table's rows (features,)."""
         self.tokens = stored.tokens
         """For text, its vocabulary and kind of target; else None."""
         self.classes = [stored.classes[index] for index in kept]
@@ -101,7 +81,7 @@ class Data:
         self.columns = list(stored.columns)
         """The names of what the source says of each example, besides its image."""
         self._read_column = cache(lambda name: read_column(stored.columns[name]))
-        keys = ["classes", "train_size", "validation", *["test_share"] * self.holds_out_test]
+        keys = ["classes", "train_size", "validation", *(["test_share"] if self.holds_out_test else [])]
         self.selected_by = [f"data.{key}" for key in keys if getattr(settings, key)]
         """The settings that leave some of the source's training examples out of the "train" split."""
 
@@ -114,15 +94,21 @@ class Data:
                 f"partition.column should name the clients' column, among {', '.join(self.columns)}, and so should "
                 "any data.client_column"
             )
-        self._splits = divided(stored, label_of, settings, None)
+        self._splits, not_held_out = divided(stored, label_of, settings, None)
         selection = repr((stored.digest, kept, [self.size(split) for split in SPLITS]))
-        selection += repr(settings.test_share) * self.holds_out_test
+        if self.holds_out_test:
+            selection += repr(settings.test_share)
         if self.client_column:
             clients, plain = self._read_column(self.client_column).train, self._splits["train"].rows
-            self._splits = divided(stored, label_of, settings, clients)
+            self._splits, not_held_out = divided(stored, label_of, settings, clients)
             if not np.array_equal(plain, self._splits["train"].rows):
                 selection += hashlib.sha256(clients.tobytes()).hexdigest()
         self.fingerprint = hashlib.sha256(selection.encode()).hexdigest()[:16]
+        if not settings.is_regression:
+            check_classes_are_trained(stored, kept, self._splits["train"].labels)
+        self.batcher = _batcher(stored, settings, not_held_out)
+        self.input_shape = self.batcher.input_shape
+        """One input's (channels, height, width), for text (positions,), or for a table's rows (features,)."""
         self.schema = stored.schema and self._standardise(stored, stored.schema, normalize=settings.normalize)
         """For a table or a regression: its columns, and how its values are standardised. Else None."""
 
@@ -130,9 +116,11 @@ class Data:
         """Standardise features and targets by the "train" split alone, unless `schema` already says how."""
         trained, own_test = self._splits["train"].rows, stored.test or stored.train
         if schema.features:
-            schema = schema if schema.mean else schema.fitted(stored.train.images[trained], normalize=normalize)
-            train = Images(schema.standardised(stored.train.images))
-            images = train, train, Images(schema.standardised(stored.test.images)) if stored.test else train
+            if not schema.mean:
+                fills = any(np.isnan(values).any() for values in (*stored.train.features, *own_test.features))
+                schema = schema.fitted(stored.train.features, trained, normalize=normalize, fills=fills)
+            train = Images(schema.standardised(stored.train.features))
+            images = train, train, Images(schema.standardised(stored.test.features)) if stored.test else train
             self._splits = {
                 name: replace(self._splits[name], images=one) for name, one in zip(SPLITS, images, strict=True)
             }
@@ -158,6 +146,12 @@ class Data:
     def examples(self, split: str) -> Examples:
         """The examples of `split`: "train", "validation" or "test"."""
         return self._splits[split]
+
+    def example_digests(self) -> set[bytes]:
+        """A digest of each input of the "train" split, before augmentation, by which two data sets' overlap shows."""
+        train = self._splits["train"]
+        inputs = train.images.on(torch.device("cpu")).numpy()
+        return {hashlib.blake2b(inputs[row].tobytes(), digest_size=8).digest() for row in train.rows}
 
     def column(self, name: str, split: str, rows: Indices) -> tuple[Indices, list[Any]]:
         """For these `rows` of `split`: each one's place among the column's sorted values, or −1; and those values."""

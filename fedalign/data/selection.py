@@ -1,5 +1,6 @@
 """Choose a data set's classes and examples, and hold some out for testing and validation."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,58 @@ from fedalign.config.base import nearest, squash
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Examples, Images
 from fedalign.data.cache import Stored, StoredSplit
+from fedalign.data.readers.classes import joined_names
 from fedalign.data.sampling import Indices, stratified_order
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 
 SPLITS = ("train", "validation", "test")
+# NSL-KDD means a sixth of its test set to be of new classes. Much more is a sign of other spellings, or other data.
+_MOST_UNTRAINED, _MOST_RENAMED = 1 / 3, 0.05
+
+
+def with_joined_classes(stored: Stored, settings: DataSettings) -> Stored:
+    """`stored`, in which classes that differ only in spelling, such as train/Cat and test/cat, are one class."""
+    # A list that repeats a name, as ImageNet's does, numbers its classes on purpose.
+    if len(set(stored.classes)) < len(stored.classes):
+        return stored
+    counts = np.bincount(stored.train.labels, minlength=len(stored.classes)).tolist()
+    joined = joined_names(dict(zip(stored.classes, counts, strict=True)), "among the classes", settings)
+    classes = [name for name in stored.classes if joined[name] == name]
+    if classes == stored.classes:
+        return stored
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = np.array([label_of[joined[name]] for name in stored.classes])
+    test = stored.test and replace(stored.test, labels=labels[stored.test.labels])
+    return replace(stored, train=replace(stored.train, labels=labels[stored.train.labels]), test=test, classes=classes)
+
+
+def check_classes_are_trained(stored: Stored, kept: list[int], trained_labels: Indices) -> None:
+    """Refuse a test split of classes that the training split lacks, and note any of the `kept` that do not train."""
+
+    def listed(chosen: Indices) -> str:
+        more = f" and {len(chosen) - 5:,} more" if len(chosen) > 5 else ""
+        return ", ".join(repr(stored.classes[kept[label]]) for label in chosen[:5]) + more
+
+    train, test = (
+        np.bincount(split.labels, minlength=len(stored.classes))[kept]
+        for split in (stored.train, stored.test or stored.train)
+    )
+    only_tested, only_trained = np.flatnonzero((test > 0) & (train == 0)), np.flatnonzero((train > 0) & (test == 0))
+    share = test[only_tested].sum() / test.sum()
+    if share >= (_MOST_RENAMED if len(only_tested) == len(only_trained) else _MOST_UNTRAINED):
+        others = f", which has {listed(only_trained)} instead" if len(only_trained) else ""
+        raise InputError(
+            f"{share:.0%} of the test examples are of class {listed(only_tested)}, unknown to the training split"
+            f"{others}. Give both splits the same class names, or choose classes with data.classes"
+        )
+    if len(untrained := np.flatnonzero(np.bincount(trained_labels, minlength=len(kept)) == 0)):
+        tested = f", so {share:.1%} of the test examples can only count as errors" if share else ""
+        warnings.warn(f"there is no training example of class {listed(untrained)}{tested}", stacklevel=1)
 
 
 def kept_classes(names: list[str], wanted: list[int | str] | None) -> list[int]:
-    """In the data set's order, however they were listed."""
+    """The labels of the `wanted` classes among `names`, in the data set's order."""
     if wanted is None:
         return list(range(len(names)))
     kept = sorted(_class_index(names, entry) for entry in wanted)
@@ -43,8 +87,13 @@ def _class_index(names: list[str], entry: int | str) -> int:
     return int(entry)
 
 
-def divided(stored: Stored, label_of: Indices, settings: DataSettings, clients: Indices | None) -> dict[str, Examples]:
-    """The three splits. If `clients` gives each source row's client, none loses its last row to the other two."""
+def divided(
+    stored: Stored, label_of: Indices, settings: DataSettings, clients: Indices | None
+) -> tuple[dict[str, Examples], Indices]:
+    """The three splits, and the rows of `stored.train` that are held out for neither testing nor validation.
+
+    If `clients` gives each source row's client, every client keeps a row to train on.
+    """
     train_split, test_split = (stored.train, stored.test) if stored.test else _hold_out(stored.train, settings, clients)
     train = _select(train_split, label_of, settings.train_size, "train")
     test = _select(test_split, label_of, settings.test_size, "test")
@@ -52,7 +101,9 @@ def divided(stored: Stored, label_of: Indices, settings: DataSettings, clients: 
     is_held = np.zeros(len(train), bool)
     is_held[_held_out(backwards, count, None if clients is None else clients[train.rows], "data.validation")] = True
     test = test if stored.test else replace(test, images=train.images)
-    return dict(zip(SPLITS, (train[~is_held], train[is_held], test), strict=True))
+    not_held_out = train_split.labels >= 0
+    not_held_out[train.rows[is_held]] = False
+    return dict(zip(SPLITS, (train[~is_held], train[is_held], test), strict=True)), np.flatnonzero(not_held_out)
 
 
 def _hold_out(whole: StoredSplit, settings: DataSettings, clients: Indices | None) -> tuple[StoredSplit, StoredSplit]:

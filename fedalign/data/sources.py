@@ -9,11 +9,11 @@ from pathlib import Path
 from fedalign.config.data import DataSettings
 from fedalign.data.catalog import CATALOG, GENERAL_LAYOUTS, Published, named_after
 from fedalign.data.images.folders import described_folders
-from fedalign.data.images.huggingface import huggingface_source
-from fedalign.data.images.sample import SAMPLE, read_sample
+from fedalign.data.images.published import SAMPLE, read_sample
 from fedalign.data.limits import cache_folder
 from fedalign.data.readers.arrays import read_npz
-from fedalign.data.readers.base import Decoded, Found, Layout, Source, Wanted
+from fedalign.data.readers.base import Decoded, FolderLayout, Found, Source, Wanted
+from fedalign.data.readers.factory import read_factory
 from fedalign.data.readers.tree import ARCHIVE_SUFFIX, Node, on_disk, open_archive
 from fedalign.errors import InputError
 
@@ -23,41 +23,33 @@ EXPECTED = "expected train/CLASS/ and test/CLASS/ folders of images, parquet fil
 _OTHER_FOLDERS = 'For a folder of each client, set data.layout, as in "client/class" or "client/split/class"'
 
 
-def find_source(settings: DataSettings) -> Source:
-    interpolation = settings.interpolation or "bilinear"
-    wanted = Wanted(
-        settings.name,
-        resize=settings.resize,
-        image_column=settings.image_column,
-        label_column=settings.label_column,
-        interpolation=interpolation,
-    )
-    source = replace(_find(settings, wanted), interpolation=interpolation, is_regression=settings.is_regression)
-    if settings.name not in ("folder", "huggingface"):
-        return source
-    return replace(source, options=(settings.layout, settings.image_column, settings.label_column))
+def sample_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """The part of Fashion-MNIST that comes with the package."""
+    return Source(settings.name, str(SAMPLE), None, [str(SAMPLE)], lambda _: read_sample())
 
 
-def _find(settings: DataSettings, own: Wanted) -> Source:
-    name = settings.name
-    if name == "huggingface":
-        return huggingface_source(settings, own)
-    if name == "fashion-mnist-sample":
-        return Source(name, str(SAMPLE), None, [str(SAMPLE)], lambda _: read_sample())
-    if ":" in name:
-        from fedalign.data.readers.factory import read_factory
+def factory_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """The Datasets that the factory `data.name` returns."""
+    path, root = settings.name, factory_root(settings)
+    return Source(path, f"{path} in {Path.cwd()}", root, None, lambda stack: read_factory(path, root, stack))
 
-        passed = factory_root(settings)
-        return Source(name, f"{name} in {Path.cwd()}", passed, None, lambda stack: read_factory(name, passed, stack))
+
+def npz_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """The .npz file that `data.root` is, or holds."""
     root = data_root(settings)
-    if name == "npz":
-        path = _only_npz(on_disk(root))
-        return Source(name, path, str(root), [path], lambda _: read_npz(path))
-    if name == "folder" and settings.layout:
-        return _described(root, settings.layout, own)
-    if name == "folder":
-        return _own_folder(root, own)
-    return _published(root, CATALOG[name], own)
+    path = _only_npz(on_disk(root))
+    return Source(settings.name, path, str(root), [path], lambda _: read_npz(path))
+
+
+def folder_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """A user's own class folders or parquet files."""
+    root = data_root(settings)
+    return _described(root, settings.layout, wanted) if settings.layout else _own_folder(root, wanted)
+
+
+def published_source(settings: DataSettings, wanted: Wanted) -> Source:
+    """A data set of the catalogue, downloaded first if `data.root` shows no sign of it."""
+    return _published(data_root(settings), CATALOG[settings.name], wanted)
 
 
 def factory_root(settings: DataSettings) -> str | None:
@@ -67,9 +59,9 @@ def factory_root(settings: DataSettings) -> str | None:
 
 
 def data_root(settings: DataSettings) -> Path:
-    """Where to look. Only a published data set has a default, which need not exist yet."""
+    """The folder or file to look in. Only a published data set has a default, which need not exist yet."""
     name, is_published = settings.name, settings.name in (*CATALOG, "shakespeare")
-    # Any folder holds files, so the one for all data sets would pass for text.
+    # Any folder holds files, so $FEDALIGN_DATA would pass for a folder of texts.
     given = None if name == "text" and not settings.root else factory_root(settings)
     if not is_published and not given:
         raise InputError(f'data.name = "{name}" needs data.root, to say where the data is')
@@ -132,8 +124,8 @@ def _published(root: Path, published: Published, own: Wanted) -> Source:
     return source
 
 
-def _search(top: Node, wanted: Wanted, layouts: Sequence[Layout]) -> Source | None:
-    """Unpacked files first, and only then an archive."""
+def _search(top: Node, wanted: Wanted, layouts: Sequence[FolderLayout]) -> Source | None:
+    """The data set under `top`, if there is one. Unpacked files are preferred to an archive."""
     if not top.is_folder:
         return _archive(top, top, wanted, layouts)
     if recognised := _recognise(top, wanted, layouts):
@@ -146,7 +138,7 @@ def _search(top: Node, wanted: Wanted, layouts: Sequence[Layout]) -> Source | No
     return None
 
 
-def _archive(file: Node, root: Node, wanted: Wanted, layouts: Sequence[Layout]) -> Source:
+def _archive(file: Node, root: Node, wanted: Wanted, layouts: Sequence[FolderLayout]) -> Source:
     if not ARCHIVE_SUFFIX.search(file.name):
         raise InputError(f"data.root: {file} is neither a folder nor a zip or tar archive")
 
@@ -161,7 +153,7 @@ def _archive(file: Node, root: Node, wanted: Wanted, layouts: Sequence[Layout]) 
     return Source(wanted.name, file.path, root.path, [file.path], read)
 
 
-def _recognise(top: Node, wanted: Wanted, layouts: Sequence[Layout]) -> tuple[Node, Found] | None:
+def _recognise(top: Node, wanted: Wanted, layouts: Sequence[FolderLayout]) -> tuple[Node, Found] | None:
     places = [folder for folder in _places(top, wanted.name) if not _other_data_set(folder, wanted.name)]
     for layout in layouts:
         for folder in places:
@@ -184,7 +176,7 @@ def _places(folder: Node, name: str, depth: int = 0) -> Iterator[Node]:
 
 
 def _other_data_set(folder: Node, name: str) -> str | None:
-    """MNIST/raw must not pass for Fashion-MNIST, though its files have the same names."""
+    """The other published data set that `folder` belongs to, if any. MNIST's files have Fashion-MNIST's names."""
     path = Path(folder.path)
     owner = named_after(path.parent.name if path.name in INNER_FOLDERS else path.name)
     return owner if name in CATALOG and owner != name else None

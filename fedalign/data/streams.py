@@ -6,8 +6,9 @@ import numpy as np
 
 from fedalign.config.data import StreamSettings
 from fedalign.data.batching import Examples
-from fedalign.data.dataset import SPLITS, Data
+from fedalign.data.dataset import Data
 from fedalign.data.sampling import stratified_order
+from fedalign.data.selection import SPLITS
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 

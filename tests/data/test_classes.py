@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 from torchvision.datasets import ImageFolder
 
+from fedalign.errors import InputError
 from tests.data import layouts
 from tests.data.layouts import contents, examples, load, npz, png
 
@@ -44,20 +45,43 @@ def test_parquet_classes_are_matched_by_name(tmp_path, labels, names, recwarn):
 
 
 def test_a_class_without_training_examples_is_named_on_every_load(tmp_path):
-    shard(tmp_path / "train.parquet", [0, 2], NAMES)
-    shard(tmp_path / "test.parquet", [0, 1], ["cod", "eel"])
+    shard(tmp_path / "train.parquet", [2, 2], NAMES)
+    shard(tmp_path / "test.parquet", [0, 0, 0, 1], ["cod", "eel"])
     for _ in range(2):
-        with pytest.warns(UserWarning, match="no training example of class 'bee', 'eel'$"):
-            assert named(load("folder", tmp_path), "test") == ["cod", "eel"]
-    with pytest.warns(UserWarning, match="no training example of class '0'$"):
+        with pytest.warns(UserWarning, match="no training example of class 'ant', 'bee', 'eel', so 25.0% of the test"):
+            assert named(load("folder", tmp_path), "test") == ["cod"] * 3 + ["eel"]
+    with pytest.raises(InputError, match="test examples are of class '0', unknown to the training split"):
         load("npz", npz(tmp_path / "from-one.npz", y_train=layouts.TRAIN[1] + 1))
 
 
-def test_names_that_match_none_keep_their_numbers_with_a_warning(tmp_path):
+def test_names_that_match_none_are_refused_unless_they_are_the_labels(tmp_path):
     shard(tmp_path / "train.parquet", [0, 1, 2], NAMES)
     shard(tmp_path / "test.parquet", [2, 1], ["0", "1", "2"])
-    with pytest.warns(UserWarning, match="cannot be matched by name"):
-        assert named(load("folder", tmp_path), "test") == ["cod", "bee"]
+    assert named(load("folder", tmp_path), "test") == ["cod", "bee"]
+    shard(tmp_path / "test.parquet", [2, 1], ["Ameise", "Biene", "Dorsch"])
+    with pytest.raises(InputError, match="cannot be matched"):
+        load("folder", tmp_path)
+
+
+def test_folders_that_differ_in_case_are_one_class(tmp_path):
+    root = layouts.class_folders(tmp_path, NAMES, examples(3, 3, (4, 4, 3)), ([IMAGE, IMAGE], [0, 2]))
+    (root / "test/cod").rename(root / "test/Cod")
+    with pytest.warns(UserWarning, match="read 'Cod' as 'cod'"):
+        data = load("folder", root)
+    assert (data.classes, sorted(named(data, "test"))) == (NAMES, ["ant", "cod"])
+    (root / "test/Cod").rename(root / "test/cods")
+    with pytest.raises(InputError, match="50% of the test examples are of class 'cods'"):
+        load("folder", root)
+
+
+def test_held_out_images_play_no_part_in_the_normalisation(tmp_path):
+    images, labels = examples(12, 3, (4, 4, 3))
+    root = layouts.class_folders(tmp_path, NAMES, (images, labels), ([IMAGE], [0]))
+    with pytest.warns(UserWarning, match="no test split"):
+        data = load("folder", root / "train", layout="class", test_share=0.25, validation=3)
+    inputs, _ = next(data.batches("train", 12))
+    np.testing.assert_allclose(inputs.mean((0, 2, 3)), 0, atol=1e-5)
+    np.testing.assert_allclose(inputs.std((0, 2, 3), correction=0), 1, atol=1e-5)
 
 
 @pytest.mark.parametrize("withheld", [[-1, -1], [None, None], None])
@@ -66,7 +90,7 @@ def test_validation_stands_in_for_an_unlabelled_test_split(tmp_path, withheld):
     shard(tmp_path / "test.parquet", withheld, NAMES)
     with pytest.warns(UserWarning) as warned:
         assert load("folder", tmp_path).holds_out_test
-    assert "no test split" in str(warned[0].message)
+    assert any("no test split" in str(warning.message) for warning in warned)
     for labels, expected in ([2, 1], ["cod", "bee"]), ([0], ["ant"]):
         shard(tmp_path / "validation.parquet", labels, NAMES)
         with pytest.warns(UserWarning, match=r"has no labels, so .*validation\.parquet stands in"):

@@ -42,12 +42,14 @@ def test_validation_comes_out_of_training_and_every_load_gives_the_same_splits(t
         np.testing.assert_array_equal(first.examples(split).rows, second.examples(split).rows)
 
 
-def test_default_statistics_are_those_of_all_training_images(tmp_path):
+def test_default_statistics_are_those_of_the_training_images_not_held_out(tmp_path):
     path, pixels = npz(tmp_path / "a.npz"), TRAIN[0] / 255
-    data = load("npz", path, train_size=6, validation=2)
-    expected = ((pixels - pixels.mean((0, 1, 2))) / pixels.std((0, 1, 2)))[data.examples("train").rows]
-    np.testing.assert_allclose(next(data.batches("train", 9))[0].permute(0, 2, 3, 1), expected, atol=1e-6)
-    assert torch.equal(next(data.batches("test", 9))[0], next(load("npz", path).batches("test", 9))[0])
+    data = load("npz", path, train_size=16, validation=2)
+    known = np.delete(pixels, data.examples("validation").rows, axis=0)
+    expected = ((pixels - known.mean((0, 1, 2))) / known.std((0, 1, 2)))[data.examples("train").rows]
+    np.testing.assert_allclose(next(data.batches("train", 16))[0].permute(0, 2, 3, 1), expected, atol=1e-6)
+    subset, whole = load("npz", path, train_size=16), load("npz", path)
+    assert torch.equal(next(subset.batches("test", 9))[0], next(whole.batches("test", 9))[0])
 
 
 def test_a_constant_channel_stays_finite(tmp_path):

@@ -199,15 +199,15 @@ def test_a_test_split_without_labels_gives_way_to_a_held_out_share(tmp_path):
 
 @pytest.mark.parametrize("form", ["parquet", "folders"])
 def test_a_class_that_only_the_test_split_has_comes_last(tmp_path, form):
-    for split, names in (("train", ["bee", "cod"]), ("test", ["ant", "cod"])):
+    for split, names in (("train", ["bee", "cod"]), ("test", ["ant", "bee", "cod", "cod"])):
         if form == "parquet":
-            femnist(tmp_path, split, ROWS[:2], declared=False, label=names)
+            femnist(tmp_path, split, ROWS[: len(names)], declared=False, label=names)
         else:
-            for name in names:
-                write(tmp_path / split / name / "a.png", png(IMAGES[0]))
+            for number, name in enumerate(names):
+                write(tmp_path / split / name / f"{number}.png", png(IMAGES[0]))
     with pytest.warns(UserWarning, match="no training example of class 'ant'"):
         data = load_data(DataSettings(name="folder", root=str(tmp_path)))
-    assert (data.classes, sorted(data.examples("test").labels)) == (["bee", "cod", "ant"], [1, 2])
+    assert (data.classes, sorted(data.examples("test").labels)) == (["bee", "cod", "ant"], [0, 1, 1, 2])
 
 
 def test_each_client_may_name_its_splits_in_its_own_way(tmp_path):

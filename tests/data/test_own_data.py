@@ -54,7 +54,7 @@ def test_numbered_classes_go_by_value_and_accents_by_meaning(tmp_path):
     [
         (Image.new("L", (8, 8), 70), "png", (70, 70, 70)),
         (Image.new("LA", (8, 8), (70, 255)), "png", (70, 70, 70)),
-        (Image.new("RGBA", (8, 8), (1, 2, 3, 128)), "png", (1, 2, 3)),
+        (Image.new("RGBA", (8, 8), (1, 2, 3, 128)), "png", (128, 128, 129)),
         (Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPG", (0, 255, 255)),
         (Image.new("RGB", (8, 8), (9, 99, 199)).quantize(), "gif", (9, 99, 199)),
         (Image.new("RGB", (31, 5), (9, 99, 199)), "bmp", (9, 99, 199)),
@@ -140,7 +140,7 @@ def test_float_features_keep_their_values(tmp_path):
     path = npz(tmp_path / "a.npz", part, part)
     data = load("npz", path, normalize=False)
     inputs, _ = next(data.batches("test", 6))
-    assert data.input_shape == (1, 1, 2_000)
+    assert data.input_shape == (2_000,)
     np.testing.assert_array_equal(inputs.flatten(1), np.float32(part[0])[data.examples("test").rows])
     inputs, _ = next(load("npz", path).batches("train", 6))
     assert (inputs.mean().item(), inputs.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)

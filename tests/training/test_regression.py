@@ -89,7 +89,8 @@ def test_arrays_and_texts_can_have_numbers_to_predict(tmp_path):
     for source in ({"name": "npz"}, {"name": "table", "text_column": "text"}):
         data = load_data(fedalign.load_config({"data": source | {"root": tmp_path, "task": "regression"}}).data)
         _, labels = next(data.batches("test", 4))
-        assert data.schema.answers(labels[:, None]) == pytest.approx(values[data.examples("test").rows], abs=1e-5)
+        mean, std = data.schema.target
+        assert labels.numpy() * std + mean == pytest.approx(values[data.examples("test").rows], abs=1e-5)
         assert (labels.mean().item(), labels.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-6)
     with pytest.raises(InputError, match=r"whole number.*regression"):
         load_data(fedalign.load_config({"data": {"name": "npz", "root": tmp_path}}).data)

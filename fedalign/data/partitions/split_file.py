@@ -9,10 +9,11 @@ import numpy as np
 
 from fedalign.config.data import PartitionSettings
 from fedalign.config.split_file import FORMS, MAX_FILE_BYTES, read_split_file
-from fedalign.data.dataset import SPLITS, Data
+from fedalign.data.dataset import Data
 from fedalign.data.partitions.external import client_column, partitioner_feed
 from fedalign.data.partitions.schemes import Shares
 from fedalign.data.sampling import Indices
+from fedalign.data.selection import SPLITS
 from fedalign.errors import InputError
 
 __all__ = ["FORMS", "MAX_FILE_BYTES", "read_split_file", "shares_from_file", "with_split_digest"]

@@ -59,7 +59,6 @@ class Found:
 
 # Gives None if the folder shows no sign of the layout, and raises InputError if it holds only a part of it.
 FolderLayout = Callable[[Node, Wanted], Found | None]
-Layout = FolderLayout
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,6 @@ class Source:
     root: str | None
     files: Sequence[str] | None
     read: Callable[[ExitStack], Decoded]  # what it opens stays open until the stack closes
-    options: Sequence[str | None] = ()  # the settings that `read` goes by
-    interpolation: str = "bilinear"  # Pillow's filter for any resizing
-    is_regression: bool = False
 
 
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:

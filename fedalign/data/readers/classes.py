@@ -1,25 +1,53 @@
-"""Which label a class name gets, so that every layout of a data set agrees."""
+"""Give each class name its label, so that every layout and every spelling of a data set agrees."""
 
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
+from fedalign.config.data import DataSettings
 from fedalign.data.readers.base import Wanted
 from fedalign.errors import InputError
 
+# Other single letters differ by case, as in handwriting.
+_ABBREVIATIONS = ({"y", "n"}, {"t", "f"}, {"m", "f"})
+
 
 def clean_name(name: str) -> str:
-    """Valid text in one Unicode form: macOS stores accents apart from their letters."""
+    """`name` as valid text in one Unicode form, since macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name.encode("utf-8", "replace").decode())
 
 
+def plain_name(name: str) -> str:
+    """`name` without case, spaces, a final full stop, or a number's leading zeros."""
+    plain = "".join(unicodedata.normalize("NFKC", name).split()).removesuffix(".") or name
+    return plain.lstrip("0") or "0" if plain.isdecimal() else plain.casefold()
+
+
+def joined_names(counts: Mapping[str, int], origin: str, settings: DataSettings) -> dict[str, str]:
+    """For each name in `counts`, the commonest name with the same `plain_name`. A note says what was joined."""
+    groups = defaultdict(list)
+    letters_have_case = not any(set(map(plain_name, counts)) <= letters for letters in _ABBREVIATIONS)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        plain = plain_name(name)
+        groups[plain, letters_have_case and len(plain) == 1 and name.isupper()].append(name)
+    # Where nothing else sets the names apart, as with the genotypes AA, Aa and aa, the spelling is the meaning.
+    if len(groups) == 1 or not settings.join_names:
+        return {name: name for name in counts}
+    if pairs := [f"{name!r} as {names[0]!r}" for names in groups.values() for name in names[1:]]:
+        more = f" and {len(pairs) - 3:,} more" if len(pairs) > 3 else ""
+        warnings.warn(f"{origin}, read {', '.join(pairs[:3])}{more} (data.join_names)", stacklevel=1)
+    return {name: names[0] for names in groups.values() for name in names}
+
+
 def sorted_names(names: Sequence[str]) -> list[str]:
-    """Alphabetical, as torchvision has it, except that numbers go by value."""
+    """`names` in alphabetical order, as in torchvision, or by value if they are all numbers."""
     return sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
 
 
 def default_classes(wanted: Wanted) -> list[str] | None:
+    """The classes of a published data set whose files name none. None for a user's own data."""
     if wanted.classes:
         return list(wanted.classes)
     return None if wanted.num_classes is None else [str(label) for label in range(wanted.num_classes)]
@@ -48,22 +76,21 @@ def label_classes(
 
 
 def match_classes(names: Sequence[str], used: Collection[object], known: list[str], origin: object) -> dict[int, int]:
-    """For a part of a data set that lists its own class `names`: where each label that it has `used` is in `known`.
+    """Map the labels `used` by a split or file that lists its own class `names` to places in `known`.
 
-    `known` starts as the training classes, and a class that it lacks is added to it.
+    `known` starts as the training classes. A class that it lacks is appended to it.
     """
     exact, loose = ({spell(name): place for place, name in enumerate(known)} for spell in (clean_name, _letters))
     loose = loose if len(loose) == len(known) else {}
     places = [exact.get(clean_name(name), loose.get(_letters(name))) for name in names]
-    if list(names) == known:
+    is_unmatched = all(place is None for place in places)
+    if list(names) == known or (is_unmatched and list(names) == [str(label) for label in range(len(known))]):
         places = list(range(len(known)))  # which also holds where two classes share a name
-    elif all(place is None for place in places) or not all(label in range(len(names)) for label in used):
-        warnings.warn(
-            f"{origin} lists other classes than the training split ({', '.join(names[:3])}, …) that cannot be "
-            "matched by name, so its labels are read as the training split's numbers",
-            stacklevel=1,
+    elif is_unmatched or not all(label in range(len(names)) for label in used):
+        raise InputError(
+            f"{origin} lists the classes {', '.join(names[:3])}, …, by which its labels cannot be matched to the "
+            f"training split's {', '.join(known[:3])}, …; give both splits the same class names"
         )
-        places = list(range(len(known)))
     for label, place in enumerate(places):
         if place is None and label in used:
             places[label] = len(known)

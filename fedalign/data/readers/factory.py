@@ -10,8 +10,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedalign.data.images.depth import deep_pixels
-from fedalign.data.images.pictures import count_channels, with_channels
+from fedalign.data.images.pictures import count_channels, deep_pixels, with_channels
 from fedalign.data.readers.arrays import MAX_PLAIN_CHANNELS, as_images, to_stored
 from fedalign.data.readers.base import Decoded, in_chunks
 from fedalign.data.readers.classes import match_classes
@@ -24,13 +23,13 @@ Example = tuple[NDArray[Any], Any, str]
 
 
 def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
-    pair, shape, name = called_factory(path, root, resources), _kept_shape(path), path.removeprefix(PREFIX)
+    pair, shape, name = called_factory(path, root, resources), tensor_shape(path), path.removeprefix(PREFIX)
     classes, test = matched_labels(pair, _examples(pair[1], f"{name} (test)", shape), name)
     return Decoded(classes, in_chunks(_examples(pair[0], f"{name} (train)", shape)), in_chunks(test))
 
 
-def _kept_shape(path: str) -> tuple[int, ...] | None:
-    """For Datasets given as objects: an input's shape, if they are float tensors but no (C, H, W) images."""
+def tensor_shape(path: str) -> tuple[int, ...] | None:
+    """The shape of an input, if `path` names Datasets given as objects whose inputs are tensors but not images."""
     shape = getattr(find(path, "data.name").value, "shape", None) if path.startswith(PREFIX) else None
     is_image = shape and len(shape) == 3 and (shape[0] <= MAX_PLAIN_CHANNELS or shape[2] > MAX_PLAIN_CHANNELS)
     return None if is_image else shape
@@ -41,7 +40,7 @@ def called_factory(path: str, root: str | None, resources: ExitStack) -> Sequenc
     # One seed for every run, so that a factory's random_split is the same split in all of them.
     factory = load_object(path, "data.name")
     resources.enter_context(seeded_globals(0, "data factory"))
-    with _blaming(f"data.name: {path}"):
+    with _naming_failures(f"data.name: {path}"):
         takes_root = root is not None and "root" in inspect.signature(factory).parameters
         pair = factory(root=root) if takes_root else factory()
     if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -55,7 +54,11 @@ def matched_labels(
     """The training set's class names, and the `test` examples labelled by those."""
     classes, test_classes = map(_class_names, pair)
     # A target_transform is how a user makes the two agree already.
-    if classes and test_classes not in (None, classes) and not getattr(_whole(pair[1]), "target_transform", None):
+    if (
+        classes
+        and test_classes not in (None, classes)
+        and not getattr(_without_subsets(pair[1]), "target_transform", None)
+    ):
         held = list(test)
         label_of = match_classes(test_classes or [], {label for _, label, _ in held}, classes, f"{path} (test)")
         test = ((image, label_of.get(label, label), origin) for image, label, origin in held)
@@ -65,14 +68,14 @@ def matched_labels(
 def items_of(dataset: Any, name: str) -> Iterator[tuple[Any, str]]:
     """Each item of `dataset`, with a name for errors."""
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
-    with _blaming(name):
+    with _naming_failures(name):
         items: Iterable[Any] = map(dataset.__getitem__, range(len(dataset))) if indexed else dataset
         for index, item in enumerate(items):
             yield item, f"{name}, example {index}"
 
 
 @contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def _naming_failures(origin: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -81,20 +84,20 @@ def _blaming(origin: str) -> Iterator[None]:
         raise InputError(f"{origin} failed: {type(error).__name__}: {error}") from error
 
 
-def _whole(dataset: Any) -> Any:
-    return _whole(dataset.dataset) if isinstance(dataset, torch.utils.data.Subset) else dataset
+def _without_subsets(dataset: Any) -> Any:
+    return _without_subsets(dataset.dataset) if isinstance(dataset, torch.utils.data.Subset) else dataset
 
 
 def _class_names(dataset: Any) -> list[str] | None:
-    """As torchvision or Hugging Face list them."""
-    names, features = (getattr(_whole(dataset), name, None) for name in ("classes", "features"))
+    """The class names of `dataset`, where torchvision or Hugging Face keep them."""
+    names, features = (getattr(_without_subsets(dataset), name, None) for name in ("classes", "features"))
     if names is None and isinstance(features, Mapping):
         names = getattr(features.get("label"), "names", None)
     return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
 
 
 def _examples(dataset: Any, name: str, shape: tuple[int, ...] | None = None) -> Iterator[Example]:
-    with _blaming(name):
+    with _naming_failures(name):
         for item, origin in items_of(dataset, name):
             if isinstance(item, Mapping) and "label" in item:
                 item = (item.get("image", item.get("img")), item["label"])

@@ -1,7 +1,6 @@
-"""Read a table's column as numbers, names or texts. What is missing or unreadable is named with its row."""
+"""Read a table's column as numbers, names or texts. A cell that cannot be read is refused, with its row."""
 
 import re
-import unicodedata
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -11,125 +10,205 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from fedalign.data.tables.files import Table
+from fedalign.data.readers.classes import clean_name
+from fedalign.data.tables.delimited import NUMBER
+from fedalign.data.tables.sheets import Sheet
 from fedalign.errors import InputError
 
-_MISSING = frozenset(pyarrow.csv.ConvertOptions().null_values)
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-# Also what is meant as a number, but has separators, a currency, a percent sign or a unit.
-_LIKE_NUMBER = r"^[-+−('$€£\s]*[.,]?\d[\d.,'’\s\x{a0}\x{202f}]*([eE][+-]?\d+|[%)$€£-]|\s[^\d\s]{1,4})?$"
+_MISSING = ("?", *pyarrow.csv.ConvertOptions().null_values)
+# What is meant as a number, even with separators, a bound, a currency or a unit.
+_LIKE_NUMBER = (
+    r"^([-+−('<>~≤≥\p{Sc}\s]|USD|EUR|GBP|CHF)*[.,]?\d[\d.,'’\s\x{a0}\x{202f}]*"
+    r"([eE][+-]?\d+|[^\d\s]{1,10}|\s[^\d\s]{1,10}[23]?)?$"
+)
+# These are names where there are few of them: 1st, 2nd and 3rd, or 3G and 4G.
+_LIKE_NAME = r"\d(st|nd|rd|th|[A-Z+])$"
+_FEW_NAMES, _FEWEST_NUMBERS = 20, 3
 _WHOLE_WITH_POINT = re.compile(r"[+-]?\d{1,30}(\.\d+|,00?|(\.\d+)?[eE]\+\d\d?)|\+[1-9]", re.ASCII)
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
 _LARGEST = float(np.finfo(np.float32).max)
-_SAMPLE = 2_000
 
 
-def is_nested(table: Table, column: str) -> bool:
+def is_nested(sheet: Sheet, column: str) -> bool:
     """Whether the column's cells are lists, records or bytes."""
-    kind = table.cells[column].type
+    kind = sheet.cells[column].type
     return pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def holds_numbers(table: Table, column: str) -> bool:
-    """Whether the column holds lists, or at least half of its first values look like numbers."""
-    cells = table.cells[column]
-    if _is_list(cells) or _is_numeric(cells):
-        return True
-    texts = _trimmed(table, column, _SAMPLE)
-    given = texts.filter(pc.invert(pc.is_in(texts, pa.array(_MISSING))))
-    return 2 * (pc.sum(pc.match_substring_regex(given, _LIKE_NUMBER)).as_py() or 0) >= len(given)
-
-
-def numbers(table: Table, column: str, decimal: str) -> NDArray[np.float64]:
-    """The column as (rows, 1), or as (rows, length) if its cells are lists."""
-    cells, width = table.cells[column], 1
+def holds_numbers(sheet: Sheet, column: str) -> bool | None:
+    """Whether half of the column's cells, or of its distinct values, are meant as numbers. None if all are missing."""
+    cells = sheet.cells[column]
     if _is_list(cells):
-        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-        if not (width := int(np.bincount(lengths).argmax())) or not lengths.all():
-            _refuse_missing(table, column, lengths == 0)
-        if (lengths != width).any():
-            row = int((lengths != width).argmax())
-            raise InputError(f"{table.place(row)}: {column!r} has {lengths[row]} values, where most rows have {width}")
-        cells = pc.list_flatten(cells)
-        if pa.types.is_string(cells.type):
-            cells = _parsed(table, column, pc.utf8_trim_whitespace(cells.fill_null("")), decimal)
+        return True
+    if _is_numeric(cells):
+        return True if pc.any(pc.invert(pc.is_null(cells, nan_is_null=True))).as_py() else None
+    counted = pc.value_counts(_without_missing(sheet, _trimmed(sheet, column)).drop_null())
+    if not len(counted):
+        return None
+    values, counts = counted.field("values"), counted.field("counts").to_numpy()
+    if _are_plain_numbers(values):
+        return True
+    is_number = _matches(values, _LIKE_NUMBER)
+    if is_number.sum() <= _FEW_NAMES:
+        is_number &= ~_matches(values, _LIKE_NAME)
+    are_most_values = is_number.sum() >= max(_FEWEST_NUMBERS, len(values) / 2)
+    return bool(are_most_values or 2 * counts[is_number].sum() >= counts.sum())
+
+
+def numbers(sheet: Sheet, column: str) -> NDArray[np.float64]:
+    """The column as (rows, 1), or as (rows, length) if its cells are lists. A missing number is NaN."""
+    cells, width = sheet.cells[column], 1
+    if _is_list(cells):
+        cells, width = _flattened(sheet, column)
     elif not _is_numeric(cells):
-        cells = _parsed(table, column, _trimmed(table, column), decimal)
-    if not (_is_numeric(cells) or pa.types.is_boolean(cells.type)):
-        raise InputError(f"{table.name}: the lists in {column!r} should hold numbers, not {cells.type}")
-    values = cells.cast(pa.float64(), safe=False).to_numpy().reshape(len(table), width)
-    if np.isnan(values).any():
-        _refuse_missing(table, column, np.isnan(values).any(axis=1))
+        # The numbers take the place of their text, which frees its memory.
+        cells = sheet.cells[column] = _parsed(sheet, column, _trimmed(sheet, column))
+    values = cells.cast(pa.float64(), safe=False).to_numpy().reshape(len(sheet), width)
     if (huge := (np.abs(values) > _LARGEST).any(axis=1)).any():
-        raise InputError(f"{table.place(int(huge.argmax()))}: {column!r} is infinite, or too large for float32")
+        raise InputError(f"{sheet.place(int(huge.argmax()))}: {column!r} is infinite, or too large for float32")
     return values
 
 
-def names(table: Table, column: str, *, required: bool = True) -> list[Any]:
-    """The column's values as text, with one spelling for each. Unless they are `required`, a missing one is None."""
-    cells = _trimmed(table, column).to_pylist()
-    spelling = {cell: _spelled(cell) for cell in set(cells)}
-    found = [spelling[cell] for cell in cells]
-    if broken := [cell for cell in spelling if required and _SPREADSHEET_ERROR.fullmatch(cell)]:
-        row = min(map(cells.index, broken))
-        raise InputError(f"{table.place(row)}: {column!r} is {cells[row]}, which is a spreadsheet's error")
-    if required and None in spelling.values():
-        _refuse_missing(table, column, np.array([name is None for name in found]))
-    return found
+def distinct(sheet: Sheet, column: str) -> tuple[list[str], NDArray[np.int32]]:
+    """The column's distinct cells as trimmed text, and the place of each row's cell among them."""
+    encoded = _trimmed(sheet, column).combine_chunks().dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def texts(table: Table, column: str) -> list[str]:
-    """The column's texts as they are written. "NA" is a text like any other."""
-    if (empty := pc.equal(_trimmed(table, column), "").to_numpy()).any():
-        _refuse_missing(table, column, empty)
-    return table.cells[column].cast(pa.large_string()).to_pylist()
-
-
-def _spelled(cell: str) -> str | None:
-    """Programs write one value as 1 or 1.0, and as true, True or TRUE."""
-    if cell in _MISSING:
+def spelled(sheet: Sheet, cell: str) -> str | None:
+    """One spelling for what programs write as 1 or 1.0, or as true, True or TRUE. None if `cell` is missing."""
+    if cell in _MISSING or cell in sheet.settings.missing:
         return None
     if _WHOLE_WITH_POINT.fullmatch(cell) and (value := Decimal(cell.replace(",", "."))) == int(value):
         return str(int(value))
-    return cell.lower() if cell.lower() in ("true", "false") else unicodedata.normalize("NFC", cell)
+    return cell.lower() if cell.lower() in ("true", "false") else clean_name(cell)
 
 
-def _parsed(table: Table, column: str, written: Any, decimal: str) -> Any:
-    """The numbers in the texts `written`, of which each row has equally many."""
-    # With a decimal comma, a point separates thousands or is a mistake. Either way the cell is refused.
-    plain = written if decimal == "." else pc.replace_substring(pc.replace_substring(written, ".", "?"), ",", ".")
-    try:
-        return plain.cast(pa.float64())
-    except pa.ArrowInvalid:
-        at = pc.index(pc.match_substring_regex(plain, _NUMBER), False).as_py()
-    row, cell = at * len(table) // len(written), written[at].as_py()
-    if cell in _MISSING:
-        missing = pc.is_in(written, pa.array(_MISSING)).to_numpy()
-        _refuse_missing(table, column, missing.reshape(len(table), -1).any(axis=1))
-    other = "," if decimal == "." else "."
-    hint = f'If "{other}" is the decimal mark, set data.decimal = "{other}". ' * (other in cell and decimal not in cell)
+def names(sheet: Sheet, column: str, *, required: bool = True) -> list[Any]:
+    """Each row's cell, `spelled`. Unless they are `required`, a missing cell is None."""
+    cells, places = distinct(sheet, column)
+    spellings = [spelled(sheet, cell) for cell in cells]
+    if required:
+        refuse_spreadsheet_errors(sheet, column, cells, places)
+    if required and None in spellings:
+        refuse_missing(sheet, column, np.array([name is None for name in spellings])[places])
+    return np.array(spellings, object)[places].tolist()
+
+
+def texts(sheet: Sheet, column: str) -> list[str]:
+    """The column's texts as they are written. "NA" is a text like any other."""
+    if (empty := pc.equal(_trimmed(sheet, column), "").to_numpy()).any():
+        refuse_missing(sheet, column, empty)
+    return sheet.cells[column].cast(pa.large_string()).to_pylist()
+
+
+def refuse_spreadsheet_errors(sheet: Sheet, column: str, cells: list[str], places: NDArray[np.int32]) -> None:
+    """Refuse a cell such as #REF! among the column's `distinct` cells."""
+    for place, cell in enumerate(cells):
+        if _SPREADSHEET_ERROR.fullmatch(cell) and cell not in sheet.settings.missing:
+            row = int((places == place).argmax())
+            raise InputError(f"{sheet.place(row)}: {column!r} is {cell}, which is a spreadsheet's error")
+
+
+def refuse_missing(sheet: Sheet, column: str, missing: NDArray[np.bool_], reason: str = "") -> NoReturn:
+    """Name the first of the rows that are `missing` a value."""
+    others = f", here and in {missing.sum() - 1:,} more row(s)" if missing.sum() > 1 else ""
     raise InputError(
-        f"{table.place(row)}: {column!r} should be a plain number, not {cell[:40]!r}. {hint}"
-        "Write numbers without units or thousands separators, or name the column in data.ignore_columns"
+        f"{sheet.place(int(missing.argmax()))}: {column!r} is missing{others}{reason}. Fill or remove such rows"
     )
 
 
-def _refuse_missing(table: Table, column: str, missing: NDArray[np.bool_]) -> NoReturn:
-    count, hint = int(missing.sum()), "Fill or remove such rows, or name a feature in data.ignore_columns"
-    if len(table) > count > len(table) / 2:
-        place = table.place(int(missing.argmin()))
-        raise InputError(f"{place}: there is a value for {column!r}, which {count:,} other rows lack. {hint}")
-    others = f", here and in {count - 1:,} more row(s)" * (count > 1)
-    raise InputError(f"{table.place(int(missing.argmax()))}: {column!r} is missing{others}. {hint}")
+def _flattened(sheet: Sheet, column: str) -> tuple[Any, int]:
+    """All the numbers in a column of lists, and how many each row has."""
+    lengths = pc.list_value_length(sheet.cells[column]).fill_null(0).to_numpy()
+    if not lengths.all():
+        refuse_missing(sheet, column, lengths == 0)
+    if (odd := lengths != (width := int(np.bincount(lengths).argmax()))).any():
+        row = int(odd.argmax())
+        raise InputError(f"{sheet.place(row)}: {column!r} has {lengths[row]} values, where most rows have {width}")
+    cells = pc.list_flatten(sheet.cells[column])
+    if pa.types.is_string(cells.type):
+        cells = _parsed(sheet, column, pc.utf8_trim_whitespace(cells.fill_null("")))
+    if not (_is_numeric(cells) or pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type)):
+        raise InputError(f"{sheet.name}: the lists in {column!r} should hold numbers, not {cells.type}")
+    return cells, width
 
 
-def _trimmed(table: Table, column: str, rows: int | None = None) -> Any:
-    cells = table.cells[column][:rows]
+def _parsed(sheet: Sheet, column: str, written: Any) -> Any:
+    """The numbers in the texts `written`, of which each row has equally many, with NaN where they are missing."""
+    thousands = sheet.settings.thousands
+    decimal = {".": ",", ",": "."}.get(thousands or "", sheet.settings.decimal)
+    plain = given = _without_missing(sheet, written)
+    if thousands:
+        is_grouped = pc.match_substring_regex(given, rf"^[+-]?\d{{1,3}}([{thousands}]\d{{3}})+([{decimal}]\d*)?$")
+        plain = pc.if_else(is_grouped, pc.replace_substring(given, thousands, ""), given)
+    if decimal == ",":
+        # A point is then a mistake, which must not pass for a decimal mark.
+        plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")
+    try:
+        values = plain.cast(pa.float64())
+    except pa.ArrowInvalid:
+        place = pc.index(pc.match_substring_regex(plain, NUMBER), False).as_py()
+        _refuse_number(sheet, column, place * len(sheet) // len(written), written[place].as_py(), decimal)
+    if thousands is None and (place := _ambiguous_mark(plain, values)) is not None:
+        raise InputError(
+            f"{sheet.place(place * len(sheet) // len(written))}: in {column!r}, {written[place].as_py()} could be a "
+            f'fraction or a number of thousands. Set data.thousands = "{decimal}" if that mark separates thousands, '
+            'and else data.thousands = ""'
+        )
+    return pa.chunked_array([values.fill_null(np.nan).combine_chunks()])
+
+
+def _ambiguous_mark(plain: Any, values: Any) -> int | None:
+    """The place of a cell such as 1.234, if all fractions look so and stand beside whole numbers such as 987."""
+    first = pc.index(has_mark := pc.match_substring(plain, "."), True).as_py()
+    grouped = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
+    if first < 0 or not re.match(grouped, plain[first].as_py()) or not _matches(plain.filter(has_mark), grouped).all():
+        return None
+    largest_whole = pc.max(pc.abs(values.filter(pc.invert(has_mark)))).as_py() or 0
+    return first if 10 <= largest_whole < 1000 else None
+
+
+def _refuse_number(sheet: Sheet, column: str, row: int, cell: str, decimal: str) -> NoReturn:
+    other = "," if decimal == "." else "."
+    if not re.search(r"\d", cell) and not sheet.settings.header and row == 0:
+        hint = "If this row is a header, set data.header = true"
+    elif not re.search(r"\d", cell):
+        hint = "If it marks a missing value, list it in data.missing"
+    elif other in cell:
+        hint = f'Set data.decimal = "{other}" if that is the decimal mark, or data.thousands = "{other}"'
+    else:
+        hint = "Write numbers without units, and name any separator of thousands in data.thousands"
+    raise InputError(
+        f"{sheet.place(row)}: {column!r} should be a plain number, not {cell[:40]!r}. {hint}. "
+        "A feature may also be named in data.category_columns or data.ignore_columns"
+    )
+
+
+def _without_missing(sheet: Sheet, texts: Any) -> Any:
+    return pc.if_else(pc.is_in(texts, pa.array([*_MISSING, *sheet.settings.missing])), None, texts)
+
+
+def _are_plain_numbers(texts: Any) -> bool:
+    """A shortcut for wide tables: a cast is much faster than compiling a pattern for each column."""
+    try:
+        texts.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _matches(texts: Any, pattern: str) -> NDArray[np.bool_]:
+    return np.array(pc.match_substring_regex(texts, pattern))
+
+
+def _trimmed(sheet: Sheet, column: str) -> Any:
+    cells = sheet.cells[column]
     try:
         return pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
     except pa.ArrowException:
         raise InputError(
-            f"{table.name}: {column!r} should hold one text or number a row, not {cells.type}; "
+            f"{sheet.name}: {column!r} should hold one text or number a row, not {cells.type}; "
             "name a column that is not needed in data.ignore_columns"
         ) from None
 

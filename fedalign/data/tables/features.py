@@ -1,88 +1,145 @@
-"""Turn a table's columns into vectors: numbers as they are, and words as one input for each category."""
+"""Choose a table's features, and read their values: numbers as they are, and words as categories."""
 
 import re
-import unicodedata
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.data import limits
+from fedalign.data.readers.classes import joined_names, plain_name
 from fedalign.data.tables import cells
-from fedalign.data.tables.files import Table
-from fedalign.data.tables.schema import Feature
+from fedalign.data.tables.schema import MISSING_CATEGORY, UNKNOWN_CATEGORY, Feature, FeatureValues, TableSchema
+from fedalign.data.tables.sheets import Sheet
 from fedalign.errors import InputError
 
-_ROW_NUMBERS = re.compile(r"id|idx|index|unnamed: 0|__index_level_\d+__", re.IGNORECASE)
+_INDEX_NAME = re.compile(r"id|idx|index|unnamed: 0|__index_level_\d+__", re.IGNORECASE)
+_ID_NAME = re.compile(r"(?i:[\W_]id$|^id[\W_])|[a-z]I[dD]$")
+# With fewer rows, a measurement could count up by chance.
+_FEWEST_COUNTED, _FEWEST_SHUFFLED = 10, 20
 _FEW_CATEGORIES, _MOST_CATEGORIES = 5, 1_000
-# The values in double precision, the training rows among them, and those centred.
-_BYTES_A_VALUE = 24
 
 
-def choose_features(train: Sequence[Table], others: Collection[str], decimal: str) -> list[Feature]:
-    """The features of the `train` tables: every column but the `others`, and but for any that numbers the rows."""
+def choose_features(train: Sequence[Sheet], others: Collection[str]) -> list[Feature]:
+    """The features of the `train` sheets: every column but the `others`, empty columns, and row numbers."""
     first, features = train[0], []
-    for column in (column for column in first.columns if column not in others):
-        if _ROW_NUMBERS.fullmatch(column):
+    kept = {first.column(name, "Check data.keep_columns.") for name in first.settings.keep_columns}
+    categorical = {first.column(name, "Check data.category_columns.") for name in first.settings.category_columns}
+    if clash := sorted((kept | categorical).intersection(others)):
+        raise InputError(f"{clash[0]!r} is the label, the client or ignored, so it cannot be a feature as well")
+    columns = [column for column in first.cells if column not in others]
+    for column in columns:
+        places = [(sheet, sheet.column(column)) for sheet in train]
+        is_number = next((kind for place in places if (kind := cells.holds_numbers(*place)) is not None), None)
+        if is_number is None:
+            warnings.warn(f"{first.name}: {column!r} has no values, and is left out of the features", stacklevel=1)
+        elif column not in kept and column not in categorical and _numbers_rows(places, is_number, len(columns) == 1):
             # Files are often sorted by label, and a row's number then gives the label away.
-            warnings.warn(f"{first.name}: {column!r} is left out of the features, as an index", stacklevel=1)
-        elif cells.holds_numbers(first, column):
-            width = cells.numbers(first, column, decimal).shape[1] if cells.is_nested(first, column) else 1
-            features.append(Feature(column=column, width=width))
+            warnings.warn(
+                f"{first.name}: {column!r} numbers the rows, and is left out of the features (data.keep_columns)",
+                stacklevel=1,
+            )
+        elif is_number and column not in categorical:
+            parts = [cells.numbers(*place) for place in places]
+            has_missing = any(np.isnan(part).any() for part in parts)
+            features.append(Feature(column=column, width=parts[0].shape[1], marks_missing=has_missing))
         else:
-            categories = _categories(train, column)
-            features.append(Feature(column=column, width=len(categories), categories=categories))
+            features.append(_categorical(places))
     if not features:
         raise InputError(f"{first.name} has no column of features; for texts, set data.text_column")
     return features
 
 
-def feature_rows(tables: Sequence[Table], features: Sequence[Feature], decimal: str) -> NDArray[np.float64]:
-    """The rows of `tables` as (rows, inputs), not yet standardised."""
-    shape = sum(map(len, tables)), sum(feature.width for feature in features)
-    limits.check_memory(shape[0] * shape[1] * _BYTES_A_VALUE, tables[0].name)
-    return np.vstack([np.hstack([_values(table, feature, decimal) for feature in features]) for table in tables])
+def feature_values(sheets: Sequence[Sheet], schema: TableSchema) -> FeatureValues:
+    """The values of each feature of `schema` in the rows of `sheets`."""
+    values, can_fill = [], schema.can_fill
+    for feature in schema.features:
+        parts = [
+            _numbers(sheet, feature, can_fill=can_fill) if feature.categories is None else _places(sheet, feature)
+            for sheet in sheets
+        ]
+        values.append(parts[0] if len(parts) == 1 else np.concatenate(parts))
+    return values
 
 
-def warn_of_lookalikes(names: Iterable[str], table: Table, column: str) -> None:
-    """Warn if two of a column's `names` differ only in case, width, inner spaces, leading zeros or a full stop."""
-    seen: dict[str, str] = {}
-    for name in names:
-        # Single letters are classes of their own in handwriting and in text.
-        plain = unicodedata.normalize("NFKC", name).casefold().lstrip("0").rstrip(".\0")
-        other = seen.setdefault(" ".join(plain.split()), name)
-        if other != name and not (len(name) == 1 and other == name.swapcase()):
-            warnings.warn(f"{table.name}: {column!r} has both {other!r} and {name!r}, which count as two", stacklevel=1)
-            return
+def _numbers_rows(places: Sequence[tuple[Sheet, str]], is_number: bool, is_only_column: bool) -> bool:
+    """Whether a column, which is at `places` in the training files, is a row number or another identifier."""
+    first, name = places[0]
+    if _INDEX_NAME.fullmatch(name):
+        return True
+    if is_only_column or cells.is_nested(first, name):
+        return False
+    if _ID_NAME.search(name):
+        count = len({cell for place in places for cell in cells.distinct(*place)[0]})
+        if count > sum(len(sheet) for sheet, _ in places) / 2 or (is_number and count >= _FEWEST_SHUFFLED):
+            return True
+    if not is_number:
+        return False
+    values = np.concatenate([cells.numbers(*place).ravel() for place in places])
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST_COUNTED or (values != np.floor(values)).any():
+        return False
+    steps = np.diff(values)
+    # The count may have gaps where rows were removed, start again with each site, or be shuffled.
+    if (steps > 0).all() or (steps < 0).all() or np.mean(steps == 1) >= 0.9:
+        return True
+    return len(values) >= max(_FEWEST_SHUFFLED, 0.8 * np.ptp(values)) and len(np.unique(values)) == len(values)
 
 
-def _categories(train: Sequence[Table], column: str) -> list[str]:
-    found = sorted({name for table in train for name in cells.names(table, table.column(column))})
-    rows = sum(map(len, train))
-    if len(found) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, rows / 2)):
+def _categorical(places: Sequence[tuple[Sheet, str]]) -> Feature:
+    first, column = places[0]
+    counts = Counter(name for place in places for name in cells.names(*place, required=False))
+    rows, missing = counts.total(), counts.pop(None, 0)
+    if len(counts) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, rows / 2)):
         raise InputError(
-            f"{train[0].name}: {column!r} is not numbers, and has too many values for categories ({len(found):,} in "
-            f"{rows:,} rows, such as {found[0][:40]!r}). Name it in data.text_column if it is the text to learn from, "
-            "and else in data.ignore_columns"
+            f"{first.name}: {column!r} is not numbers, and has too many values for categories ({len(counts):,} in "
+            f"{rows:,} rows, such as {min(counts)[:40]!r}). Name it in data.text_column if it is the text to learn "
+            "from, and else in data.ignore_columns"
         )
-    warn_of_lookalikes(found, train[0], column)
-    return found
+    names = joined_names(counts, f"{first.name}: in {column!r}", first.settings).values()
+    categories = sorted(set(names))
+    return Feature(column=column, width=len(categories), categories=categories, marks_missing=bool(missing))
 
 
-def _values(table: Table, feature: Feature, decimal: str) -> NDArray[np.float64]:
-    column = table.column(feature.column, "The model reads it.")
-    if feature.categories is None:
-        values = cells.numbers(table, column, decimal)
-        if values.shape[1] != feature.width:
-            raise InputError(f"{table.place(0)}: {column!r} has {values.shape[1]} values, not {feature.width}")
-        return values
-    names, place_of = cells.names(table, column), {name: place for place, name in enumerate(feature.categories)}
-    places = np.array([place_of.get(name, -1) for name in names])
-    if len(unknown := np.flatnonzero(places < 0)):
+def _numbers(sheet: Sheet, feature: Feature, *, can_fill: bool) -> NDArray[np.float64]:
+    column = sheet.column(feature.column, "The model reads it.")
+    values = cells.numbers(sheet, column)
+    if values.shape[1] != feature.width:
+        raise InputError(f"{sheet.place(0)}: {column!r} has {values.shape[1]} values, not {feature.width}")
+    if not feature.marks_missing and (missing := np.isnan(values).any(axis=1)).any():
+        if not can_fill:
+            cells.refuse_missing(sheet, column, missing, ", and the model's run kept no mean to fill it with")
         warnings.warn(
-            f"{table.place(unknown[0])}: no training row has {names[unknown[0]]!r} for {column!r}, so the model gets "
-            f"none of its categories for {len(unknown):,} such row(s)",
+            f"{sheet.place(int(missing.argmax()))}: {column!r} is missing, as in no training row, so "
+            f"{missing.sum():,} such row(s) get the training mean",
             stacklevel=1,
         )
-    return (places[:, None] == np.arange(feature.width)).astype(np.float64)
+    return values
+
+
+def _places(sheet: Sheet, feature: Feature) -> NDArray[Any]:
+    """Each row's place among the categories of `feature`."""
+    assert feature.categories
+    column = sheet.column(feature.column, "The model reads it.")
+    written, rows = cells.distinct(sheet, column)
+    cells.refuse_spreadsheet_errors(sheet, column, written, rows)
+    exact = {name: place for place, name in enumerate(feature.categories)}
+    alike = Counter(map(plain_name, feature.categories))
+    loose = {plain_name(name): place for name, place in exact.items() if alike[plain_name(name)] == 1}
+
+    def place_of(cell: str) -> int:
+        if (name := cell if cell in exact else cells.spelled(sheet, cell)) is None:
+            return MISSING_CATEGORY if feature.marks_missing else UNKNOWN_CATEGORY
+        nearest = loose.get(plain_name(name), UNKNOWN_CATEGORY) if sheet.settings.join_names else UNKNOWN_CATEGORY
+        return exact.get(name, nearest)
+
+    places = np.array(list(map(place_of, written)), np.int16)[rows]
+    if len(unknown := np.flatnonzero(places == UNKNOWN_CATEGORY)):
+        warnings.warn(
+            f"{sheet.place(unknown[0])}: no training row has {written[rows[unknown[0]]]!r} for {column!r}, so the "
+            f"model gets none of its categories for {len(unknown):,} such row(s)",
+            stacklevel=1,
+        )
+    return places

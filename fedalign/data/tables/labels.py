@@ -9,77 +9,98 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.data import limits
+from fedalign.data.readers.classes import joined_names, plain_name
 from fedalign.data.tables import cells
-from fedalign.data.tables.features import warn_of_lookalikes
-from fedalign.data.tables.files import Table
+from fedalign.data.tables.sheets import Sheet
 from fedalign.errors import InputError
 
 _WHOLE = re.compile(r"-?\d+")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?|[-+]?\d+[eE][-+]\d+")
-_NO_CLASS = re.compile(r"\?|[-+]?(inf|Inf|Infinity)")
+_INFINITE = re.compile(r"[-+]?(inf|Inf|Infinity)")
 _FEW_CLASSES, _WELL_FILLED = 20, 10
-_HINT = 'To predict a number, set data.task = "regression"'
+_REGRESSION_HINT = 'To predict a number, set data.task = "regression"'
 
 
-def labelled_split(candidates: Iterable[list[Table]], column: str, train: Sequence[Table]) -> list[Table]:
-    """The first of `candidates` that has labels, or none. Benchmarks withhold them as −1, or leave them out."""
+def labelled_split(candidates: Iterable[list[Sheet]], column: str, train: Sequence[Sheet]) -> list[Sheet]:
+    """The first of `candidates` that has labels, or none. Benchmarks withhold labels as −1, or leave them out."""
     withheld = {None} if "-1" in cells.names(train[0], column, required=False) else {None, "-1"}
-    for tables in candidates:
-        found = tables[0].find(column)
-        if found and set(cells.names(tables[0], found, required=False)) - withheld:
-            return tables
-        warnings.warn(f"{tables[0].name} has no labels in a column {column!r}, so it is not used", stacklevel=1)
+    for sheets in candidates:
+        found = sheets[0].find(column)
+        if found and set(cells.names(sheets[0], found, required=False)) - withheld:
+            return sheets
+        warnings.warn(f"{sheets[0].name} has no labels in a column {column!r}, so it is not used", stacklevel=1)
     return []
 
 
-def targets_of(tables: Sequence[Table], column: str, decimal: str) -> NDArray[np.float64]:
-    """The number in each row of `tables`."""
-    parts = [cells.numbers(table, table.column(column), decimal) for table in tables]
-    if any(part.shape[1] > 1 for part in parts):
-        raise InputError(f"{tables[0].name}: {column!r} holds lists, and regression predicts one number a row")
+def targets_of(sheets: Sequence[Sheet], column: str) -> NDArray[np.float64]:
+    """The number to predict for each row of `sheets`."""
+    parts = [cells.numbers(sheet, sheet.column(column)) for sheet in sheets]
+    for sheet, part in zip(sheets, parts, strict=True):
+        if part.shape[1] > 1:
+            raise InputError(f"{sheet.name}: {column!r} holds lists, and regression predicts one number a row")
+        if (missing := np.isnan(part[:, 0])).any():
+            cells.refuse_missing(sheet, column, missing)
     return np.concatenate(parts)[:, 0]
 
 
-def class_names_of(tables: Sequence[Table], column: str) -> list[str]:
-    """The class of each row of `tables`."""
-    found = [_class_names(table, table.column(column)) for table in tables]
-    counts = Counter(name for names in found for name in names)
-    lone = [name for name, count in counts.items() if count == 1]
-    # A class of one row is likely a slip if the others are well filled, or if it is the only word among numbers.
-    words = [name for name in counts if not _WHOLE.fullmatch(name)]
-    if lone and (counts.total() >= _WELL_FILLED * len(counts) or words == lone[:1]):
-        place = next(
-            table.place(names.index(lone[0])) for table, names in zip(tables, found, strict=True) if lone[0] in names
-        )
-        warnings.warn(f"{place}: no other row has the class {lone[0]!r}", stacklevel=1)
-    return [name for names in found for name in names]
+def classes_of(
+    train: Sequence[Sheet], test: Sequence[Sheet], column: str, known: Sequence[str] = ()
+) -> tuple[list[str], list[str]]:
+    """The classes, and the class of each training and test row.
+
+    The classes are the `known` ones, of an earlier run, if those cover the rows. Otherwise they are in the order that
+    the file declares, or by value, or in alphabetical order.
+    """
+    first, sheets = train[0], [*train, *test]
+    by_sheet = [_class_names(sheet, sheet.column(column)) for sheet in sheets]
+    counts = Counter(name for names in by_sheet[: len(train)] for name in names)
+    counts.update(dict.fromkeys((name for names in by_sheet[len(train) :] for name in names), 0))
+    declared = _declared(first, column)
+    joined = {} if declared else joined_names(counts, f"{first.name}: in {column!r}", first.settings)
+    if first.settings.join_names:
+        spelling = {plain_name(name): name for name in known}
+        joined = {name: to if to in known else spelling.get(plain_name(to), to) for name, to in joined.items()}
+    by_sheet = [[joined.get(name, name) for name in names] for names in by_sheet]
+    names = [name for names in by_sheet for name in names]
+    if set(names) <= set(known):
+        return list(known), names
+    classes = _ordered(names, first, column)
+    _note_lone_class(sheets, by_sheet, Counter(names))
+    return [*declared, *(name for name in classes if name not in declared)], names
 
 
-def ordered_classes(names: Sequence[str], table: Table, column: str) -> list[str]:
-    """The classes among `names`: in the order that `table` declares, else by value or in alphabetical order."""
+def _ordered(names: Sequence[str], sheet: Sheet, column: str) -> list[str]:
     classes = sorted(set(names))
     if len(classes) < 2:
-        raise InputError(f"{table.name}: {column!r} has only one class; a classifier needs at least two")
+        raise InputError(f"{sheet.name}: {column!r} has only one class; a classifier needs at least two")
     are_numbers = all(map(_WHOLE.fullmatch, classes))
     if len(classes) > min(limits.MAX_CLASSES, max(_FEW_CLASSES, len(names) / 2)):
-        hint = _HINT if are_numbers else "Is data.label_column the right column?"
-        raise InputError(f"{table.name}: {column!r} has {len(classes):,} classes in {len(names):,} rows. {hint}")
-    warn_of_lookalikes(classes, table, column)
-    declared = _declared(table, column)
-    return [*declared, *(name for name in sorted(classes, key=int if are_numbers else str) if name not in declared)]
+        hint = _REGRESSION_HINT if are_numbers else "Is data.label_column the right column?"
+        raise InputError(f"{sheet.name}: {column!r} has {len(classes):,} classes in {len(names):,} rows. {hint}")
+    return sorted(classes, key=int if are_numbers else str)
 
 
-def _class_names(table: Table, column: str) -> list[str]:
-    names, declared = cells.names(table, column), _declared(table, column)
+def _note_lone_class(sheets: Sequence[Sheet], by_sheet: Sequence[list[str]], counts: Counter[str]) -> None:
+    """A class of one row is likely a slip if the others are well filled, or if it is the only word among numbers."""
+    lone = [name for name, count in counts.items() if count == 1]
+    words = [name for name in counts if not _WHOLE.fullmatch(name)]
+    if lone and (counts.total() >= _WELL_FILLED * len(counts) or words == lone[:1]):
+        sheet, names = next(pair for pair in zip(sheets, by_sheet, strict=True) if lone[0] in pair[1])
+        warnings.warn(f"{sheet.place(names.index(lone[0]))}: no other row has the class {lone[0]!r}", stacklevel=1)
+
+
+def _class_names(sheet: Sheet, column: str) -> list[str]:
+    names, declared = cells.names(sheet, column), _declared(sheet, column)
     meaning = {str(label): name for label, name in enumerate(declared)}
     for name in dict.fromkeys(names):
-        if _NO_CLASS.fullmatch(name) or (declared and name not in meaning):
-            raise InputError(f"{table.place(names.index(name))}: {column!r} is {name}, which is no class")
+        if _INFINITE.fullmatch(name) or (declared and name not in meaning):
+            raise InputError(f"{sheet.place(names.index(name))}: {column!r} is {name}, which is no class")
         if _FRACTION.fullmatch(name):
-            raise InputError(f"{table.place(names.index(name))}: {column!r} is {name}, which is no class. {_HINT}")
+            place = sheet.place(names.index(name))
+            raise InputError(f"{place}: {column!r} is {name}, which is no class. {_REGRESSION_HINT}")
     return [meaning[name] for name in names] if declared else names
 
 
-def _declared(table: Table, column: str) -> list[str]:
+def _declared(sheet: Sheet, column: str) -> list[str]:
     """The names that a Hugging Face parquet file gives its labels."""
-    return list(map(str, table.declared.get(column, {}).get("names", [])))
+    return list(map(str, sheet.declared.get(column, {}).get("names", [])))

@@ -1,16 +1,16 @@
-"""Feature vectors as a model gets them."""
+"""Rows of numbers as a model gets them, and the numbers that it predicts in regression."""
 
 import math
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples
+from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.sampling import Indices
+from fedalign.data.tables.schema import Feature, TableSchema
 from fedalign.errors import InputError
 
 _FOR_IMAGES = (
@@ -25,8 +25,7 @@ _FOR_IMAGES = (
     "mean",
     "std",
 )
-_ROWS_SAMPLED = 2_000
-_DWARFED, _SHARE_DWARFED = 30, 0.05
+_RANGES = 10
 
 
 class RowBatcher(Batcher):
@@ -34,7 +33,7 @@ class RowBatcher(Batcher):
 
     def __init__(self, features: int, settings: DataSettings) -> None:
         if key := next((key for key in _FOR_IMAGES if getattr(settings, key)), None):
-            raise InputError(f"data.{key} is for images, and cannot apply to a table")
+            raise InputError(f"data.{key} is for images, and cannot apply to rows of numbers")
         super().__init__((1, 1, features), [0], [1])
         self.input_shape = (features,)
 
@@ -63,17 +62,43 @@ class TensorBatcher(RowBatcher):
             yield rows.view(-1, *self.input_shape), labels
 
 
-def warn_of_mixed_units(images: NDArray[Any], name: str) -> None:
-    """Vectors that are stored as images of one row share one mean and deviation, which hides their small columns."""
-    if images.ndim != 4 or (images.shape[1], images.shape[3]) != (1, 1):
-        return
-    rows = np.asarray(images[:: max(1, len(images) // _ROWS_SAMPLED), 0, :, 0], np.float64)
-    spans = np.ptp(rows, axis=0)
-    dwarfed = np.flatnonzero((spans > 0) & (spans * _DWARFED < np.ptp(rows)))
-    if len(dwarfed) and len(dwarfed) >= _SHARE_DWARFED * np.count_nonzero(spans):
-        warnings.warn(
-            f"the columns of {name} seem to be in different units, and are not standardised one by one: column "
-            f"{dwarfed[0]} spans {spans[dwarfed[0]]:.3g}, and all together {np.ptp(rows):.3g}, so a model may learn "
-            'nothing from it. Standardise each column first, or save them as a table and set data.name = "table"',
-            stacklevel=1,
-        )
+def holds_vectors(stored: Stored) -> bool:
+    """Whether the examples are vectors, which the cache stores as grey images of one row."""
+    return stored.train.images.shape[1::2] == (1, 1)
+
+
+def as_table(stored: Stored, kept: TableSchema | None) -> Stored:
+    """The vectors in `stored` as a table with one column, "x". `kept` is the schema of an earlier run, if any."""
+    width = stored.train.images.shape[2]
+    schema = TableSchema(features=[Feature(column="x", width=width)])
+    if kept and len(kept.mean) == width:
+        schema = schema.model_copy(update={"mean": kept.mean, "std": kept.std, "target": kept.target})
+
+    def rows(split: StoredSplit) -> StoredSplit:
+        return StoredSplit.of_features([split.images.reshape(-1, width)], split.labels)
+
+    digest = repr((stored.digest, schema.mean, schema.std, schema.target))
+    return replace(
+        stored, train=rows(stored.train), test=stored.test and rows(stored.test), digest=digest, schema=schema
+    )
+
+
+def with_ranges(stored: Stored) -> Stored:
+    """`stored`, whose labels are numbers, with those as its `targets`, and up to ten ranges of them as its classes.
+
+    The ranges hold about equally many training examples. Splits keep them in proportion, and partitions skew them.
+    """
+    values = stored.train.labels.astype(np.float64)
+    if values.min() == values.max():
+        raise InputError(f"every training label is {values[0]:g}, so there is nothing to predict")
+    starts = np.unique(np.sort(values)[np.arange(_RANGES) * len(values) // _RANGES])
+
+    def ranged(split: StoredSplit) -> StoredSplit:
+        labels = np.searchsorted(starts[1:], split.labels, side="right")
+        return replace(split, labels=labels, targets=split.labels.astype(np.float64))
+
+    train = ranged(stored.train)
+    ends = [values[train.labels == label].max() for label in range(len(starts))]
+    names = [f"{low:g}" if low == high else f"{low:g} to {high:g}" for low, high in zip(starts, ends, strict=True)]
+    test = stored.test and ranged(stored.test)
+    return replace(stored, train=train, test=test, classes=names, schema=stored.schema or TableSchema())

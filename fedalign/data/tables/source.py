@@ -1,10 +1,10 @@
-"""A table of texts or features as a data set, and new rows for a model that was trained on one."""
+"""A table of texts or features as a data set, and new rows for a model that was trained on a table."""
 
 import hashlib
-import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,82 +14,113 @@ from numpy.typing import NDArray
 
 from fedalign.config.base import squash
 from fedalign.config.data import DataSettings
+from fedalign.data import limits
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.columns import CLIENT_COLUMNS, Column, column_of
+from fedalign.data.readers.classes import joined_names
 from fedalign.data.readers.tree import reading
-from fedalign.data.tables import cells as _cells
-from fedalign.data.tables.features import choose_features, feature_rows, warn_of_lookalikes
-from fedalign.data.tables.files import Table, arrow_table, named, read_table_file, read_text
-from fedalign.data.tables.labels import class_names_of, labelled_split, ordered_classes, targets_of
+from fedalign.data.tables import cells
+from fedalign.data.tables.delimited import text_blocks
+from fedalign.data.tables.features import choose_features, feature_values
+from fedalign.data.tables.labels import classes_of, labelled_split, targets_of
 from fedalign.data.tables.schema import TableSchema
+from fedalign.data.tables.sheets import Sheet, arrow_column, named_columns, read_blocks
 from fedalign.data.tables.splits import read_splits
 from fedalign.data.text.tokenising import tokenised
 from fedalign.errors import InputError
 
+_TEXTS_AT_ONCE = 2**14
+
 
 def read_table(root: Path, settings: DataSettings, kept: TableSchema | None = None) -> Stored:
-    """The table at `root`. With `kept`, the schema of an earlier run, its features are read as they were there."""
-    train, tests = read_splits(root, settings)
+    """The table at `root`. With `kept`, the schema of an earlier run, its columns are read as they were in that run."""
+    labels = [settings.label_column] if settings.label_column else ["label", "labels"]
+    train, tests = read_splits(root, settings, [*labels, *settings.text_column])
     first = train[0]
-    usual = "labels" if first.find("labels") and not first.find("label") else "label"
-    label = first.column(settings.label_column or usual, "Name the column of labels in data.label_column.")
+    label = first.column(next(filter(first.find, labels), labels[0]), "Name the column of labels in data.label_column.")
     texts = [first.column(name, "Check data.text_column.") for name in settings.text_column]
     ignored = [first.column(name, "Check data.ignore_columns.") for name in settings.ignore_columns]
-    clients = [found for name in CLIENT_COLUMNS if (found := first.find(name)) not in (None, label, *texts) and found]
+    clients = [found for name in CLIENT_COLUMNS if (found := first.find(name)) and found not in (label, *texts)]
     if settings.client_column not in (None, "auto"):
         clients = [first.column(str(settings.client_column), "Check partition.column or data.client_column."), *clients]
     if label in texts:
         raise InputError(f"data.text_column: {label!r} is the column of labels")
     test = labelled_split(tests, label, train)
+    _check_columns([*train[1:], *test], first, are_all_read=not texts)
     if texts:
         schema = TableSchema(text_columns=texts)
+        others = [name for name in first.cells if name not in (label, *texts)]
     else:
-        schema = kept or TableSchema(features=choose_features(train, {label, *clients, *ignored}, settings.decimal))
-        _warn_of_new_columns([*train[1:], *test], first)
+        schema = kept or TableSchema(features=choose_features(train, {label, *clients, *ignored}))
+        others = [feature.column for feature in schema.features if feature.categories] + ignored
     # Any column of names may divide the rows among clients.
-    categorical = [feature.column for feature in schema.features if feature.categories]
-    others = [name for name in (first.columns if texts else categorical + ignored) if name not in (label, *texts)]
-    columns = {name: _column(train, test, name) for name in clients + others if not _cells.is_nested(first, name)}
-    for name in clients[:1]:
-        warn_of_lookalikes(map(str, columns[name].values if name in columns else ()), first, name)
-    if settings.client_column and clients:
-        for table in train:
-            _cells.names(table, table.column(clients[0]))  # refuses a row without a client
-    if kept:
-        schema = schema.model_copy(update={"target": kept.target})
+    plain = [name for name in clients + others if first.find(name) and not cells.is_nested(first, first.column(name))]
+    in_use = clients[0] if clients and settings.client_column else None
+    columns = {name: _column(train, test, name, names_clients=name == in_use) for name in plain if name != label}
+    schema = schema.model_copy(update={"target": kept.target if kept else None})
     if settings.is_regression:
-        return stored_rows(train, test, schema, targets_of([*train, *test], label, settings.decimal), columns, settings)
-    names = class_names_of([*train, *test], label)
-    schema = schema.model_copy(update={"classes": ordered_classes(names, first, label)})
-    return stored_rows(train, test, schema, names, columns, settings)
+        return stored_rows(train, test, schema, targets_of([*train, *test], label), columns, settings)
+    classes, names = classes_of(train, test, label, kept.classes if kept and not settings.classes else ())
+    return stored_rows(train, test, schema.model_copy(update={"classes": classes}), names, columns, settings)
 
 
 def stored_rows(
-    train: Sequence[Table],
-    test: Sequence[Table],
+    train: Sequence[Sheet],
+    test: Sequence[Sheet],
     schema: TableSchema,
     answers: Sequence[str] | NDArray[np.float64],
     columns: Mapping[str, Column],
     settings: DataSettings,
 ) -> Stored:
     """The data set of the `train` and `test` rows. `answers` are their classes or, in regression, their numbers."""
-    tables, tokens = [*train, *test], None
-    inputs: NDArray[Any]
-    if schema.text_columns:
-        inputs, tokens, digest = tokenised(_texts(tables, schema), settings)
-    else:
-        inputs = feature_rows(tables, schema.features, settings.decimal)
-        digest = hashlib.sha256(inputs.data).hexdigest()
     label_of = {name: label for label, name in enumerate(schema.classes)}
     labels = np.asarray(answers if settings.is_regression else [label_of[name] for name in answers])
-    count = sum(map(len, train))
+    count, tokens = sum(map(len, train)), None
     if count < 2 and not test:
         raise InputError(f"{train[0].name} has one row, which is too few to train and test on")
+    parts = [(train, slice(count)), (test, slice(count, None))] if test else [(train, slice(count))]
+    if schema.text_columns:
+        ids, tokens, digest = tokenised(_texts([*train, *test], schema), settings)
+        splits = [StoredSplit(ids[rows], labels[rows]) for _, rows in parts]
+    else:
+        limits.check_memory(len(labels) * schema.inputs * np.float32().itemsize, train[0].name)
+        splits = [StoredSplit.of_features(feature_values(sheets, schema), labels[rows]) for sheets, rows in parts]
+        content = hashlib.sha256()
+        for block in (block for split in splits for block in schema.raw_blocks(split.features)):
+            content.update(block.data)
+        digest = content.hexdigest()
     widths = [(feature.width, feature.categories) for feature in schema.features]
     facts = digest, count, widths, schema.classes, schema.mean, schema.std, schema.target
     digest = hashlib.sha256(repr(facts).encode() + labels.tobytes()).hexdigest()
-    splits = StoredSplit(inputs[:count], labels[:count]), StoredSplit(inputs[count:], labels[count:]) if test else None
-    return Stored(*splits, schema.classes, [], [], digest, columns, tokens, schema)
+    return Stored(splits[0], splits[1] if test else None, schema.classes, [], [], digest, columns, tokens, schema)
+
+
+def _check_columns(sheets: Sequence[Sheet], first: Sheet, *, are_all_read: bool) -> None:
+    """Note columns that the `first` training file lacks. With no header, they would shift the others."""
+    for sheet in sheets:
+        if not sheet.settings.header and sheet.cells.keys() - {"client"} != first.cells.keys() - {"client"}:
+            raise InputError(f"{sheet.name} has another number of columns than {first.name}, and no header")
+        if are_all_read and (new := [column for column in sheet.cells if not first.find(column)]):
+            warnings.warn(f"{sheet.name}: the column {new[0]!r} is not used, since {first.name} lacks it", stacklevel=1)
+
+
+def _column(train: Sequence[Sheet], test: Sequence[Sheet], name: str, *, names_clients: bool) -> Column:
+    """The values of the column `name`. If it `names_clients`, each training row needs a value."""
+
+    def values(sheet: Sheet, *, required: bool) -> list[Any]:
+        found = sheet.column(name) if required else sheet.find(name)
+        return cells.names(sheet, found, required=required) if found else [None] * len(sheet)
+
+    splits = [[value for sheet in train for value in values(sheet, required=names_clients)]]
+    splits.append([value for sheet in test for value in values(sheet, required=False)])
+    if names_clients:
+        counts = Counter(filter(None, splits[0] + splits[1]))
+        joined = joined_names(counts, f"{train[0].name}: in {name!r}", train[0].settings)
+        splits = [list(map(joined.get, split)) for split in splits]
+    distinct = {*splits[0], *splits[1]} - {None}
+    if all(re.fullmatch(r"0|[1-9][0-9]{0,99}", value) for value in distinct):
+        splits = [[value and int(value) for value in split] for split in splits]
+    return column_of(*splits)
 
 
 @dataclass(frozen=True)
@@ -104,69 +135,77 @@ class NewRows:
     numbers: list[int]
 
 
-def read_new_rows(path: str | os.PathLike[str], schema: TableSchema, settings: DataSettings | None = None) -> NewRows:
-    """The rows of the file at `path`, which needs only the columns of `schema`. `settings` say how it is written.
+def read_new_rows(path: Path, schema: TableSchema, settings: DataSettings) -> Iterator[NewRows]:
+    """The rows of the file at `path`, a block at a time. It needs only the columns of `schema`.
 
     A .txt file holds a text on each line, unless its first line names the column of texts.
     """
-    settings, path = settings or DataSettings(), Path(path)
-    if path.suffix.lower() == ".txt" and len(schema.text_columns) == 1:
-        with reading(path):
-            lines = dict(enumerate(read_text(path, settings.encoding).split("\n"), start=1))
-        if not (lines := {number: line for number, line in lines.items() if line.strip()}):
-            raise InputError(f"{path} is empty")
-        if squash(schema.text_columns[0]) not in map(squash, re.split('[\t,;|"]', lines[min(lines)])):
-            return NewRows(None, [list(lines.values())], list(lines))
-    return _new_rows(read_table_file(path, settings), schema, settings.decimal)
+    wanted = schema.text_columns or [feature.column for feature in schema.features]
+    is_txt = path.suffix.lower() == ".txt" and len(schema.text_columns) == 1
+    if is_txt and not _names_column(path, wanted[0], settings.encoding):
+        sheets = _lines(path, wanted[0], settings.encoding)
+    else:
+        sheets = read_blocks(path, settings, wanted)
+    return (rows for sheet in sheets for rows in _new_rows(sheet, schema))
 
 
-def new_rows(rows: Any, schema: TableSchema) -> NewRows:
+def new_rows(rows: Any, schema: TableSchema, settings: DataSettings) -> Iterator[NewRows]:
     """`rows` in memory: a data frame, a mapping from columns to values, or an array in the order of the columns."""
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         columns = {str(name): list(rows[name]) for name in rows}
     else:
-        cells = np.asarray(rows.tolist() if hasattr(rows, "tolist") else rows, object)
-        cells = cells[:, None] if cells.ndim == 1 and schema.text_columns else cells
+        array = np.asarray(rows.tolist() if hasattr(rows, "tolist") else rows, object)
+        array = array[:, None] if array.ndim == 1 and schema.text_columns else array
         widths = dict.fromkeys(schema.text_columns, 1)
         widths |= {feature.column: 1 if feature.categories else feature.width for feature in schema.features}
-        if cells.shape[1:] != (sum(widths.values()),):
-            raise InputError(f"each row should have {sum(widths.values())} values, and these have shape {cells.shape}")
-        parts = np.split(cells, np.cumsum(list(widths.values()))[:-1], axis=1)
+        if array.shape[1:] != (sum(widths.values()),):
+            raise InputError(f"each row should have {sum(widths.values())} values, and these have shape {array.shape}")
+        parts = np.split(array, np.cumsum(list(widths.values()))[:-1], axis=1)
         columns = {
             name: (part if widths[name] > 1 else part[:, 0]).tolist() for name, part in zip(widths, parts, strict=True)
         }
-    table = arrow_table(columns)
-    if not len(table):
-        raise InputError("there are no rows to predict for")
-    return _new_rows(named(Table("the input", table, np.arange(len(table)), "index {}".format)), schema, ".")
+    lengths = set(map(len, columns.values()))
+    if len(lengths) != 1 or not (count := lengths.pop()):
+        raise InputError("the input should have at least one row, and equally many values in each column")
+    named = named_columns(list(columns), list(map(arrow_column, columns.values())), "the input")
+    notation = DataSettings(missing=settings.missing, join_names=settings.join_names, thousands="")
+    return _new_rows(Sheet("the input", named, np.arange(count), "index {}".format, notation), schema)
 
 
-def _new_rows(table: Table, schema: TableSchema, decimal: str) -> NewRows:
+def _new_rows(sheet: Sheet, schema: TableSchema) -> Iterator[NewRows]:
     if schema.text_columns:
-        return NewRows(None, _texts([table], schema), table.numbers.tolist())
-    return NewRows(schema.standardised(feature_rows([table], schema.features, decimal)), None, table.numbers.tolist())
+        columns = _texts([sheet], schema)
+        for rows in (slice(start, start + _TEXTS_AT_ONCE) for start in range(0, len(sheet), _TEXTS_AT_ONCE)):
+            yield NewRows(None, [texts[rows] for texts in columns], sheet.numbers[rows].tolist())
+        return
+    start = 0
+    for block in schema.input_blocks(feature_values([sheet], schema)):
+        yield NewRows(block, None, sheet.numbers[start : start + len(block)].tolist())
+        start += len(block)
 
 
-def _texts(tables: Sequence[Table], schema: TableSchema) -> list[list[str]]:
+def _names_column(path: Path, column: str, encoding: str) -> bool:
+    """Whether the first line of the file at `path` is a header with this `column`."""
+    with reading(path):
+        first = next(text_blocks(path, encoding), "").lstrip().partition("\n")[0]
+    return squash(column) in map(squash, re.split('[\t,;|"]', first))
+
+
+def _lines(path: Path, column: str, encoding: str) -> Iterator[Sheet]:
+    """The lines of the file at `path` that are not blank, as a `column` of texts."""
+    start, is_empty = 1, True
+    with reading(path):
+        for block in text_blocks(path, encoding):
+            if lines := {number: line for number, line in enumerate(block.split("\n"), start) if line.strip()}:
+                is_empty = False
+                yield Sheet(str(path), {column: arrow_column(list(lines.values()))}, np.array(list(lines)))
+            start += block.count("\n")
+    if is_empty:
+        raise InputError(f"{path} is empty")
+
+
+def _texts(sheets: Sequence[Sheet], schema: TableSchema) -> list[list[str]]:
     return [
-        [text for table in tables for text in _cells.texts(table, table.column(column, "The model reads it."))]
+        [text for sheet in sheets for text in cells.texts(sheet, sheet.column(column, "The model reads it."))]
         for column in schema.text_columns
     ]
-
-
-def _column(train: Sequence[Table], test: Sequence[Table], name: str) -> Column:
-    def values(table: Table) -> list[Any]:
-        found = table.find(name)
-        return _cells.names(table, found, required=False) if found else [None] * len(table)
-
-    splits = [[value for table in tables for value in values(table)] for tables in (train, test)]
-    distinct = {*splits[0], *splits[1]} - {None}
-    if all(value.isascii() and value.isdecimal() and value == str(int(value)) for value in distinct):
-        splits = [[value and int(value) for value in split] for split in splits]
-    return column_of(*splits)
-
-
-def _warn_of_new_columns(tables: Sequence[Table], first: Table) -> None:
-    for table in tables:
-        if new := [column for column in table.columns if not first.find(column)]:
-            warnings.warn(f"{table.name}: the column {new[0]!r} is not used, since {first.name} lacks it", stacklevel=1)

@@ -15,7 +15,7 @@ from fedalign.report.page import Page
 from fedalign.report.series import by_round
 from fedalign.report.text import counted
 from fedalign.runs.metrics import METRICS
-from fedalign.runs.record import REPORT_FILE, Run
+from fedalign.runs.record import REPORT_FILE, RunRecord
 
 _BARRIER, _SKEW = "Two models train apart, and are averaged", "Skewed clients train together"
 _BANDS = "Lines are means, and bands reach from the lowest seed to the highest."
@@ -71,7 +71,7 @@ def _skew_line(arm: ArmResult) -> str:
 
 
 def _barrier_chart(comparison: Comparison) -> Chart:
-    def path(run: Run) -> dict[float, float]:
+    def path(run: RunRecord) -> dict[float, float]:
         curves = (run.metrics[-1].get("barrier") or {}).get("curves", [])
         pairs = [dict(zip(one["alphas"], one["accuracy"], strict=True)) for one in curves if one["kind"] == "pair"]
         return pairs[0] if pairs else {}

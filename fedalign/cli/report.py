@@ -23,7 +23,7 @@ def command(
     """
     from fedalign.comparison.folder import is_comparison
     from fedalign.report import write_run_report
-    from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE, load_run
+    from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE, read_run
 
     folders = list({folder.expanduser().resolve(): folder.expanduser() for folder in folders}.values())
     default = folders[0] / REPORT_FILE if len(folders) == 1 else Path("runs", "overlay.html")
@@ -31,7 +31,7 @@ def command(
     comparisons = list(filter(is_comparison, folders))
     figures = path.with_name(PLOTS_FOLDER) if pdf else None
     if not comparisons:
-        write_run_report([load_run(folder) for folder in folders], path, figures=figures)
+        write_run_report([read_run(folder) for folder in folders], path, figures=figures)
     elif len(folders) == 1:
         _redraw(folders[0], path if out else None, figures)
     else:

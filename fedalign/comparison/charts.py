@@ -19,7 +19,7 @@ from fedalign.report.series import by_round
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric
 from fedalign.runs.metrics.formats import size
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 SWEPT = {
     "sweep-accuracy": METRICS["accuracy"],
@@ -67,7 +67,7 @@ def _against_bytes(series: Sequence[Series], score: Metric) -> Chart | None:
     return chart if chart.keys else None
 
 
-def _bytes_and_score(run: Run, score: Metric) -> dict[int, tuple[float, float]]:
+def _bytes_and_score(run: RunRecord, score: Metric) -> dict[int, tuple[float, float]]:
     scores = by_round(run, score.path)
     totals = itertools.accumulate(line.get("bytes_down", 0) + line.get("bytes_up", 0) for line in run.metrics)
     rounds = (line["round"] for line in run.metrics)

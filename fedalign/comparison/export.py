@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import rich.console
 
 from fedalign.comparison.answer import answer
+from fedalign.comparison.folder import TABLE_FILE
 from fedalign.comparison.formats import comma_separated, latex, markdown
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import Comparison
@@ -38,7 +39,7 @@ def write_results(comparison: Comparison) -> None:
     for stem, chosen in (("table", paper + tables), ("paper", paper)):
         write_text(folder / f"{stem}.md", markdown(chosen, comparison.warnings()))
         write_text(folder / f"{stem}.tex", latex(chosen, comparison.warnings()))
-    write_text(folder / "table.csv", comma_separated(list(_arm_records(comparison))))
+    write_text(folder / TABLE_FILE, comma_separated(list(_arm_records(comparison))))
     write_text(folder / "seeds.csv", comma_separated(list(comparison.seed_records())))
     page, charts = build_page(comparison)
     page.write(folder / REPORT_FILE)

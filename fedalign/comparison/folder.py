@@ -8,16 +8,19 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from fedalign.comparison.plan import Plan, signature
+from fedalign.comparison.plan import Plan
+from fedalign.config.identity import signature
 from fedalign.errors import InputError
 from fedalign.runs.migrations.comparisons import migrated_signatures
-from fedalign.runs.record import FORMAT, SUMMARY_FILE, Run, check_format, load_run, read_json
+from fedalign.runs.record import FORMAT, SUMMARY_FILE, check_format, read_json
+from fedalign.simulation.result import Run, load_run
 from fedalign.util.files import write_text
 
 PLAN_FILE = "comparison.json"
+TABLE_FILE = "table.csv"
 CELLS_FOLDER = "cells"
 _LOCK_FILE = ".comparison.lock"
-ROLL_PREFIX = ".nodes-"
+NODES_PREFIX = ".nodes-"
 # The workers of a killed comparison hold its lock for a moment longer.
 _LOCK_SECONDS = 2
 
@@ -47,12 +50,12 @@ def write_plan(folder: Path, plan: Plan) -> None:
 
 
 def check_usable(folder: Path) -> None:
-    """Only a missing folder, an empty one or an earlier comparison's may be written."""
+    """Refuse `folder` unless it is missing, empty or a comparison's."""
     if is_comparison(folder):
         read_plan(folder)
     elif folder.is_dir():
         # A comparison killed at its very start leaves only these.
-        if any(not entry.name.startswith((_LOCK_FILE, ROLL_PREFIX, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
+        if any(not entry.name.startswith((_LOCK_FILE, NODES_PREFIX, f".{PLAN_FILE}.")) for entry in folder.iterdir()):
             raise InputError(f"{folder} holds files that are not a comparison's; choose another folder with --out")
     elif blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise InputError(f"{blocker} is a file; --out needs a folder")
@@ -60,6 +63,7 @@ def check_usable(folder: Path) -> None:
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
+    """Make `folder`, and lock it against other comparisons."""
     check_usable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK_FILE)
@@ -81,7 +85,6 @@ class Outcome:
     status: str
     run: Run | None = None
     error: str = ""
-    data_fingerprint: str | None = None
 
     @property
     def rejected_replies(self) -> int:
@@ -89,7 +92,7 @@ class Outcome:
 
 
 class Outcomes:
-    """Reads each cell once. A cell that failed in an earlier attempt, and not in the plan's, is unfinished."""
+    """Each cell's `Outcome` by name, read once. A cell whose failure is not in the plan counts as unfinished."""
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._cells, self._failures, self._signatures = folder / CELLS_FOLDER, plan.failures, plan.signatures
@@ -112,7 +115,7 @@ class Outcomes:
                 error = f"{CELLS_FOLDER}/{name} holds a run with other settings than planned, such as more rounds"
                 return Outcome(path, "failed", error=error)
             completed = run if status == "completed" else None
-            return Outcome(path, status, completed, summary.get("error") or "", summary.get("data_fingerprint"))
+            return Outcome(path, status, completed, summary.get("error") or "")
         if name in self._failures:
             return Outcome(path, "failed", error=self._failures[name])
         return Outcome(path, "unfinished")

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedalign.comparison.cluster.cells import cluster_address, joined
-from fedalign.comparison.cluster.environment import hardware_notes
+from fedalign.comparison.cluster.cells import cluster_address, hardware_notes, joined
 from fedalign.comparison.export import write_results
-from fedalign.comparison.folder import Outcome, Outcomes, check_usable, claim, write_plan
+from fedalign.comparison.folder import Outcomes, check_usable, claim, write_plan
 from fedalign.comparison.grid import GridSource, read_grid
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import make_plan
@@ -19,12 +18,12 @@ from fedalign.comparison.schedule import Progress, run_cells, usable_cores, wait
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
 from fedalign.errors import InputError
-from fedalign.report.text import counted, describe
+from fedalign.report.text import counted
 from fedalign.simulation.objects.taking import take_objects
 from fedalign.util.objects import lending
 
 if TYPE_CHECKING:
-    from fedalign.runs.inputs import Fingerprints
+    from fedalign.comparison.reuse import Placement
 
 
 def compare(
@@ -46,7 +45,7 @@ def compare(
 ) -> Comparison:
     """Run the config's arms, or the grid of `vary`, and write tables, plots and a report to `out`.
 
-    Cells that `out` already holds are reused or resumed, unless their code or their `model.init` has changed. A cell
+    Cells that `out` already holds are reused or resumed, unless their code or their first weights have changed. A cell
     that diverges or fails raises nothing: it is shown so in the result. With RAY_ADDRESS set, the cells run on that
     Ray cluster, whose nodes must share `out`.
 
@@ -59,7 +58,7 @@ def compare(
         tune_seeds: How many other seeds to tune on.
         baseline: The arm that the others are compared with; by default the first.
         target: Count the rounds to this accuracy, or in regression this RMSE; by default to the baseline's last.
-        out: The comparison's folder; by default one under `runs/`.
+        out: The comparison's folder; by default one under `runs/`. A different comparison's folder is refused.
         progress: Report each finished run on standard error.
         tune_rounds: Tune on runs of this many rounds; by default they are as long as the reported ones.
     """
@@ -90,32 +89,35 @@ def compare(
     )
     if os.environ.get("WANDB_RUN_ID") and any(cell.output.wandb for cell in cells.values()):
         raise InputError("WANDB_RUN_ID would log every run of the comparison as one; unset it")
-    folder = Path("runs", f"{name}-compare") if out is None else Path(out).expanduser()
-    check_usable(folder)
+    if out is not None:
+        check_usable(Path(out).expanduser())
+    # Imported late: PyTorch takes seconds, and a bad request is refused at once.
+    from fedalign.comparison.reuse import place_by_default, place_in
+    from fedalign.runs.identity import Fingerprints
+    from fedalign.runs.plugins import forget_edited_plugins
+
     with lending(taken.objects):
-        comparison = _carry_out(plan, cells, base, folder, progress=progress)
+        forget_edited_plugins()
+        if out is None:
+            placement = place_by_default(Path("runs", f"{name}-compare"), plan, cells, Fingerprints())
+        else:
+            placement = place_in(Path(out).expanduser(), plan, cells, Fingerprints())
+        comparison = _carry_out(placement, base, progress=progress)
     for run in (run for arm in comparison.arms for run in arm.runs):
         run._objects.update(taken.objects)
     return comparison
 
 
-def _carry_out(plan: Plan, cells: dict[str, Config], base: Config, folder: Path, *, progress: bool) -> Comparison:
-    # Imported late: PyTorch takes seconds, and a bad request is refused at once.
-    from fedalign.comparison.reuse import accept_saved_configs, adopt_cells, find_outdated, set_aside
-    from fedalign.runs.inputs import Fingerprints
-    from fedalign.runs.plugins import forget_edited_plugins
+def _carry_out(placement: "Placement", base: Config, *, progress: bool) -> Comparison:
+    from fedalign.comparison.reuse import set_aside
     from fedalign.simulation.objects.wrapping import check_objects
 
-    forget_edited_plugins()
-    fingerprints = Fingerprints()
-    cells = adopt_cells(folder, plan, cells, fingerprints)
-    outdated, notes = find_outdated(folder, cells, fingerprints)
-    accept_saved_configs(folder, plan, cells, outdated)
-    plan.notes += notes
+    folder, plan, cells, outdated = placement.folder, placement.plan, placement.cells, set(placement.changes)
+    plan.notes += placement.notes()
     address = cluster_address(cells.values())
     for config in cells.values():
         check_objects(config, on_cluster=bool(address))
-    _check_cells(plan, cells, Outcomes(folder, plan), outdated, fingerprints, on_cluster=bool(address))
+    _check_cells(plan, cells, Outcomes(folder, plan), outdated, on_cluster=bool(address))
     with claim(folder):
         with Progress(plan, shown=progress) as display, ExitStack() as stack:
             display.say(
@@ -150,15 +152,9 @@ def _pending(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdat
 
 
 def _check_cells(
-    plan: Plan,
-    cells: Mapping[str, Config],
-    outcomes: Outcomes,
-    outdated: set[str],
-    fingerprints: "Fingerprints",
-    *,
-    on_cluster: bool,
+    plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, outdated: set[str], *, on_cluster: bool
 ) -> None:
-    """Refuse, before any training, a config that cannot run and a finished cell whose settings or data have changed."""
+    """Refuse, before any training, a config that cannot run."""
     # Imported before the pool forks, so that no worker pays for PyTorch again.
     launch = importlib.import_module("fedalign.simulation.launch")
     checked: set[str] = set()
@@ -172,15 +168,5 @@ def _check_cells(
                     if pending and pending[0] not in checked:
                         checked.add(pending[0])
                         launch.check(load_config(cells[pending[0]], here) if on_cluster else cells[pending[0]])
-                    for name in (name for name in names if name not in pending):
-                        _check_reusable(cells[name], outcomes[name], fingerprints)
                 except InputError as error:
-                    label = ", ".join(filter(None, (row.label, describe(candidate.values))))
-                    raise InputError(f"{label}: {error}") from None
-
-
-def _check_reusable(config: Config, outcome: Outcome, fingerprints: "Fingerprints") -> None:
-    if outcome.status == "failed":
-        raise InputError(f"{outcome.error}; move {outcome.path} elsewhere to train it again")
-    if outcome.data_fingerprint != fingerprints.data(config):
-        raise InputError(f"{outcome.path} was trained on other data, or another split, than now; choose another --out")
+                    raise InputError(f"{row.candidate_label(candidate)}: {error}") from None

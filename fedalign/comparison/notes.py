@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedalign.report.series import by_round
 from fedalign.report.text import describe, show
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 if TYPE_CHECKING:
     from fedalign.comparison.results import ArmResult, Comparison
@@ -81,7 +81,7 @@ def _rising_warnings(arms: Sequence["ArmResult"]) -> Iterator[str]:
         )
 
 
-def _last_quarters(run: Run, path: str) -> tuple[float, ...]:
+def _last_quarters(run: RunRecord, path: str) -> tuple[float, ...]:
     """The mean score in the third quarter of the rounds and in the last; empty unless both were scored."""
     scores, end = by_round(run, path), run.config.rounds
     quarters = [[one for at, one in scores.items() if end * part < 4 * at <= end * (part + 1)] for part in (2, 3)]

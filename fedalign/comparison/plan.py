@@ -1,14 +1,15 @@
 """What a comparison consists of. It is saved as comparison.json, and results are read through it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from fedalign.config import Config
-from fedalign.config.identity import digest, effective_settings
+from fedalign.config.identity import digest, effective_settings, fault_settings
+from fedalign.report.text import describe
 from fedalign.runs.metrics import SCORES
 from fedalign.runs.record import FORMAT
 
@@ -38,8 +39,13 @@ class Row(BaseModel):
     def label(self) -> str:
         return f"{self.arm} ({self.group})" if self.group else self.arm
 
+    def candidate_label(self, candidate: Candidate) -> str:
+        return f"{self.label}, {describe(candidate.values)}" if candidate.values else self.label
+
 
 class Plan(BaseModel):
+    """A comparison's seeds and rows. `signatures` has each cell's planned settings, and `failures` its last error."""
+
     format: int = FORMAT
     name: str
     seeds: list[int]
@@ -55,6 +61,15 @@ class Plan(BaseModel):
     """The metric by which the arms are tuned and judged."""
     tune_rounds: int | None = None
     """The length of the tuning runs, if it is not that of the reported ones."""
+
+    def renamed(self, names: Mapping[str, str]) -> "Plan":
+        """A copy in which each cell has the name that `names` gives it."""
+        plan = self.model_copy(deep=True)
+        for candidate in (candidate for row in plan.rows for candidate in row.candidates):
+            candidate.tuning = [names[name] for name in candidate.tuning]
+            candidate.reported = [names[name] for name in candidate.reported]
+        plan.signatures = {names[name]: value for name, value in plan.signatures.items()}
+        return plan
 
 
 @dataclass(frozen=True)
@@ -76,26 +91,12 @@ def find_sweep(groups: Iterable[str]) -> Sweep | None:
 
 
 def cell_name(config: Config, *, by_root: bool = False) -> str:
-    """Equal for configs that give the same results. An arm's seeds share the first part.
+    """A name for the folder of a run of `config`. The names of an arm's seeds share their first part.
 
-    A data set may move, so its root counts only `by_root`, for a comparison that reads it from several.
+    A data set may move, so its root counts only `by_root`, for a comparison that reads it from several roots.
     """
-    settings = effective_settings(config) | ({"data.root": config.data.root} if by_root and config.data.root else {})
-    return _name(config, settings)
-
-
-def signature(config: Config) -> str:
-    """What a cell's saved config must still give. A run saves `data.root` resolved, so that key is left out."""
-    return _name(config, {key: value for key, value in effective_settings(config).items() if key != "data.root"})
-
-
-def fault_settings(config: Config) -> dict[str, Any]:
-    """A resumed run may change these, but they decide whether a cell with a bad reply completes."""
-    strategy = config.strategy
-    least = {"strategy.min_replies": strategy.min_replies} if strategy.min_replies not in (None, 1) else {}
-    return least | ({"strategy.timeout": strategy.timeout} if strategy.has_timeout else {})
-
-
-def _name(config: Config, settings: dict[str, Any]) -> str:
-    unseeded = {key: value for key, value in settings.items() if key != "seed"}
-    return f"{digest(unseeded | fault_settings(config))[:12]}-seed{config.seed}"
+    settings = effective_settings(config) | fault_settings(config)
+    if by_root and config.data.root:
+        settings["data.root"] = config.data.root
+    settings.pop("seed", None)
+    return f"{digest(settings)[:12]}-seed{config.seed}"

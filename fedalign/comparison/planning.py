@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
-from fedalign.comparison.plan import Candidate, Plan, Row, cell_name, signature
+from fedalign.comparison.plan import Candidate, Plan, Row, cell_name
 from fedalign.config import Config, ConfigSource, load_config
 from fedalign.config.base import squash
+from fedalign.config.identity import signature
 from fedalign.config.ignored import ignored_settings
 from fedalign.config.keys import flatten
 from fedalign.errors import InputError

@@ -29,7 +29,8 @@ from fedalign.report.series import (
 )
 from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, lookup, main_score
 from fedalign.runs.metrics.formats import rounded_up
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
+from fedalign.simulation.result import Run
 from fedalign.util.extras import require
 
 MOVED_IN = "units_moved."
@@ -57,7 +58,7 @@ class ArmResult:
     baseline: "ArmResult | None" = field(default=None, repr=False)
     target: float | None = None
     score: Metric = METRICS["accuracy"]
-    judged_runs: list[Run] = field(default_factory=list, repr=False)
+    judged_runs: list[RunRecord] = field(default_factory=list, repr=False)
     differences: dict[str, Difference] = field(default_factory=dict, repr=False)
     by_moving_average: bool = False
 
@@ -283,14 +284,14 @@ def _default_target(baseline: ArmResult, window: Window) -> float | None:
     return math.floor(100 * min(scores) + 1e-9) / 100
 
 
-def _measures(run: Run, window: Window, target: float | None) -> dict[str, float | None]:
+def _measures(run: RunRecord, window: Window, target: float | None) -> dict[str, float | None]:
     """Reduce `run` to one value for each metric. None marks a metric not measured, or a target not reached."""
     values = {name: _summed_up(run, metric, window, target) for name, metric in METRICS.items() if metric.summary}
     values |= {MOVED_IN + layer: share for layer, share in (last_moved(run).get("by_layer") or {}).items()}
     return values | {"bytes_sent": bytes_sent(run), "seconds": lookup(run.summary, "seconds")}
 
 
-def _summed_up(run: Run, metric: Metric, window: Window, target: float | None) -> float | None:
+def _summed_up(run: RunRecord, metric: Metric, window: Window, target: float | None) -> float | None:
     if metric.needs and not by_round(run, metric.needs):
         return None
     path = metric.path or main_score(run.config).path

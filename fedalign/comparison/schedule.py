@@ -19,7 +19,7 @@ from fedalign.comparison.tuning import choose
 from fedalign.config import Config, load_config
 from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.errors import DivergedError, WorkerLostError, explain
-from fedalign.report.text import describe, printable
+from fedalign.report.text import printable
 from fedalign.runs.metrics.formats import duration
 from fedalign.runs.record import METRICS_FILE, SUMMARY_FILE
 from fedalign.util.cgroups import core_count
@@ -55,7 +55,7 @@ class Progress(Bar):
         self._labels: dict[str, str] = {}
         for row in plan.rows:
             for candidate in row.candidates:
-                label = ", ".join(filter(None, (row.label, describe(candidate.values))))
+                label = row.candidate_label(candidate)
                 for seed, name in zip(plan.seeds, candidate.reported, strict=True):
                     self._labels.setdefault(name, f"{label}, seed {seed}")
                 for seed, name in zip(plan.tune_seeds, candidate.tuning, strict=False):

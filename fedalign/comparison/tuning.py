@@ -9,7 +9,7 @@ from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.comparison.plan import Candidate, Plan, Row
 from fedalign.report.series import Window, as_judged, keeps_local
 from fedalign.runs.metrics import METRICS, main_score
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _best(plan: Plan, trials: Sequence[Trial]) -> Candidate | None:
     return max(scored, key=lambda trial: sign * (trial.score or 0)).candidate if scored else None
 
 
-def _trial(candidate: Candidate, seeds: Sequence[Outcome], runs: Mapping[Path, Run], window: Window) -> Trial:
+def _trial(candidate: Candidate, seeds: Sequence[Outcome], runs: Mapping[Path, RunRecord], window: Window) -> Trial:
     for status in ("diverged", "failed", "unfinished"):
         if any(outcome.status == status for outcome in seeds):
             return Trial(candidate, status, None)
@@ -89,6 +89,6 @@ def _trial(candidate: Candidate, seeds: Sequence[Outcome], runs: Mapping[Path, R
     return Trial(candidate, "completed", fmean(known)) if known == scores else Trial(candidate, "failed", None)
 
 
-def _tuning_path(run: Run) -> str:
+def _tuning_path(run: RunRecord) -> str:
     path = main_score(run.config).path
     return path if run.config.scores_training_set else f"validation_{path}"

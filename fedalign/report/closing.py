@@ -3,7 +3,7 @@
 from fedalign.report.series import Window, final, guarantee, keeps_local, latest, withheld_note
 from fedalign.report.text import counted
 from fedalign.runs.metrics import METRICS, SCORES, client_metrics, main_score
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 _BARRIERS = {
     "fusion_loss_barrier": "fusion",
@@ -14,7 +14,7 @@ _BARRIERS = {
 }
 
 
-def closing_lines(run: Run) -> list[str]:
+def closing_lines(run: RunRecord) -> list[str]:
     """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
     score, last, window = main_score(run.config), run.metrics[-1], Window.common_to([run])
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import jinja2
 
-from fedalign import __version__
 from fedalign.report.chart import Chart
 from fedalign.report.template import PAGE, STYLE
 from fedalign.report.text import TextTable
 from fedalign.util.files import write_text
+from fedalign.util.version import VERSION
 
 
 @dataclass
@@ -87,14 +87,12 @@ class Page:
         )
         environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
         sections = [section for section in self._sections if section.blocks]
-        return environment.get_template("page").render(page=self, sections=sections, version=__version__)
+        return environment.get_template("page").render(page=self, sections=sections, version=VERSION)
 
     def embedded(self) -> str:
         """The page in a frame, which keeps its style apart from a notebook's."""
         style = "width: 100%; height: 44rem; border: 0"
         return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
-
-    _embedded = embedded
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

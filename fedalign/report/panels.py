@@ -9,7 +9,7 @@ import numpy as np
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
 from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
 from fedalign.runs.metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 MAX_POINTS = 1_000
 _MOST_RANKS = 200
@@ -21,7 +21,7 @@ class Series:
     """Runs drawn as one line: their mean, with their range as a band."""
 
     label: str
-    runs: Sequence[Run]
+    runs: Sequence[RunRecord]
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool 
     if needs and not any(by_round(run, needs) for entry in series for run in entry.runs):
         return None
 
-    def read(run: Run, path: str) -> dict[int, float]:
+    def read(run: RunRecord, path: str) -> dict[int, float]:
         return by_task(run, path, panel.per_task) if tasks else by_round(run, path)
 
     lines: dict[str, list[list[dict[int, float]]]] = {}
@@ -278,7 +278,7 @@ def spread_chart(series: Sequence[Series], score: Metric) -> Chart | None:
     return chart if chart.axes.lines else None
 
 
-def _last_scores(run: Run, score: Metric) -> list[float]:
+def _last_scores(run: RunRecord, score: Metric) -> list[float]:
     values = run.metrics[-1].get("by_client", {}).get(score.path, []) if run.metrics else []
     return [value for value in values if value is not None]
 

@@ -28,14 +28,14 @@ from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import counted, show
 from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, lookup, main_score
 from fedalign.runs.metrics.formats import MISSING
-from fedalign.runs.record import PARTITION_FILE, Run
+from fedalign.runs.record import PARTITION_FILE, RunRecord
 
 _LISTED = 12
 _MAX_FAULTS = 50
 _MAX_PARTITIONS = 4
 
 
-def build_page(runs: Sequence[Run]) -> Page:
+def build_page(runs: Sequence[RunRecord]) -> Page:
     if not runs:
         raise InputError("a report needs at least one run")
     labels = run_labels(runs)
@@ -108,7 +108,7 @@ def _add_privacy(page: Page, series: Sequence[Series], score: Metric) -> None:
         _add_panels(page, "Adaptive clip", series)
 
 
-def _add_by_client(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def _add_by_client(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     page.section(
         "By client",
         "Each client is scored on its own test examples, with the model that it would hold. Every client counts the "
@@ -127,7 +127,7 @@ def _add_by_client(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> No
             page.chart(chart)
 
 
-def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def _add_summary(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     for run, label in zip(runs, labels, strict=True):
         if (status := run.summary.get("status")) != "completed":
             cause = f" {run.summary['error']}" if run.summary.get("error") else ""
@@ -150,7 +150,7 @@ def _add_summary(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
     page.table(["Run", *names], rows, caption)
 
 
-def _facts(run: Run, window: Window) -> dict[str, str]:
+def _facts(run: RunRecord, window: Window) -> dict[str, str]:
     score = main_score(run.config)
     averaged, worst = f"ema_{score.path}", client_metrics(score)[1]
 
@@ -196,7 +196,7 @@ def _facts(run: Run, window: Window) -> dict[str, str]:
     )
 
 
-def _add_faults(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def _add_faults(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     rows = []
     for run, label in zip(runs, labels, strict=True):
         faults = defaultdict(list)
@@ -222,7 +222,7 @@ def _first_few(numbers: Sequence[int]) -> str:
     return ", ".join(map(str, distinct[:_LISTED])) + rest
 
 
-def _add_partitions(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def _add_partitions(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     splits = [
         (label, run.partition())
         for run, label in zip(runs, labels, strict=True)
@@ -240,8 +240,8 @@ def _add_partitions(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> N
         page.text(f"The other runs' own reports show {counted(len(distinct) - _MAX_PARTITIONS, 'more partition')}.")
 
 
-def _add_machines(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
-    def listed(run: Run, key: str) -> str:
+def _add_machines(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
+    def listed(run: RunRecord, key: str) -> str:
         return ", ".join(f"{name} {show(value)}" for name, value in (run.summary.get(key) or {}).items())
 
     rows = [

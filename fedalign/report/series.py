@@ -10,7 +10,7 @@ from fedalign.config import Config
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric, main_score
 from fedalign.runs.metrics import lookup as lookup
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 from fedalign.runs.summary import closing_length
 
 PerTask = Literal["end", "mean", "sum"]
@@ -22,7 +22,7 @@ _WHOLE_SPLIT_SCORES = {
 }
 
 
-def main_scores(runs: Sequence[Run]) -> list[Metric]:
+def main_scores(runs: Sequence[RunRecord]) -> list[Metric]:
     """The distinct metrics by which `runs` are judged. Only an overlay can have more than one."""
     return list(dict.fromkeys(main_score(run.config) for run in runs))
 
@@ -32,7 +32,7 @@ def keeps_local(config: Config) -> bool:
     return bool(config.strategy.kept_local) and config.strategy.name != "centralised"
 
 
-def as_judged(run: Run, *, by_client: bool) -> Run:
+def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
     """A copy of `run` whose lines hold the scores by which a comparison judges the run.
 
     Under `eval.ema` those are the moving average's. With `by_client`, the main score is the mean over the clients on
@@ -51,11 +51,11 @@ def as_judged(run: Run, *, by_client: bool) -> Run:
     return replace(run, metrics=list(map(judged, run.metrics)))
 
 
-def by_round(run: Run, path: str) -> dict[int, float]:
+def by_round(run: RunRecord, path: str) -> dict[int, float]:
     return {row["round"]: value for row in run.metrics if (value := lookup(row, path)) is not None}
 
 
-def by_task(run: Run, path: str, combine: PerTask = "end") -> dict[int, float]:
+def by_task(run: RunRecord, path: str, combine: PerTask = "end") -> dict[int, float]:
     """A value for each task, counted from 1."""
     tasks = defaultdict(list)
     for row in run.metrics:
@@ -65,31 +65,31 @@ def by_task(run: Run, path: str, combine: PerTask = "end") -> dict[int, float]:
     return {task: sum(values) if combine == "sum" else fmean(values) for task, values in tasks.items()}
 
 
-def finished_tasks(run: Run) -> int:
+def finished_tasks(run: RunRecord) -> int:
     return sum(bool(row.get("task_end")) for row in run.metrics)
 
 
-def last_row_with(run: Run, key: str) -> dict[str, Any]:
+def last_row_with(run: RunRecord, key: str) -> dict[str, Any]:
     return next((row for row in reversed(run.metrics) if row.get(key) is not None), {})
 
 
-def latest(run: Run, path: str) -> float | None:
+def latest(run: RunRecord, path: str) -> float | None:
     """The value at `path` in the last round that measured it. If that is null, no earlier round stands in."""
     return lookup(last_row_with(run, path.partition(".")[0]), path)
 
 
-def final(run: Run, path: str) -> float | None:
+def final(run: RunRecord, path: str) -> float | None:
     """The value in the run's last round."""
     return lookup(run.metrics[-1], path) if run.metrics else None
 
 
-def guarantee(run: Run) -> str:
+def guarantee(run: RunRecord) -> str:
     """The privacy that `run` has spent, as in "ε = 2 at δ = 1e-05". Empty for a run without privacy."""
     spent = final(run, "epsilon")
     return "" if spent is None else f"ε = {METRICS['epsilon'].format.text(spent)} at δ = {run.config.privacy.delta:g}"
 
 
-def withheld_note(runs: Sequence[Run]) -> str:
+def withheld_note(runs: Sequence[RunRecord]) -> str:
     """A sentence on what privacy keeps out of the folders of `runs`, or "" if it keeps nothing out."""
     hidden = [run for run in runs if run.config.privacy.hides_clients]
     if not hidden:
@@ -99,23 +99,23 @@ def withheld_note(runs: Sequence[Run]) -> str:
     return f"[privacy] withholds {withheld}; on public data, privacy.public_data = true logs them."
 
 
-def best(run: Run, metric: Metric) -> float | None:
+def best(run: RunRecord, metric: Metric) -> float | None:
     """The best value of `metric` in any round."""
     return max(by_round(run, metric.path).values(), key=lambda value: metric.sign * value, default=None)
 
 
-def last_moved(run: Run) -> dict[str, Any]:
+def last_moved(run: RunRecord) -> dict[str, Any]:
     """The `units_moved` of the last barrier of `run`, or nothing."""
     return (last_row_with(run, "barrier").get("barrier") or {}).get("units_moved") or {}
 
 
-def moved_notes(runs: Sequence[Run]) -> str:
+def moved_notes(runs: Sequence[RunRecord]) -> str:
     """A sentence on what units moved leaves out in `runs`, or "" if it counts every unit."""
     notes = dict.fromkeys(note for run in runs for note in last_moved(run).get("notes") or [])
     return f"Not counted in units moved: {printable('; '.join(notes))}." if notes else ""
 
 
-def bytes_sent(run: Run) -> float | None:
+def bytes_sent(run: RunRecord) -> float | None:
     counts = [*by_round(run, "bytes_down").values(), *by_round(run, "bytes_up").values()]
     return sum(counts) if counts else None
 
@@ -131,7 +131,7 @@ class Window:
     tasks: bool
 
     @classmethod
-    def common_to(cls, runs: Sequence[Run]) -> "Window":
+    def common_to(cls, runs: Sequence[RunRecord]) -> "Window":
         """The longest window that covers at most a fifth of each of `runs`, and that all of them scored whole."""
         if tasks := min(map(finished_tasks, runs), default=0):
             return cls(closing_length(tasks, _MOST_CLOSING_TASKS), tasks=True)
@@ -142,14 +142,14 @@ class Window:
         unit = "task" if self.tasks else "round"
         return f"{side} {unit}" if self.length == 1 else f"{side} {self.length} {unit}s"
 
-    def last(self, run: Run, path: str = "") -> float | None:
+    def last(self, run: RunRecord, path: str = "") -> float | None:
         end = finished_tasks(run) if self.tasks else (run.metrics[-1]["round"] if run.metrics else 0)
         return self._mean(run, path, end)
 
-    def first(self, run: Run, path: str = "") -> float | None:
+    def first(self, run: RunRecord, path: str = "") -> float | None:
         return self._mean(run, path, self.length)
 
-    def _mean(self, run: Run, path: str, end: int) -> float | None:
+    def _mean(self, run: RunRecord, path: str, end: int) -> float | None:
         path = path or main_score(run.config).path
         values = by_task(run, path) if self.tasks else by_round(run, path)
         steps = range(end - self.length + 1, end + 1)

@@ -7,7 +7,7 @@ from fedalign.config import Config
 from fedalign.config.identity import unused_prefixes
 from fedalign.report.page import Page
 from fedalign.report.text import counted, describe, flat_settings, show
-from fedalign.runs.record import Run
+from fedalign.runs.record import RunRecord
 
 _LONGEST_LABEL = 80
 
@@ -25,7 +25,7 @@ def _used(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flat_settings(config).items() if not key.startswith(unused)}
 
 
-def run_labels(runs: Sequence[Run]) -> list[str]:
+def run_labels(runs: Sequence[RunRecord]) -> list[str]:
     """Label each run by the settings that differ, or by its folder if such labels would be long or not distinct."""
     labels = [describe(settings) for settings in differing([run.config for run in runs])]
     if all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:

@@ -18,8 +18,8 @@ from filelock import FileLock
 from fedalign.cli import main
 from fedalign.comparison import compare
 from fedalign.errors import InputError
-from fedalign.runs.record import load_run
 from fedalign.simulation.engines.flower import quiet_environment
+from fedalign.simulation.result import load_run
 from tests import toys
 from tests.comparison.test_training import is_gone
 from tests.processes import config_file, family, wait_until

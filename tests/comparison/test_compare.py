@@ -40,10 +40,11 @@ def test_differences_are_paired_and_more_seeds_reuse_finished_cells(scripted):
 
 
 def test_arms_that_are_the_same_train_once_and_stay_readable_under_other_values(scripted):
-    for depths in ([2, 8], [3, 4]):
-        comparison = scripted(by_strategy, overrides={"model.name": "cnn"}, vary={"model.depth": depths}, seeds=2)
-        assert [arm.verdict() for arm in comparison.arms] == ["baseline", "same runs as baseline"]
-    assert len(scripted.trained()) == 2
+    for ratios in ([0.2, 0.8], [0.3, 0.4]):
+        vary = {"strategy.mask_ratio": ratios, "strategy.name": ["fedavg", "fedpfn"]}
+        comparison = scripted(by_strategy, vary=vary, seeds=1, baseline=str(ratios[0]))
+        assert [arm.verdict() for arm in comparison.groups()["fedavg"]] == ["baseline", "same runs as baseline"]
+    assert len(scripted.trained()) == 1 + 4
 
 
 def test_a_diverged_seed_is_shown_and_blocks_any_claim(scripted):

@@ -16,7 +16,7 @@ import fedalign
 from fedalign.comparison import compare
 from fedalign.comparison.cluster import node as _node
 from fedalign.comparison.cluster import ray_calls
-from fedalign.comparison.cluster.environment import check_inputs, read_inputs, releases
+from fedalign.comparison.cluster.node import check_inputs, read_inputs, releases
 from fedalign.comparison.folder import Outcome, Outcomes
 from fedalign.errors import InputError, RunError
 from fedalign.runs.plugins import forget_edited_plugins

@@ -79,11 +79,10 @@ def test_cells_that_differ_only_in_unused_settings_are_one():
 
 
 def test_arms_that_differ_in_an_ignored_key_are_said_to_be_the_same():
-    made, cells = plan(["model.depth=2,8"], seeds=1)
-    assert len(cells) == 1
+    made, cells = plan(["strategy.mask_ratio=0.2,0.8", "strategy=fedavg,fedpfn"], baseline="0.2", seeds=1)
+    assert len(cells) == 3
     assert made.notes == [
-        'model.depth does nothing with model.name = "cnn".',
-        "model.depth=2 and model.depth=8 are the same: "
+        "strategy.mask_ratio=0.2 and strategy.mask_ratio=0.8 are the same at fedavg: "
         "they differ in no setting that is used, so they share their runs.",
     ]
 
@@ -153,6 +152,7 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"vary": ["client.lr=0.1,0.2"], "overridden": {"client.lr"}}, "--set client.lr would change nothing"),
         ({"tune": ["client.lr=0.1,0.2"], "overridden": {"client.lr"}}, "--set client.lr would change nothing"),
         ({"vary": ["privacy.epsilon=1,8"]}, "set privacy.public_data = true"),
+        ({"vary": ["model.depth=2,8"]}, "model.depth does nothing"),
         ({"target": 55}, "as in 0.55"),
     ],
 )

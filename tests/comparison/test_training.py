@@ -15,7 +15,6 @@ import torch
 import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
-from fedalign.errors import InputError
 from tests.comparison.conftest import TINY
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -58,8 +57,8 @@ def test_a_cell_that_was_extended_by_hand_is_not_compared(tmp_path):
     opened = load_comparison(tmp_path)
     assert (opened.arms[0].verdict(), opened.arms[0].estimate()) == ("failed", None)
     assert "other settings than planned" in opened.warnings()[0]
-    with pytest.raises(InputError, match=f"other settings than planned.*move .*{cell.name} elsewhere"):
-        compare(TINY, ["rounds=1"], seeds=1, out=tmp_path)
+    [again] = compare(TINY, ["rounds=1"], seeds=1, out=tmp_path).arms[0].runs
+    assert len(again.metrics) == 1
     assert len(fedalign.load_run(cell).metrics) == 2
 
 

@@ -4,7 +4,7 @@ import json
 from html.parser import HTMLParser
 
 from fedalign.config import dump_config, load_config
-from fedalign.runs.record import load_run
+from fedalign.simulation.result import load_run
 
 HOSTILE = '<script>alert("x")</script> & $\\frac{$ _a'
 

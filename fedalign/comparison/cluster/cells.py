@@ -6,15 +6,14 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from fedalign.comparison.cluster import ray_calls
 from fedalign.comparison.cluster.connection import Connection
-from fedalign.comparison.cluster.environment import read_inputs, releases
-from fedalign.comparison.cluster.node import Study
-from fedalign.comparison.folder import ROLL_PREFIX, Outcomes
+from fedalign.comparison.cluster.node import Study, read_inputs, releases
+from fedalign.comparison.folder import NODES_PREFIX, Outcome, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.schedule import CellJob, Progress, cell_job, record_end, waiting_cells
 from fedalign.config import Config
@@ -34,30 +33,50 @@ def cluster_address(cells: Collection[Config]) -> str | None:
     return None if address in ("", "local") or any(one.engine.name != "local" for one in cells) else address
 
 
+def hardware_notes(outcomes: Iterable[Outcome]) -> list[str]:
+    """A warning if the runs were trained on several models of CPU, or of GPU."""
+    used = [outcome.run.summary.get("hardware", {}) for outcome in outcomes if outcome.run]
+    cpus = {one["cpu"] for one in used if one.get("device") == "cpu"}
+    gpus = {name for one in used for name in one.get("gpus", [])}
+    return [
+        f"The runs were trained on different {kind}, which may round differently: {'; '.join(sorted(models))}."
+        for kind, models in (("CPUs", cpus), ("GPUs", gpus))
+        if len(models) > 1
+    ]
+
+
 @contextmanager
 def joined(
     address: str, folder: Path, plan: Plan, cells: Mapping[str, Config], progress: Progress
 ) -> Iterator["Cluster"]:
     """The cluster at `address`, once its nodes are known to be fit to train `cells` into `folder`."""
-    for stale in folder.glob(f"{ROLL_PREFIX}*"):
+    for stale in folder.glob(f"{NODES_PREFIX}*"):
         shutil.rmtree(stale, ignore_errors=True)
     with (
-        tempfile.TemporaryDirectory(prefix=ROLL_PREFIX, dir=folder, ignore_cleanup_errors=True) as roll,
+        tempfile.TemporaryDirectory(prefix=NODES_PREFIX, dir=folder, ignore_cleanup_errors=True) as admitted,
         closing(Connection(address)) as connection,
     ):
         # Ray may run as another user.
-        shutil.copymode(folder, roll)
+        shutil.copymode(folder, admitted)
         connection.join()
-        cluster = Cluster(connection, Path(roll).absolute(), plan, cells, progress)
+        cluster = Cluster(connection, Path(admitted).absolute(), plan, cells, progress)
         cluster.check_nodes()
         yield cluster
 
 
 class Cluster:
+    """Hands a comparison's cells to the nodes of a cluster that it has joined."""
+
     def __init__(
-        self, connection: Connection, roll: Path, plan: Plan, cells: Mapping[str, Config], progress: Progress
+        self, connection: Connection, admitted: Path, plan: Plan, cells: Mapping[str, Config], progress: Progress
     ) -> None:
-        self._call, self._roll, self._plan, self._cells, self._progress = connection.call, roll, plan, cells, progress
+        self._call, self._admitted, self._plan, self._cells, self._progress = (
+            connection.call,
+            admitted,
+            plan,
+            cells,
+            progress,
+        )
         devices = {config.engine.device for config in cells.values()}
         has_gpu = any(node.gpus for node in self._call(ray_calls.nodes).values())
         if "mps" in devices:
@@ -71,7 +90,7 @@ class Cluster:
         self._running: dict[str, CellJob] = {}
 
     def check_nodes(self) -> None:
-        """Refuse the cluster if a node that would get cells is unfit. One that joins later checks itself."""
+        """Refuse the cluster if a node that would get cells is unfit. A later node checks itself."""
         study = self._study()
         self._call(
             ray_calls.share, [str(Path(folder).absolute()) for folder in sys.path], releases(), pickle.dumps(study)
@@ -87,7 +106,7 @@ class Cluster:
                 unchecked.remove(answer.name)
 
     def run_cells(self, outcomes: Outcomes, most_cores: int | None) -> None:
-        """As `schedule.run_cells`, on at most so many cores."""
+        """Train every unfinished cell on at most `most_cores` cores, and add failures to the plan."""
         waiting, undecided = waiting_cells(self._plan, outcomes)
         last_useful = time.monotonic()
         while waiting or self._running:
@@ -102,7 +121,7 @@ class Cluster:
                 self._call(ray_calls.withdraw, too_wide)
             if answers := self._call(ray_calls.answers):
                 for answer in answers:
-                    self._take(answer, outcomes)
+                    self._take_answer(answer, outcomes)
                 waiting, undecided = waiting_cells(self._plan, outcomes)
                 waiting = [name for name in waiting if name not in self._running]
             self._progress.refresh(list(self._running.values()))
@@ -118,7 +137,7 @@ class Cluster:
             raise InputError(f"a Ray cluster's nodes cannot import {in_script[0]} from a notebook; move it to a file")
         names = [name for name in os.environ if name.startswith(_PASSED_ON) and not name.endswith(_SECRETS)]
         environment = {name: os.environ[name] for name in names}
-        return Study(self._roll, Path.cwd(), environment, script, bool(self._on_gpu), inputs)
+        return Study(self._admitted, Path.cwd(), environment, script, bool(self._on_gpu), inputs)
 
     def _count_nodes(self) -> None:
         """Find the nodes that can take cells now, and say so if they have changed."""
@@ -127,7 +146,9 @@ class Cluster:
         nodes = {key: node for key, node in found if key not in self._unfit and (node.gpus or not only_gpus)}
         if nodes != self._nodes:
             cores, gpus = sum(node.cores for node in nodes.values()), sum(node.gpus for node in nodes.values())
-            sizes = [counted(cores, "core")] * (not only_gpus) + [counted(gpus, "GPU")] * bool(self._on_gpu)
+            sizes = [] if only_gpus else [counted(cores, "core")]
+            if self._on_gpu:
+                sizes.append(counted(gpus, "GPU"))
             self._progress.say(f"Using {counted(len(nodes), 'Ray node')} with {' and '.join(sizes)}")
         self._nodes = nodes
 
@@ -147,7 +168,7 @@ class Cluster:
         gpus = int(job.name in self._on_gpu)
         return any(node.cores >= job.cores and node.gpus >= gpus for node in self._nodes.values())
 
-    def _take(self, answer: ray_calls.Answer, outcomes: Outcomes) -> None:
+    def _take_answer(self, answer: ray_calls.Answer, outcomes: Outcomes) -> None:
         job, node = self._running.pop(answer.name), self._nodes.get(answer.node or "")
         if answer.node and answer.unfit:
             if answer.node not in self._unfit:
@@ -173,7 +194,7 @@ def _await_files(job: CellJob, outcomes: Outcomes) -> None:
     """Wait until this machine sees that `job` has ended, as its node has said."""
     deadline = time.monotonic() + _STALE_SECONDS
     while True:
-        # Listing a folder has a network file system look again.
+        # Listing a folder makes a network file system refresh its cache.
         with suppress(OSError):
             for folder in (job.path.parents[1], job.path.parent, job.path):
                 list(folder.iterdir())

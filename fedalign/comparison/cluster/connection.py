@@ -20,19 +20,22 @@ _JOIN_SECONDS = 90
 
 
 class Connection:
+    """A child process that joins the cluster and makes every call to Ray."""
+
     def __init__(self, address: str) -> None:
         import torch
 
         from fedalign.simulation.engines.pool import Pool
 
         self._address, self._is_joined = address, False
-        # Neither CUDA, nor a Ray that the caller may be using, survives a fork.
+        # Neither CUDA, nor a Ray that the caller may be using, survives a fork. A new process also imports Ray after
+        # fedalign has switched off the upload of the working directory under `uv run`.
         can_fork = sys.platform == "linux" and not torch.cuda.is_available() and "ray" not in sys.modules
         self._pool = Pool(1, fork=can_fork)
 
     def join(self) -> None:
         try:
-            problem = _knock(self._address) or self.call(ray_calls.join, self._address, timeout=_JOIN_SECONDS)
+            problem = _why_unreachable(self._address) or self.call(ray_calls.join, self._address, timeout=_JOIN_SECONDS)
         except RunError:
             problem = f"Ray did not connect within {_JOIN_SECONDS} seconds"
         if problem:
@@ -43,7 +46,7 @@ class Connection:
         self._is_joined = True
 
     def call(self, function: Callable[..., Result], *arguments: Any, timeout: float | None = None) -> Result:
-        """`function(*arguments)` in the process that has joined."""
+        """Call `function(*arguments)` in the process that has joined."""
         bound = partial(function, *arguments)
         try:
             return self._pool.submit(lambda worker: worker.call(operator.call, lambda: bound, timeout, 1)).result()
@@ -54,7 +57,7 @@ class Connection:
     def close(self) -> None:
         try:
             if self._is_joined:
-                # This waits behind any call that was interrupted, and that one may hang on a lost cluster.
+                # This waits behind any call that was interrupted, and such a call may hang on a lost cluster.
                 future = self._pool.submit(lambda worker: worker.call(operator.call, lambda: ray_calls.leave, None, 1))
                 with suppress(RunError, TimeoutError):
                     future.result(STOP_SECONDS + 5)
@@ -62,7 +65,7 @@ class Connection:
             self._pool.close()
 
 
-def _knock(address: str) -> str | None:
+def _why_unreachable(address: str) -> str | None:
     """Why nothing listens at `address`, if so. Ray would go on trying for many minutes."""
     if address == "auto":
         return None

@@ -1,4 +1,4 @@
-"""The calls to Ray, which `cells.py` has a process of their own make.
+"""The calls to Ray, which `Connection` makes in a child process.
 
 Ray takes over its driver's SIGTERM, cannot be stopped while it connects, and ends the driver when the cluster is lost.
 """
@@ -41,7 +41,7 @@ class Answer:
 
 
 def join(address: str) -> str | None:
-    """Returns why that failed, if it did."""
+    """Join the cluster at `address`. Returns why that failed, if it did."""
     os.environ.update(_VARIABLES, RAY_COLOR_PREFIX="0")
     # Standard output is for the tables.
     sys.stdout = sys.stderr
@@ -97,20 +97,20 @@ def share(search_path: list[str], releases: dict[str, str], study: bytes) -> Non
 
 
 def check(node: str) -> None:
-    """Start a task, named as `node`, that only checks it. It waits for no core, so a busy node answers too."""
+    """Start a task that only checks `node`. The task waits for no core, so a busy node answers too."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     _tasks[_start(None, num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))] = node
 
 
 def train(job: CellJob, gpus: int, avoided: Collection[str]) -> None:
-    """Start a task, named as `job`. If its node is lost, Ray starts it again on another."""
+    """Start a task that trains `job`. If the node is lost, Ray starts the task again on another node."""
     selector = {"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else None
     _tasks[_start(job, num_cpus=job.cores, num_gpus=gpus, max_retries=_RETRIES, label_selector=selector)] = job.name
 
 
 def answers() -> list[Answer]:
-    """Of the tasks that have ended. It waits up to a second for one."""
+    """The answers of the tasks that have ended, after waiting up to a second for the first."""
     import ray
 
     ray.wait(list(_tasks), timeout=1)
@@ -127,7 +127,7 @@ def answers() -> list[Answer]:
 
 
 def withdraw(names: Collection[str]) -> None:
-    """Cancel those tasks. A cell that is training is stopped as by Ctrl-C."""
+    """Cancel the tasks with these `names`. A cell that is training is stopped as by Ctrl-C."""
     import ray
 
     for task in (task for task, name in _tasks.items() if name in names):

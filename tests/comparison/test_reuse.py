@@ -1,0 +1,66 @@
+"""What a comparison does with the folder and the cells of an earlier one."""
+
+import pytest
+
+from fedalign.errors import InputError
+from tests.comparison.conftest import TINY, flat
+
+FIRST = {"vary": {"strategy.name": ["fedavg", "fedpnu"]}, "tune": {"client.lr": [0.1, 0.2]}, "seeds": 2}
+DIFFERENT = [
+    ({"vary": {"strategy.name": ["fedavg", "fedpfn"]}}, "its candidate fedpnu, client.lr=0.1"),
+    ({"seeds": 1}, "its run of fedavg, client.lr=0.2, seed 1"),
+    ({"tune": {"client.lr": [0.2, 0.3]}}, "its candidate fedavg, client.lr=0.1"),
+    ({"overrides": {"client.epochs": 2}}, "its candidate fedavg, client.lr=0.1"),
+]
+
+
+def script(config):
+    return flat(0.5, validation_accuracy=config.client.lr)
+
+
+def files(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_different_comparison_is_refused_a_folder_with_tables_and_a_larger_one_carries_on(scripted):
+    scripted(script, **FIRST)
+    (scripted.out / "table.csv").write_text("mine")
+    before = files(scripted.out)
+    for change, missing in DIFFERENT:
+        with pytest.raises(InputError, match=f"different comparison.*lacks {missing}"):
+            scripted(script, **FIRST | change)
+    assert files(scripted.out) == before
+    larger = {"vary": {"strategy.name": ["fedavg", "fedpnu", "fedpfn"]}, "tune": {"client.lr": [0.05, 0.1, 0.2]}}
+    scripted(script, **larger, seeds=3, baseline="fedpnu")
+    assert len(scripted.trained()) == 3 * (3 + 3)
+
+
+def test_by_default_each_comparison_finds_its_own_folder(scripted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scripted.out = None
+    first, second = {"vary": {"strategy.name": ["fedavg", "fedpnu"]}}, {"vary": {"client.lr": [0.01, 0.02]}}
+    requests = [(first, 1), (second, 1), (second, 2), (first, 2)]
+    folders = [scripted(script, **grid, seeds=seeds).path.name for grid, seeds in requests]
+    assert folders == ["experiment-compare", "experiment-compare-2", "experiment-compare-2", "experiment-compare"]
+    assert len(scripted.trained()) == 8
+
+
+def test_a_cell_is_known_by_its_settings_and_not_by_its_name(scripted):
+    def by_strategy(config):
+        return flat({"fedavg": 0.25, "fedpnu": 0.75}[config.strategy.name])
+
+    options = {"vary": {"strategy.name": ["fedavg", "fedpnu"]}, "seeds": 1}
+    first, second = (arm.runs[0].path for arm in scripted(by_strategy, **options).arms)
+    spare = first.rename(first.with_name("spare"))
+    second.rename(first)
+    spare.rename(second)
+    assert [arm.values["accuracy"] for arm in scripted(by_strategy, **options).arms] == [[0.25], [0.75]]
+    assert len(scripted.trained()) == 2
+
+
+def test_a_cell_that_was_trained_wrongly_is_trained_again_and_kept(scripted, monkeypatch):
+    scripted(lambda config: flat(0.25), TINY, seeds=1)
+    monkeypatch.setattr("fedalign.runs.identity.training_faults", lambda path, _: ["it froze the head"] * path.exists())
+    comparison = scripted(lambda config: flat(0.75), TINY, seeds=1)
+    assert comparison.arms[0].values["accuracy"] == [0.75] and len(list(scripted.out.glob("outdated/*"))) == 1
+    assert "1 run had to be trained again, since the earlier training was faulty (it froze" in comparison.warnings()[0]

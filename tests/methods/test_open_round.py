@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, linear, one_hot
 
-from fedalign.comparison.plan import signature
-from fedalign.config.identity import effective_settings
+from fedalign.config.identity import effective_settings, signature
 from fedalign.errors import InputError, RunError
 from fedalign.methods import LocalMethod, Needs
 from fedalign.runs.experiment import Experiment

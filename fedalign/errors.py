@@ -20,7 +20,7 @@ class WorkerLostError(RunError):
 
 
 def explain(error: BaseException) -> str:
-    """`error` as text. One that fedalign did not foresee has a line of summary, and then its traceback."""
+    """`error` as text. An error that fedalign did not foresee gets a line of summary, and then its traceback."""
     if isinstance(error, InputError | RunError):
         return str(error)
     summary = ", ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *getattr(error, "__notes__", [])])

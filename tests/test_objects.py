@@ -20,7 +20,7 @@ import fedalign
 from fedalign.comparison import schedule
 from fedalign.methods import FedNova, LocalMethod, LogitAdjust, NotTrueDistillation
 from fedalign.runs.object_digests import UNREADABLE, Dependencies, digest_of
-from fedalign.simulation.objects.taking import take_objects
+from fedalign.simulation.object_paths import take_objects
 from tests import toys
 
 SETTINGS = {key: value for key, value in toys.BASE.items() if not key.startswith(("data.", "model."))}

@@ -33,6 +33,7 @@ def squash(word: str) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The `known` name that `word` is most likely a misspelling of, if any."""
     spellings = {squash(name): name for name in known}
     close = difflib.get_close_matches(squash(word), spellings, n=1)
     return spellings[close[0]] if close else None
@@ -61,7 +62,7 @@ class OneOf:
 
 
 def or_word(word: str, number: str) -> WrapValidator:
-    """For a setting that is a `number`, as its error describes it, or else `word` in any case."""
+    """A validator for a setting that is a number or `word`, in any case. `number` describes the range in errors."""
 
     def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         try:

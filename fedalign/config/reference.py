@@ -17,16 +17,18 @@ _INTRODUCTION = """\
 <!-- Made from the schema by `make docs`; a test fails if it is stale. -->
 
 `CONFIG` is a TOML file, a run folder, or the name of a ready experiment (`fedalign list`). Every key has a default.
-The settings of a method that is not chosen stay valid and unused, so a swap is one key. Any other setting
-that would do nothing, such as `model.depth` on the CNN, gets a warning, unless an arm uses it or it was in use
-until a `--set` swapped its choice. So does a method's setting that is given with `--set` without the method.
+A setting that would do nothing, such as `model.depth` on the CNN or `strategy.mask_ratio` with no strategy named, is
+refused, unless an arm or `--vary` uses it or it was in use until a `--set` swapped its choice. A config that names
+one method may keep another's settings, so that a swap is one key.
 
 - `--set KEY=VALUE` takes a TOML value, a bare word, or a list of bare words such as `[snr,head]`.
 - A table's name stands for its `name` key: `--set strategy=fedpnu`.
 - Keys and names may be in any case, with `-` or `_`: `mask-ratio`, `CIFAR-10`, `FedPFN`. Numbers may be quoted.
 - Paths may use `~` and `$VARIABLE`. A relative one starts at the config's folder, or with `--set` at the working
   directory.
-- A config holds at most 1 MiB. A run whose copies of the model would not fit in memory is refused.
+- Settings are saved and shown, so a token, a password or a URL with credentials is refused. Pass it in an
+  environment variable, such as `HF_TOKEN`.
+- A config is UTF-8 text of at most 1 MiB. A run whose copies of the model would not fit in memory is refused.
 - **A `package.module:name` path imports and runs that code.** Read a stranger's config before you run it.
   A module in the working directory is found.
 """
@@ -39,7 +41,7 @@ def render() -> str:
 
 
 def _tables(section: type[Section], table: str, listed: dict[str, str]) -> Iterator[str]:
-    """`listed` has the rows that sibling tables gave already, each with that table's heading."""
+    """The Markdown for `section` and its subtables. `listed` maps each row of an earlier sibling to its heading."""
     inner = {name: found for name in section.model_fields if (found := subsection(section, name))}
     heading = f"`[{table}]`" if table else "Top level"
     rows, repeated = [], defaultdict(list)
@@ -82,7 +84,7 @@ def _rules(part: Any) -> Iterator[Any]:
 
 def _describe(rule: Any) -> list[str]:
     if isinstance(rule, OneOf):
-        return [f"`{name}`" for name in rule.names] + ["an import path"] * rule.importable
+        return [f"`{name}`" for name in rule.names] + (["an import path"] if rule.importable else [])
     return [f"{sign} {getattr(rule, key):.10g}" for key, sign in _BOUNDS.items() if hasattr(rule, key)]
 
 

@@ -1,4 +1,4 @@
-"""Which settings a config leaves unused. A run's identity, reports and warnings all go by this.
+"""Which settings a config leaves unused. A run's identity, its report and the refusal of idle settings use this.
 
 Most settings say when they are used on their own field, with an annotation from `used_by.py`.
 """
@@ -19,7 +19,7 @@ class Use:
     """Whether a config uses some keys.
 
     Attributes:
-        prefixes: How those keys begin.
+        prefixes: The prefixes of those keys.
         choice: The key whose value decides it.
         is_used: The answer for that config.
         swappable: As in `UsedIf`.
@@ -32,13 +32,13 @@ class Use:
 
 
 def unused(config: Config) -> list[Use]:
-    """The entries that `config` does not use. Where two cover a key, the first gives the reason."""
+    """The groups of keys that `config` does not use. Where two cover a key, the first gives the reason."""
     uses = (*_method_tables(config), *_declared(config, ""), *_across_tables(config))
     return [use for use in uses if not use.is_used]
 
 
 def _method_tables(config: Config) -> Iterator[Use]:
-    """A method's or a reset's own table is used when that one is chosen."""
+    """The table of a local method or a reset is used only if that method or reset is chosen."""
     for table, names, chosen in (("local", LOCAL_METHODS, config.methods), ("reset", RESETS, config.reset.name)):
         for name in names[1:]:
             yield Use((f"{table}.{name.replace('-', '_')}.",), f"{table}.name", name in chosen, swappable=True)

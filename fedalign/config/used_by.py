@@ -13,7 +13,7 @@ class UsedIf:
 
     Attributes:
         choice: The key of that table to name as the reason.
-        swappable: It plainly belongs to one method, so a config may keep it, unwarned, for when that one is chosen.
+        swappable: The setting plainly belongs to one method, so a config that names another method may keep it.
     """
 
     choice: str
@@ -22,7 +22,7 @@ class UsedIf:
 
 
 def used_with(choice: str, *names: str, swappable: bool = False) -> UsedIf:
-    """The setting has an effect only if the key `choice` of its table is one of `names`, or lists one.
+    """The setting has an effect only if the key `choice` of its table is one of `names`, or is a list with one of them.
 
     `PATH` among the `names` stands for any import path.
     """

@@ -1,4 +1,4 @@
-"""A config with its data and model at hand. The server and every client build the same one."""
+"""A config with its data loaded and its model ready to build. The server and every client make the same experiment."""
 
 import json
 import uuid
@@ -22,6 +22,13 @@ from fedalign.seeding import seeded_globals
 
 
 class Experiment:
+    """The data, the federation and the model factory of a config.
+
+    Args:
+        token: Identifies the run, so that a node knows when to build a new experiment. By default a new one is drawn.
+        kept: The description of the `model.init` model, for a node that cannot read that file.
+    """
+
     # Kept between a process's messages, and inherited by forked workers.
     _resident: ClassVar["Experiment | None"] = None
 
@@ -51,6 +58,7 @@ class Experiment:
 
     @classmethod
     def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
+        """The experiment that a message's `entries` describe. A process builds it once for each run."""
         if cls._resident is None or cls._resident.token != entries["token"]:
             config = load_config(parse_config(entries["experiment"]), {"data.root": data_root} if data_root else {})
             kept = Description.model_validate_json(entries["description"]) if "description" in entries else None
@@ -64,38 +72,42 @@ class Experiment:
 
     @classmethod
     def set_resident(cls, experiment: "Experiment | None") -> None:
+        """Make `experiment` the result of `from_entries` in this process and in those that it forks."""
         cls._resident = experiment
 
     def make_model(self) -> nn.Module:
-        """Fresh weights from the global generator."""
+        """Build the model, with weights drawn from the global generator."""
         return model_for(self.config, self.federation)
 
     def seeded_model(self, *address: int | str) -> nn.Module:
+        """Build the model, with weights that follow from the seed and `address`."""
         with seeded_globals(self.config.seed, "init", *address):
             return self.make_model()
 
     def backbone(self, model: nn.Module) -> Backbone:
-        """The frozen weights of `model`, a `seeded_model()`, which first takes those of any `model.init`."""
+        """The frozen weights of `model`, from `seeded_model()`. Any `model.init` is loaded into `model` first."""
         if self.config.model.init and stays_home(self.config):
             model.load_state_dict(initial_weights(self.config.model, model))
         return Backbone(self.config, model)
 
     def initial_state(self, model: nn.Module, backbone: Backbone | None = None) -> dict[str, Tensor]:
-        """The run's first weights, given `seeded_model()`, but for those of `backbone`."""
+        """The run's first weights, without those of `backbone`. `model` comes from `seeded_model()`."""
         state = initial_weights(self.config.model, model) if self.config.model.init else model.state_dict()
         state = backbone.without(state) if backbone else state
         return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
     def example_inputs(self, device: torch.device | None = None) -> Tensor:
+        """A batch of up to four training inputs."""
         return next(iter(self.federation.batches("train", 0, 4, stop=4, device=device)))[0]
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters of `model` that need a gradient, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """For a parameter that goes by several names: each later name, and its first."""
+    """Map each further name of a tied parameter to the parameter's first name."""
     first = {id(weight): name for name, weight in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[id(weight)] for name, weight in every if name != first[id(weight)]}

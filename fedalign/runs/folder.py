@@ -26,6 +26,7 @@ from fedalign.runs.identity import WEIGHT_FACTS, Fingerprints, check_same_run, r
 from fedalign.runs.loggers import TensorBoardLog, WandbLog
 from fedalign.runs.metrics import main_score
 from fedalign.runs.migrations.checkpoints import migrate_state_folder
+from fedalign.runs.migrations.metrics import beside_new_metrics, migrated_metrics
 from fedalign.runs.model_files import damaged_files, file_digest
 from fedalign.runs.resuming import LOCK_FILE, check_folder, has_rounds, is_partial
 from fedalign.runs.summary import Totals, to_json
@@ -142,9 +143,11 @@ class RunFolder:
             raise self._with_resume_point(error) from error
 
     def begin_training(self) -> None:
+        """Note the time at which start-up ended."""
         self._facts["first_round_at"] = time.time()
 
     def note_hardware(self, figures: dict[str, Any]) -> None:
+        """Add what the clients report of their hardware to the summary."""
         self._facts["hardware"] |= figures
 
     def log(self, line: dict[str, Any]) -> None:
@@ -188,7 +191,7 @@ class RunFolder:
         self.already_complete = (summary.get("status"), summary.get("rounds")) == ("completed", config.rounds)
         checkpoint = None if self.already_complete else self._read_checkpoint(summary)
         done = config.rounds if self.already_complete else checkpoint.round if checkpoint else 0
-        kept = record.read_metrics(path / record.METRICS_FILE)[:done]
+        kept = migrated_metrics(record.read_metrics(path / record.METRICS_FILE)[:done], path)
         if [line.get("round") for line in kept] != list(range(1, done + 1)):
             raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to {done}")
         if done:
@@ -206,15 +209,18 @@ class RunFolder:
             self._totals.add(line)
         for file in filter(is_partial, path.iterdir()):
             file.unlink()
+        if (path / record.METRICS_FILE).exists():
+            # Before the config, which tells how these lines are to be read.
+            write_text(path / record.METRICS_FILE, "".join(map(to_json, beside_new_metrics(kept, path))))
         write_text(path / record.CONFIG_FILE, dump_config(config.model_copy(update={"arm": []})))
         self._write_summary("running")
+        (path / record.METRICS_FILE).touch()
         if config.privacy.hides_clients:
             (path / record.STATE_FOLDER).mkdir(0o700, exist_ok=True)
         else:
             write_text(path / record.PARTITION_FILE, to_json(self._partition()))
         if not (path / record.MODEL_FILE).exists() or not (path / DESCRIPTION_FILE).exists():
             self._write_description(max(done, 1))
-        write_text(path / record.METRICS_FILE, "".join(map(to_json, kept)))
         if checkpoint and done == config.rounds:
             # The run stopped after its last checkpoint, perhaps before it wrote the model.
             self._write_model(checkpoint, checkpoint.parts.get("scored", checkpoint.parts["model"]))
@@ -326,7 +332,7 @@ class RunFolder:
     def _end(self, error: BaseException | None) -> None:
         """Record how the run ended: in the summary, the report, and last the loggers, which hear of any failure."""
         status = _status(error)
-        # The disk may be what failed, and the first error is the one to tell.
+        # The disk may be what failed, and a second error must not hide the first.
         with suppress(OSError, RunError) if error else nullcontext(), ExitStack() as loggers:
             for logger in self._loggers:
                 loggers.push(partial(self._close_logger, logger, status))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
 from fedalign.runs.metrics import BY_PATH
+from fedalign.runs.migrations.metrics import migrated_metrics
 from fedalign.runs.migrations.settings import as_recorded
 from fedalign.util.extras import require
 from fedalign.util.objects import Given, lending
@@ -131,7 +132,9 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")
     summary = read_json(folder / SUMMARY_FILE)
     check_format(summary.get("format"), folder)
-    return RunRecord(folder, saved_config(folder), read_metrics(folder / METRICS_FILE), summary)
+    return RunRecord(
+        folder, saved_config(folder), migrated_metrics(read_metrics(folder / METRICS_FILE), folder), summary
+    )
 
 
 def saved_config(folder: Path) -> Config:
@@ -140,11 +143,13 @@ def saved_config(folder: Path) -> Config:
 
 
 def check_format(version: Any, path: Path) -> None:
+    """Refuse the folder or file at `path` if a later fedalign wrote it."""
     if version not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {version!r}, and this fedalign reads up to {FORMAT}; upgrade fedalign")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in the file at `path`. Raises InputError if there is none."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -155,6 +160,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines of the `metrics.jsonl` at `path`; none if it does not exist."""
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     metrics = []
     for number, line in enumerate(lines, start=1):

@@ -16,8 +16,8 @@ from fedalign.runs.experiment import Experiment
 from fedalign.runs.plugins import forget_edited_plugins
 from fedalign.runs.resuming import check_folder, has_rounds, place_run
 from fedalign.simulation.engines.local import run_local
-from fedalign.simulation.objects.taking import take_objects
-from fedalign.simulation.objects.wrapping import check_objects
+from fedalign.simulation.object_factories import check_objects
+from fedalign.simulation.object_paths import take_objects
 from fedalign.simulation.result import Run, load_run
 from fedalign.simulation.server import Server
 from fedalign.training.hardware import resolve_device, single_threaded, worker_count

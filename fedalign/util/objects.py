@@ -1,7 +1,7 @@
 """Python objects in place of import paths: a model, Datasets or a method from a script or a notebook.
 
-A config is text, so it names such an object as "__object__:NAME". The call that was given the objects lends them to
-this process and to its workers for as long as it lasts.
+A config is text, so it names such an object as "__object__:NAME". The objects can be found by those paths, in this
+process and in its workers, until the call that was given them returns.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The one progress bar."""
+"""The progress bar."""
 
 import time
 from typing import Self, TextIO

@@ -45,9 +45,9 @@ def wandb_records(folder):
 
 def test_weights_and_biases_gets_every_round_of_a_resumed_run_and_how_it_ended(tmp_path, monkeypatch):
     out, settings = tmp_path / "run", {"output.wandb": True, "model.name": "tests.toys:Faulty", "model.width": None}
+    monkeypatch.setenv("TOY_FAULT", str(tmp_path / "fault"))
     toys.run(out, settings, {"rounds": 2})
-    for name, value in {"WANDB_DIR": tmp_path / "second", "TOY_FAULT": tmp_path / "fault"}.items():
-        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "second"))
     (tmp_path / "fault").write_text("raise")
     with pytest.raises(RunError):
         toys.run(out, settings, {"strategy.min_replies": 4}, resume=True)

@@ -1,4 +1,4 @@
-"""Run on Flower's simulation runtime, in a child process group that always ends with us.
+"""Run on Flower's simulation runtime, in a child process group that always ends with this process.
 
 `run_simulation` needs no project folder and leaves no SuperLink, but it hangs after Ctrl-C; hence the child.
 """
@@ -23,7 +23,10 @@ _LOG_TAIL = 2_000
 
 
 def run_flower(request: dict[str, Any], nodes: int, workers: int, gpus: int) -> None:
-    """Flower does not replace a Ray worker that dies, so then the runtime restarts and the run resumes."""
+    """Run the ServerApp with the run config `request` on Flower's simulation runtime.
+
+    Flower does not replace a Ray worker that dies, so then the runtime is restarted and the run resumes.
+    """
     for restart in range(_RESTARTS + 1):
         job = {"request": request | {"resume": request["resume"] or restart > 0}}
         try:
@@ -53,7 +56,7 @@ def quiet_environment(scratch: Path) -> dict[str, str]:
 
 
 def end_process_tree(pid: int) -> None:
-    """Kill a group's leader and all below it: Ray's workers make groups of their own."""
+    """Kill the process group that `pid` leads, and its descendants, since Ray's workers make groups of their own."""
     below = []
     with suppress(psutil.Error):
         below = psutil.Process(pid).children(recursive=True)

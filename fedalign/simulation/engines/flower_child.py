@@ -13,7 +13,7 @@ from typing import Any
 from fedalign.config.loading import parse_config
 from fedalign.errors import InputError, RunError, explain
 from fedalign.simulation.engines.flower import end_process_tree
-from fedalign.simulation.engines.lifetime import end_with_parent
+from fedalign.simulation.engines.worker import end_with_parent
 from fedalign.util.files import write_text
 
 _finishing = threading.Lock()
@@ -81,18 +81,18 @@ def _cluster_gpus(device: str) -> int:
 
 
 def _keep_runtime_output_in(log: Path) -> None:
-    """Flower and Ray write to the standard streams at length; only fedalign's own lines reach the user."""
+    """Send Flower's and Ray's long output to `log`, so that only fedalign's own lines reach the user."""
     from fedalign.simulation import progress
 
     progress.STREAM = os.fdopen(os.dup(2), "w", buffering=1)
     logging.getLogger("fedalign").addHandler(logging.StreamHandler(progress.STREAM))
-    warnings.showwarning = _show_ours
+    warnings.showwarning = _show_own_warning
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
 
 
-def _show_ours(message: Warning | str, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
+def _show_own_warning(message: Warning | str, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
     if Path(filename).is_relative_to(Path(__file__).parents[1]) and category is UserWarning:
         logging.getLogger("fedalign").warning("warning: %s", message)
 

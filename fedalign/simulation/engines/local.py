@@ -51,7 +51,7 @@ def run_local(request: dict[str, Any], workers: int, device: torch.device) -> No
 
 
 def claim_identity() -> None:
-    """Flower builds no Message outside its own runtimes until this private class is set."""
+    """Set Flower's task identity, without which it builds no Message outside its own runtimes."""
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, _SERVER_NODE, 1
 
 
@@ -61,8 +61,8 @@ class LocalGrid(Grid):
     Args:
         workers: Worker processes; with 0, clients run in this one.
         device: Where they train.
-        lanes: Unless it is 1, a worker trains many clients side by side.
-        is_timed: A worker gets one client at a time, so that a timeout loses no other.
+        lanes: How many clients a worker trains side by side.
+        is_timed: A worker gets one client at a time, so that a timeout loses only that client.
     """
 
     embedded = True
@@ -114,10 +114,10 @@ class LocalGrid(Grid):
             reply, future.result()[index] = future.result()[index], None  # type: ignore[call-overload]
             return reply
 
-        for wave, size, hands in self._waves(iter(messages)):
+        for wave, size, shares in self._waves(iter(messages)):
             # Dealt in turn, so that each worker gets its share of the long clients.
-            futures = [self._submit(wave[hand::hands], timeout) for hand in range(hands)]
-            waiting.extend((futures[index % hands], index // hands) for index in range(len(wave)))
+            futures = [self._submit(wave[first::shares], timeout) for first in range(shares)]
+            waiting.extend((futures[index % shares], index // shares) for index in range(len(wave)))
             most = _WAITING_PER_WORKER * self._count * (len(wave) if self._lanes == 1 else 1)
             ahead = max(self._count + 1, min(_WAITING_BYTES // size, most))
             while len(waiting) > (ahead if self._count else 0):
@@ -129,26 +129,26 @@ class LocalGrid(Grid):
         self._pool.close()
 
     def _waves(self, unsent: Iterator[Message]) -> Iterator[tuple[list[Message], int, int]]:
-        """The messages to hand out together, with the bytes of each and the number of workers to deal them to."""
+        """The messages to hand out together, with the bytes of one message and the number of workers to deal them to."""
         workers, sent, ready = max(1, self._count), 0, list(islice(unsent, 1))
         while ready:
             size = 1 + sum(map(record_bytes, array_records(ready[0].content).values()))
             if ready[0].metadata.message_type != MessageType.TRAIN or self._is_timed:
-                count = hands = 1
+                count = shares = 1
             elif self._lanes != 1:
                 # A lane that finishes early takes the next client of its wave.
                 count = workers * max(1 if self._lanes == "auto" else self._lanes, min(_WAVE, _WAVE_BYTES // size))
-                hands = workers
+                shares = workers
             else:
                 # Several small clients share the cost of a call. Waves grow from one client, since the first are the
                 # longest, and shrink towards the end, so that the workers finish together.
-                count, hands = max(1, min(_CPU_WAVE, _CPU_WAVE_BYTES // size, sent // (4 * workers))), 1
+                count, shares = max(1, min(_CPU_WAVE, _CPU_WAVE_BYTES // size, sent // (4 * workers))), 1
                 if self._count > 1 and count > 1:
                     ready += islice(unsent, max(0, 2 * workers * count - len(ready)))
                     count = max(1, min(count, len(ready) // (2 * workers)))
             ready += islice(unsent, max(0, count - len(ready)))
             wave, ready = ready[:count], ready[count:]
-            yield wave, size, min(hands, len(wave))
+            yield wave, size, min(shares, len(wave))
             sent, ready = sent + len(wave), ready or list(islice(unsent, 1))
 
     def _submit(self, batch: list[Message], timeout: float | None) -> Future[list[Message]]:

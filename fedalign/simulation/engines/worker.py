@@ -1,9 +1,12 @@
 """A worker process: it reads a call, makes it and writes the result. The embedded engine's calls are here too."""
 
+import os
 import pickle
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -14,11 +17,9 @@ from flwr.common.constant import ErrorCode
 from fedalign.clients.client_app import app, train_together
 from fedalign.clients.messages import array_records, wrap
 from fedalign.errors import explain
-from fedalign.simulation.engines.lifetime import end_with_parent
 
-CLIENT_FAILED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
-
-_kept: dict[str, ArrayRecord] = {}
+_POLL_SECONDS = 0.25
+_last_records: dict[str, ArrayRecord] = {}
 
 
 def answer(message: Message) -> Message:
@@ -26,7 +27,7 @@ def answer(message: Message) -> Message:
     try:
         return app(message, _context(message))
     except Exception as error:
-        return Message(Error(CLIENT_FAILED, explain(error)), reply_to=message)
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error)), reply_to=message)
 
 
 def answer_all(batch: Sequence[Message]) -> list[Message]:
@@ -40,14 +41,14 @@ def answer_parts(parts: Sequence[tuple[Metadata, dict[str, Any]]]) -> list[Messa
     """`answer_all` for messages in `parts`, where None stands for the last record that came under that name."""
     batch = []
     for metadata, records in parts:
-        content = RecordDict({key: _kept[key] if record is None else record for key, record in records.items()})
-        _kept.update(array_records(content))
+        content = RecordDict({key: _last_records[key] if record is None else record for key, record in records.items()})
+        _last_records.update(array_records(content))
         batch.append(Message(content=content, metadata=metadata))  # type: ignore[call-overload]
     return answer_all(batch)
 
 
 def serve(tasks: BinaryIO, replies: BinaryIO, parent: int) -> None:
-    """Make the calls in `tasks` until `parent` goes. Only it can write to that pipe, so unpickling is safe."""
+    """Make the calls in `tasks` until `parent` ends. Only the parent can write to that pipe, so unpickling is safe."""
     # Ctrl-C reaches the whole process group; the parent decides what stops.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -61,6 +62,17 @@ def serve(tasks: BinaryIO, replies: BinaryIO, parent: int) -> None:
             replies.flush()
             function, argument = pickle.load(tasks)
             result = function(argument)
+
+
+def end_with_parent(parent: int, end: Callable[[], None] = lambda: os._exit(1)) -> None:
+    """Call `end` once `parent` is gone, even if it was killed with no chance to clean up."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        end()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _context(message: Message) -> Context:

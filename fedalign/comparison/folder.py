@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,9 +12,11 @@ from fedalign.comparison.plan import Plan
 from fedalign.config.identity import signature
 from fedalign.errors import InputError
 from fedalign.runs.migrations.comparisons import migrated_signatures
+from fedalign.runs.migrations.metrics import beside_new_metrics
 from fedalign.runs.record import FORMAT, SUMMARY_FILE, check_format, read_json
 from fedalign.simulation.result import Run, load_run
 from fedalign.util.files import write_text
+from fedalign.util.secrets import is_secret, redacted
 
 PLAN_FILE = "comparison.json"
 TABLE_FILE = "table.csv"
@@ -41,8 +43,19 @@ def read_plan(folder: Path) -> Plan:
     except ValidationError:
         raise InputError(f"{path} is damaged, or was not written by fedalign compare") from None
     if plan.format != FORMAT:
-        plan.format, plan.signatures = FORMAT, migrated_signatures(plan.signatures, folder / CELLS_FOLDER, signature)
+        plan.signatures = migrated_signatures(plan.signatures, folder / CELLS_FOLDER, signature)
+        _redact(plan)
     return plan
+
+
+def _redact(plan: Plan) -> None:
+    """Hide any secret among the settings that `plan` quotes."""
+    plan.notes = list(map(redacted, plan.notes))
+    plan.failures = {name: redacted(error) for name, error in plan.failures.items()}
+    for row in plan.rows:
+        row.arm, row.group = redacted(row.arm), redacted(row.group)
+        for candidate in row.candidates:
+            candidate.values = {key: "***" if is_secret(key, one) else one for key, one in candidate.values.items()}
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
@@ -96,6 +109,7 @@ class Outcomes:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._cells, self._failures, self._signatures = folder / CELLS_FOLDER, plan.failures, plan.signatures
+        self._has_new_cells = plan.format == FORMAT
         self._known: dict[str, Outcome] = {}
 
     def __getitem__(self, name: str) -> Outcome:
@@ -114,6 +128,8 @@ class Outcomes:
             if name in self._signatures and signature(run.config) != self._signatures[name]:
                 error = f"{CELLS_FOLDER}/{name} holds a run with other settings than planned, such as more rounds"
                 return Outcome(path, "failed", error=error)
+            if self._has_new_cells:
+                run = replace(run, metrics=beside_new_metrics(run.metrics, path))
             completed = run if status == "completed" else None
             return Outcome(path, status, completed, summary.get("error") or "")
         if name in self._failures:

@@ -46,7 +46,7 @@ def main() -> None:
                 "config.toml",
                 "--method",
                 method,
-                *["--base", "base", "--scale", "1"] * (method != "mean"),
+                *([] if method == "mean" else ["--base", "base", "--scale", "1"]),
             ]
             lines = [["fuse", *map(str, range(count)), *options, "--out", f"{method}-{count}"] for count in (2, 8)]
             size = (folder / "base").stat().st_size / 1e6

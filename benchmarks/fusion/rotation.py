@@ -9,7 +9,7 @@ from benchmarks.fusion.training import header, row, spread
 from fedalign.comparison import compare
 from fedalign.fusion import Curve, align, load_checkpoint, path_curve
 from fedalign.runs.experiment import Experiment
-from fedalign.runs.record import Run
+from fedalign.simulation.result import Run
 
 METHODS = ("none", "weight", "activation", "rotation", "learned")
 TEST_EXAMPLES, TRAINING_EXAMPLES, POINTS = 2_000, 5_000, 5

@@ -10,7 +10,7 @@ from fedalign.cli.merging_options import (
     ModelsArgument,
     RepairOption,
     check_several,
-    configured,
+    config_from_options,
 )
 from fedalign.cli.options import OutOption, SetOption
 
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Measure the barriers between models, before and after alignment."""
     check_several(models)
-    loaded = configured(config, settings, align)
+    loaded = config_from_options(config, settings, align)
     from fedalign.cli.merging.barrier import measure_barriers
 
     measure_barriers(models, loaded, repair=repair, out=out, print_json=json)

@@ -12,7 +12,7 @@ from fedalign.cli.merging_options import (
     ModelsArgument,
     RepairOption,
     check_several,
-    configured,
+    config_from_options,
 )
 from fedalign.cli.options import SetOption
 from fedalign.errors import InputError
@@ -91,7 +91,10 @@ def command(
         raise InputError(f"{len(models)} models need --data {len(models)} times, once for each, not {len(data)}")
     options = {"scale": scale, "density": density, "ridge": ridge}
     grids = {name: _numbers(name, text) for name, text in options.items() if text is not None}
-    loaded, own_data = configured(config, settings, align), [(name, configured(name, None)) for name in data or ()]
+    loaded, own_data = (
+        config_from_options(config, settings, align),
+        [(name, config_from_options(name, None)) for name in data or ()],
+    )
     from fedalign.cli.merging.fuse import fuse_models
 
     fuse_models(

@@ -41,7 +41,8 @@ def check_several(models: Sequence[Path]) -> None:
         raise InputError(f"at least two models are needed, and only {models[0]} was given")
 
 
-def configured(source: str, settings: Sequence[str] | None, align: str | None = None) -> "Config":
+def config_from_options(source: str, settings: Sequence[str] | None, align: str | None = None) -> "Config":
+    """Load the config that `--config`, `--set` and `--align` give."""
     from fedalign.config.base import OneOf
     from fedalign.config.schema import ALIGNMENTS
     from fedalign.runs.resuming import load_moved

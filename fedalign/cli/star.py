@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedalign.cli.merging_options import ConfigOption, ModelOutOption, configured
+from fedalign.cli.merging_options import ConfigOption, ModelOutOption, config_from_options
 from fedalign.cli.options import SetOption
 from fedalign.errors import InputError
 
@@ -36,7 +36,7 @@ def command(
     """
     if not 0 <= own_loss < math.inf:
         raise InputError(f"--own-loss should be 0 or more, not {own_loss}")
-    loaded = configured(config, settings)
+    loaded = config_from_options(config, settings)
     from fedalign.cli.merging.star import make_star
 
     make_star(sources, held_out or [], loaded, out, own_loss=own_loss)

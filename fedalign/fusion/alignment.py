@@ -1,22 +1,29 @@
-"""Reorder a model's units, without changing its function, so that it can be averaged with another."""
+"""Reorder a model's units, without changing its function, to fit another model; and count the units that move."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
 from fedalign.fusion.matching.activations import match_activations
-from fedalign.fusion.matching.learned import LEARNED_STEPS, learn_symmetries
-from fedalign.fusion.matching.midpoint import ANNEAL_STEPS, STE_STEPS, Midpoint, anneal, straight_through
-from fedalign.fusion.matching.orders import followed_by, inverse, unchanged
-from fedalign.fusion.matching.rotations import _value_products, find_freedom, match_rotations
-from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher
+from fedalign.fusion.matching.midpoint import (
+    ANNEAL_STEPS,
+    LEARNED_STEPS,
+    STE_STEPS,
+    Midpoint,
+    anneal,
+    learn_symmetries,
+    straight_through,
+)
+from fedalign.fusion.matching.rotations import find_freedom, match_rotations, value_products
+from fedalign.fusion.matching.weights import MAX_SWEEPS, WeightMatcher, followed_by, inverse, unchanged
 from fedalign.fusion.scoring import Batches, device_of, example_inputs, reusable
-from fedalign.fusion.states import State, average, borrowed
+from fedalign.fusion.states import State, average, borrowed, check_alike
 from fedalign.neurons import Neurons, Permutations, check_unchanged, permute, trace
 from fedalign.seeding import derive_seed, numpy_rng
 from fedalign.training.hardware import true_float32
@@ -24,6 +31,7 @@ from fedalign.util.progress import Bar
 
 METHODS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 _QUIET_SECONDS = 15
+MAX_WIDTH = 4_096
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Aligner:
     def search(
         self, reference: State, other: State, method: str, batches: Batches, seed: int, steps: int | None = None
     ) -> Alignment:
-        """The methods that use data overwrite the model's weights."""
+        """Align `other` to `reference` by `method`. The methods that use data overwrite the model's weights."""
         if not self.neurons.free:
             return self.apply(other, {}, 0)
         if method == "weight":
@@ -77,7 +85,7 @@ class Aligner:
     def _rotated(self, reference: State, other: State, batches: Batches, seed: int, *, steps: int) -> Alignment:
         freedom = find_freedom(self._model, self.neurons, reference, other, self._inputs)
         batch = next(iter(batches))[0].to(self._inputs.device)
-        values = _value_products(self._model, freedom, reference, other, batch)
+        values = value_products(self._model, freedom, reference, other, batch)
         state, permutations, sweeps = match_rotations(freedom, reference, other, seed, values)
         if steps:
             midpoint = Midpoint(self._model, self.neurons, reference, state, batches)
@@ -207,3 +215,72 @@ def _counting(method: str, steps: int, *, shown: bool) -> Iterator[Callable[[], 
 def _check_method(method: str) -> None:
     if method not in METHODS:
         raise InputError(f"unknown alignment method {method!r}; the choices are {', '.join(METHODS)}")
+
+
+@dataclass(frozen=True)
+class UnitsMoved:
+    """The result of `units_moved`. Units that cannot be permuted are not counted."""
+
+    share: float | None
+    """Of all hidden units, the share that left their place. None if it cannot be measured; `notes` then says why."""
+    by_layer: dict[str, float]
+    """The same for each unit group, under the name of the first layer that writes it."""
+    notes: tuple[str, ...] = ()
+    """A sentence on each part of the model that was not counted."""
+
+
+def units_moved(
+    model: nn.Module, reference: State, other: State, *, batches: Batches, seed: int = 0, max_width: int = MAX_WIDTH
+) -> UnitsMoved:
+    """Weight-match `other` to `reference`, and give the share of hidden units that leave their place.
+
+    Zero means that the neurons are aligned already. Independently trained models give nearly one.
+
+    Args:
+        model: The architecture. Neither it nor the states are changed.
+        reference: The state to match.
+        other: The state whose units are counted.
+        batches: A few examples, to trace the model with.
+        seed: Seeds the order in which layers are matched.
+        max_width: A model with a wider layer is not measured, since memory grows with the square of the width.
+
+    Examples:
+        >>> from fedalign.neurons import permute
+        >>> model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
+        >>> state, inputs, labels = model.state_dict(), torch.randn(8, 3), torch.zeros(8, dtype=torch.long)
+        >>> swapped = permute(state, trace(model, inputs), {"0": torch.tensor([1, 0, 2, 3])})
+        >>> units_moved(model, state, swapped, batches=[(inputs, labels)])
+        UnitsMoved(share=0.5, by_layer={'0': 0.5}, notes=())
+    """
+    check_alike([model.state_dict(), reference, other])
+    inputs = example_inputs(batches).to(device_of(model))
+    try:
+        neurons = trace(model, inputs)
+    except InputError as error:
+        return UnitsMoved(None, {}, (str(error),))
+    except Exception as error:
+        # Tracing also calls the model with swapped weights, which not every model that trains allows.
+        return UnitsMoved(None, {}, (f"model {type(model).__name__} cannot be traced: {error}",))
+    if not neurons.free:
+        return UnitsMoved(None, {}, ("the model has no hidden units that can be permuted", *neurons.notes))
+    if (widest := max(neurons.free, key=lambda group: group.size)).size > max_width:
+        return UnitsMoved(
+            None, {}, (f"{widest.name} has {widest.size:,} units, and at most {max_width:,} are matched",)
+        )
+    matched = {axis.tensor for group in neurons.free for axis in group.axes if not axis.is_statistic}
+    # Matching multiplies weights in float32, and would read an overflow as no unit moved.
+    if not all(state[name].float().square().sum().isfinite() for state in (reference, other) for name in matched):
+        return UnitsMoved(None, {}, ("some weights are huge or not finite",))
+    orders = WeightMatcher(neurons, reference).match(other, seed).permutations
+    moved = {name: int((order != torch.arange(len(order))).sum()) for name, order in orders.items()}
+    by_layer = {name: count / len(orders[name]) for name, count in moved.items()}
+    return UnitsMoved(sum(moved.values()) / sum(map(len, orders.values())), by_layer, tuple(neurons.notes))
+
+
+def mean_moved(pairs: Sequence[UnitsMoved]) -> UnitsMoved:
+    """The mean over those of `pairs` that were measured, with the notes of all."""
+    shares = [pair.share for pair in pairs if pair.share is not None]
+    layers = dict.fromkeys(layer for pair in pairs for layer in pair.by_layer)
+    by_layer = {layer: fmean(pair.by_layer[layer] for pair in pairs if layer in pair.by_layer) for layer in layers}
+    notes = dict.fromkeys(note for pair in pairs for note in pair.notes)
+    return UnitsMoved(fmean(shares) if shares else None, by_layer, tuple(notes))

@@ -1,4 +1,4 @@
-"""BatchNorm statistics for weights that were never trained together."""
+"""Re-estimate BatchNorm's statistics, which are wrong for a mixture of models."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ def _tracking_layers(model: nn.Module) -> list[_BatchNorm]:
 
 
 def without_lone_examples(batches: Batches) -> Iterator[Batch]:
-    """One example has no variance for BatchNorm to use, so it joins a batch beside it, or other lone ones."""
+    """`batches`, with each batch of one example joined to its neighbours, since BatchNorm needs a variance."""
     held: list[Batch] = []
     waiting: list[Batch] = []
     for inputs, labels in batches:

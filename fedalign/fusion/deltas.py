@@ -1,4 +1,4 @@
-"""Merge fine-tunes by their deltas from a base, one tensor at a time."""
+"""Merge fine-tunes by their deltas from a base, one tensor at a time: task arithmetic, TIES and DARE."""
 
 import inspect
 import math
@@ -17,6 +17,8 @@ Tensors = Mapping[str, Tensor]
 Rule = Callable[..., Tensor]
 # Extrapolating these could give a negative variance.
 _STATISTICS = ("running_mean", "running_var")
+TIES_DENSITY = 0.2
+DARE_DENSITY = 0.5
 
 
 def merge_deltas(
@@ -29,7 +31,7 @@ def merge_deltas(
     seed: int = 0,
     **options: Any,
 ) -> State:
-    """`base` + `scale` · `rule(deltas, weights, **options)` for each tensor. A delta is a state's less the base's.
+    """`base` + `scale` · `rule(deltas, weights, **options)` for each tensor. A delta is a state minus the base.
 
     BatchNorm's statistics and integer tensors are averaged instead. No state is changed.
 
@@ -53,7 +55,7 @@ def merge_deltas(
 
 
 class MergedDelta:
-    """The work of `merge_deltas` that every scale shares. The tensors named in `averaged` have no use for the base."""
+    """The merged delta of `merge_deltas`, to be added at any scale. Tensors named in `averaged` take the plain mean."""
 
     def __init__(
         self,
@@ -123,3 +125,111 @@ def likeness(base: Tensors, state: Tensors, names: Sequence[str]) -> float:
         if norms := float(first.norm() * second.norm()):
             total, size = total + len(first) * float(first @ second) / norms, size + len(first)
     return total / size if size else 1.0
+
+
+def task_arithmetic(
+    base: Tensors, states: Sequence[Tensors], weights: Sequence[float] | None = None, *, scale: float = 1.0
+) -> State:
+    """Add the fine-tunes' deltas τᵢ to their base: θ₀ + `scale` · Σwᵢτᵢ. A negative weight takes a delta away.
+
+    See Ilharco et al., arXiv 2212.04089. `base`, `states`, `weights` and `scale` are as in `merge_deltas`.
+
+    Examples:
+        >>> task_arithmetic({"w": torch.tensor(1.0)}, [{"w": torch.tensor(3.0)}, {"w": torch.tensor(5.0)}], scale=0.5)
+        {'w': tensor(4.)}
+    """
+    return merge_deltas(weighted_sum, base, states, weights, scale=scale)
+
+
+def weighted_sum(deltas: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    total = torch.zeros_like(deltas[0])
+    for delta, weight in zip(deltas, weights, strict=True):
+        total.add_(delta, alpha=weight)
+    return total
+
+
+def ties(
+    base: Tensors,
+    states: Sequence[Tensors],
+    weights: Sequence[float] | None = None,
+    *,
+    scale: float = 1.0,
+    density: float = TIES_DENSITY,
+) -> State:
+    """Trim each delta to its largest entries, elect each entry's sign by their sum, and average those that agree.
+
+    This is TIES (Yadav et al., arXiv 2306.01708).
+    `density` is the share of each tensor's entries that is kept. `base`, `states`, `weights` and `scale` are as in
+    `merge_deltas`, but no weight may be negative.
+
+    Examples:
+        >>> states = [{"w": torch.tensor(w)} for w in ([4.0, 1.0], [2.0, 0.5], [-3.0, 2.0])]
+        >>> ties({"w": torch.zeros(2)}, states, density=0.5)
+        {'w': tensor([3., 0.])}
+    """
+    return merge_deltas(trimmed_agreeing_mean, base, states, weights, scale=scale, density=density)
+
+
+def trimmed_agreeing_mean(deltas: Sequence[Tensor], weights: Sequence[float], density: float = TIES_DENSITY) -> Tensor:
+    check_density(density)
+    if density < 1 and (size := deltas[0].numel()):
+        for delta in deltas:
+            smallest_kept = delta.abs().flatten().topk(max(1, round(density * size)), sorted=False).values.min()
+            delta.masked_fill_(delta.abs() < smallest_kept, 0)
+    return agreeing_mean(deltas, weights)
+
+
+def agreeing_mean(deltas: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    if min(weights) < 0:
+        raise InputError("TIES takes a weighted mean, so no weight may be negative; use task arithmetic to subtract")
+    elected = weighted_sum(deltas, weights).sign()
+    total, votes = torch.zeros_like(elected), torch.zeros_like(elected)
+    for delta, weight in zip(deltas, weights, strict=True):
+        agrees = delta * elected > 0
+        total.add_(delta * agrees, alpha=weight)
+        votes.add_(agrees, alpha=weight)
+    return total / votes.where(votes > 0, 1)
+
+
+def dare(
+    base: Tensors,
+    states: Sequence[Tensors],
+    weights: Sequence[float] | None = None,
+    *,
+    scale: float = 1.0,
+    density: float = DARE_DENSITY,
+    elect_signs: bool = False,
+    seed: int = 0,
+) -> State:
+    """Keep each entry of each delta with the chance `density`, divide it by that chance, and add up the deltas.
+
+    This is DARE (Yu et al., arXiv 2311.03099).
+    With `elect_signs`, those that agree in sign are averaged instead, as in `ties`. `base`, `states`, `weights`,
+    `scale` and `seed` are as in `merge_deltas`.
+
+    Examples:
+        >>> dare({"w": torch.zeros(100)}, [{"w": torch.ones(100)}], density=0.25)["w"].unique()
+        tensor([0., 4.])
+    """
+    rule = dropped_agreeing_mean if elect_signs else dropped_sum
+    return merge_deltas(rule, base, states, weights, scale=scale, seed=seed, density=density)
+
+
+def dropped_sum(
+    deltas: Sequence[Tensor], weights: Sequence[float], generator: torch.Generator, density: float = DARE_DENSITY
+) -> Tensor:
+    return weighted_sum(_drop(deltas, generator, density), weights)
+
+
+def dropped_agreeing_mean(
+    deltas: Sequence[Tensor], weights: Sequence[float], generator: torch.Generator, density: float = DARE_DENSITY
+) -> Tensor:
+    return agreeing_mean(_drop(deltas, generator, density), weights)
+
+
+def _drop(deltas: Sequence[Tensor], generator: torch.Generator, density: float) -> Sequence[Tensor]:
+    check_density(density)
+    for delta in deltas:
+        kept = torch.rand(delta.shape, generator=generator) < density
+        delta.mul_(kept.to(delta.device)).div_(density)
+    return deltas

@@ -69,7 +69,7 @@ def path_ensemble(
 
 
 def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleScore:
-    """Each member is used before the next is drawn, so they may all be one module."""
+    """Score the ensemble of `members`. Each is run before the next is drawn, so one module may stand for all."""
     batches = list(batches)  # a loader that shuffles would show each member the examples in another order
     if not batches:
         raise InputError("there are no examples to score the ensemble on")

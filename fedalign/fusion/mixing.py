@@ -1,14 +1,16 @@
-"""Turn several models into one that is ready to use."""
+"""Average several models into one that is ready to use: all of them, or a greedy soup of those that help."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from fedalign.errors import InputError
 from fedalign.fusion.batchnorm import reestimate_batchnorm
 from fedalign.fusion.repair import Repair
-from fedalign.fusion.scoring import Batches, reusable
+from fedalign.fusion.scoring import Batches, reusable, score
 from fedalign.fusion.states import State, borrowed, combine, normalised, snapshot
+from fedalign.training import objective_of
 
 
 class Mixer:
@@ -24,11 +26,11 @@ class Mixer:
             self._repair = Repair(model, states, self._calibration)
 
     def load(self, shares: Sequence[float]) -> nn.Module:
-        """`shares` sum to one."""
-        return self._finish(combine(self._states, shares), shares)
+        """Put the mixture with these `shares`, which sum to one, into the model, and return the model."""
+        return self.finish(combine(self._states, shares), shares)
 
-    def _finish(self, merged: State, shares: Sequence[float]) -> nn.Module:
-        """As `load`, for a state that was merged in any way."""
+    def finish(self, merged: State, shares: Sequence[float]) -> nn.Module:
+        """Put the `merged` state into the model, repair it and re-estimate BatchNorm as `load` does."""
         self._model.load_state_dict(merged)
         if self._repair is not None and sum(share != 0 for share in shares) > 1:
             self._repair.correct(shares)
@@ -66,3 +68,56 @@ def merge(
     shares = normalised(weights, len(states))
     with borrowed(model, states) as states:
         return snapshot(Mixer(model, states, calibration, repair).load(shares))
+
+
+@dataclass(frozen=True)
+class Soup:
+    """The result of `greedy_soup`: the averaged `state`, and which models went into it."""
+
+    state: State
+    kept: list[int]
+    """Which of the given states are in it, best first."""
+    alone: list[float] = field(default_factory=list)
+    """Each state's own validation accuracy."""
+    tried: dict[int, float] = field(default_factory=dict)
+    """In the order that they were tried: each state, and the validation accuracy of the soup with it added."""
+
+
+def greedy_soup(
+    model: nn.Module,
+    states: Sequence[State],
+    validation: Batches,
+    *,
+    calibration: Batches | None = None,
+    repair: bool = False,
+) -> Soup:
+    """Add models to an average from best to worst, keeping each that does not lower its validation accuracy.
+
+    See Wortsman et al., arXiv 2203.05482. In regression the loss decides, and takes the accuracy's place in the result.
+
+    Args:
+        model: The architecture. It is not changed.
+        states: The candidates.
+        validation: The batches to choose on. Never use the data that you report.
+        calibration: As in `merge`, for every average that is tried.
+        repair: As in `merge`, for every average that is tried.
+    """
+    if not states:
+        raise InputError("at least one model is needed")
+    validation = reusable(validation)
+    with borrowed(model, states) as states:
+        mixer = Mixer(model, states, calibration, repair)
+
+        def load(members: list[int]) -> nn.Module:
+            return mixer.load([(index in members) / len(members) for index in range(len(states))])
+
+        metric, sign = ("accuracy", 1) if objective_of(model).has_accuracy else ("loss", -1)
+        scores = [score(load([index]), validation) for index in range(len(states))]
+        alone = [getattr(one, metric) for one in scores]
+        first, *rest = sorted(range(len(states)), key=lambda index: (-sign * alone[index], scores[index].loss))
+        kept, tried = [first], {first: alone[first]}
+        for index in rest:
+            tried[index] = getattr(score(load([*kept, index]), validation), metric)
+            if sign * tried[index] >= sign * tried[kept[-1]]:
+                kept.append(index)
+        return Soup(snapshot(load(kept)), kept, alone, tried)

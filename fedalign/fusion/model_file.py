@@ -29,7 +29,7 @@ def config_in(path: Path) -> Config | None:
     """The config that `model_file_bytes` stored in the file at `path`, or None for any other file."""
     text = None
     with suppress(SafetensorError, OSError, ValueError, AttributeError), safe_open(path, "pt") as file:
-        text = json.loads(file.metadata()[METADATA_KEY]).get("config")
+        text = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")).get("config")
     try:
         return parse_config(text) if text else None
     except (InputError, ValueError, TypeError) as error:

@@ -119,7 +119,8 @@ def _upper(size: int, device: torch.device) -> Tensor:
 
 
 class _Recorder(TorchFunctionMode):
-    """Watches functions rather than modules, since a model may use a layer's weight without calling the layer."""
+    """Sums x·xᵀ for each layer. It watches functions rather than modules,
+    since a model may use a layer's weight without calling the layer."""
 
     def __init__(self, model: nn.Module, only: Container[str] | None) -> None:
         super().__init__()
@@ -160,7 +161,7 @@ class _Recorder(TorchFunctionMode):
         for name in names:
             rows = inputs.reshape(-1, groups, inputs.shape[-1] // groups).transpose(0, 1)
             rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-            if own is not None and own.shape == (weight.shape[bool(suffix)],):
+            if own is not None and own.shape == (weight.shape[1 if suffix else 0],):
                 rows = functional.pad(rows, (0, 1), value=float(bias is own))
             if (key := name + suffix) not in self._sums:
                 self._sums[key] = rows.new_zeros(groups, rows.shape[2], rows.shape[2])
@@ -179,7 +180,7 @@ class _Recorder(TorchFunctionMode):
             self._add(patches.reshape(len(some), channels * len(one_hot), -1).mT, weight, bias, groups)
 
     def _attend(self, given: dict[str, Any]) -> Any:
-        """PyTorch's attention is one function, so its output layer is taken out of it to be seen."""
+        """Run PyTorch's attention with its output layer apart, so that the inputs of that layer can be recorded."""
         if torch.equal(given["query"], given["key"]) and torch.equal(given["key"], given["value"]):
             self._add(given["query"], given["in_proj_weight"], given["in_proj_bias"])
         weight, bias = given["out_proj_weight"], given["out_proj_bias"]

@@ -49,7 +49,7 @@ class _Moments:
 
 
 class Repair:
-    """Measures the parents once, to repair any mixture of them. Making one overwrites the model's weights."""
+    """Measures the parents once, to repair any mixture of them. Measuring overwrites the model's weights."""
 
     def __init__(self, model: nn.Module, parents: Sequence[State], batches: Batches) -> None:
         self._model = model
@@ -105,7 +105,7 @@ class Repair:
 
 
 def _correctable(model: nn.Module, sites: list[Site]) -> list[Site]:
-    """The sites with a weight of their own: one that is used in two places cannot suit both."""
+    """The sites whose weight is used nowhere else, since one correction cannot suit two places."""
     tensors = model.state_dict(keep_vars=True)
     rows = {site: (id(tensors[site.weight]), site.offset) for site in sites if site.weight is not None}
     uses = Counter(rows.values())

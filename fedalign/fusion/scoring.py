@@ -31,7 +31,7 @@ class Score:
 
 
 def reusable(batches: Batches) -> Batches:
-    """Keep the batches of a generator, which would be empty on a second pass."""
+    """`batches` in a form that allows several passes. A generator is read into a list."""
     return list(batches) if isinstance(batches, Iterator) else batches
 
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from fedalign.report.page import Page
 from fedalign.report.series import last_row_with, latest, moved_notes
-from fedalign.report.text import MISSING
 from fedalign.runs.metrics import METRICS
-from fedalign.runs.record import Run
+from fedalign.runs.metrics.formats import MISSING
+from fedalign.runs.record import RunRecord
 
 
-def add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def add_barriers(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     # Barriers are scored in loss and accuracy alone.
     score = "loss" if all(run.config.data.is_regression for run in runs) else "accuracy"
     page.section(
@@ -35,19 +35,18 @@ def add_barriers(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None
     _add_last_measured(page, runs, labels, columns, methods)
 
 
-def add_alignment(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> None:
+def add_alignment(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
     barriers = [last_row_with(run, "barrier").get("barrier") or {} for run in runs]
     if not any(barrier.get(key) for barrier in barriers for key in ("calibrated_fusion", "calibrated", "units_moved")):
         return
     calibration = (
         "A skewed client favours its own classes and is overconfident. Averaging cancels both, which hides what "
         "misalignment costs. So calibrated figures first fit a temperature and a bias for each class to every model, "
-        "on examples that are not scored. "
+        "on other examples than they then score. "
     )
     page.section(
         "Alignment",
-        calibration
-        * any(not run.config.data.is_regression for run in runs)
+        (calibration if any(barrier.get("calibrated_fusion") for barrier in barriers) else "")
         + "Units moved reads the weights alone: it is the share of hidden units that change place when one client is "
         "matched to another.",
     )
@@ -63,9 +62,9 @@ def add_alignment(page: Page, runs: Sequence[Run], labels: Sequence[str]) -> Non
 
 
 def _add_last_measured(
-    page: Page, runs: Sequence[Run], labels: Sequence[str], columns: Mapping[str, str], caption: str
+    page: Page, runs: Sequence[RunRecord], labels: Sequence[str], columns: Mapping[str, str], caption: str
 ) -> None:
-    """`columns` has the metrics' names, each with any heading that stands in for its label."""
+    """Add a table of each run's last barrier. `columns` maps a metric's name to a heading, or to "" for its label."""
     metrics = {heading or METRICS[name].label: METRICS[name] for name, heading in columns.items()}
     cells = {heading: [one.format.text(latest(run, one.path)) for run in runs] for heading, one in metrics.items()}
     cells = {name: texts for name, texts in cells.items() if set(texts) != {MISSING}}

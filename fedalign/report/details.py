@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fedalign.report.chart import Chart, colour, dash
-from fedalign.report.series import last_moved, last_row_with, lookup, main_scores
+from fedalign.report.series import last_moved, last_row_with, main_scores
 from fedalign.report.text import printable
-from fedalign.runs.metrics import METRICS, Metric
-from fedalign.runs.record import Run
+from fedalign.runs.metrics import METRICS, Metric, lookup
+from fedalign.runs.record import RunRecord
 
 _MAX_PATHS = 10
 _MAX_POINTS = 500
@@ -27,7 +27,7 @@ _READINGS = {
 _RANKS = [METRICS[name] for name in ("feature_rank", "curvature_rank", "fisher_rank")]
 
 
-def path_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
+def path_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Chart]:
     """The interpolation curves of each run's last measurement."""
     rows = [last_row_with(run, "barrier") for run in runs]
     rounds = ", ".join(map(str, sorted({row["round"] for row in rows if row})))
@@ -56,7 +56,7 @@ def _curves(curves: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]
 def _draw_paths(chart: Chart, curves: Sequence[dict[str, Any]], metric: str) -> None:
     for index, curve in enumerate(curves[:_MAX_PATHS]):
         clients = " and ".join(map(str, curve["clients"]))
-        label = f"client{'s' * (len(curve['clients']) > 1)} {clients}"
+        label = f"clients {clients}" if len(curve["clients"]) > 1 else f"client {clients}"
         chart.line(curve["alphas"], curve[metric], label, colour=colour(index))
         ends = [curve[metric][0], curve[metric][-1]]
         chart.line([0, 1], ends, colour=colour(index), dash="dotted", linewidth=0.8, marker="")
@@ -72,7 +72,7 @@ def _draw_mean_paths(chart: Chart, runs: Sequence[list[dict[str, Any]]], labels:
             chart.line(curves[0]["alphas"], mean, label, colour=colour(index), dash=dash(index))
 
 
-def moved_chart(runs: Sequence[Run], labels: Sequence[str]) -> Chart | None:
+def moved_chart(runs: Sequence[RunRecord], labels: Sequence[str]) -> Chart | None:
     """Units moved by layer, in each run's last measurement."""
     return moved_by_layer(
         {label: last_moved(run).get("by_layer") or {} for run, label in zip(runs, labels, strict=True)}
@@ -99,7 +99,7 @@ def moved_by_layer(shares: Mapping[str, Mapping[str, float]]) -> Chart | None:
     return chart
 
 
-def layer_charts(run: Run, by_task: bool) -> Iterator[Chart]:
+def layer_charts(run: RunRecord, by_task: bool) -> Iterator[Chart]:
     for kind in ("dead", "dormant"):
         key = f"{kind}_by_layer"
         rows = [row for row in run.metrics if (row.get("diagnostics") or {}).get(key)]
@@ -117,7 +117,7 @@ def layer_charts(run: Run, by_task: bool) -> Iterator[Chart]:
         yield chart
 
 
-def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
+def rank_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Chart]:
     for score, rank in product(main_scores(runs), _RANKS):
         points = [_rank_and_error(run, rank, score) for run in runs]
         if not any(points):
@@ -138,7 +138,7 @@ def rank_charts(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[Chart]:
         yield chart
 
 
-def _rank_and_error(run: Run, rank: Metric, score: Metric) -> list[tuple[float, float]]:
+def _rank_and_error(run: RunRecord, rank: Metric, score: Metric) -> list[tuple[float, float]]:
     """In a stream, each rank is set against the error at the end of its task, when there has been time to learn."""
     ends = {row["task"]: lookup(row, score.path) for row in run.metrics if row.get("task_end")}
     pairs = [

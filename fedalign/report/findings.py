@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from fedalign.report.partition import label_skew
-from fedalign.report.series import by_round, last_row_with, lookup
-from fedalign.report.text import counted, decimal, percent, printable
-from fedalign.runs.metrics import METRICS
-from fedalign.runs.record import PARTITION_FILE, Run
+from fedalign.report.series import by_round, last_row_with
+from fedalign.report.text import counted, printable
+from fedalign.runs.metrics import METRICS, lookup
+from fedalign.runs.metrics.formats import decimal, percent
+from fedalign.runs.record import PARTITION_FILE, RunRecord
 
 _FEW_UNITS = 0.01
 _EVEN_MIX = 0.1
@@ -19,7 +20,7 @@ _NEAR_CONSTANT = 0.95
 _NO_LOSS = 0.0005
 
 
-def findings(run: Run) -> list[str]:
+def findings(run: RunRecord) -> list[str]:
     """Paragraphs on whether the neurons of `run` stayed aligned, what fusion did, and how much of that is skew."""
     row = last_row_with(run, "barrier")
     if not row:
@@ -39,7 +40,7 @@ def _value(row: dict[str, Any], name: str) -> float | None:
     return lookup(row, METRICS[name].path)
 
 
-def _alignment(run: Run, row: dict[str, Any]) -> str:
+def _alignment(run: RunRecord, row: dict[str, Any]) -> str:
     barrier, when = row["barrier"], f"round {row['round']}"
     if not barrier.get("pairs"):
         cause = (
@@ -88,7 +89,7 @@ def _fusion(row: dict[str, Any], score: str) -> str:
     return f"{text} The averaged model's {score} was {written(mean)}, and the clients' mean {written(clients)}."
 
 
-def _skew(run: Run, row: dict[str, Any], counts: np.ndarray | None) -> str:
+def _skew(run: RunRecord, row: dict[str, Any], counts: np.ndarray | None) -> str:
     raw, calibrated = _value(row, "fusion_loss_barrier"), _value(row, "calibrated_fusion_loss_barrier")
     if raw is None:
         return ""
@@ -96,26 +97,28 @@ def _skew(run: Run, row: dict[str, Any], counts: np.ndarray | None) -> str:
         return "There is no calibrated figure, so label skew's part in that is not known."
     opening = "With each model's class bias and confidence calibrated, averaging was"
     if abs(raw) < _NO_LOSS:
-        return f"{opening} {_effect(calibrated)}. {_mix(run, counts, blamed=False)}".strip()
+        return f"{opening} {_effect(calibrated)}. {_label_skew(run, counts, blamed=False)}".strip()
     explained = 1 - calibrated / raw
     part = "none" if explained <= 0 else "all" if explained >= 1 else _share(explained, digits=0)
     text = f"{opening} {_effect(calibrated)}, so those two account for {part} of the {'gain' if raw < 0 else 'cost'}."
-    return f"{text} {_mix(run, counts, blamed=explained > 0)}".strip()
+    return f"{text} {_label_skew(run, counts, blamed=explained > 0)}".strip()
 
 
-def _mix(run: Run, counts: np.ndarray | None, *, blamed: bool) -> str:
-    """Bias and overconfidence have other causes too, so label skew is named only where there is some."""
+def _label_skew(run: RunRecord, counts: np.ndarray | None, *, blamed: bool) -> str:
+    """A sentence on the label skew. Bias has other causes too, so skew is blamed only where there is some."""
     if counts is None:
         return ""
     skew = label_skew(counts)
-    figure = f"{skew:.2f} on a scale of 0 to 1" + " in the first task" * (run.config.stream.name != "none")
+    figure = f"{skew:.2f} on a scale of 0 to 1"
+    if run.config.stream.name != "none":
+        figure += " in the first task"
     if skew < _EVEN_MIX:
         return f"Label skew can have little part in that: it is only {figure}."
     return f"Both are marks of label skew, which is {figure}." if blamed else f"Label skew is {figure}."
 
 
 def _near_chance(row: dict[str, Any], counts: np.ndarray | None) -> str:
-    """Models that have collapsed move no units and have no barrier, which must not read as good news."""
+    """A sentence if the models are at chance, where no barrier and no units moved must not read as good news."""
     scores = [_value(row, name) for name in ("client_accuracy", "mean_model_accuracy")]
     if counts is None or any(score is None or score > _NEAR_CHANCE / counts.shape[1] for score in scores):
         return ""
@@ -137,7 +140,7 @@ def _effect(gap: float) -> str:
 
 
 def _share(share: float, digits: int = 1) -> str:
-    """A share that is neither none nor all never reads as 0% or 100%."""
+    """`share` as a percentage, which is never rounded to 0% or 100%."""
     step = 0.01 / 10**digits
     if share < step:
         return f"under {percent(step, digits)}"

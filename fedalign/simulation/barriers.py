@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord
 from fedalign.clients.messages import State, decode
 from fedalign.config import Config
 from fedalign.fusion import Curve, Score, UnitsMoved, fusion_barrier
-from fedalign.fusion.moved import mean_moved
+from fedalign.fusion.alignment import mean_moved
 from fedalign.seeding import numpy_rng
 from fedalign.simulation.exchange import Exchange, Job
 from fedalign.strategies.updates import Round, Update

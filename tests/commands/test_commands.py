@@ -156,31 +156,6 @@ def test_without_alignment_any_module_works_and_chance_is_noticed(models, fedali
     assert "There is no loss plane" in Path("mean.html").read_text(encoding="utf-8")
 
 
-def test_a_run_folder_read_with_other_settings_is_noticed(models, fedalign):
-    printed = fedalign("barrier a b.pt --json --set model.activation=tanh")
-    assert "a was run with model.activation = relu, but is read with tanh" in printed.err
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours", "warning"),
-    [
-        ('data.resize = 32\nmodel.norm = "group"', "group", "data.resize = 32, but is read with unset"),
-        ('stream.name = "permuted"\nmodel.norm = "group"', "group", "stream.name = permuted, but is read with none"),
-        ('model.norm = "layer"', "group", "model.norm = layer, but is read with group"),
-        ("", "batch", None),
-    ],
-)
-def test_settings_that_change_no_shape_are_noticed(models, fedalign, theirs, ours, warning):
-    settings = [f"model.norm={ours}", "model.name=resnet20", "model.width=4", "model.depth=1", "data.test_size=20"]
-    Path("run").mkdir()
-    Path("run/config.toml").write_text(f'model.name = "resnet20"\ndata.name = "fashion-mnist-sample"\n{theirs}')
-    model = build_model(load_config("small.toml", settings).model, models.data.input_shape, 10)
-    safetensors.torch.save_model(model, "run/model.safetensors")
-    result = json.loads(fedalign(f"barrier run run --json --set {' --set '.join(settings)}").out)
-    noticed = [text for text in result["warnings"] if "was run with" in text]
-    assert noticed == ([f"run was run with {warning}"] if warning else [])
-
-
 @pytest.mark.parametrize("weights", ["3,1", "3 1", "0.75 --weights 0.25", "[3,1]"])
 def test_fuse_takes_weights_in_any_usual_form(models, fedalign, weights):
     printed = fedalign(f"fuse a b.pt --weights {weights} --out new/fused.safetensors")
@@ -196,18 +171,16 @@ def test_fuse_aligns_to_the_first_model(models, fedalign):
     torch.testing.assert_close(torch.load("fused.pt"), dict(models.states[0]), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("validation", "size"), [(100, 100), (0, 600)])
-def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch, validation, size):
+def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch):
     sizes = set()
 
     def watched(model, batches):
         sizes.add((result := score(model, batches)).examples)
         return result
 
-    monkeypatch.setattr("fedalign.fusion.soups.score", watched)
-    printed = fedalign(f"fuse a b.pt c.safetensors --soup --out soup.pt --set data.validation={validation}")
-    assert sizes == {size}
-    assert ("chosen on training data" in printed.err) == (not validation)
+    monkeypatch.setattr("fedalign.fusion.mixing.score", watched)
+    printed = fedalign("fuse a b.pt c.safetensors --soup --out soup.pt --set data.validation=100")
+    assert sizes == {100} and "which the config says that a, b.pt, c.safetensors did not train on" in printed.out
     soup = torch.load("soup.pt")
     assert any(torch.equal(soup["head.bias"], state["head.bias"]) for state in models.states)
     assert models.accuracy(soup) > models.accuracy(average(models.states))
@@ -260,6 +233,9 @@ def test_a_failed_star_is_noticed_and_its_barriers_are_not_pooled_with_regular_o
         ("fuse a b.pt --out x.pt --weights 1,nan", "finite"),
         ("fuse a b.pt --out x.pt --weights one,two", "should be numbers"),
         ("fuse a b.pt --out x.pt --weights 1,2 --soup", "not both"),
+        ("fuse a b.pt --out x.pt --soup", "no model trained on.*data.validation"),
+        ("barrier a b.pt --set model.activation=tanh", "a was trained with model.activation = relu, not tanh"),
+        ("barrier a b.pt --set stream.name=permuted", "a was trained with stream.name = none, but is read with"),
         ("star a b.pt --out c.safetensors", "already exists"),
         ("star a b.pt --out x.pt --held-out a/model.safetensors", "is not held out"),
         ("star a b.pt --out x.pt --own-loss -1", "--own-loss"),

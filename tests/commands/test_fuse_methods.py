@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,7 +13,6 @@ from torch.nn.functional import cross_entropy
 
 from fedalign import fusion
 from fedalign.cli import build_app
-from fedalign.cli.merging.parents import Task
 from fedalign.config import dump_config
 from fedalign.errors import InputError
 from fedalign.models.checkpoints.descriptions import description_with
@@ -23,7 +23,7 @@ from tests.test_docs import page, succeed  # noqa: F401
 
 SMALL = {"rounds": 1, "data.name": "fashion-mnist-sample", "data.train_size": 500, "data.test_size": 200}
 SMALL |= {"data.validation": 100, "partition.clients": 1, "client.batch_size": 50, "client.epochs": 3}
-SMALL |= {"barrier.calibration_examples": 200}
+SMALL |= {"barrier.calibration_examples": 200, "data.mean": 0.3, "data.std": 0.35}
 HALVES = {"low": [0, 1, 2, 3, 4], "high": [5, 6, 7, 8, 9]}
 
 
@@ -49,6 +49,8 @@ def fuse(runs, tmp_path, monkeypatch, capsys):
     for path in runs.iterdir():
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
+    # As in a wide terminal, each row of a table is one line.
+    monkeypatch.setattr("fedalign.report.terminal._LOG_WIDTH", 200)
 
     def run(line, config="base"):
         Path("out.safetensors").unlink(missing_ok=True)
@@ -74,8 +76,8 @@ def accuracy(outputs, labels):
     return (outputs.argmax(1) == labels).float().mean().item()
 
 
-def row(printed, label):
-    line = re.search(rf"^  {re.escape(label)}  +(.*)", printed.out[printed.out.index("Comparison.") :], re.MULTILINE)
+def row(printed, label, table="Comparison"):
+    line = re.search(rf"^ *{re.escape(label)}  +(.*)", printed.out[printed.out.index(table) :], re.MULTILINE)
     return line[1].split()
 
 
@@ -110,7 +112,7 @@ def test_the_search_takes_the_best_on_validation_data_and_reports_it_beside_the_
     scores = {key: logits(one, "validation") for key, one in tried.items()}
     best = max(scores, key=lambda key: (accuracy(*scores[key]), -cross_entropy(*scores[key])))
     torch.testing.assert_close(merged, tried[best])
-    searched = re.findall(r"[\d.]+(?=%)", printed.out.partition("Search.")[2].partition("Comparison.")[0])
+    searched = re.findall(r"[\d.]+(?=%)", printed.out.partition("Search")[2].partition("Comparison")[0])
     assert searched == [f"{100 * accuracy(*one):.1f}" for one in scores.values()]
 
     for label, weights in {"1. a": parents[0], "2. b": parents[1], "Base": base}.items():
@@ -122,25 +124,47 @@ def test_the_search_takes_the_best_on_validation_data_and_reports_it_beside_the_
     assert "Validation accuracy by scale" in Path("out.html").read_text(encoding="utf-8")
 
 
-def test_the_search_names_an_edge_and_without_validation_data_uses_training_data(fuse, monkeypatch):
-    splits, score = [], Task.score
-    monkeypatch.setattr(Task, "score", lambda *given: splits.append(given[2:3]) or score(*given))
-    printed = fuse("a b --base base --method task-arithmetic --scale 20,40 --set data.validation=0")[1]
-    assert "chosen on training data" in printed.err and "20, is the lowest that was tried" in printed.err
-    assert [split for split in splits if split] == [("train",)] * 2
+SEARCH = "a b --base base --method task-arithmetic --scale 0.5,1"
 
 
-@pytest.mark.parametrize("choice", ["--base base --method task-arithmetic --scale 0.5,1", "--soup"])
-def test_a_choice_on_the_reported_examples_is_named(fuse, choice):
-    assert "on the examples that are reported" not in fuse(f"a b {choice}")[1].err
-    assert "on the examples that are reported" in fuse(f"a b {choice} --set stream.name=random-label")[1].err
+def searched(printed):
+    return re.findall(r"[\d.]+(?=%)", printed.out.partition("Search")[2].partition("Comparison")[0])
 
 
-def test_validation_examples_that_a_run_trained_on_are_named(fuse):
-    search = "a b --base base --method task-arithmetic --scale 0.5,1"
-    assert "data.validation" not in fuse(search)[1].err
-    for line in (search, "a b --soup"):
-        assert "b was run with data.validation = 100, not 150" in fuse(f"{line} --set data.validation=150")[1].err
+@pytest.mark.parametrize("validation", [150, 400, 0])
+def test_the_search_leaves_out_what_the_runs_trained_on(fuse, validation):
+    """The runs trained on the first 400 examples of the sample, in its fixed order."""
+    printed = fuse(f"{SEARCH} --set data.validation={validation} --set barrier.examples=100")[1]
+    outputs = [fusion.task_arithmetic(state("base"), [state("a"), state("b")], scale=scale) for scale in (0.5, 1)]
+    assert searched(printed) == [f"{100 * accuracy(*logits(one, 'validation')):.1f}" for one in outputs]
+    assert "on 100 validation examples that no model trained on" in printed.out and "that was tried" in printed.err
+
+
+def test_training_examples_are_known_by_content_and_through_the_run_that_a_model_started_from(fuse):
+    images, labels = np.random.default_rng(0).integers(256, size=(100, 4, 4), dtype=np.uint8), np.arange(100) % 2
+    for name, rows in {"first": slice(30), "second": slice(30, 50), "all": slice(None, None, -1)}.items():
+        np.savez(name, x_train=images[rows], y_train=labels[rows], x_test=images[:4] // 2, y_test=labels[:4])
+    settings = {
+        "data.name": "npz",
+        "data.normalize": False,
+        "barrier.examples": 99,
+        "rounds": 1,
+        "partition.clients": 1,
+    }
+    toys.run("start", settings, {"data.root": "first.npz"})
+    toys.run("tuned", settings, {"data.root": "second.npz", "model.init": "start"})
+    assert "on 50 validation examples" in fuse("tuned tuned --soup --set data.root=all.npz", "tuned")[1].out
+    with pytest.raises(InputError, match=r"no model trained on.*data.validation"):
+        fuse("tuned tuned --soup", "tuned")
+    Path("second.npz").unlink()
+    with pytest.raises(InputError, match="tuned trained on is gone or has changed"):
+        fuse("tuned tuned --soup --set data.root=all.npz", "tuned")
+
+
+def test_nothing_is_chosen_on_a_stream_that_reports_its_training_set(fuse):
+    toys.run("memorised", {"stream.name": "random-label", "data.validation": 20, "rounds": 1})
+    with pytest.raises(InputError, match="scored on its training set"):
+        fuse("memorised memorised --soup", "memorised")
 
 
 def test_deltas_are_taken_after_aligning_to_the_base(fuse):
@@ -180,14 +204,17 @@ def test_models_of_different_classes_keep_their_rows_of_the_head(fuse, method, c
         expected = fusion.average(parents) if method == "mean" else fusion.ties(state("base"), parents) | head
     torch.testing.assert_close(merged, expected)
 
-    fused, own = row(printed, "Fused: " + printed.out.rpartition("Fused: ")[2].partition("  ")[0]), []
+    label, own = "Fused: " + printed.out.rpartition("Fused: ")[2].partition("  ")[0], []
     for index, half in enumerate(order):
         outputs, labels = logits(merged, **{"data.classes": HALVES[half]})
-        assert fused[index + (config == "base")] == shown(outputs[:, 5 * index : 5 * index + 5], labels)[0]
+        column = index + (config == "base")
+        assert row(printed, label)[column] == shown(outputs, labels + 5 * index)[0]
+        assert row(printed, label, "Given")[column] == shown(outputs[:, 5 * index : 5 * index + 5], labels)[0]
         own.append(shown(*logits(state(half), **{"data.classes": HALVES[half]}))[0])
-    assert row(printed, "Ensemble")[-4:-2] == own
+    assert row(printed, "Ensemble", "Given")[-4:-2] == own
     if config == "base":
-        assert fused[0] == shown(*logits(merged))[0] and row(printed, "1. low") == ["–", own[0], "–", "–", "–"]
+        assert row(printed, label)[0] == shown(*logits(merged))[0]
+        assert row(printed, "1. low") == ["–", own[0], "–", "–", "–"]
 
 
 def test_batchnorm_is_estimated_anew_in_a_convolutional_net(fuse):
@@ -291,7 +318,7 @@ def test_bad_input_is_named_and_nothing_is_written(fuse, line, message):
 def test_the_manuals_recipes(page, capsys):  # noqa: F811
     for command in (one for one in page("fusion.md") if {"runs/low", "runs/high"} & set(one)):
         succeed(command, "barrier.every=0")
-    assert re.findall(r"Fused: ([\w:]+)", capsys.readouterr().out) == ["ties", "my_merge:median"]
+    assert re.findall(r"Fused: ([\w:]+)", capsys.readouterr().out) == ["ties"] * 2 + ["my_merge:median"] * 2
 
 
 @pytest.mark.parametrize("method", ["dare-ties --scale 1,2 --density 0.5", "regmean --ridge 1"])
@@ -327,7 +354,12 @@ def test_a_language_model_keeps_its_head_tied(fuse):
     config = transformers.GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained("gpt2")
     settings = {"model.name": "huggingface", "model.pretrained": "gpt2", "data.name": "tests.texts:counting"}
-    toys.run("lm", texts.GPT, settings, {"data.tokens": True, "rounds": 1, "output.keep_clients": True})
+    toys.run(
+        "lm",
+        texts.GPT,
+        settings,
+        {"data.validation": 0.2, "data.tokens": True, "rounds": 1, "output.keep_clients": True},
+    )
     for method in ("dare --scale 0.5,1 --density 0.5", "regmean --ridge 0.1,1"):
         merged, printed = fuse(
             f"lm/clients/client-0.safetensors lm/clients/client-1.safetensors --method {method}", "lm"

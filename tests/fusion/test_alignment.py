@@ -10,7 +10,7 @@ from torch import nn
 from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError, RunError
 from fedalign.fusion import align, align_many, average, path_curve
-from fedalign.fusion.matching.orders import better_order
+from fedalign.fusion.matching.weights import better_order
 from fedalign.fusion.states import snapshot
 from fedalign.models import build_model
 from fedalign.neurons import UnitGroup, permute, random_permutations, trace

@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fedalign.errors import InputError
 from fedalign.fusion import calibrated_score, fit_calibrator, path_curve, units_moved
-from fedalign.fusion.softmax_fit import PRIOR_SD
+from fedalign.fusion.calibration import PRIOR_SD
 from fedalign.neurons import permute, trace
 from fedalign.seeding import torch_rng
 from fedalign.training import Objective

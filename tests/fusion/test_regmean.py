@@ -266,3 +266,9 @@ def test_a_regression_with_one_client_keeps_that_clients_model(tmp_path, aggrega
     settings |= {"partition.name": "iid", "partition.clients": 1}
     run = toys.run(tmp_path / "run", settings, {"strategy.aggregator": aggregator})
     torch.testing.assert_close(toys.weights(run), toys.client_weights(run)[0])
+
+
+@pytest.mark.parametrize("aggregator", ["matched", "matched-regmean"])
+def test_matching_is_refused_where_no_unit_can_move(tmp_path, aggregator):
+    with pytest.raises(InputError, match="need hidden units that can move"):
+        toys.run(tmp_path, {"model.name": "tests.toys:Faulty", "model.width": None, "strategy.aggregator": aggregator})

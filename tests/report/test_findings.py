@@ -90,7 +90,7 @@ def test_the_moving_average_is_drawn_and_printed(tmp_path):
     assert drawn(build_page([run]).charts[0])[1][1] == [0.1, 0.2, 0.3, 0.4, 0.5]
     assert closing_lines(run) == [
         "Accuracy after 5 rounds of fedavg: 25.00%",
-        "Accuracy of its moving average: 50.00% (mean of the last 5: 30.00%)",
+        "Accuracy of its moving average: 50.00%",
         "Loss barriers: fusion -0.250, between clients 0.125, calibrated 0.250",
         "Units moved between clients: 50.0%",
     ]

@@ -6,11 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedalign.cli.merging.measuring import measure_pairs
 from fedalign.cli.merging.model_set import ModelSet
-from fedalign.cli.merging.outputs import check_new, creating, write_report
-from fedalign.cli.merging.results import alignment_tables, as_json, members_table, pairs_table
-from fedalign.cli.merging.terminal import Terminal
+from fedalign.cli.merging.outputs import Terminal, check_new, creating, write_page
+from fedalign.cli.merging.paths import measure_pairs
+from fedalign.cli.merging.tables import alignment_tables, as_json, members_table, pairs_table
 from fedalign.config import Config
 from fedalign.runs.record import REPORT_FILE
 from fedalign.training.hardware import true_float32
@@ -22,15 +21,15 @@ RESULT_FILE = "barrier.json"
 def measure_barriers(
     paths: Sequence[Path], config: Config, *, repair: bool, out: Path | None, print_json: bool
 ) -> None:
-    """With `print_json` and no `out`, nothing is written."""
+    """Print and save the barriers between the models at `paths`. With `print_json` and no `out`, nothing is saved."""
     folder = out.expanduser() if out else None if print_json else _free_folder()
     if folder:
         check_new(folder / RESULT_FILE)
         check_new(folder / REPORT_FILE)
-    terminal, bench = Terminal(quiet=print_json), ModelSet(config, paths)
-    terminal.table(members_table(bench.members))
-    terminal.warn(bench.warnings)
-    study = measure_pairs(bench, terminal, bench.members, config.barrier.align, repair=repair, calibrated=True)
+    terminal, models = Terminal(quiet=print_json), ModelSet(config, paths)
+    terminal.table(members_table(models.members))
+    terminal.warn(models.near_chance())
+    study = measure_pairs(models, terminal, models.members, config.barrier.align, repair=repair, calibrated=True)
     terminal.warn(study.notes)
     for table in (pairs_table(study), *alignment_tables(study)):
         terminal.table(table)
@@ -42,7 +41,9 @@ def measure_barriers(
             scratch.write_text(text + "\n", encoding="utf-8")
         terminal.say(f"Figures: {folder / RESULT_FILE}")
         if config.output.report:
-            write_report(folder / REPORT_FILE, "Barriers between models", bench, terminal, study)
+            from fedalign.cli.merging.page import paths_page  # Matplotlib takes a second to import
+
+            write_page(folder / REPORT_FILE, paths_page("Barriers between models", models, terminal, study), terminal)
 
 
 def _free_folder() -> Path:

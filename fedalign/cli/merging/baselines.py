@@ -1,71 +1,127 @@
-"""A merged model's test scores, beside those of its parents, their mean and their ensemble."""
+"""A merged model's test scores, beside those of its parents, their base, their mean and their ensemble."""
 
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
-from fedalign.cli.merging.parents import Parents
-from fedalign.cli.merging.results import number
+import torch
+
+from fedalign.cli.merging.datasets import MergeData
+from fedalign.cli.merging.model_set import ModelSet, only
+from fedalign.cli.merging.tables import number
 from fedalign.fusion import Score
+from fedalign.fusion.mixing import Mixer
+from fedalign.fusion.scoring import Batch, Batches, score_logits
 from fedalign.fusion.states import State
-from fedalign.report.text import MISSING, Table, percent
+from fedalign.report.text import TextTable
+from fedalign.runs.metrics.formats import MISSING, percent
+from fedalign.training import objective_of
 
 PLAIN_MEAN, ENSEMBLE, FUSED = "Plain mean", "Ensemble", "Fused"
 
 
-class Comparison:
-    """A row for each model, with its score on each data set, or None where it lacks some of the classes."""
+def compared(models: ModelSet, shares: Sequence[float], aligned: Sequence[State] | None) -> "Baselines":
+    """The parents, their base, their means and their ensemble. `aligned` is None if its mean is the merge itself."""
+    baselines = Baselines(models)
+    images = models.saved_base and models.saved_base.description.images
+    # A base with other preprocessing, or another head, has no score of its own on these batches.
+    if models.base and not models.averaged and images in (None, models.description.images):
+        baselines.add("Base", models.base)
+    means = {PLAIN_MEAN: models.with_whole_heads([member.state for member in models.members], shares)}
+    if aligned and models.config.barrier.align != "none":
+        means["Aligned mean"] = list(aligned)
+    for label, states in means.items():
+        baselines.add(label, Mixer(models.model, states, models.training_sample, False).load(shares).state_dict())
+    baselines.add_ensemble()
+    return baselines
 
-    def __init__(self, parents: Parents) -> None:
-        self._parents = parents
-        self.rows: dict[str, Sequence[Score | None]] = {}
-        for index, parent in enumerate(parents.models, start=1):
-            parents.model.load_state_dict(parent.member.state)
-            self.rows[f"{index}. {parent.member.name}"] = [
-                parent.member.score
-                if task is parent.task
-                else task.score(parents.model)
-                if parent.knows(task)
-                else None
-                for task in parents.tasks
-            ]
-        self._ensemble = [parents.ensemble(task) for task in parents.tasks]
+
+class Baselines:
+    """A row for each model, with its test score on each data set, or None where it lacks some of the set's classes.
+
+    Where the data sets have different classes, a second table rules out the classes that each data set lacks.
+    """
+
+    def __init__(self, models: ModelSet) -> None:
+        self._models, self._objective = models, objective_of(models.model)
+        self._metrics = ["accuracy", "loss"] if self._objective.has_accuracy else ["loss"]
+        self._rows: dict[str, list[Score | None]] = {}
+        self._rows_given_task: dict[str, list[Score | None]] = {}
+        for index, member in enumerate(models.members, start=1):
+            self._add_row(
+                f"{index}. {member.name}",
+                [
+                    self._scores(data, models.outputs(member.state, data.batches("test"), member.logits))
+                    if member.knows_classes_of(data)
+                    else (None, None)
+                    for data in models.datasets
+                ],
+            )
 
     def add(self, label: str, state: State) -> list[Score]:
-        self._parents.model.load_state_dict(state)
-        self.rows[label] = scores = [task.score(self._parents.model) for task in self._parents.tasks]
-        return scores
+        """Add a row for `state`, and return its score on each data set."""
+        models = self._models
+        scores = [self._scores(data, models.outputs(state, data.batches("test"))) for data in models.datasets]
+        self._add_row(label, scores)
+        return [plain for plain, _ in scores]
+
+    def add_ensemble(self) -> None:
+        """Add a row for the parents' mean softmax, or in regression their mean prediction."""
+        models = self._models
+
+        def mean(batch: Batch) -> Batch:
+            outputs = (
+                one for member in models.members for one, _ in models.outputs(member.state, [batch], member.logits)
+            )
+            if not self._objective.has_accuracy:
+                return torch.stack(list(outputs)).mean(dim=0), batch[1]
+            return reduce(torch.logaddexp, (logits.log_softmax(dim=-1) for logits in outputs)), batch[1]
+
+        self._add_row(ENSEMBLE, [self._scores(data, map(mean, data.batches("test"))) for data in models.datasets])
 
     def facts(self) -> dict[str, str]:
-        rows, metric = self.rows | {ENSEMBLE: self._ensemble}, self._metrics[0]
-        return {
-            f"{label}, {metric}": _mean(rows[label], metric) for label in (FUSED, PLAIN_MEAN, ENSEMBLE) if label in rows
-        }
+        metric = self._metrics[0]
+        return {f"{label}, {metric}": _mean(self._rows[label], metric) for label in (FUSED, PLAIN_MEAN, ENSEMBLE)}
 
-    def table(self, recipe: str) -> Table:
-        tasks, rows = self._parents.tasks, self.rows | {ENSEMBLE: self._ensemble}
-        rows[f"{FUSED}: {recipe}"] = rows.pop(FUSED)
-        header = [f"{self._metrics[0].capitalize()} on {task.name}" for task in tasks] if len(tasks) > 1 else []
+    def tables(self, recipe: str) -> list[TextTable]:
+        """`recipe` says how the fused model was made."""
+        counts = " and ".join(f"{one.examples:,}" for one in self._rows[FUSED] if one)
+        caption = f"On all {counts} test {self._models.data.unit}. The ensemble runs every model."
+        if self._models.has_batchnorm:
+            caption += " BatchNorm is re-estimated in the merged models."
+        tables = [self._table("Comparison", self._rows, recipe, caption)]
+        if any(data.logits is not None for data in self._models.datasets):
+            caption = "Here a model chooses only among the classes of each data set. The saved model chooses among all."
+            tables.append(self._table("Given the data set", self._rows_given_task, recipe, caption))
+        return tables
+
+    def _scores(self, data: MergeData, outputs: Batches) -> tuple[Score, Score]:
+        """The score of these (logits, labels), and their score among the classes of `data` alone."""
+        if data.logits is None:
+            return (plain := score_logits(self._objective, outputs)), plain
+        outputs = list(outputs)
+        own = ((only(data.logits, logits), labels) for logits, labels in outputs)
+        return score_logits(self._objective, outputs), score_logits(self._objective, own)
+
+    def _add_row(self, label: str, scores: Sequence[tuple[Score | None, Score | None]]) -> None:
+        self._rows[label], self._rows_given_task[label] = map(list, zip(*scores, strict=True))
+
+    def _table(self, title: str, rows: Mapping[str, Sequence[Score | None]], recipe: str, caption: str) -> TextTable:
+        datasets, main = self._models.datasets, self._metrics[0]
+        header = [f"{main.capitalize()} on {data.name}" for data in datasets] if len(datasets) > 1 else []
         cells = [
-            [label, *(_mean([one], self._metrics[0]) for one in scores[: len(header)])]
+            [f"{FUSED}: {recipe}" if label == FUSED else label]
+            + [_mean([one], main) for one in scores[: len(header)]]
             + [_mean(scores, metric) for metric in self._metrics]
             for label, scores in rows.items()
         ]
         header += [f"Mean {metric}" if header else metric.capitalize() for metric in self._metrics]
-        counts = " and ".join(f"{score.examples:,}" for score in self._ensemble)
-        caption = f"On all {counts} test {self._parents.bench.scored}. The ensemble runs every model."
-        if any(task.logits is not None for task in tasks):
-            caption += " On each data set, a model chooses among that set's classes."
-        caption += " BatchNorm is re-estimated in all." * self._parents.has_batchnorm
-        return Table("Comparison", ["Model", *header], cells, caption)
-
-    @property
-    def _metrics(self) -> list[str]:
-        return ["loss"] if math.isnan(self._ensemble[0].accuracy) else ["accuracy", "loss"]
+        return TextTable(title, ["Model", *header], cells, caption)
 
 
 def _mean(scores: Sequence[Score | None], metric: str) -> str:
-    if None in scores:
-        return MISSING
-    mean = statistics.fmean(getattr(score, metric) for score in scores)
-    return percent(mean, 2) if metric == "accuracy" else number(mean)
+    return MISSING if None in scores else shown(statistics.fmean(getattr(one, metric) for one in scores), metric)
+
+
+def shown(value: float, metric: str) -> str:
+    return percent(value, 2) if metric == "accuracy" else number(value)

@@ -1,20 +1,35 @@
-"""What `fedalign fuse --method` may name, and the merged models that each offers to choose from."""
+"""What `fedalign fuse --method` may name, and the search for a method's scale, density or ridge."""
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedalign.cli.merging.parents import Parents
+from torch import nn
+
+from fedalign.cli.merging.model_set import ModelSet
+from fedalign.cli.merging.outputs import Terminal
+from fedalign.cli.merging.tables import number
+from fedalign.cli.merging.unseen import UnseenExamples
 from fedalign.config.base import OneOf
 from fedalign.errors import InputError
-from fedalign.fusion import average, input_moments
-from fedalign.fusion.dare import dropped_agreeing_mean, dropped_sum
-from fedalign.fusion.deltas import MergedDelta, Rule, check_density, check_scale, checked_weights
+from fedalign.fusion import average, input_moments, score
+from fedalign.fusion.deltas import (
+    MergedDelta,
+    Rule,
+    check_density,
+    check_scale,
+    checked_weights,
+    dropped_agreeing_mean,
+    dropped_sum,
+    trimmed_agreeing_mean,
+    weighted_sum,
+)
 from fedalign.fusion.regmean import LeastSquares, check_ridge
-from fedalign.fusion.states import State, normalised
-from fedalign.fusion.task_arithmetic import weighted_sum
-from fedalign.fusion.ties import trimmed_agreeing_mean
+from fedalign.fusion.states import State, normalised, snapshot
+from fedalign.report.text import TextTable
+from fedalign.runs.metrics.formats import percent
 from fedalign.seeding import seeded_globals
 from fedalign.util.imports import load_object
 
@@ -41,36 +56,41 @@ class Method:
 
     @property
     def shares(self) -> list[float]:
-        """The models' parts in a mean."""
+        """The models' weights in a mean, which sum to one."""
         return normalised([abs(weight) for weight in self.weights], len(self.weights))
 
     @property
     def size(self) -> int:
         return math.prod(map(len, self.grids.values()))
 
-    def candidates(self, parents: Parents, states: Sequence[State]) -> Iterator[tuple[dict[str, float], State]]:
-        """Each setting, and the model that it makes of the aligned `states`."""
+    @property
+    def varied(self) -> list[str]:
+        """The settings that have several values to choose from."""
+        return [name for name, values in self.grids.items() if len(values) > 1]
+
+    def candidates(self, models: ModelSet, states: Sequence[State]) -> Iterator[tuple[dict[str, float], State]]:
+        """Each combination of settings, and the merge of the aligned `states` that it gives."""
         if self.rule:
-            yield from self._by_deltas(self.rule, parents, states)
+            yield from self._by_deltas(self.rule, models, states)
         elif self.name == "mean":
             yield {}, average(states, self.weights)
         else:
             problem = LeastSquares()
-            for parent, state, share in zip(parents.models, states, self.shares, strict=True):
-                parents.model.load_state_dict(state)
-                problem.add(state, input_moments(parents.model, parent.task.data.calibration()), share)
+            for member, state, share in zip(models.members, states, self.shares, strict=True):
+                models.model.load_state_dict(state)
+                problem.add(state, input_moments(models.model, member.data.training_sample()), share)
             mean = average(states, self.weights)
             for ridge in self.grids["ridge"]:
                 yield {"ridge": ridge}, problem.solve(mean, ridge)
 
     def _by_deltas(
-        self, rule: Rule, parents: Parents, states: Sequence[State]
+        self, rule: Rule, models: ModelSet, states: Sequence[State]
     ) -> Iterator[tuple[dict[str, float], State]]:
-        base, seed = parents.base or average(states, self.shares), parents.bench.config.seed
+        base, seed = models.base or average(states, self.shares), models.config.seed
         for options in [{"density": density} for density in self.grids.get("density", ())] or [{}]:
             with seeded_globals(seed, "merge"):
                 delta = MergedDelta(
-                    rule, base, states, self.weights, seed=seed, options=options, averaged=parents.averaged
+                    rule, base, states, self.weights, seed=seed, options=options, averaged=models.averaged
                 )
             for scale in self.grids["scale"]:
                 yield {"scale": scale, **options}, delta.at(scale)
@@ -80,7 +100,7 @@ class Method:
 def chosen_method(
     name: str, weights: Sequence[float] | None, models: int, given: Mapping[str, Sequence[float]]
 ) -> Method:
-    """The method of that `name`, for so many `models`. `given` has the values of --scale, --density and --ridge."""
+    """The method called `name`, for this many `models`. `given` has the values of --scale, --density and --ridge."""
     try:
         name = OneOf(METHODS, importable=True).match(name)
     except ValueError as error:
@@ -115,3 +135,95 @@ def _own_rule(path: str) -> Rule:
             f"--method: {path} should be a function of (deltas, weights), and perhaps `density` and `generator`"
         ) from None
     return rule
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One combination of settings, with its mean scores over the data sets."""
+
+    settings: dict[str, float]
+    accuracy: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """Every trial, and what they were scored on. `varied` names the settings that had several values."""
+
+    trials: list[Trial]
+    varied: list[str]
+    examples: UnseenExamples
+    by_loss: bool
+
+    @property
+    def best(self) -> Trial:
+        """The trial with the highest accuracy, and among equals the lowest loss."""
+        return min(self.trials, key=self._rank)
+
+    @property
+    def has_accuracy(self) -> bool:
+        return not math.isnan(self.best.accuracy)
+
+    @property
+    def conditions(self) -> str:
+        metric = "loss" if self.by_loss else "accuracy"
+        if len(self.examples.batches) > 1:
+            metric = f"mean {metric}"
+        return f"The {' and '.join(self.varied)} with the best {metric} on {self.examples.phrase}."
+
+    def rows(self) -> dict[str, list[Trial]]:
+        """The trials that differ only in the first of `varied`, under a label."""
+        rows: dict[str, list[Trial]] = {}
+        for trial in self.trials:
+            label = described({name: trial.settings[name] for name in self.varied[1:]})
+            rows.setdefault(label or ("loss" if self.by_loss else "accuracy"), []).append(trial)
+        return rows
+
+    def table(self) -> TextTable:
+        across, rows = self.varied[0], self.rows()
+        header = [across.capitalize(), *(f"{trial.settings[across]:g}" for trial in next(iter(rows.values())))]
+        cells = [
+            [label, *(number(trial.loss) if self.by_loss else percent(trial.accuracy) for trial in trials)]
+            for label, trials in rows.items()
+        ]
+        row, column = divmod(self.trials.index(self.best), len(header) - 1)
+        caption = f"{self.conditions} Chosen: {described(self.best.settings)}."
+        return TextTable("Search", header, cells, caption, bold=frozenset({(row, column + 1)}))
+
+    def at_edges(self) -> Iterator[str]:
+        """A note on each setting whose best value is the lowest or highest that was tried."""
+        for name in self.varied:
+            values, best = [trial.settings[name] for trial in self.trials], self.best.settings[name]
+            # No density is above 1, and no ridge below 0.
+            if best in (min(values), max(values)) and (name, best) not in (("density", 1), ("ridge", 0)):
+                end = "lowest" if best == min(values) else "highest"
+                yield f"the best {name}, {best:g}, is the {end} that was tried; list others with --{name}"
+
+    def _rank(self, trial: Trial) -> tuple[float, float]:
+        return 0 if self.by_loss else -trial.accuracy, trial.loss if math.isfinite(trial.loss) else math.inf
+
+
+def described(settings: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:g}" for name, value in settings.items())
+
+
+def run_search(
+    method: Method,
+    candidates: Iterable[tuple[dict[str, float], nn.Module]],
+    unseen: UnseenExamples,
+    terminal: Terminal,
+    *,
+    by_loss: bool,
+) -> tuple[Search, State]:
+    """Score the `candidates` of `method` on the `unseen` examples. Returns the search and the best model's state."""
+    search, best = Search([], method.varied, unseen, by_loss), State()
+    with terminal.progress("Search", method.size) as advance:
+        for settings, model in candidates:
+            scores = [score(model, batches) for batches in unseen.batches]
+            accuracy, loss = (statistics.fmean(getattr(one, key) for one in scores) for key in ("accuracy", "loss"))
+            search.trials.append(trial := Trial(settings, accuracy, loss))
+            if search.best is trial:
+                best = snapshot(model)
+            advance()
+    terminal.warn(search.at_edges())
+    return search, best

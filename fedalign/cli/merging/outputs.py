@@ -1,30 +1,64 @@
-"""The files that the commands write. None of them replaces a file that exists."""
+"""What the commands print, and the files that they write. No file that exists is replaced."""
 
 import os
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from fedalign.cli.merging.measuring import measure_details
-from fedalign.cli.merging.model_set import ModelSet
-from fedalign.cli.merging.results import Study
-from fedalign.cli.merging.terminal import Terminal
 from fedalign.config import Config
+from fedalign.data.batching import Passes
 from fedalign.data.description import Description
 from fedalign.errors import InputError
 from fedalign.fusion.model_file import model_file_bytes
+from fedalign.fusion.scoring import Batch, Batches
 from fedalign.fusion.states import State
-from fedalign.report.text import Table
+from fedalign.report.terminal import print_table
+from fedalign.report.text import TextTable
 from fedalign.util.files import replacing
+from fedalign.util.progress import Bar
 
-if TYPE_CHECKING:
-    from fedalign.report.page import Page
+TORCH_SUFFIXES = (".pt", ".pth")
 
-_TORCH_SUFFIXES = (".pt", ".pth")
+
+class Terminal:
+    """Prints tables, progress and warnings, and keeps the warnings for the report. With `quiet`, all go to stderr."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._stream = sys.stderr if quiet else sys.stdout
+        self.warnings: list[str] = []
+
+    def say(self, text: str) -> None:
+        print(text, file=self._stream, flush=True)
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                print(f"warning: {warning}", file=sys.stderr, flush=True)
+
+    def table(self, table: TextTable) -> None:
+        print_table(table, self._stream)
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[], None]]:
+        """Yields the function to call after each step."""
+        with Bar(label, total) as bar:
+            yield bar.advance
+
+    @contextmanager
+    def counting(self, label: str, batches: Batches, passes: int) -> Iterator[Batches]:
+        """Yields `batches`, with each pass over them moving a progress bar."""
+        with self.progress(label, passes) as advance:
+
+            def one_pass() -> Iterator[Batch]:
+                yield from batches
+                advance()
+
+            yield Passes(one_pass)
 
 
 def check_new(path: Path) -> None:
@@ -42,7 +76,7 @@ def _nearest_folder(path: Path) -> Path:
 
 @contextmanager
 def scratch_folder(out: Path) -> Iterator[Path]:
-    """A folder that lasts for the block, on the disk of `out`. The system's own may be in memory."""
+    """A temporary folder on the disk of `out`, since the system's temporary folder may be held in memory."""
     with tempfile.TemporaryDirectory(prefix=".fedalign-", dir=_nearest_folder(out)) as folder:
         yield Path(folder)
 
@@ -55,7 +89,7 @@ def model_outputs(out: Path, *, report: bool) -> tuple[Path, Path | None]:
     check_new(out)
     if not report:
         return out, None
-    is_known = out.suffix.lower() in (".safetensors", *_TORCH_SUFFIXES)
+    is_known = out.suffix.lower() in (".safetensors", *TORCH_SUFFIXES)
     page = out.with_name(f"{out.stem if is_known else out.name}.html")
     check_new(page)
     return out, page
@@ -70,36 +104,18 @@ def creating(path: Path) -> Iterator[Path]:
 
 
 def save_model(state: State, path: Path, config: Config, description: Description) -> None:
-    """A plain state dict for a .pt or .pth name, and for any other safetensors, which keeps the `description` too."""
+    """Write a plain state dict for a .pt or .pth name, and otherwise safetensors with `config` and `description`."""
     tensors = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
     }
     with creating(path) as scratch, scratch.open("wb") as file:
-        if path.suffix.lower() in _TORCH_SUFFIXES:
+        if path.suffix.lower() in TORCH_SUFFIXES:
             torch.save(tensors, file)
         else:
             file.write(model_file_bytes(tensors, config, description))
 
 
-def write_report(
-    path: Path,
-    title: str,
-    bench: ModelSet,
-    terminal: Terminal,
-    study: Study,
-    tables: Sequence[Table] = (),
-    headline: Mapping[str, float] | None = None,
-    *,
-    first: Mapping[str, str] | None = None,
-) -> None:
-    from fedalign.cli.merging.page import fusion_page  # Matplotlib takes a second to import
-
-    details = measure_details(bench, terminal, study)
-    page = fusion_page(title, bench.config, study, details, tables, terminal.warnings, headline, first=first)
-    write_page(path, page, terminal)
-
-
-def write_page(path: Path, page: "Page", terminal: Terminal) -> None:
+def write_page(path: Path, html: str, terminal: Terminal) -> None:
     with creating(path) as scratch:
-        scratch.write_text(page.html(), encoding="utf-8", errors="replace")
+        scratch.write_text(html, encoding="utf-8", errors="replace")
     terminal.say(f"Report: {path}")

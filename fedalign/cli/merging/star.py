@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
-from fedalign.cli.merging.measuring import measure_pairs
 from fedalign.cli.merging.model_set import Member, ModelSet
-from fedalign.cli.merging.outputs import model_outputs, save_model, write_report
-from fedalign.cli.merging.results import Pair, Study, ensembles_table, members_table, number
-from fedalign.cli.merging.terminal import Terminal
+from fedalign.cli.merging.outputs import Terminal, model_outputs, save_model, write_page
+from fedalign.cli.merging.paths import Pair, Study, measure_pairs
+from fedalign.cli.merging.tables import ensembles_table, members_table, number
 from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.fusion import ensemble, star_ensemble, train_star
 from fedalign.fusion.states import State, snapshot
-from fedalign.report.text import Table, counted, percent
+from fedalign.report.text import TextTable, counted
+from fedalign.runs.metrics.formats import percent
 from fedalign.training.optimizers import build_optimizer
 from fedalign.training.schedules import Schedule
 
@@ -26,32 +26,34 @@ _LARGE_LOSS = 0.05
 
 
 def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config, out: Path, *, own_loss: float) -> None:
+    """Train a star of `sources`, save it to `out`, and print its barriers to the `held_out` models."""
     out, report = model_outputs(out, report=config.output.report)
-    terminal, bench = Terminal(), ModelSet(config, [*sources, *held_out])
-    seen, unseen = bench.members[: len(sources)], bench.members[len(sources) :]
+    terminal, models = Terminal(), ModelSet(config, [*sources, *held_out])
+    models.check_output(out)
+    seen, unseen = models.members[: len(sources)], models.members[len(sources) :]
     _check_unseen(seen, unseen)
     terminal.table(members_table(seen, "Sources", numbered=False))
     if unseen:
         terminal.table(members_table(unseen, "Held out", numbered=False))
-    terminal.warn(bench.warnings)
+    terminal.warn(models.near_chance())
     if not unseen:
         terminal.warn(["without --held-out, barriers are to the star's own sources, which flatters it"])
 
-    state, matched = _train(bench, terminal, [member.state for member in seen], own_loss)
-    star = bench.member(str(out), state)
-    save_model(state, out, config, bench.description)
+    state, matched = _train(models, terminal, [member.state for member in seen], own_loss)
+    star = models.member(str(out), state, models.data)
+    save_model(state, out, config, models.description)
     terminal.warn(_poor_star(star, seen))
 
-    test = bench.batches("test")
+    test = models.data.batches("test")
     scores = {
-        "The star": ensemble(bench.model, [state], test),
+        "The star": ensemble(models.model, [state], test),
         "The star's model average": star_ensemble(
-            bench.model, state, matched, test, calibration=bench.calibration(), seed=config.seed
+            models.model, state, matched, test, calibration=models.training_sample, seed=config.seed
         ),
-        "Plain ensemble of the sources": ensemble(bench.model, matched, test),
+        "Plain ensemble of the sources": ensemble(models.model, matched, test),
     }
     others = [*unseen, *seen[: max(0, _STAND_INS - len(unseen))]]
-    study = measure_pairs(bench, terminal, [star, *others], "weight", split="train")
+    study = measure_pairs(models, terminal, [star, *others], "weight", split="train")
     terminal.warn(study.notes)
     kinds = _pairs_by_kind(study, len(unseen))
     tables = [
@@ -66,7 +68,9 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
             f"Loss barrier, {kind.lower()}": statistics.fmean(pair.last.loss_barrier for pair in pairs)
             for kind, pairs in kinds.items()
         }
-        write_report(report, "A star model", bench, terminal, study, tables, headline)
+        from fedalign.cli.merging.page import paths_page  # Matplotlib takes a second to import
+
+        write_page(report, paths_page("A star model", models, terminal, study, tables, headline), terminal)
 
 
 def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
@@ -77,7 +81,7 @@ def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:
 
 
 def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
-    """A high loss at one end lifts the chord, so a failed star can show the lowest barriers."""
+    """A note if the star trained badly. Its high loss lifts the chord, so it can show the lowest barriers."""
     usual = statistics.fmean(source.score.accuracy for source in sources)
     if star.score.accuracy < (1 - _LARGE_LOSS) * usual:
         yield (
@@ -86,12 +90,12 @@ def _poor_star(star: Member, sources: Sequence[Member]) -> Iterator[str]:
         )
 
 
-def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
+def _train(models: ModelSet, terminal: Terminal, sources: list[State], own_loss: float) -> tuple[State, list[State]]:
     """Train for as long, and at the same rates, as a run of the config whose one client holds all the data."""
-    client, model = bench.config.client, bench.fresh_model("star")
-    optimizer, rates = build_optimizer(model.parameters(), client), Schedule(client, bench.config.rounds)
+    client, model = models.config.client, models.build(draw=("star", "initialisation"))
+    optimizer, rates = build_optimizer(model.parameters(), client), Schedule(client, models.config.rounds)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda epoch: rates(min(1 + epoch // client.epochs, bench.config.rounds)) / client.lr
+        optimizer, lambda epoch: rates(min(1 + epoch // client.epochs, models.config.rounds)) / client.lr
     )
     if limit := client.clip:
 
@@ -99,9 +103,9 @@ def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: 
             torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
 
         optimizer.register_step_pre_hook(clip)
-    if bench.config.methods:
+    if models.config.methods:
         terminal.warn(["the star trains on its own loss, without the methods of local.name"])
-    epochs = bench.config.rounds * client.epochs
+    epochs = models.config.rounds * client.epochs
     terminal.say(f"Training the star for {counted(epochs, 'epoch')} (rounds × client.epochs).\n")
     with terminal.progress("Star", epochs) as advance:
 
@@ -112,25 +116,25 @@ def _train(bench: ModelSet, terminal: Terminal, sources: list[State], own_loss: 
         matched = train_star(
             model,
             sources,
-            bench.training_epochs(),
+            models.data.training_epochs(),
             optimizer,
             epochs=epochs,
             own_loss=own_loss,
-            seed=bench.config.seed,
+            seed=models.config.seed,
             after_epoch=after_epoch,
         )
     return snapshot(model), matched
 
 
 def _pairs_by_kind(study: Study, unseen: int) -> dict[str, list[Pair]]:
-    """The study's members are the star, the `unseen` held-out models, and sources if those are few."""
+    """Group the pairs of `study`, whose members are the star, then `unseen` held-out models, then any stand-ins."""
     to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
     regular = [pair for pair in study.pairs if pair.first > 0]
     kinds = {"Star to held-out models" if unseen else "Star to sources": to_star, "Between regular models": regular}
     return {kind: pairs for kind, pairs in kinds.items() if pairs}
 
 
-def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> Table:
+def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> TextTable:
     def row(label: str, pairs: list[Pair]) -> list[str]:
         barriers = [pair.last.loss_barrier for pair in pairs]
         ends = [statistics.fmean(pair.last.loss[end] for pair in pairs) for end in (0, -1)]
@@ -139,4 +143,4 @@ def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> Table:
 
     rows = [row(kind, pairs) for kind, pairs in kinds.items()]
     header = ["Paths", "Pairs", "Loss barrier", "Lowest", "Highest", "Loss at the start", "Loss at the end"]
-    return Table("Barriers after matching", header, rows, study.conditions)
+    return TextTable("Barriers after matching", header, rows, study.conditions)

@@ -1,1 +1,1 @@
-"""Ways to find the order of one model's units that best fits another's. Each returns permutations."""
+"""Ways to find the order of one model's units that best fits another's."""

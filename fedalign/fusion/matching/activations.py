@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedalign.fusion.matching.orders import better_order, unchanged
-from fedalign.fusion.matching.weights import WeightMatcher
+from fedalign.fusion.matching.weights import WeightMatcher, better_order, unchanged
 from fedalign.fusion.scoring import Batches, device_of
 from fedalign.fusion.states import State
 from fedalign.neurons import Neurons, Permutations, Site, Watch, permute
@@ -42,8 +41,9 @@ class _Correlation:
 def match_activations(
     model: nn.Module, neurons: Neurons, reference: State, other: State, batches: Batches
 ) -> Permutations:
-    """One assignment for each group. A group seen at several places, as a residual stream is, sums their matrices.
+    """Pair the units of `other` and `reference` whose values on `batches` are most correlated.
 
+    A group that is seen at several places, as a residual stream is, sums the correlations of those places.
     Attention heads, and units whose values cannot be seen, are then matched on their weights.
     """
     sites = {group.name: () if group.kind == "heads" else group.post or group.affine for group in neurons.free}

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedalign.fusion.matching.heads import CIRCUITS, _allowed, _maps_shape, projection
-from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
 from fedalign.fusion.matching.symmetries import (
-    _linear_axes,
-    _scale_ungated,
+    CIRCUITS,
     centred_basis,
     fixing_ones,
+    linear_axes,
     map_inside_heads,
+    maps_shape,
+    nearest_allowed,
+    projection,
     rotate_stream,
+    scale_ungated,
     stream_rows,
 )
-from fedalign.fusion.matching.weights import WeightMatcher
+from fedalign.fusion.matching.weights import WeightMatcher, better_order, followed_by, unchanged
 from fedalign.fusion.states import State
 from fedalign.neurons import Axis, Neurons, Permutations, Site, UnitGroup, Watch, permute
 from fedalign.neurons.permuting import outputs_of, same_outputs
@@ -51,7 +53,7 @@ class Freedom:
 
 
 def find_freedom(model: nn.Module, neurons: Neurons, reference: State, other: State, inputs: Tensor) -> Freedom:
-    """Try a random one of each kind of map on `other`, and keep the kinds that leave its outputs alone."""
+    """Apply a random map of each kind to `other`, and keep the kinds that leave its outputs unchanged."""
     expected, generator, like = outputs_of(model, other, inputs), torch_rng(0, "rotation"), inputs.float()
 
     def orthogonal(*shape: int) -> Tensor:
@@ -64,19 +66,19 @@ def find_freedom(model: nn.Module, neurons: Neurons, reference: State, other: St
         return is_harmless(rotate_stream(other, group, rotation, reference))
 
     def maps_inside(group: UnitGroup, circuit: tuple[str, str]) -> bool:
-        maps = _nearest_orthogonal(_allowed(group, circuit, orthogonal(*_maps_shape(group, circuit))))
-        is_mixed = "query" in circuit and group._partners is None
+        maps = _nearest_orthogonal(nearest_allowed(group, circuit, orthogonal(*maps_shape(group, circuit))))
+        is_mixed = "query" in circuit and group.partners is None
         return not is_mixed and is_harmless(map_inside_heads(other, group, circuit, 2 * maps))
 
     def scales(group: UnitGroup) -> bool:
-        return is_harmless(_scale_ungated(other, group, like.new_full((group.size,), -2)))
+        return is_harmless(scale_ungated(other, group, like.new_full((group.size,), -2)))
 
     every, heads = ([group for group in neurons.free if group.kind == kind] for kind in ("stream", "heads"))
     plain = [one for one in every if one.size > 2 and all(x.conv_groups == 1 and not x.is_statistic for x in one.axes)]
     streams = tuple(one for one in plain if turns(one, fixing_ones(orthogonal(one.size - 1, one.size - 1))))
     centred = tuple(one for one in streams if not turns(one, orthogonal(one.size, one.size)))
     circuits = tuple(pair for pair in itertools.product(heads, CIRCUITS) if maps_inside(*pair))
-    gated = tuple(group for group in neurons.free if group._ungated and scales(group))
+    gated = tuple(group for group in neurons.free if group.ungated and scales(group))
 
     notes = [
         f"{group.name} is only permuted, since a rotation changes the outputs; "
@@ -95,7 +97,7 @@ def find_freedom(model: nn.Module, neurons: Neurons, reference: State, other: St
     return Freedom(streams, centred, circuits, gated, permuted, notes)
 
 
-def _value_products(
+def value_products(
     model: nn.Module, freedom: Freedom, reference: State, other: State, inputs: Tensor
 ) -> dict[UnitGroup, Tensor]:
     """For each stream under RMSNorm, Σ x·yᵀ over the two models' normalised values wherever a layer reads it."""
@@ -157,7 +159,7 @@ def match_rotations(
         state = permute(state, freedom.permuted, orders)
         for group in freedom.gated:
             orders[group.name], signs = _signed_order(group, reference, state)
-            state = _scale_ungated(permute(state, freedom.permuted, {group.name: orders[group.name]}), group, signs)
+            state = scale_ungated(permute(state, freedom.permuted, {group.name: orders[group.name]}), group, signs)
         permutations = followed_by(permutations, orders)
         for group, circuit in freedom.circuits:
             first, second = (projection(group, part, reference) @ projection(group, part, state).mT for part in circuit)
@@ -173,9 +175,9 @@ def match_rotations(
 def _best_maps(group: UnitGroup, circuit: tuple[str, str], query_or_value: Tensor, key_or_output: Tensor) -> Tensor:
     """The allowed rotations that best fit these products with the reference, which are given for each query head."""
     shared, own = (key_or_output, query_or_value) if "key" in circuit else (query_or_value, key_or_output)
-    count = _maps_shape(group, circuit)[0]
+    count = maps_shape(group, circuit)[0]
     products = shared[:: group.size // count] + own.unflatten(0, (count, -1)).sum(1)
-    return _nearest_orthogonal(_allowed(group, circuit, products))
+    return _nearest_orthogonal(nearest_allowed(group, circuit, products))
 
 
 def _signed_order(group: UnitGroup, reference: State, state: State) -> tuple[Tensor, Tensor]:
@@ -186,7 +188,7 @@ def _signed_order(group: UnitGroup, reference: State, state: State) -> tuple[Ten
             0
         )
 
-    linear = _linear_axes(group)
+    linear = linear_axes(group)
     signed, rows = similarity(linear), torch.arange(group.size)
     gates = similarity([axis for axis in group.axes if axis not in linear and not axis.is_statistic])
     order = better_order(group, gates + signed.abs())

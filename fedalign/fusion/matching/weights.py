@@ -1,18 +1,20 @@
-"""Weight matching (Ainsworth et al., "Git Re-Basin", arXiv 2209.04836): maximise ⟨A, π(B)⟩, a group at a time."""
+"""Weight matching (Ainsworth et al., "Git Re-Basin", arXiv 2209.04836), and the orders of units that it solves for."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedalign.fusion.matching.heads import head_similarity
-from fedalign.fusion.matching.orders import better_order, followed_by, unchanged
+from fedalign.fusion.matching.symmetries import head_similarity
 from fedalign.fusion.states import State
 from fedalign.neurons import Axis, Neurons, Permutations, UnitGroup, permute
 from fedalign.seeding import numpy_rng
 
 MAX_SWEEPS = 200
+# Similarities are float32 products, so a smaller relative gain may be rounding, and following it may never end.
+_ROUNDING = 2e-7
 
 
 @dataclass
@@ -117,3 +119,48 @@ class WeightMatcher:
         """‖A − π(B)‖², which falls as the inner product rises and loses less to rounding."""
         squares: list[Tensor] = [(self._reference[name] - state[name]).square().sum() for name in tensors]
         return sum(map(float, squares))
+
+
+def unchanged(neurons: Neurons) -> Permutations:
+    return {group.name: torch.arange(group.size) for group in neurons.free}
+
+
+def followed_by(first: Permutations, second: Permutations) -> Permutations:
+    """The permutations that do `first` and then `second`."""
+    return first | {name: first[name][order] for name, order in second.items()}
+
+
+def inverse(permutations: Permutations) -> Permutations:
+    return {name: order.argsort() for name, order in permutations.items()}
+
+
+def better_order(group: UnitGroup, similarity: Tensor) -> Tensor | None:
+    """The allowed order with the largest Σᵢ similarity[i, order[i]], or None if the present one is as good."""
+    scores = similarity.cpu().double().nan_to_num(0, 0, 0).numpy()
+    # If no exchange beats the mean of its two units' own scores, no order can gain. Aligned models need no solver.
+    halves = scores.diagonal() / 2
+    if (scores <= halves + halves[:, None]).all():
+        return None
+    order = _assign(scores) if group.blocks == 1 else _assign_in_blocks(scores, group)
+    moved = np.flatnonzero(order != np.arange(group.size))
+    new, old = scores[moved, order[moved]], scores[moved, moved]
+    return torch.from_numpy(order).long() if (new - old).sum() > _ROUNDING * np.abs(old).sum() else None
+
+
+def _assign(scores: np.ndarray) -> np.ndarray:
+    from scipy.optimize import linear_sum_assignment  # most of a second to import
+
+    # Centring changes no assignment's rank, and the solver is several times quicker without the common part.
+    centred = scores - scores.mean(axis=0) - scores.mean(axis=1, keepdims=True)
+    return linear_sum_assignment(centred, maximize=True)[1]
+
+
+def _assign_in_blocks(scores: np.ndarray, group: UnitGroup) -> np.ndarray:
+    """Solve inside every pair of blocks that may meet, then between blocks on those totals, which is exact."""
+    width = group.size // group.blocks
+    tiles = scores.reshape(group.blocks, width, group.blocks, width).swapaxes(1, 2)
+    sources = np.arange(group.blocks)
+    if group.blocks_move:
+        totals = [[tile[np.arange(width), _assign(tile)].sum() for tile in row] for row in tiles]
+        sources = _assign(np.array(totals))
+    return np.concatenate([source * width + _assign(tiles[at, source]) for at, source in enumerate(sources)])

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.clients.messages import State
+from fedalign.errors import InputError
 from fedalign.fusion import align, align_many, average
-from fedalign.fusion.matching.orders import followed_by
+from fedalign.fusion.matching.weights import followed_by
 from fedalign.neurons import Permutations, trace
 from fedalign.seeding import derive_seed
 from fedalign.strategies.aggregators.base import Aggregator
@@ -33,8 +34,13 @@ class Matched(Aggregator):
 
     def __init__(self, model: nn.Module, inputs: Tensor, seed: int = 0) -> None:
         self._model, self._batches, self._seed = model, [(inputs, torch.zeros(len(inputs)).long())], seed
-        self._neurons = neurons = trace(model, inputs)
-        for note in neurons.notes + ([] if neurons.free else ["no units can move, so it is the plain mean"]):
+        self.neurons = trace(model, inputs)
+        if not self.neurons.free:
+            cause = "; ".join(self.neurons.notes) or "it has no hidden layer"
+            raise InputError(
+                f"the matched aggregators need hidden units that can move, and the model has none: {cause}"
+            )
+        for note in self.neurons.notes:
             warnings.warn(f"the matched aggregator: {note}", stacklevel=1)
 
     def begin(self, current: Round) -> dict[str, Any]:
@@ -47,9 +53,9 @@ class Matched(Aggregator):
 
     def finish(self, current: Round) -> State:
         replies, self._replies = self._replies, []
-        return self._match(current, replies)[0]
+        return self.match(current, replies)[0]
 
-    def _match(self, current: Round, replies: list[tuple[State, float]]) -> tuple[State, list[Permutations]]:
+    def match(self, current: Round, replies: list[tuple[State, float]]) -> tuple[State, list[Permutations]]:
         """The matched mean of `replies`, each a model and its weight, and what puts each model in the mean's order."""
         states, weights = zip(*replies, strict=True)
         options: dict[str, Any] = {"batches": self._batches, "seed": derive_seed(self._seed, "matched", current.number)}

@@ -72,8 +72,8 @@ class MatchedRegMean(RegMean):
         self.updates.append(update)
 
     def finish(self, current: Round) -> State:
-        mean, orders = self._matching._match(current, [(update.state, update.examples) for update in self.updates])
-        neurons = self._matching._neurons
+        mean, orders = self._matching.match(current, [(update.state, update.examples) for update in self.updates])
+        neurons = self._matching.neurons
         for update, own in zip(self.updates, orders, strict=True):
             moments = permute_moments(_moments_in(update), update.state, neurons, own)
             self._problem.add(permute(update.state, neurons, own), moments, update.examples)

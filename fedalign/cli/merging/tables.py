@@ -1,106 +1,48 @@
-"""What the commands measure, and the tables that both the terminal and the report show."""
+"""The tables and the JSON that show the paths between models."""
 
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from fedalign.cli.merging.model_set import Member
-from fedalign.fusion import Curve, EnsembleScore, Plane, UnitsMoved
-from fedalign.fusion.moved import mean_moved
-from fedalign.fusion.states import State
-from fedalign.report.text import Table, decimal, percent, printable
+from fedalign.cli.merging.paths import ALIGNED, Study
+from fedalign.fusion import Curve, EnsembleScore, UnitsMoved
+from fedalign.report.text import TextTable, printable
+from fedalign.runs.metrics.formats import decimal, percent
 
-AS_GIVEN, ALIGNED, REPAIRED = "as given", "aligned", "repaired"
 _PATH_HEADER = ("Pair", "Path", "Loss barrier", "Midpoint gap", "Accuracy barrier", "Ends", "Midpoint")
 _MOST_PAIRS_ABREAST = 10
-
-
-@dataclass(frozen=True)
-class Pair:
-    """The paths between two members, by stage: as given, then aligned and repaired if those were asked for."""
-
-    first: int
-    second: int
-    curves: dict[str, Curve]
-    sweeps: int
-    moved: UnitsMoved | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.first + 1}–{self.second + 1}"
-
-    @property
-    def last(self) -> Curve:
-        return list(self.curves.values())[-1]
-
-
-@dataclass
-class Study:
-    """Barriers between every pair of `members`, which tables and charts number from 1."""
-
-    members: Sequence[Member]
-    method: str
-    repair: bool
-    split: str
-    examples: int
-    batchnorm: bool
-    pairs: list[Pair] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    aligned: list[State] = field(default_factory=list)
-    """The first three members at most, in the first one's order of units."""
-
-    @property
-    def moved(self) -> UnitsMoved | None:
-        """The mean over the pairs, as they were given."""
-        pairs = [pair.moved for pair in self.pairs if pair.moved]
-        return mean_moved(pairs) if pairs else None
-
-    @property
-    def conditions(self) -> str:
-        text = f"On {self.examples:,} {self.split} examples. Alignment: {self.method}."
-        if self.batchnorm:
-            text += " BatchNorm statistics are re-estimated on training data at every point, the ends included."
-        return text
-
-
-@dataclass(frozen=True)
-class Details:
-    """What only the report shows. All but the plane are of the first two members."""
-
-    examples: int
-    layers: dict[str, dict[str, float]]
-    plane: Plane | None
-    corner_labels: list[str]
-    ensembles: dict[str, EnsembleScore]
-    ensemble_examples: int | None = None
-    """If they are fewer than the study's."""
 
 
 def number(value: float, *, signed: bool = False) -> str:
     return decimal(value if math.isfinite(value) else None, signed=signed)
 
 
-def members_table(members: Sequence[Member], title: str = "Models", *, numbered: bool = True) -> Table:
+def members_table(members: Sequence[Member], title: str = "Models", *, numbered: bool = True) -> TextTable:
     rows = [
-        [f"{index}. " * numbered + member.name, percent(member.score.accuracy, 2), number(member.score.loss)]
+        [
+            f"{index}. {member.name}" if numbered else member.name,
+            percent(member.score.accuracy, 2),
+            number(member.score.loss),
+        ]
         for index, member in enumerate(members, start=1)
     ]
-    caption = f"On all {members[0].score.examples:,} test {members[0].scored}."
-    return Table(title, ["Model", "Accuracy", "Loss"], rows, caption)
+    caption = f"On all {members[0].score.examples:,} test {members[0].data.unit}."
+    return TextTable(title, ["Model", "Accuracy", "Loss"], rows, caption)
 
 
-def pairs_table(study: Study) -> Table:
+def pairs_table(study: Study) -> TextTable:
     rows = [
         [pair.label, stage, *_curve_cells(curve), str(pair.sweeps) if stage == ALIGNED else ""]
         for pair in study.pairs
         for stage, curve in pair.curves.items()
     ]
-    return Table("Barriers", [*_PATH_HEADER, "Sweeps"], rows, study.conditions, text_columns=2)
+    return TextTable("Barriers", [*_PATH_HEADER, "Sweeps"], rows, study.conditions, text_columns=2)
 
 
-def alignment_tables(study: Study) -> list[Table]:
+def alignment_tables(study: Study) -> list[TextTable]:
     """The calibrated barriers and the units moved, where `study` measured them."""
     rows = [
         [pair.label, stage, *_curve_cells(curve.calibrated)]
@@ -108,12 +50,12 @@ def alignment_tables(study: Study) -> list[Table]:
         for stage, curve in pair.curves.items()
         if curve.calibrated
     ]
-    caption = "A temperature and class biases are fitted at every point, on examples that are not scored."
-    tables = [Table("Calibrated barriers", list(_PATH_HEADER), rows, caption, text_columns=2)] if rows else []
+    caption = "A temperature and class biases are fitted at every point, never on the examples that they score."
+    tables = [TextTable("Calibrated barriers", list(_PATH_HEADER), rows, caption, text_columns=2)] if rows else []
     return tables + ([_moved_table(study, moved)] if (moved := study.moved) else [])
 
 
-def _moved_table(study: Study, mean: UnitsMoved) -> Table:
+def _moved_table(study: Study, mean: UnitsMoved) -> TextTable:
     columns = {pair.label: pair.moved for pair in study.pairs if pair.moved}
     if len(columns) > 1:
         columns = {"Mean": mean} | (columns if len(columns) <= _MOST_PAIRS_ABREAST else {})
@@ -125,7 +67,7 @@ def _moved_table(study: Study, mean: UnitsMoved) -> Table:
     caption = "The share of hidden units that weight matching moves between the models as given."
     if mean.notes:
         caption += f" Not {'measured' if mean.share is None else 'counted'}: {printable('; '.join(mean.notes))}."
-    return Table("Units moved", ["Layer", *columns], rows, caption)
+    return TextTable("Units moved", ["Layer", *columns], rows, caption)
 
 
 def _curve_cells(curve: Curve) -> list[str]:
@@ -133,7 +75,7 @@ def _curve_cells(curve: Curve) -> list[str]:
     return [number(curve.loss_barrier), number(curve.midpoint_loss_gap, signed=True), *map(percent, shares)]
 
 
-def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: str) -> Table:
+def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: str) -> TextTable:
     header = ["Predictor", "Members", "Accuracy", "Loss", "Calibration error", "AUROC"]
     rows = [
         [
@@ -146,11 +88,11 @@ def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: st
         ]
         for label, each in scores.items()
     ]
-    return Table(title, header, rows, caption)
+    return TextTable(title, header, rows, caption)
 
 
 def as_json(study: Study) -> dict[str, Any]:
-    """The top-level figures are of the last stage, and means if there are several pairs."""
+    """`study` as JSON values. The top-level figures are those of the last stage, averaged over the pairs."""
     models = [{"path": member.name, **asdict(member.score)} for member in study.members]
     pairs = [
         {
@@ -184,7 +126,7 @@ def _figures(curves: Sequence[Curve]) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """`value` with None for each NaN or infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -36,7 +36,7 @@ SETTINGS = {
     "model": {"name": "mlp", "width": 32},
     "strategy": {"name": "fedavg", "fraction": 0.1},
     "client": {"epochs": 3, "batch_size": 10_000, "lr": 0.1, "momentum": 0, "weight_decay": 0},
-    "privacy": {"noise_multiplier": 1.0, "clip": 0.5},
+    "privacy": {"noise_multiplier": 1.0, "clip": 0.5, "public_data": True},
     "eval": {"every": 0},
     "barrier": {"every": 0},
     "engine": {"workers": 0, "device": "cpu"},

@@ -8,11 +8,11 @@ from torch import Tensor
 from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
-from fedalign.training.lane import Task
+from fedalign.training.lane import LaneTask
 
 
 def attackers(config: Config, clients: int) -> frozenset[int]:
-    """Those of so many `clients` that attack. A larger `attack.share` adds to those of a smaller one."""
+    """Choose the attackers among the `clients`. A larger `attack.share` keeps a smaller share's attackers."""
     attack = config.attack
     if attack.name == "none" or config.strategy.name == "centralised":
         return frozenset()
@@ -22,8 +22,8 @@ def attackers(config: Config, clients: int) -> frozenset[int]:
     return frozenset(numpy_rng(config.seed, "attackers").permutation(clients)[:count].tolist())
 
 
-def with_flipped_labels(task: Task, classes: int) -> Task:
-    """`task`, with each label y as K − 1 − y, in its batches and in its class counts."""
+def with_flipped_labels(task: LaneTask, classes: int) -> LaneTask:
+    """Return `task` with each label y replaced by K − 1 − y, in its batches and in its class counts."""
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         for inputs, labels in task.batches(steps):

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedalign.clients import messages, scoring, tasks
-from fedalign.clients.mods import through_mods
 from fedalign.clients.own_app import answer_roll_call
 from fedalign.clients.uploads.shrinking import shrink
 from fedalign.clients.workbench import Workbench, workbench_for
-from fedalign.errors import explain
+from fedalign.errors import RunError, explain
 from fedalign.seeding import seeded_globals
 from fedalign.training.hardware import single_threaded
 
@@ -24,7 +22,7 @@ answer_roll_call(app)
 
 @app.train()
 def _train_and_shrink(message: Message, context: Context) -> Message:
-    return train_together([message], context, _shrinks=True)[0]
+    return train_together([message], context, shrinks=True)[0]
 
 
 def train(message: Message, context: Context) -> Message:
@@ -33,28 +31,63 @@ def train(message: Message, context: Context) -> Message:
 
 
 def train_together(
-    batch: Sequence[Message], context: Context, pack: tasks.Pack = messages.encode, *, _shrinks: bool = False
+    batch: Sequence[Message],
+    context: Context,
+    pack: tasks.Pack = messages.encode,
+    *,
+    shrinks: bool = False,
+    _shrinks: bool = False,
 ) -> list[Message]:
-    """`train` for a `batch` of one run's messages, on as many lanes as there are. `pack` makes array records."""
+    """Train the clients of a `batch` of one run's messages side by side, and return their replies.
+
+    `pack` makes the array records. With `shrinks`, a reply leaves out whatever the server can rebuild.
+    """
     try:
         with single_threaded():
             bench = workbench_for(batch[0], context)
-            if bench._mods:
+            if bench.mods:
                 # A mod waits for one client's reply, so the clients take turns.
-                alone = partial(_train_alone, bench)
-                replies = [through_mods(bench._mods, bench.config.seed, one, context, alone) for one in batch]
+                replies = [_train_inside_mods(bench, message, context) for message in batch]
             else:
                 contents = tasks.train_all(bench, [one.content for one in batch], pack)
                 replies = [Message(content, reply_to=one) for one, content in zip(batch, contents, strict=True)]
-            if _shrinks:
+            if shrinks or _shrinks:
                 shrink(bench, batch, replies)
     except Exception as error:
         return [_failure(message, error) for message in batch]
     return replies
 
 
-def _train_alone(bench: Workbench, message: Message, context: Context) -> Message:
-    return Message(tasks.train(bench, message.content), reply_to=message)
+def _train_inside_mods(bench: Workbench, message: Message, context: Context) -> Message:
+    """Train one client inside Flower's client mods, whose random draws follow from the round and the client."""
+    # A mod may edit the records, which other clients' messages share.
+    records: dict[str, Any] = {
+        key: messages.encoded(record).copy() if isinstance(record, ArrayRecord) else record.copy()
+        for key, record in message.content.items()
+    }
+    if bench.tied:
+        records[messages.ARRAYS] = messages.filled(ArrayRecord(), bench.with_aliases(records[messages.ARRAYS]))
+    entries = messages.NotedEntries(records[messages.CONFIG].items())
+    address = "client mods", entries["server-round"], entries["client"]
+    records[messages.CONFIG] = noted = ConfigRecord()
+    vars(noted)["_data"] = entries
+    fresh = Context(context.run_id, context.node_id, context.node_config, RecordDict(), context.run_config)
+    inner = ClientApp()
+
+    @inner.train(mods=bench.mods)
+    def train_alone(task: Message, context: Context) -> Message:
+        return Message(tasks.train_all(bench, [task.content])[0], reply_to=task)
+
+    with seeded_globals(bench.config.seed, *address):
+        reply = inner(Message(content=RecordDict(records), metadata=message.metadata), fresh)  # type: ignore[call-overload]
+    if fresh.state:
+        raise RunError(
+            f"a client mod keeps {next(iter(fresh.state))!r} in context.state, but any node plays any client, so that "
+            "would be lost; keep a client's state with a local method's `end`"
+        )
+    if reply.has_content():
+        messages.note_reads(reply.content, entries.read)
+    return reply
 
 
 @app.evaluate()
@@ -79,5 +112,5 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def _failure(message: Message, error: Exception) -> Message:
-    """Flower's own error reply would not hold the traceback on every runtime."""
+    """Make an error reply with the traceback, which Flower's own error reply lacks on some runtimes."""
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error)), reply_to=message)

@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, MutableMapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -28,15 +28,17 @@ CLIENT_STATE = "client-state"
 SENT = "sent"
 HARDWARE = "hardware"
 ACTIVATIONS = "activations"
-_MOMENTS = "moments"
+MOMENTS = "moments"
 RESULT = "result"
-_READ = "entries-read"
+ENTRIES_READ = "entries-read"
 
 EXAMPLES = "num-examples"
-_MOMENT_EXAMPLES = "moment-examples"
+MOMENT_EXAMPLES = "moment-examples"
 ROLL_CALL = "roll_call"
+_MOMENTS, _MOMENT_EXAMPLES = MOMENTS, MOMENT_EXAMPLES
 
 _NUMPY_FORMAT = "numpy.ndarray"
+_Value = TypeVar("_Value")
 _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
 
 
@@ -62,8 +64,8 @@ class TensorArray(Array):
         return _encoded(self.tensor).data
 
     @property
-    def _encoded_bytes(self) -> int:
-        return _encoded_size(self.tensor.dtype, self.tensor.shape)
+    def encoded_bytes(self) -> int:
+        return encoded_size(self.tensor.dtype, self.tensor.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # NumPy writes its memory straight into a worker's pipe.
@@ -72,32 +74,32 @@ class TensorArray(Array):
 
 def encode(state: Mapping[str, Tensor]) -> ArrayRecord:
     """The record that `ArrayRecord(state)` makes, with one copy instead of several."""
-    return _filled(ArrayRecord(), {name: _encoded(tensor) for name, tensor in state.items()})
+    return filled(ArrayRecord(), {name: _encoded(tensor) for name, tensor in state.items()})
 
 
 def wrap(state: Mapping[str, Tensor]) -> ArrayRecord:
     """A record of `state`'s own tensors, for the embedded engine. They must not change while it is in use."""
-    return _filled(ArrayRecord(), {name: TensorArray(tensor) for name, tensor in state.items()})
+    return filled(ArrayRecord(), {name: TensorArray(tensor) for name, tensor in state.items()})
 
 
-def _packer_of(record: ArrayRecord) -> Callable[[State], ArrayRecord]:
-    """Whichever of `wrap` and `encode` makes records like this one."""
+def packer_of(record: ArrayRecord) -> Callable[[State], ArrayRecord]:
+    """Return `wrap` or `encode`, whichever made `record`."""
     return wrap if isinstance(next(iter(record.values()), None), TensorArray) else encode
 
 
-def _filled(record: _Record, entries: Mapping[str, Any]) -> _Record:
-    """`record` with `entries`, which must be valid. Flower's checks on them would outlast a small client's training."""
+def filled(record: _Record, entries: Mapping[str, Any]) -> _Record:
+    """Add valid `entries` to `record`, skipping Flower's checks, which take longer than a small client's training."""
     vars(record)["_data"].update(entries)
     return record
 
 
 def encoded(record: ArrayRecord) -> ArrayRecord:
-    """`record` with Flower's own arrays."""
+    """Return `record` with Flower's own arrays in place of any wrapped tensors."""
     return encode(decode(record)) if any(isinstance(array, TensorArray) for array in record.values()) else record
 
 
 def decode(record: ArrayRecord) -> State:
-    """Tensors that share the memory of `record`: copy one before changing it."""
+    """Return tensors that share the memory of `record`. Copy a tensor before changing it."""
     arrays = dict(record.items())
     wrapped = {name: array.tensor for name, array in arrays.items() if isinstance(array, TensorArray)}
     if len(wrapped) == len(arrays):
@@ -108,28 +110,45 @@ def decode(record: ArrayRecord) -> State:
 
 
 def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
-    """`content.array_records`, without the checks that Flower repeats at each use. A small client would feel them."""
+    """`content.array_records`, without Flower's checks at each use, which would slow a small client."""
     return {key: record for key, record in content.items() if isinstance(record, ArrayRecord)}
 
 
 def record_bytes(record: ArrayRecord, without: Container[str] = ()) -> int:
-    """The size of the arrays in `record`, encoded, but for those named in `without`."""
+    """The encoded size of the arrays in `record`, leaving out those named in `without`."""
     return sum(
-        array._encoded_bytes if isinstance(array, TensorArray) else len(array.data)
+        array.encoded_bytes if isinstance(array, TensorArray) else len(array.data)
         for name, array in record.items()
         if name not in without
     )
 
 
-def slot_record(slot: str, record: str) -> str:
-    """The name of a `record` of the local method whose storage key is `slot`."""
-    return record if slot == "correction" else f"{slot}/{record}"
+def part_record(storage_key: str, record: str) -> str:
+    """The name in a message of a `record` that belongs to the part with this `storage_key`, such as a local method."""
+    return f"{storage_key}/{record}"
 
 
-def reply_records(slot: str) -> tuple[str, str]:
-    """The names in a reply of what the method whose storage key is `slot` keeps, and of what it sends."""
-    # SCAFFOLD's variate has always come back as "client-state".
-    return ("kept", CLIENT_STATE) if slot == "correction" else (f"{slot}/{CLIENT_STATE}", f"{slot}/{SENT}")
+def is_client_state(key: str) -> bool:
+    """Whether the record named `key` holds state that a real client would keep, and that only the simulation sends."""
+    return key == KEPT_LOCAL or key.endswith(f"/{CLIENT_STATE}")
+
+
+def travelling_bytes(key: str, record: ArrayRecord, uncounted: Mapping[str, Container[str]]) -> int:
+    """The bytes that a real federation would send for the `record` named `key`.
+
+    `uncounted` gives, by record, the arrays that would not travel, such as kept-local weights.
+    """
+    return 0 if is_client_state(key) else record_bytes(record, uncounted.get(key, ()))
+
+
+def retied(state: Mapping[str, _Value], tied: Mapping[str, str]) -> dict[str, _Value]:
+    """Return `state` with each alias of a weight set to that weight. `tied` maps an alias to the weight's name."""
+    return dict(state) | {alias: state[name] for alias, name in tied.items() if name in state}
+
+
+def without_aliases(record: ArrayRecord, tied: Container[str]) -> ArrayRecord:
+    """Return `record` with each tied weight under its first name alone."""
+    return filled(ArrayRecord(), {name: array for name, array in record.items() if name not in tied})
 
 
 def in_model_order(state: State, model: Mapping[str, Tensor]) -> State:
@@ -162,6 +181,41 @@ def read_mask(config: Mapping[str, Any]) -> Mask | None:
     return ListedMask(*fields, tuple(config["mask-bits"])) if "mask-bits" in config else Mask(*fields)
 
 
+class NotedEntries(dict[str, Any]):
+    """A message's config entries. `read` holds the keys that were looked up, so that the server can name the rest."""
+
+    def __init__(self, entries: Any) -> None:
+        super().__init__(entries)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this overridden, `dict(entries)` and `**entries` look each key up.
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
+
+
+class MethodEntries(NotedEntries):
+    """For a local method, `items()` reads every key too. A client mod calls it merely to count the bytes."""
+
+    def items(self) -> Any:
+        self.read.update(self.keys())
+        return super().items()
+
+
+def note_reads(content: MutableMapping[str, Any], keys: Collection[str]) -> None:
+    """Record in a reply's `content` that the config entries `keys` were read."""
+    if keys:
+        known = content[ENTRIES_READ]["keys"] if ENTRIES_READ in content else []
+        content[ENTRIES_READ] = ConfigRecord({"keys": sorted({*known, *keys})})
+
+
 def _encoded(tensor: Tensor) -> Array:
     values = tensor.detach().cpu().contiguous().numpy()
     data = b"".join((_npy_header(values.dtype.name, values.shape), values.reshape(-1).data))
@@ -180,7 +234,7 @@ def _view(array: Array) -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _encoded_size(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+def encoded_size(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     return dtype.itemsize * math.prod(shape) + len(_npy_header(str(dtype).removeprefix("torch."), tuple(shape)))
 
 

@@ -4,14 +4,12 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedalign.clients import messages, scoring
 from fedalign.clients.attackers import with_flipped_labels
-from fedalign.clients.entries import MethodEntries, note_reads
-from fedalign.clients.messages import State, decode, encode, slot_record
-from fedalign.clients.uploads.replies import Upload, encode_upload
+from fedalign.clients.messages import MethodEntries, State, encode, note_reads, part_record
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import send
 from fedalign.fusion.moments import first_examples, input_moments, pack_moments
@@ -19,48 +17,33 @@ from fedalign.masks import Mask
 from fedalign.methods import LocalMethod, ServerContext
 from fedalign.runs.experiment import trainable
 from fedalign.seeding import numpy_rng
-from fedalign.training.lane import MethodTask, Task, Trained
-from fedalign.training.tally import _means_of
+from fedalign.training.lane import LaneTask, MethodTask, Trained
+from fedalign.training.tally import tally_means
 from fedalign.training.workload import workload
 
 Pack = Callable[[State], ArrayRecord]
 
 
-def train(bench: Workbench, content: RecordDict) -> RecordDict:
-    """Train on `bench` the client that a message's `content` names. Returns the reply's."""
-    return train_all(bench, [content])[0]
-
-
 def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = encode) -> list[RecordDict]:
-    """As `train` for each of `contents`, side by side. `pack` makes the replies' array records."""
-    received = _receiver(bench)
+    """Train the clients that the messages' `contents` name, side by side. `pack` makes the replies' array records."""
+    received = bench.receiver()
     configs = [dict(content[messages.CONFIG].items()) for content in contents]
     tasks = [_task(bench, dict(one.items()), entries, received) for one, entries in zip(contents, configs, strict=True)]
     results = bench.lanes.train(tasks)
-    means, hardware = _means_of([trained.tally for trained in results]), {"json": json.dumps(bench.describe())}
+    means, hardware = tally_means([trained.tally for trained in results]), {"json": json.dumps(bench.describe())}
     replies = []
     for entries, task, trained, mean in zip(configs, tasks, results, means, strict=True):
-        records = encode_upload(_upload(bench, entries, task, trained, mean), pack)
+        records = _reply_records(bench, entries, task, trained, mean, pack)
         steps = {"steps": task.steps, "eager-steps": trained.eager_steps} if bench.device.type == "cuda" else {}
-        records[messages.HARDWARE] = messages._filled(ConfigRecord(), hardware | steps)
+        records[messages.HARDWARE] = messages.filled(ConfigRecord(), hardware | steps)
         note_reads(records, getattr(task.config, "read", ()))
-        replies.append(messages._filled(RecordDict(), records))
+        replies.append(messages.filled(RecordDict(), records))
     return replies
 
 
-def _receiver(bench: Workbench) -> Callable[[Any], State]:
-    """A function that gives a record's tensors on the device. A record that several messages share is moved once."""
-    placed: dict[int, State] = {}
-
-    def received(record: Any) -> State:
-        if record is not None and id(record) not in placed:
-            placed[id(record)] = bench.like_weights(decode(record))
-        return placed.get(id(record), {})
-
-    return received
-
-
-def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], received: Callable[[Any], State]) -> Task:
+def _task(
+    bench: Workbench, records: dict[str, Any], entries: dict[str, Any], received: Callable[[Any], State]
+) -> LaneTask:
     config, federation, methods = bench.config, bench.experiment.federation, bench.methods(entries)
     number, client = entries["server-round"], entries["client"]
     task = federation.task_of(number)
@@ -70,7 +53,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
     if config.client.independent_init and number == 1:
         weights = _independent_start(bench, client, mask, methods)
     else:
-        weights = bench._global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
+        weights = bench.global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         rng, layout = numpy_rng(config.seed, "batches", number, client), bench.channels_last
@@ -86,7 +69,7 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
         return counts[0]
 
     states = messages.CLIENT_STATE, messages.SERVER_STATE
-    made = Task(
+    made = LaneTask(
         config.seed,
         number,
         client,
@@ -99,14 +82,14 @@ def _task(bench: Workbench, records: dict[str, Any], entries: dict[str, Any], re
         mask=mask,
         frozen=frozen,
         methods=[
-            MethodTask(method, *(received(records.get(slot_record(key, state))) for state in states))
+            MethodTask(method, *(received(records.get(part_record(key, state))) for state in states))
             for key, method in methods.items()
         ],
         initial_weights=received(records.get(messages.INITIAL)),
         count_activations=entries["count-activations"],
         config=MethodEntries(entries) if methods else entries,
     )
-    return with_flipped_labels(made, federation.num_classes) if client in bench._label_flippers else made
+    return with_flipped_labels(made, federation.num_classes) if client in bench.label_flippers else made
 
 
 def _independent_start(bench: Workbench, client: int, mask: Mask | None, methods: dict[str, LocalMethod]) -> State:
@@ -122,19 +105,23 @@ def _independent_start(bench: Workbench, client: int, mask: Mask | None, methods
     return weights
 
 
-def _upload(
-    bench: Workbench, entries: dict[str, Any], task: Task, trained: Trained, means: tuple[float, float]
-) -> Upload:
-    metrics = {"train_loss": means[0]} | ({"online_accuracy": means[1]} if bench._has_accuracy else {})
+def _reply_records(
+    bench: Workbench, entries: dict[str, Any], task: LaneTask, trained: Trained, means: tuple[float, float], pack: Pack
+) -> dict[str, Any]:
+    """The client's model and metrics, its activation counts and moments, and what its methods keep and send."""
+    metrics = {messages.EXAMPLES: task.examples, "train_loss": means[0]}
+    if bench.has_accuracy:
+        metrics["online_accuracy"] = means[1]
     extras = {messages.ACTIVATIONS: trained.activations} if trained.activations else {}
     for key, outputs in zip(bench.methods(entries), trained.outputs, strict=True):
-        named = zip(messages.reply_records(key), (outputs.keep, outputs.send), strict=True)
-        extras |= {name: tensors for name, tensors in named if tensors is not None}
-    if limit := entries.get(messages._MOMENT_EXAMPLES):
+        named = {messages.CLIENT_STATE: outputs.keep, messages.SENT: outputs.send}
+        extras |= {part_record(key, record): tensors for record, tensors in named.items() if tensors is not None}
+    if limit := entries.get(messages.MOMENT_EXAMPLES):
         bench.load(trained.weights)
         batches = first_examples(task.batches(limit), min(limit, task.examples))
-        extras[messages._MOMENTS] = pack_moments(input_moments(bench.model, batches, only=trainable(bench.model)))
+        extras[messages.MOMENTS] = pack_moments(input_moments(bench.model, batches, only=trainable(bench.model)))
     if entries["score"]:
         bench.load(trained.weights)
         metrics |= scoring.own_metrics(bench, bench.experiment.federation.task_of(task.round))
-    return Upload(trained.weights, task.examples, metrics, extras)
+    records = {messages.ARRAYS: pack(trained.weights), messages.METRICS: messages.filled(MetricRecord(), metrics)}
+    return records | {key: pack(tensors) for key, tensors in extras.items()}

@@ -1,7 +1,6 @@
 """What a client process keeps between messages. It saves time and never carries a result over."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -10,15 +9,14 @@ from flwr.app import ArrayRecord, Context, Message
 from torch import nn
 
 from fedalign.clients.attackers import attackers
-from fedalign.clients.messages import CONFIG, State, decode, in_model_order
+from fedalign.clients.messages import CONFIG, State, decode, in_model_order, retied
 from fedalign.clients.uploads.packing import Packing
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.masks import Mask
 from fedalign.methods import LocalMethod
-from fedalign.methods.assembly import _storage_keys, _with_proximal_term, configured_methods
-from fedalign.neurons import ActivationCounter
-from fedalign.runs.experiment import Experiment, trainable
+from fedalign.methods.assembly import configured_methods, storage_keys, with_proximal_term
+from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.training import hardware, streams
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.foreach import copy_all
@@ -26,7 +24,7 @@ from fedalign.training.freezing import Freezer
 from fedalign.training.lanes import Lanes
 from fedalign.training.objectives import Objective, objective_of
 from fedalign.training.step import Step
-from fedalign.util.imports import _client_mods
+from fedalign.util.imports import client_mods
 
 
 class Workbench:
@@ -37,7 +35,7 @@ class Workbench:
         self.device = hardware.resolve_device(engine.device)
         hardware.prepare_process(self.device, deterministic=engine.deterministic)
         self.model = experiment.seeded_model().to(self.device)
-        size = hardware.scoring_batch(self.device, math.prod(experiment.data.input_shape), on_cpu=100)
+        size = hardware.scoring_batch_size(self.config, experiment.data, self.device, on_cpu=100)
         self.batch_size = experiment.data.at_most(size)
         self.channels_last = self._try_channels_last()
         self.backbone = experiment.backbone(self.model)
@@ -46,20 +44,23 @@ class Workbench:
             self._new_step, inputs, engine.lanes, deterministic=engine.deterministic, capture=engine.capture
         )
         self._weights, self._names = trainable(self.model), self.model.state_dict().keys()
-        self._configured = configured_methods(self.config, (self.model, inputs))
+        self.tied = tied_names(self.model)
+        self.configured_methods = configured_methods(
+            self.config, (self.model, inputs), make_model=experiment.make_model
+        )
         self._methods = lru_cache(1)(self._methods_with)
-        self._mods = _client_mods(self.config.client.mods, self.config.client.mod_args)
-        self._has_accuracy = objective_of(self.model).has_accuracy
+        self.mods = client_mods(self.config.client.mods, self.config.client.mod_args)
+        self.has_accuracy = objective_of(self.model).has_accuracy
         self._frozen_on_cpu = lru_cache(1)(lambda mask: mask.frozen(self._weights))
-        self._packing = Packing(self.config, self.model, self._frozen_on_cpu)
+        self.packing = Packing(self.config, self.model, self._frozen_on_cpu)
         flips, clients = self.config.attack.name == "label-flip", len(experiment.federation.client_sizes(0))
-        self._label_flippers = attackers(self.config, clients) if flips else frozenset()
+        self.label_flippers = attackers(self.config, clients) if flips else frozenset()
         self.drawn = lru_cache(1)(self._draw)
-        """For a mask: one object for all equal ones, and what it freezes, on the device."""
+        """Returns the cached mask and its frozen entries, on the training device."""
         self._received: tuple[ArrayRecord, int, State] | None = None
 
     def check(self, state: State) -> State:
-        """`state`, if it is one of this model."""
+        """Return `state`, after checking that it has this model's tensors."""
         if state.keys() != self._names and state.keys() != self._names - self.backbone.tensors.keys():
             raise InputError(f"this node's model {self.config.model.name} differs from the server's")
         return state
@@ -69,10 +70,32 @@ class Workbench:
         live = self.model.state_dict()
         copy_all([live[name] for name in self.check(state)], list(state.values()))
 
-    def like_weights(self, state: State | None) -> State:
-        """`state` on the device. An entry with a weight's name and shape is laid out as that weight is."""
-        if state is None:
-            return {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+    def with_aliases(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a `model` that was sent with each tied weight once, under all its names and in the model's order."""
+        whole = retied(model, self.tied)
+        return {name: whole[name] for name in self._names if name in whole} | whole
+
+    def global_model(self, record: ArrayRecord, number: int) -> State:
+        """The model in `record`, laid out for training once for all the clients that share it in round `number`."""
+        if self._received is None or self._received[0] is not record or self._received[1] != number:
+            # Free the last round's model before making the next.
+            self._received = None
+            self._received = record, number, self.check(retied(self.like_weights(decode(record)), self.tied))
+        return self._received[2]
+
+    def receiver(self) -> Callable[[Any], State]:
+        """Return a function that moves a record's tensors to the device, once for all the messages that share it."""
+        placed: dict[int, State] = {}
+
+        def received(record: Any) -> State:
+            if record is not None and id(record) not in placed:
+                placed[id(record)] = self.like_weights(decode(record))
+            return placed.get(id(record), {})
+
+        return received
+
+    def like_weights(self, state: State) -> State:
+        """Move `state` to the device. A tensor with a weight's name and shape gets that weight's memory layout."""
         placed = {}
         for name, tensor in in_model_order(state, self._weights).items():
             weight = self._weights.get(name, tensor)
@@ -83,7 +106,7 @@ class Workbench:
         return placed
 
     def freezer(self, mask: Mask) -> Freezer:
-        """`mask` on the model that scores."""
+        """Apply `mask` to the model that scores."""
         return Freezer(mask, self._weights, self.drawn(mask)[1])
 
     def methods(self, entries: Mapping[str, Any]) -> dict[str, LocalMethod]:
@@ -105,27 +128,16 @@ class Workbench:
         return self._hardware | used | {"repeats": lanes.repeats}
 
     @cached_property
-    def counter(self) -> ActivationCounter:
-        """An activation counter on the model that scores."""
-        return ActivationCounter(self.model, self.experiment.example_inputs(self.device))
-
-    @cached_property
     def _hardware(self) -> dict[str, Any]:
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         convolutions = hardware.convolution_precision(self.device, self.config.engine.precision)
         return {"device": self.device.type, "gpu": gpu, "convolutions": convolutions}
 
-    def _global_model(self, record: ArrayRecord, number: int) -> State:
-        """The model in `record`, laid out for training once for all the clients that share it in round `number`."""
-        if self._received is None or self._received[0] is not record or self._received[1] != number:
-            # The last one is freed before the next is made.
-            self._received = None
-            self._received = record, number, self.check(self.like_weights(decode(record)))
-        return self._received[2]
-
     def _methods_with(self, proximal_mu: float | None) -> dict[str, LocalMethod]:
-        methods = self._configured if proximal_mu is None else _with_proximal_term(self._configured, proximal_mu)
-        keys = _storage_keys(self.config)
+        methods = self.configured_methods
+        if proximal_mu is not None:
+            methods = with_proximal_term(methods, proximal_mu)
+        keys = storage_keys(self.config)
         return {keys.get(name, name): method for name, method in methods.items()}
 
     def _new_step(self) -> Step:
@@ -146,7 +158,7 @@ class Workbench:
         return mask, {name: frozen.to(self.device) for name, frozen in self._frozen_on_cpu(mask).items()}
 
     def _try_channels_last(self) -> bool:
-        """Convolutions are about half as fast again this way, but a model that calls `view` cannot take it."""
+        """Switch to channels-last, where convolutions are about 50% faster, unless a `view` in the model forbids it."""
         convs = [module for module in self.model.modules() if isinstance(module, nn.Conv2d)]
         if not convs or (self.device.type == "cpu" and any(map(_crashes_channels_last, convs))):
             return False
@@ -175,7 +187,7 @@ def _crashes_channels_last(conv: nn.Conv2d) -> bool:
 
 
 def workbench_for(message: Message, context: Context) -> Workbench:
-    """This process's workbench for the experiment that `message` names, with the data where `context` says."""
+    """Return this process's workbench for the experiment that `message` names. `context` may give the data's place."""
     entries: Any = message.content[CONFIG]
     experiment = Experiment.from_entries(entries, str(context.node_config.get("data-root", "")))
     if experiment.workbench is None:

@@ -19,7 +19,7 @@ class PrivacySettings(Section):
     noise_multiplier: Float | None = Field(None, ge=0.001, le=10_000)
     """Switches it on with this noise instead: the standard deviation on the clients' sum, as a multiple of the clip."""
     delta: Annotated[Float, _ON] = Field(1e-5, ge=1e-12, lt=1)
-    """The δ at which ε is given. It should be well under one over the number of clients."""
+    """The δ at which ε is given. It must be at least 1e-9, and should be well under one over the number of clients."""
     clip: Annotated[_Clip, _ON] = 1.0
     """The largest L2 norm of a client's update. `adaptive` follows the clients' median norm."""
     initial_clip: Annotated[Float, _ON, _ADAPTIVE] = Field(0.1, gt=0)

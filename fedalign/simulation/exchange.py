@@ -39,6 +39,8 @@ class Job:
 
 
 class Exchange:
+    """The server's line to the nodes of `grid`, for training messages and for measurements."""
+
     def __init__(self, grid: Grid, experiment: Experiment) -> None:
         self.grid, self._entries = grid, experiment.entries
         self._timeout = experiment.config.strategy.timeout
@@ -60,7 +62,7 @@ class Exchange:
         self._read_nodes()
 
     def send(self, tasks: Iterable[Message], timeout: float | None) -> Iterator[Message]:
-        """The replies to `tasks`. One that is late or lost is an error reply or missing; any other fault is raised."""
+        """Yield the replies to `tasks`. A late or lost reply is an error reply or missing; any other fault raises."""
         unsent = iter(tasks)
         for wave in [unsent] if self._embedded else iter(lambda: list(islice(unsent, _WAVE)), []):
             for reply in self.grid.send_and_receive(wave, timeout=timeout):

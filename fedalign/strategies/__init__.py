@@ -12,6 +12,7 @@ from fedalign.strategies.aggregators import (
 )
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
+from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
 from fedalign.strategies.updates import Round, Update
 from fedalign.training.needs import Needs
 
@@ -27,7 +28,10 @@ __all__ = [
     "Matched",
     "Median",
     "Needs",
+    "Protocol",
     "Round",
+    "Sampler",
     "TrimmedMean",
     "Update",
+    "UpdateStep",
 ]

@@ -1,63 +1,123 @@
-"""Check a round's uploads, and turn the good ones into updates."""
+"""Read a round's replies, check them, and turn the good ones into updates."""
 
 import math
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
+from flwr.app import Message, MetricRecord, RecordDict
 from torch import Tensor
 
+from fedalign.clients import messages
 from fedalign.clients.messages import State
-from fedalign.clients.uploads.replies import BadReplyError, Upload
-from fedalign.strategies.attacks import Attack
-from fedalign.strategies.updates import NOT_FINITE, Round, Update, _square_norms, _widened
+from fedalign.clients.uploads.packing import PACKED
+from fedalign.errors import RunError
+from fedalign.strategies.parts import UpdateStep
+from fedalign.strategies.updates import Round, Update, square_norms, widened
 from fedalign.training.foreach import map_all
-from fedalign.training.hardware import memory_bytes
+from fedalign.util.cgroups import memory_bytes
 
+NOT_FINITE = "its update is not finite"
 # The most replies, and bytes of their deltas, that a GPU checks with one read-back.
 _GROUP, _GROUP_BYTES = 256, 1 << 28
 # The most bytes of updates that wait on a GPU.
 _WAITING_BYTES = 1 << 30
 
 
-class AcceptedUpdates:
-    """The updates of the `current` round, one at a time. An upload that is refused goes to `current.rejected`."""
+class BadReplyError(Exception):
+    """The reply is left out of the round, for the reason given."""
 
-    def __init__(
-        self, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]], attack: Attack | None = None
-    ) -> None:
-        self._round, self._checker = current, Checker(current)
-        self._updates, self._total = self._accept(iter(uploads)), 0.0
-        if attack:
-            self._updates = attack.corrupt(current, self._updates)
-        current._all_examples = self._all_examples
+
+@dataclass(frozen=True)
+class Upload:
+    """What a client sent back after training, not yet checked.
+
+    Attributes:
+        weights: Its model.
+        examples: Its weight in the mean.
+        metrics: Numbers about its training.
+        extras: Further tensors by record: activation counts, and what its methods keep and send.
+        size: The bytes that a real client would have sent.
+    """
+
+    weights: State
+    examples: float
+    metrics: dict[str, Any]
+    extras: dict[str, State]
+    size: int
+
+
+def read_upload(
+    current: Round, client: int, reply: Message | None, keys: tuple[str, str], uncounted: Mapping[str, Container[str]]
+) -> Upload:
+    """Decode the `reply` of `client` in the `current` round, and rebuild whatever the client left out.
+
+    `keys` name the model's record and the metric that weights it. `uncounted` is as in `messages.travelling_bytes`.
+    """
+    if reply is None:
+        raise BadReplyError("it did not reply in time")
+    if reply.has_error():
+        raise BadReplyError(f"it failed: {reply.error.reason}")
+    model_key, weight_key = keys
+    metrics, records = reply_metrics(reply.content), messages.array_records(reply.content)
+    examples = metrics.pop(weight_key, None)
+    if not isinstance(examples, int | float) or not 0 < examples < math.inf:
+        raise BadReplyError(f"its MetricRecord needs a positive {weight_key!r}")
+    size, rebuilt = sum(messages.travelling_bytes(key, one, uncounted) for key, one in records.items()), State()
+    if packing := current.setup.packing:
+        rebuilt = packing.unpack(
+            client, current.sent[client], current.start, current.kept_local, records.pop(PACKED, None)
+        )
+    try:
+        extras = {key: messages.decode(record) for key, record in records.items()}
+    except (TypeError, ValueError, EOFError) as error:
+        raise BadReplyError(f"its arrays cannot be read: {error}") from None
+    weights = rebuilt | extras.pop(model_key if model_key in extras else next(iter(extras), ""), {})
+    return Upload(messages.retied(weights, current.setup.tied), examples, metrics, extras, size)
+
+
+def reply_metrics(content: RecordDict) -> dict[str, Any]:
+    """The entries of all the MetricRecords in a reply's `content`."""
+    records = (record for record in content.values() if isinstance(record, MetricRecord))
+    return {key: value for record in records for key, value in record.items()}
+
+
+def accepted_updates(current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]]) -> Iterator[Update]:
+    """Yield the update of each good upload. Any other upload goes to `current.rejected`."""
+    checker, unread = _Checker(current), iter(uploads)
+    while group := dict(islice(unread, 1 if checker.on_cpu else max(1, min(_GROUP, _GROUP_BYTES // checker.size)))):
+        for client, update in checker.check(group).items():
+            if isinstance(update, Update):
+                current.bytes_up += group[client].size  # type: ignore[union-attr]
+                yield update
+            else:
+                current.rejected[client] = str(update)
+
+
+class LookAhead:
+    """Yields the `updates` one at a time, and reads ahead only if a method asks for `current.all_examples`."""
+
+    def __init__(self, current: Round, updates: Iterator[Update]) -> None:
+        self._round, self._updates, self._total = current, updates, 0.0
+        current.all_examples = self._all_examples
 
     def __iter__(self) -> Iterator[Update]:
         while (update := next(self._updates, None)) is not None:
             yield update
-        self._round._all_examples = lambda: self._round.examples
-
-    def _accept(self, uploads: Iterator[tuple[int, Upload | BadReplyError]]) -> Iterator[Update]:
-        checker = self._checker
-        while group := dict(
-            islice(uploads, 1 if checker.on_cpu else max(1, min(_GROUP, _GROUP_BYTES // checker.size)))
-        ):
-            for client, update in checker.check(group).items():
-                if isinstance(update, Update):
-                    self._round.bytes_up += group[client].size  # type: ignore[union-attr]
-                    yield update
-                else:
-                    self._round.rejected[client] = str(update)
+        self._round.all_examples = lambda: self._round.examples
 
     def _all_examples(self) -> float:
         """The examples of all accepted updates. A later reply may yet be refused, so this waits for all of them."""
         if not self._total:
-            budget = memory_bytes() // 8 if self._checker.on_cpu else _WAITING_BYTES
+            start = widened(list(self._round.start.values()))
+            budget = memory_bytes() // 8 if start[0].device.type == "cpu" else _WAITING_BYTES
             self._total, rest = self._round.examples, self._updates
             # An update holds a model and its delta.
-            held = list(islice(rest, budget // (2 * self._checker.size)))
+            held = list(islice(rest, budget // (2 * sum(tensor.nbytes for tensor in start))))
             self._total += sum(update.examples for update in held)
             file, spilt = tempfile.SpooledTemporaryFile(1), 0  # noqa: SIM115  (closed once it is read)
             for update in rest:
@@ -74,21 +134,35 @@ class AcceptedUpdates:
         return self._total
 
 
-class Checker:
+class ConfirmFrozen(UpdateStep):
+    """In a ServerApp that lists no parameters, checks the guess at them, and that the clients obeyed the mask.
+
+    A tensor whose masked entries moved is a buffer or a tied weight's alias, so its entries are not restored.
+    """
+
+    def release(self, current: Round) -> Round:
+        mean, masked = current.mean_change(), {name: frozen for name, frozen in current.frozen.items() if frozen.any()}
+        current.frozen = {name: frozen for name, frozen in masked.items() if not mean[name][frozen].any()}
+        if len(current.frozen) < len(masked) and not any(mean[name].any() for name in current.frozen):
+            raise RunError("the clients trained frozen weights: call fedalign.clients.apply_mask in the ClientApp")
+        return current
+
+
+class _Checker:
     """Refuses an upload that does not fit the `current` round's model, or is not finite."""
 
     def __init__(self, current: Round) -> None:
         self._start, self._parameters = current.start, current.parameters
-        self._widened = _widened(list(current.start.values()))
+        self._widened = widened(list(current.start.values()))
         self._device = self._widened[0].device
         self.on_cpu, self.size = self._device.type == "cpu", 1 + sum(tensor.nbytes for tensor in self._widened)
 
     def check(self, uploads: dict[int, Upload | BadReplyError]) -> dict[int, Update | BadReplyError]:
-        """Each client's update, or the reason why it has none. The device is read back once for them all."""
+        """Each client's update, or the reason why it has none. The device is read back once for all the clients."""
         fitting = {client: one for client, one in uploads.items() if isinstance(one, Upload) and not self._misfit(one)}
         models = {client: self._here(upload.weights) for client, upload in fitting.items()}
         deltas = {client: self._delta(model) for client, model in models.items()}
-        squares = iter(_square_norms([tensor for delta in deltas.values() for tensor in delta.values()]))
+        squares = iter(square_norms([tensor for delta in deltas.values() for tensor in delta.values()]))
         extras = {client: {key: self._here(one) for key, one in fitting[client].extras.items()} for client in fitting}
         all_sound = all_finite([tensor for records in extras.values() for tensor in _must_be_finite(records)])
 
@@ -120,7 +194,7 @@ class Checker:
         return ""
 
     def _delta(self, model: State) -> State:
-        ends = _widened([model[name] for name in self._start])
+        ends = widened([model[name] for name in self._start])
         return dict(zip(self._start, map_all(torch._foreach_sub, ends, self._widened), strict=True))
 
     def _here(self, state: State) -> State:

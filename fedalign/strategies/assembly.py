@@ -1,4 +1,4 @@
-"""Put a config's strategy together from its parts."""
+"""Build the strategy that a config names, whole, from its parts."""
 
 import inspect
 import warnings
@@ -13,83 +13,93 @@ from fedalign.clients.uploads.packing import RESIDUAL_KEY, Packing
 from fedalign.config import Config
 from fedalign.config.local import CORRECTIONS
 from fedalign.config.training import STRATEGIES
-from fedalign.config.uploads import FORGERIES
 from fedalign.errors import InputError
-from fedalign.methods.assembly import _storage_keys, configured_methods
+from fedalign.methods import LocalMethod
+from fedalign.methods.assembly import configured_methods, storage_keys
+from fedalign.methods.lora.factors import find_adapters
 from fedalign.models.local_layers import kept_names
-from fedalign.runs.experiment import tied_names
+from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
-from fedalign.strategies.attacks import Attack
-from fedalign.strategies.fedavg import FedAvg, cohort_size
-from fedalign.strategies.lora import check_lora_methods
+from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
+from fedalign.strategies.faults import Attack, Stragglers
+from fedalign.strategies.fedavg import FedAvg, FlowerOptions
+from fedalign.strategies.lora import AveragingError, check_lora_methods, lora_methods, with_frozen_factors
 from fedalign.strategies.masked import FedPFN, FedPNU
+from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
 from fedalign.strategies.personal import KeptLocal
-from fedalign.strategies.privacy.mechanism import PrivateMean
-from fedalign.strategies.sent import NEEDS_A_MOD
+from fedalign.strategies.privacy.mechanism import PoissonSampler, private_steps
 from fedalign.strategies.server_half import ServerHalf
+from fedalign.strategies.updates import ClientSetup, Round
 from fedalign.training.needs import aggregator_factory
 from fedalign.util.imports import accepted_arguments, construct, load_object
 
 
-def build_strategy(
-    config: Config,
-    parameters: list[str],
-    client_sizes: list[int],
-    example: tuple[nn.Module, Tensor] | None = None,
-    backbone: Container[str] = (),
-) -> FedAvg:
-    """The strategy that `config` names, for a model with these trainable `parameters` and these `client_sizes`.
-
-    `example` is that model and a few of its inputs, for the parts that must see it. `backbone` names its frozen
-    weights that do not travel.
-    """
-    strategy, total = _strategy(config, parameters, example), sum(client_sizes)
-    shares, keys = [size / total for size in client_sizes], _storage_keys(config)
-    # FedProx's μ travels, so that a strategy may vary it.
-    entries = {"fedprox": {"proximal-mu": config.methods["fedprox"]["mu"]}} if "fedprox" in keys else {}
-    strategy.local_methods = [
-        ServerHalf(method, keys[name], shares, entries.get(name))
-        for name, method in configured_methods(config, example).items()
-    ]
-    strategy._training = config.client
-    strategy._independent_init = config.client.independent_init and not config.strategy.prune
-    if example:
-        strategy._tied = {alias: name for alias, name in tied_names(example[0]).items() if name not in backbone}
-    if example and config.strategy.name != "centralised":
-        kept = kept_names(config.strategy.kept_local, *example)
-        strategy.kept = KeptLocal([name for name in kept if name not in backbone], shares)
-        strategy._packing = Packing(config, example[0])
-        if set(parameters) <= set(kept):
-            _warn_of_nothing_sent(config)
-        if strategy._packing.codec and strategy._packing.codec.error_feedback:
-            # It has no hooks, and only keeps each client's residual.
-            strategy.local_methods.append(ServerHalf(slot=RESIDUAL_KEY))
-    strategy._stragglers = config.stragglers.share if config.strategy.name != "centralised" else 0.0
-    cohort = cohort_size(len(client_sizes), strategy.fraction)
-    if 0 < strategy._stragglers * cohort < 0.5 and not config.privacy.is_on:
-        raise InputError(f"stragglers.share = {strategy._stragglers:g} of a round's {cohort} clients is no client")
-    if chosen := attackers(config, len(client_sizes)):
-        strategy._attack = Attack(config.attack, chosen, strategy._tied)
-    if config.privacy.is_on:
-        sampling = len(client_sizes), strategy.fraction, strategy.dropout
-        strategy._privacy = PrivateMean(config.privacy, *sampling, config.rounds, strategy.seed)
+def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container[str] = ()) -> FedAvg:
+    """Build the strategy of `experiment` for `model`. `backbone` names the frozen weights, which do not travel."""
+    config, example = experiment.config, (model, experiment.example_inputs())
+    parameters, sizes = list(trainable(model)), experiment.federation.client_sizes(0).tolist()
+    total, is_pooled = sum(sizes), config.strategy.name == "centralised"
+    shares = [size / total for size in sizes]
+    kept = (
+        [] if is_pooled else [name for name in kept_names(config.strategy.kept_local, *example) if name not in backbone]
+    )
+    setup = ClientSetup(
+        training=config.client,
+        tied={alias: name for alias, name in tied_names(model).items() if name not in backbone},
+        packing=None if is_pooled else Packing(config, model),
+        independent_init=config.client.independent_init and not config.strategy.prune,
+        is_pooled=is_pooled,
+    )
+    sampler = PoissonSampler(config) if config.privacy.is_on else Sampler()
+    parts = {
+        "sampler": sampler,
+        "update_steps": _update_steps(config, len(sizes), parameters, sampler),
+        "protocol": Protocol(),
+        "local_methods": _local_methods(experiment, example, shares, setup),
+        "kept": KeptLocal(kept, shares),
+        "client_setup": setup,
+    }
+    strategy = _strategy(config, parts | {"parameter_names": parameters, "aggregator": _aggregator(config, example)})
+    _check_parts_arrived(strategy, parts, config)
     _check_combination(strategy, config)
-    check_lora_methods(strategy, example[0] if example else None)
-    strategy._check_parameters(parameters)
+    strategy.check_parameters(parameters)
+    # A user's `mask` may count its calls, so a conflict with that mask is left for the round to refuse.
+    if any(lora_methods(strategy.local_methods)) and not strategy.needs.edits_model:
+        with_frozen_factors(strategy.mask(1), strategy.local_methods, Round(1, model.state_dict(), parameters, [], []))
     return strategy
 
 
-def _warn_of_nothing_sent(config: Config) -> None:
-    idle = {"upload.name": config.upload.name != "none", "attack.name": config.attack.name in FORGERIES}
-    for key in filter(idle.get, idle):
-        warnings.warn(f"{key} does nothing, since the clients keep every weight and send none", stacklevel=1)
+def _update_steps(config: Config, clients: int, parameters: list[str], sampler: Sampler) -> list[UpdateStep]:
+    steps: list[UpdateStep] = []
+    if config.stragglers.share and config.strategy.name != "centralised":
+        steps.append(Stragglers(config.stragglers.share, config.seed, by_coin=sampler.is_independent))
+    if chosen := attackers(config, clients):
+        steps.append(Attack(config.attack, chosen))
+    if find_adapters(parameters):
+        steps.append(AveragingError())
+    if config.privacy.is_on:
+        steps += private_steps(config, clients)
+    return steps
 
 
-def _strategy(config: Config, parameters: list[str], example: tuple[nn.Module, Tensor] | None) -> FedAvg:
-    settings = config.strategy
-    options: dict[str, Any] = settings.model_dump(include={"fraction", "dropout", "min_replies"})
-    options = {} if settings.name == "centralised" else options
-    options |= {"seed": config.seed, "parameter_names": parameters, "aggregator": _aggregator(config, example)}
+def _local_methods(
+    experiment: Experiment, example: tuple[nn.Module, Tensor], shares: list[float], setup: ClientSetup
+) -> list[ServerHalf]:
+    config, keys = experiment.config, storage_keys(experiment.config)
+    # FedProx's μ travels, so that a strategy may vary it.
+    entries = {"fedprox": {"proximal-mu": config.methods["fedprox"]["mu"]}} if "fedprox" in keys else {}
+    methods = configured_methods(config, example, make_model=experiment.make_model)
+    halves = [ServerHalf(method, keys[name], shares, entries.get(name)) for name, method in methods.items()]
+    if setup.packing and setup.packing.codec and setup.packing.codec.error_feedback:
+        # A method with no hooks, which only keeps each client's residual.
+        halves.append(ServerHalf(LocalMethod(), RESIDUAL_KEY))
+    return halves
+
+
+def _strategy(config: Config, options: dict[str, Any]) -> FedAvg:
+    settings, options = config.strategy, options | {"seed": config.seed}
+    if settings.name != "centralised":
+        options |= settings.model_dump(include={"fraction", "dropout", "min_replies"})
     kind: Any = {"fedpfn": FedPFN, "fedpnu": FedPNU}.get(settings.name, FedAvg)
     if settings.name not in STRATEGIES:
         kind = load_object(settings.name, "strategy.name")
@@ -107,14 +117,14 @@ def _strategy(config: Config, parameters: list[str], example: tuple[nn.Module, T
     return construct(kind, options, "strategy.name")
 
 
-def _aggregator(config: Config, example: tuple[nn.Module, Tensor] | None) -> Aggregator:
-    """Built-in or a user's, it is made alike. One that requires `model` and `inputs` gets them, and any `seed`."""
+def _aggregator(config: Config, example: tuple[nn.Module, Tensor]) -> Aggregator:
+    """Make a built-in aggregator or a user's. If it requires `model` and `inputs`, it gets those and any `seed`."""
     settings, factory = config.strategy, aggregator_factory(config)
     options = settings.aggregator_args
-    if (keys := settings._aggregator_keys) is not None:
+    if (keys := settings.aggregator_keys) is not None:
         options = accepted_arguments(factory, {argument: getattr(settings, key) for argument, key in keys.items()})
     arguments = inspect.signature(factory).parameters if callable(factory) else {}
-    if example and {"model", "inputs"} <= {name for name, one in arguments.items() if one.default is one.empty}:
+    if {"model", "inputs"} <= {name for name, one in arguments.items() if one.default is one.empty}:
         options = (
             accepted_arguments(factory, {"model": example[0], "inputs": example[1], "seed": config.seed}) | options
         )
@@ -135,9 +145,25 @@ def _wrapped(strategy: Strategy, arguments: dict[str, Any], config: Config) -> F
     return FlowerAggregator(strategy, seed=config.seed, evaluates=evaluates)
 
 
+def _check_parts_arrived(strategy: FedAvg, parts: dict[str, Any], config: Config) -> None:
+    """A subclass that swallowed its options would run without the config's methods, attack or privacy."""
+    # A subclass may add steps and methods, and replace a default sampler or protocol.
+    held = {id(part) for part in (*strategy.round_parts, strategy.client_setup)}
+    for name, given in parts.items():
+        wanted = given if isinstance(given, list) else [] if type(given) in (Sampler, Protocol) else [given]
+        if any(id(part) not in held for part in wanted):
+            raise InputError(f"{config.strategy.name} loses `{name}`; pass its **options on to FedAvg's constructor")
+    keys = [part.storage_key for part in strategy.round_parts]
+    if shared := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"two parts of {config.strategy.name} have the storage_key {shared[0]!r}; give each its own")
+    for name in ("weighted_by_key", "arrayrecord_key", "configrecord_key"):
+        if getattr(strategy.flower, name) != getattr(FlowerOptions, name):
+            raise InputError(f"fedalign's own clients need {name} = {getattr(FlowerOptions, name)!r}")
+
+
 def _check_combination(strategy: FedAvg, config: Config) -> None:
-    aggregator = strategy.aggregator
-    if strategy.kept.names and aggregator._reorders_units:
+    aggregator, packing = strategy.aggregator, strategy.client_setup.packing
+    if strategy.kept.names and (aggregator.reorders_units or getattr(aggregator, "_reorders_units", False)):
         raise InputError(
             "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
         )
@@ -154,10 +180,13 @@ def _check_combination(strategy: FedAvg, config: Config) -> None:
         raise InputError(
             f"fednova corrects the weighted mean, which {finishing[0]} uses; list fednova before it in local.name"
         )
-    if strategy._packing and strategy._packing.codec and strategy._needs_whole_arrays:
+    if packing and packing.codec and strategy.needs_whole_arrays:
         raise InputError(
             f"{config.strategy.name} overrides configure_train or aggregate_train, so it needs whole arrays, and "
             "upload.name would send others; use a local method's `configure`, or an Aggregator, in its place"
         )
-    if getattr(aggregator, "_clips_on_clients", False) and not config.client.mods:
+    if getattr(aggregator, "clips_on_clients", False) and not config.client.mods:
         raise InputError(f"the strategy counts on its clients to clip their updates, and {NEEDS_A_MOD}")
+    check_lora_methods(strategy.local_methods, aggregator, strategy.kept.names)
+    if packing and packing.codec and set(strategy.parameter_names or ()) <= set(strategy.kept.names):
+        warnings.warn("upload.name does nothing, since the clients keep every weight and send none", stacklevel=1)

@@ -49,8 +49,9 @@ class ClientStore(MutableMapping[str, State]):
         if owner.isdecimal():
             size = sum(tensor.nbytes for tensor in state.values())
             self._size, self._sizes[owner] = self._size + size - self._sizes.get(owner, 0), size
-            for client in list(self._sizes) if self._folder and self._size > self._budget else []:
-                self._write(client, self._held.pop(client))
+            if self._folder and self._size > self._budget:
+                for client in list(self._sizes):
+                    self._write(client, self._held.pop(client))
 
     def __delitem__(self, owner: str) -> None:
         if self._files.pop(owner, None) is None:
@@ -72,7 +73,7 @@ class ClientStore(MutableMapping[str, State]):
         return dict(self._held)
 
     def checkpoint(self) -> dict[str, State]:
-        """The parts to save. The files that they name are on the disk when this returns."""
+        """Return the parts to save, after syncing the files that they name to the disk."""
         for client, version in self._files.items() - self._checkpointed.items():
             with self._file(client, version).open("rb+") as file:
                 os.fsync(file.fileno())
@@ -84,13 +85,13 @@ class ClientStore(MutableMapping[str, State]):
         return self._held | ({INDEX: index} if self._files else {})
 
     def checkpoint_written(self) -> None:
-        """Remove the files that only the checkpoint before needed."""
+        """Remove the files that only the previous checkpoint needed."""
         for client, version in self._checkpointed.items() - self._files.items():
             self._file(client, version).unlink(missing_ok=True)
         self._checkpointed = dict(self._files)
 
     def restore(self, parts: Mapping[str, State]) -> None:
-        """Load what `checkpoint` gave, check the files that it names, and remove any file from after it."""
+        """Load what `checkpoint` gave, check the files that it names, and remove any file written later."""
         index = parts.get(INDEX, {})
         if index:
             self._files = dict(zip(map(str, index["clients"].tolist()), index["versions"].tolist(), strict=True))
@@ -100,7 +101,6 @@ class ClientStore(MutableMapping[str, State]):
         if lost := needed - present:
             raise _unusable(min(lost), "missing")
         self._checksums = {entry[0]: zlib.crc32(self._file(*entry).read_bytes()) for entry in self._files.items()}
-        # An older checkpoint has no checksums.
         for client, checksum in zip(
             self._files, index["checksums"].tolist() if "checksums" in index else (), strict=False
         ):
@@ -123,27 +123,5 @@ class ClientStore(MutableMapping[str, State]):
         return self._folder / f"{client}-{version}.safetensors"
 
 
-class Stateful:
-    """Whatever is kept in `memory` goes into checkpoints, and is cleared where a reset redraws the model."""
-
-    @property
-    def memory(self) -> ClientStore:
-        """Named sets of tensors, each under the model's own names and shapes."""
-        # Made on first use, so that a subclass need not call a constructor.
-        if "_memory" not in self.__dict__:
-            self.__dict__["_memory"] = ClientStore()
-        return self.__dict__["_memory"]
-
-    def forget(self, entries: State) -> None:
-        """Zero what is kept for `entries`. A tensor named "momentum/fc1.weight" counts as that weight's too."""
-        for owner in self.memory if entries else []:
-            tensors = self.memory[owner]
-            for name, tensor in tensors.items():
-                cleared = entries.get(name, entries.get(name.rpartition("/")[2]))
-                if cleared is not None and cleared.shape == tensor.shape:
-                    tensors[name] = tensor.masked_fill(cleared.to(tensor.device), 0)
-            self.memory[owner] = tensors
-
-
 def _unusable(file: Path, fault: str) -> RunError:
-    return RunError(f"{file} is {fault}; move the checkpoint away to run again from round 1")
+    return RunError(f"{file} is {fault}; restore the file, or start a new run")

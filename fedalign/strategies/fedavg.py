@@ -1,32 +1,56 @@
 """FedAvg (McMahan et al., arXiv 1602.05629): the round of `round.py` as a Flower strategy."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedalign.clients import messages
 from fedalign.clients.messages import State, decode, encode
-from fedalign.clients.uploads.packing import Packing
-from fedalign.clients.uploads.replies import BadReplyError, Upload, decode_upload, reply_metrics
-from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError, RunError
 from fedalign.masks import Mask
+from fedalign.strategies.accepting import BadReplyError, ConfirmFrozen, Upload, read_upload, reply_metrics
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
-from fedalign.strategies.attacks import Attack
-from fedalign.strategies.flower_options import FlowerOptions
+from fedalign.strategies.lora import with_frozen_factors
 from fedalign.strategies.nodes import find_nodes, follow_nodes
+from fedalign.strategies.parts import CohortRequest, Protocol, Sampler, UpdateStep, draw_clients
 from fedalign.strategies.personal import KeptLocal
-from fedalign.strategies.privacy.mechanism import PrivateMean
-from fedalign.strategies.round import ServerState, apply, plan, sample
-from fedalign.strategies.sent import download_size
+from fedalign.strategies.round import Parts, apply, plan
 from fedalign.strategies.server_half import ServerHalf
-from fedalign.strategies.updates import Round, Update
+from fedalign.strategies.updates import ClientSetup, Round, ServerState
 from fedalign.training.needs import Needs, Part
+
+Combine = Callable[[list[RecordDict], str], MetricRecord]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlowerOptions:
+    """The arguments of Flower's own FedAvg, which mean the same here. `train_metrics_aggr_fn` gets no arrays."""
+
+    fraction_train: float | None = None
+    min_train_nodes: int | None = None
+    min_evaluate_nodes: int = 1
+    min_available_nodes: int | None = None
+    weighted_by_key: str = messages.EXAMPLES
+    arrayrecord_key: str = messages.ARRAYS
+    configrecord_key: str = messages.CONFIG
+    train_metrics_aggr_fn: Combine | None = None
+    evaluate_metrics_aggr_fn: Combine | None = None
+
+    def sample_size(self, clients: int, nearest: int, *, to_train: bool) -> int:
+        """How many of the `clients` to ask. `nearest` is their share, rounded to the nearest count."""
+        if to_train and self.fraction_train is not None:
+            # Flower rounds down, and takes at least two.
+            nearest = max(int(clients * self.fraction_train), 2 if self.min_train_nodes is None else 1)
+        return min(clients, max(nearest, (self.min_train_nodes or 1) if to_train else self.min_evaluate_nodes))
+
+    def combine_evaluations(self, contents: list[RecordDict]) -> MetricRecord:
+        return (self.evaluate_metrics_aggr_fn or aggregate_metricrecords)(contents, self.weighted_by_key)
 
 
 class FedAvg(Part, Strategy):
@@ -42,9 +66,13 @@ class FedAvg(Part, Strategy):
         fraction: The share of clients that train each round.
         fraction_evaluate: The share asked to evaluate each round.
         dropout: The chance that a sampled client drops out.
+        sampler: Who trains, in place of a uniform sample.
+        update_steps: What is done to the updates, in order, before they are aggregated.
+        protocol: Which updates meet, and when. By default a round waits for its whole cohort.
         aggregator: What makes the next model, in place of the mean: an `Aggregator` or any Flower strategy.
         parameter_names: The arrays that train. By default, those of a floating type but for BatchNorm's statistics.
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
+        local_methods, kept, client_setup: For fedalign's own ClientApp. They are made from the config.
         flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
     """
 
@@ -58,10 +86,16 @@ class FedAvg(Part, Strategy):
         fraction_evaluate: float = 0.0,
         dropout: float = 0.0,
         min_replies: int | None = None,
+        sampler: Sampler | None = None,
+        update_steps: Sequence[UpdateStep] = (),
+        protocol: Protocol | None = None,
         aggregator: Aggregator | Strategy | None = None,
         parameter_names: Sequence[str] | None = None,
         min_nodes: int = 2,
         wait_seconds: float = 600.0,
+        local_methods: Sequence[ServerHalf] = (),
+        kept: KeptLocal | None = None,
+        client_setup: ClientSetup | None = None,
         **flower: Any,
     ) -> None:
         self.flower = FlowerOptions(**flower)
@@ -75,6 +109,9 @@ class FedAvg(Part, Strategy):
             raise InputError("need 0 < fraction ≤ 1, 0 ≤ fraction_evaluate ≤ 1, 0 ≤ dropout < 1 and min_replies ≥ 1")
         self.seed, self.fraction, self.fraction_evaluate = seed, fraction, fraction_evaluate
         self.dropout, self.min_replies = dropout, min_replies
+        self.sampler, self.update_steps, self.protocol = sampler or Sampler(), [*update_steps], protocol or Protocol()
+        self.local_methods, self.kept = [*local_methods], kept or KeptLocal()
+        self.client_setup = client_setup or ClientSetup()
         self.aggregator = (
             FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
@@ -83,35 +120,17 @@ class FedAvg(Part, Strategy):
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
         """Each client's examples, where any node can play any client. Without them, each node is one client."""
-        # The parts that `build_strategy` adds from a config.
-        self.local_methods, self.kept = list[ServerHalf](), KeptLocal()
-        self._tied: Mapping[str, str] = {}
-        self._privacy: PrivateMean | None = None
-        self._packing: Packing | None = None
-        self._attack: Attack | None = None
-        self._stragglers = 0.0
-        self._training, self._independent_init = ClientSettings(), False
-        # For a ServerApp of the user's: a last method, and a function to call with each accepted update.
-        self.correction: ServerHalf | None = None
-        self.on_update: Callable[[Update], None] | None = None
         self._pack: Callable[[State], ArrayRecord] = encode
 
     @property
-    def server_halves(self) -> list[ServerHalf]:
-        """The server's side of each method, in order."""
-        return [*self.local_methods, *filter(None, [self.correction])]
-
-    def simulate(
-        self,
-        nodes: list[int],
-        client_sizes: Sequence[int],
-        tied: Mapping[str, str],
-        pack: Callable[[State], ArrayRecord],
-        on_update: Callable[[Update], None],
-    ) -> None:
-        """Have any of `nodes` play any client, in a ServerApp of your own. fedalign's sets the first two itself."""
-        self.nodes, self.client_sizes, self._tied = nodes, client_sizes, tied
-        self._pack, self.on_update = pack, on_update
+    def round_parts(self) -> Parts:
+        """What the round calls. It is read anew each time, since a subclass may replace any attribute."""
+        steps = self.update_steps if self.parameter_names is not None else [ConfirmFrozen(), *self.update_steps]
+        prepare = self._prepare_a_copy if self.needs.edits_model else self.prepare
+        methods, setup = self.local_methods, self.client_setup
+        return Parts(
+            self.sampler, steps, self.protocol, self.aggregator, methods, self.kept, prepare, self._mask_of, setup
+        )
 
     def mask(self, server_round: int) -> Mask | None:
         """The mask of `server_round`, which counts from 1. Override this for a schedule of your own."""
@@ -128,43 +147,44 @@ class FedAvg(Part, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """`plan`, as a message for each client."""
-        self._pack = messages._packer_of(arrays)
-        self._state = state = self._server_state(server_round, decode(arrays), config, grid)
-        current, tasks = plan(state)
-        current.keys = self.flower.arrayrecord_key, self.flower.weighted_by_key
-        current._listeners += filter(None, [self.on_update])
+        self._pack, model, clients = messages.packer_of(arrays), decode(arrays), self._count_clients(grid)
+        state = ServerState(server_round, model, self.parameters_of(model), self.client_sizes)
+        count = self.flower.sample_size(clients, cohort_size(clients, self.fraction), to_train=True)
+        request = CohortRequest(self.seed, range(clients), count, self.dropout)
+        current, tasks = plan(self.round_parts, state, request, dict(config.items()))
         if not current.cohort:
             return []
-        shared = {self.flower.arrayrecord_key: arrays if current.start is state.model else self._pack(current.start)}
-        shared |= {key: self._pack(tensors) for key, tensors in current._broadcast.items()}
-        current.bytes_down = download_size(current, [(shared, config) for config in current._sent.values()])
+        start = arrays if current.start is model else self._pack(current.start)
+        if self.client_setup.tied and not self.needs_whole_arrays:
+            start = messages.without_aliases(start, self.client_setup.tied)
+        shared = {self.flower.arrayrecord_key: start} | {key: self._pack(one) for key, one in current.broadcast.items()}
+        current.bytes_down = self.download_size([(shared, entries) for entries in current.sent.values()])
         sent = self._messages(MessageType.TRAIN, shared, tasks)
-        # Each may carry its client's own state, so fedalign's ServerApp takes them one at a time.
-        # Anyone else may go through them twice, as Flower's deployment Grid does.
-        return list(sent) if self.client_sizes is None or self._edits_messages else sent
+        # A message may carry its client's own state, so fedalign's ServerApp takes them one at a time.
+        # Any other caller may go through them twice, as Flower's deployment Grid does.
+        return list(sent) if self.client_sizes is None or self.edits_messages else sent
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """`apply`, on the replies in a fixed order."""
         current, combine, reported = self.round, self.flower.train_metrics_aggr_fn, {}
+        keys, uncounted = (self.flower.arrayrecord_key, self.flower.weighted_by_key), self._uncounted_arrays()
 
         def uploads() -> Iterator[tuple[int, Upload | BadReplyError]]:
             for client, reply in self._in_order(replies):
                 if combine and reply is not None and reply.has_content():
                     reported[client] = RecordDict({**reply.content.metric_records, **reply.content.config_records})
-                known = client, current._sent[client], current.start, current._kept_local
-                unpack = partial(self._packing.unpack, *known) if self._packing else None
                 try:
-                    yield client, decode_upload(reply, current.keys, current._kept_local, unpack)
+                    yield client, read_upload(current, client, reply, keys, uncounted)
                 except BadReplyError as error:
                     yield client, error
 
-        state, metrics = apply(self._state, current, uploads())
+        model = self._pack(apply(self.round_parts, current, uploads(), self.required_replies))
         accepted = [content for client, content in reported.items() if client not in current.rejected]
         if combine and accepted:
-            return self._pack(state.model), combine(accepted, self.flower.weighted_by_key)
-        return self._pack(state.model), MetricRecord(dict(metrics))
+            return model, combine(accepted, self.flower.weighted_by_key)
+        return model, MetricRecord(dict(current.mean_metrics()))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -175,7 +195,7 @@ class FedAvg(Part, Strategy):
         elif self.fraction_evaluate:
             clients = self._count_clients(grid)
             count = self.flower.sample_size(clients, cohort_size(clients, self.fraction_evaluate), to_train=False)
-            asked = {client: {} for client in sample(self.seed, "evaluators", server_round, clients, count)}
+            asked = {client: {} for client in draw_clients(self.seed, "evaluators", server_round, clients, count)}
         entries = {**config, "server-round": server_round}
         tasks = [
             (client, entries | added, {messages.KEPT_LOCAL: kept} if (kept := self.kept.of(client)) else {})
@@ -206,45 +226,41 @@ class FedAvg(Part, Strategy):
         """True for the entries of `state` that no round ever trains, which a reset must leave alone too."""
         return {}
 
+    def check_parameters(self, parameters: list[str]) -> None:
+        """Refuse, before any training, a setting that does not fit a model with these `parameters`."""
+
+    def download_size(self, sent: Iterable[tuple[Any, Any]]) -> int:
+        """The bytes of the arrays and the listed masks in the messages `sent`, each as its records and its entries."""
+        uncounted, sizes, total = self._uncounted_arrays(), dict[int, int](), 0
+        for records, entries in sent:
+            for key, record in messages.array_records(records).items():
+                if id(record) not in sizes:
+                    sizes[id(record)] = messages.travelling_bytes(key, record, uncounted)
+                total += sizes[id(record)]
+            total += sum(map(len, entries.get("mask-bits", ())))
+        return total
+
     @property
-    def _edits_messages(self) -> bool:
+    def required_replies(self) -> int | None:
+        """`min_replies`, or None if it was never set."""
+        return None if self._allows_empty_rounds and self.min_replies == 1 else self.min_replies
+
+    @property
+    def edits_messages(self) -> bool:
+        """Whether a subclass overrides `configure_train`."""
         return type(self).configure_train is not FedAvg.configure_train
 
     @property
-    def _needs_whole_arrays(self) -> bool:
+    def needs_whole_arrays(self) -> bool:
         """Whether a subclass may change the weights in a message, or read those in a reply."""
-        return self._edits_messages or type(self).aggregate_train is not FedAvg.aggregate_train
+        return self.edits_messages or type(self).aggregate_train is not FedAvg.aggregate_train
 
-    def _check_parameters(self, parameters: list[str]) -> None:
-        """Refuse, before any training, a setting that does not fit a model with these `parameters`."""
-
-    def _server_state(self, number: int, model: State, config: ConfigRecord, grid: Grid) -> ServerState:
-        """Read anew for each round, since a subclass may change any attribute between two."""
-        clients = self._count_clients(grid)
-        return ServerState(
-            number=number,
-            model=model,
-            parameters=self.parameters_of(model),
-            guessed=self.parameter_names is None,
-            tied=self._tied,
-            config=dict(config.items()),
-            seed=self.seed,
-            clients=clients,
-            cohort_size=self.flower.sample_size(clients, cohort_size(clients, self.fraction), to_train=True),
-            dropout=self.dropout,
-            min_replies=None if self._allows_empty_rounds and self.min_replies == 1 else self.min_replies,
-            sizes=self.client_sizes,
-            training=self._training,
-            independent_init=self._independent_init,
-            prepare=self._prepare_a_copy if self.needs.edits_model else self.prepare,
-            mask=self._mask_of,
-            methods=self.server_halves,
-            aggregator=self.aggregator,
-            kept=self.kept,
-            privacy=self._privacy,
-            stragglers=self._stragglers,
-            attack=self._attack,
-        )
+    def _uncounted_arrays(self) -> dict[str, Container[str]]:
+        """By record, the arrays that a real federation would not send: kept-local weights and tied aliases."""
+        kept = self.round.kept_local
+        updates = [half.storage_key for half in self.local_methods if half.method.sends_updates]
+        records = [messages.MOMENTS, *(messages.part_record(key, messages.SENT) for key in updates)]
+        return {**dict.fromkeys(records, kept), messages.ARRAYS: kept | self.client_setup.tied.keys()}
 
     def _prepare_a_copy(self, model: State) -> State:
         # The last round's records still share the model's memory, and `prepare` may keep what it returns.
@@ -254,7 +270,7 @@ class FedAvg(Part, Strategy):
     def _mask_of(self, current: Round) -> Mask | None:
         # From here on, an override finds the new round in `self.round`.
         self.round = current
-        return self.mask(current.number)
+        return with_frozen_factors(self.mask(current.number), self.local_methods, current)
 
     def _evaluator(self) -> Any:
         """The aggregator, if it chooses the clients that evaluate, as a wrapped Flower strategy may."""
@@ -278,10 +294,10 @@ class FedAvg(Part, Strategy):
             if entries is not last:
                 last, checked = entries, _config_record(entries)
             records: dict[str, Any] = shared | {key: self._pack(tensors) for key, tensors in state.items()}
-            records[self.flower.configrecord_key] = messages._filled(checked.copy(), {"client": client})
+            records[self.flower.configrecord_key] = messages.filled(checked.copy(), {"client": client})
             # Flower copies the group to the reply, even to an error, so it tells whose reply that is.
             node = self.nodes[client % len(self.nodes)]
-            yield Message(messages._filled(RecordDict(), records), node, kind, group_id=self._group(client))
+            yield Message(messages.filled(RecordDict(), records), node, kind, group_id=self._group(client))
 
     def _group(self, client: int) -> str:
         return f"{self.round.number}/{client}"
@@ -308,7 +324,7 @@ class FedAvg(Part, Strategy):
 
 
 def cohort_size(clients: int, fraction: float) -> int:
-    """The count nearest to that `fraction` of the `clients`, and at least one."""
+    """Round that `fraction` of the `clients` to the nearest count, but at least 1."""
     return max(1, int(clients * fraction + 0.5))
 
 

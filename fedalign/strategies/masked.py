@@ -47,7 +47,7 @@ class FedPFN(FedAvg):
         return Mask(derive_seed(self.seed, "mask", draw), self.mask_ratio, self.mask_layers)
 
     def prepare(self, state: State) -> State:
-        self._check_parameters(self.parameters_of(state))
+        self.check_parameters(self.parameters_of(state))
         if not self.prune:
             return state
         return state | {name: state[name].masked_fill(frozen, 0) for name, frozen in self.fixed_entries(state).items()}
@@ -58,7 +58,7 @@ class FedPFN(FedAvg):
             return {}
         return drawn(mask, {name: state[name] for name in self.parameters_of(state)})
 
-    def _check_parameters(self, parameters: list[str]) -> None:
+    def check_parameters(self, parameters: list[str]) -> None:
         check_layers(parameters, self.mask_layers, "strategy.mask_layers")
 
 

@@ -15,7 +15,7 @@ _logger = logging.getLogger("fedalign")
 
 
 def find_nodes(grid: Grid, minimum: int, seconds: float, *, roll_call: bool) -> list[int]:
-    """Node ids, which Flower draws at random; with `roll_call`, in the order of their `partition-id`."""
+    """Wait for the nodes and return their ids. With `roll_call`, they are in the order of their `partition-id`."""
     nodes = _wait(grid, minimum, seconds)
     answers: dict[int, dict[str, Any]] = {}
     while roll_call and (new := [node for node in nodes if node not in answers]):
@@ -34,7 +34,7 @@ def find_nodes(grid: Grid, minimum: int, seconds: float, *, roll_call: bool) -> 
 
 
 def follow_nodes(grid: Grid, known: list[int], minimum: int, seconds: float) -> list[int]:
-    """The nodes of `grid` now, in the order of those `known` before. A new node takes the place of one that has left.
+    """The nodes of `grid` now, in the order of those `known` before. A new node replaces a node that has left.
 
     With fewer than `minimum`, wait for more for at most `seconds`.
     """

@@ -5,22 +5,23 @@ from dataclasses import replace
 
 import torch
 
-from fedalign.clients import messages
 from fedalign.clients.messages import State
-from fedalign.strategies.client_store import Stateful
+from fedalign.strategies.parts import RoundPart
 from fedalign.strategies.updates import Round, Update
 
 # What a client holds until it first trains, and the weighted sum of all clients' offsets from that.
 _START, _OFFSET = "start", "offset"
 
 
-class KeptLocal(Stateful):
+class KeptLocal(RoundPart):
     """Holds each client's own values of some tensors. The global model has their mean over all clients.
 
     Args:
         names: The tensors. With none, this does nothing.
         shares: Each client's share of all examples.
     """
+
+    storage_key = "kept"
 
     def __init__(self, names: Sequence[str] = (), shares: Sequence[float] = ()) -> None:
         self.names, self._shares = list(names), shares
@@ -40,17 +41,9 @@ class KeptLocal(Stateful):
         if not self.names:
             return update
         self._assign(update.client, {name: update.state[name].clone() for name in self.names})
-
-        def hidden(tensors: State) -> State:
-            return tensors | {name: torch.zeros_like(tensors[name]) for name in self.names if name in tensors}
-
-        sent = (messages.reply_records("correction")[1], messages.SENT)
-        extras = {
-            key: hidden(one) if key == sent[0] or key.endswith(f"/{sent[1]}") else one
-            for key, one in update.extras.items()
-        }
         state = update.state | {name: current.start[name] for name in self.names}
-        return replace(update, state=state, change=hidden(update.change), extras=extras)
+        change = update.change | {name: torch.zeros_like(update.change[name]) for name in self.names}
+        return replace(update, state=state, change=change)
 
     def mean(self) -> State:
         """The clients' weighted mean, in float64. A client that has not trained counts with its first values."""

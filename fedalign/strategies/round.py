@@ -1,74 +1,56 @@
-"""One round, from top to bottom: `plan` gives each client a task, and `apply` makes the next model from the updates.
+"""One round, from top to bottom, in plain PyTorch.
 
-Both are plain PyTorch. `FedAvg.configure_train` turns the tasks into Flower's messages, and `FedAvg.aggregate_train`
-hands the replies to `apply`. In between, `fedalign.clients.tasks` trains each client.
+`plan` gives each client a task, `apply` makes the next model from the updates, and `describe` gives the round's line of
+metrics. `FedAvg.configure_train` turns the tasks into Flower's messages, `fedalign.clients.tasks` trains each client,
+and `FedAvg.aggregate_train` hands the replies to `apply`.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 
-from fedalign.clients.messages import KEPT_LOCAL, State, mask_entries
-from fedalign.clients.uploads.replies import BadReplyError, Upload
-from fedalign.config.training import ClientSettings
+from fedalign.clients.messages import KEPT_LOCAL, State, mask_entries, retied
 from fedalign.errors import DivergedError, RunError
-from fedalign.masks import ListedMask, Mask, _is_seeded, drawn
+from fedalign.masks import ListedMask, Mask, drawn, is_seeded
 from fedalign.methods import ClientTask
-from fedalign.seeding import numpy_rng
-from fedalign.strategies.accepting import AcceptedUpdates, all_finite
+from fedalign.strategies.accepting import NOT_FINITE, BadReplyError, LookAhead, Upload, accepted_updates, all_finite
 from fedalign.strategies.aggregators import Aggregator
-from fedalign.strategies.attacks import Attack
-from fedalign.strategies.lora import with_frozen_factors
+from fedalign.strategies.parts import CohortRequest, Protocol, RoundPart, Sampler, UpdateStep
 from fedalign.strategies.personal import KeptLocal
-from fedalign.strategies.privacy.mechanism import PrivateMean
 from fedalign.strategies.server_half import ServerHalf
-from fedalign.strategies.stragglers import cut_short
-from fedalign.strategies.updates import NOT_FINITE, Round, Update
+from fedalign.strategies.updates import ClientSetup, Round, ServerState, Update
+from fedalign.training.workload import COUNTS
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerState:
-    """All that a round reads. The aggregator, the methods and `kept` hold their own tensors from round to round."""
+@dataclass(frozen=True)
+class Parts:
+    """What a strategy is made of."""
 
-    number: int
-    """The round to come, counted from 1."""
-    model: State
-    parameters: list[str]
-    """The names in `model` that train; the rest are buffers."""
-    guessed: bool
-    """Whether `parameters` was guessed from names and types, as in a ServerApp that does not list them."""
-    tied: Mapping[str, str]
-    """For a parameter with several names, each later name and its first."""
-    config: Mapping[str, Any]
-    """The entries that every client is sent, such as "lr"."""
-
-    seed: int
-    clients: int
-    cohort_size: int
-    dropout: float
-    min_replies: int | None
-    sizes: Sequence[int] | None
-    """Each client's examples, where the server knows them."""
-    training: ClientSettings
-    independent_init: bool
-    """Whether each client draws its own first weights, frozen ones included."""
-
-    prepare: Callable[[State], State]
-    mask: Callable[[Round], Mask | None]
-    methods: Sequence[ServerHalf]
+    sampler: Sampler
+    steps: Sequence[UpdateStep]
+    protocol: Protocol
     aggregator: Aggregator
+    methods: Sequence[ServerHalf]
+    """The server's half of each local method."""
     kept: KeptLocal
     """The tensors that stay with each client, as under FedBN."""
-    privacy: PrivateMean | None
-    stragglers: float
-    """The share of each cohort that stops early."""
-    attack: Attack | None
+    prepare: Callable[[State], State]
+    mask: Callable[[Round], Mask | None]
+    setup: ClientSetup
+
+    def __iter__(self) -> Iterator[RoundPart]:
+        return iter([self.sampler, *self.steps, self.protocol, self.aggregator, *self.methods, self.kept])
+
+    def withhold(self, key: str) -> bool:
+        """Whether any part keeps the figure named `key` out of the run's files."""
+        return any(part.withholds(key) for part in self)
 
 
-class Task(NamedTuple):
+class RoundTask(NamedTuple):
     """What one client gets, besides the round's `start` and `broadcast`."""
 
     client: int
@@ -77,108 +59,114 @@ class Task(NamedTuple):
     """The tensors that the server holds for this client, by record."""
 
 
-def plan(state: ServerState) -> tuple[Round, Iterator[Task]]:
-    """Start the round. Returns the record of it, and a task for each client, the largest client first."""
-    # 1. Sample the cohort.
-    if state.privacy:
-        sampled = state.privacy.sample(state.number)
-    else:
-        sampled = sample(state.seed, "cohort", state.number, state.clients, state.cohort_size)
-    dropped = [client for client in sampled if _drops_out(state, client)]
-    cohort = sorted(
-        set(sampled) - set(dropped), key=lambda client: (-state.sizes[client] if state.sizes else 0, client)
-    )
+def plan(
+    parts: Parts, state: ServerState, request: CohortRequest, config: Mapping[str, Any]
+) -> tuple[Round, Iterator[RoundTask]]:
+    """Start a round in which every client is sent `config`. Returns its record, and the tasks, largest client first."""
+    # 1. Sample the cohort from the clients that the protocol admits.
+    request = parts.protocol.admit(state, request)
+    sampled = parts.sampler.sample(state, request)
+    dropped = parts.sampler.drop_outs(state, request, sampled)
+    cohort = sorted(set(sampled) - set(dropped), key=lambda one: (-state.sizes[one] if state.sizes else 0, one))
 
     # 2. Let the strategy prepare the model, and draw the mask.
-    start = state.model if (prepared := state.prepare(state.model)) is state.model else _retied(state, prepared)
-    current = Round(state.number, start, state.parameters, cohort, dropped, config=dict(state.config))
-    current._sizes, current._training, current._kept_local = state.sizes, state.training, frozenset(state.kept.names)
-    mask = with_frozen_factors(state.mask(current), state.methods, current)
-    config = {key: value for method in state.methods for key, value in method.entries().items()}
-    config |= {**state.config, "server-round": state.number} | _draw_mask(current, mask)
-    # Under privacy a round without clients must look like any other, so it goes on and gets its noise.
-    if not cohort and not state.privacy:
+    prepared = parts.prepare(state.model)
+    start = state.model if prepared is state.model else retied(prepared, parts.setup.tied)
+    current = Round(state.number, start, state.parameters, cohort, dropped, config=dict(config), sizes=state.sizes)
+    current.setup, current.kept_local = parts.setup, frozenset(parts.kept.names)
+    shared = {key: value for method in parts.methods for key, value in method.entries.items()}
+    shared |= {**config, "server-round": state.number} | _draw_mask(current, parts.mask(current))
+    if not cohort and not parts.sampler.is_independent:
         return current, iter(())
 
     # 3. Let each method move the starting point, as FedACG does.
-    for method in state.methods:
+    for method in parts.methods:
         if (moved := method.prepare(current)) is not current.start:
-            current.start, current.previous = _settled(state, current, moved), start if state.number > 1 else {}
-    config |= state.aggregator.begin(current)
-    state.kept.begin(current.start)
-    for method in state.methods:
+            current.start, current.previous = _with_frozen_restored(current, moved), start if state.number > 1 else {}
+    shared |= parts.aggregator.begin(current)
+    parts.kept.begin(current.start)
+    for method in parts.methods:
         method.begin(current)
 
-    # 4. Let each method set each client's steps, learning rate and entries, and then broadcast its tensors.
-    # Stragglers take only a part of those steps.
-    configuring = [method for method in state.methods if method.method.overrides("configure")]
+    # 4. Let each method, and then each step, set each client's steps, learning rate and entries.
+    configuring = [method for method in parts.methods if method.method.overrides("configure")]
     for client in cohort:
-        entries = config | current.client_config[client] if client in current.client_config else config
+        entries = shared | current.client_config[client] if client in current.client_config else shared
         if configuring and state.sizes:
-            task = ClientTask(client, state.sizes[client], dict(entries), state.training)
+            task = ClientTask(client, state.sizes[client], dict(entries), parts.setup.training)
             for method in configuring:
                 method.configure(task)
-            entries = task._plain_config()
-        current._sent[client] = entries
-    if state.stragglers:
-        cut_short(current, sampled, state.stragglers, state.seed, by_coin=bool(state.privacy))
-    for method in state.methods:
-        current._broadcast |= method.broadcast()
-    if state.number == 1 and state.independent_init:
+            entries = task.plain_config()
+        current.sent[client] = entries
+    for step in parts.steps:
+        step.edit_tasks(current)
+    for method in parts.methods:
+        current.broadcast |= method.broadcast()
+    if state.number == 1 and parts.setup.independent_init:
         # Each client freezes its own initial values, not the server's, so there is nothing to restore.
         current.frozen.clear()
 
     # 5. A client's state may be on the disk, so it is read only when its task is taken.
-    return current, (Task(client, current._sent[client], _client_state(state, client)) for client in cohort)
+    return current, (RoundTask(client, current.sent[client], _client_state(parts, client)) for client in cohort)
 
 
 def apply(
-    state: ServerState, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]]
-) -> tuple[ServerState, dict[str, float]]:
-    """End the round, given each client's upload in the cohort's order. Returns the next state and the mean metrics."""
-    if not current.cohort and state.min_replies is None and not state.privacy:
-        return replace(state, number=state.number + 1, model=current.start), {}
+    parts: Parts, current: Round, uploads: Iterable[tuple[int, Upload | BadReplyError]], min_replies: int | None
+) -> State:
+    """End the `current` round, given each client's upload in the cohort's order. Returns the next model.
 
-    # 6. Check each upload, add its delta to the running sum, show it to every part, and drop it.
-    # An attack replaces its clients' updates before any part sees them.
+    With `min_replies` unset, a round needs one good reply, unless every client dropped out.
+    """
+    if not current.cohort and min_replies is None and not parts.sampler.is_independent:
+        return current.start
+
+    # 6. Check each upload, and pass it through the steps and the protocol. Then add it to the running sums, show it to
+    # every part, and drop it.
+    updates = accepted_updates(current, uploads)
+    for step in parts.steps:
+        updates = step.process(current, updates)
     held: list[Update] = []
-    if state.aggregator.needs.all_replies:
-        state.aggregator.updates = held
-    if state.privacy:
-        state.privacy.begin(current)
-    for update in AcceptedUpdates(current, uploads, state.attack):
+    if parts.aggregator.needs.all_replies:
+        parts.aggregator.updates = held
+    for update in LookAhead(current, parts.protocol.deliver(current, updates)):
         current.add(update)
-        if state.privacy:
-            state.privacy.add(update)
-        shared = state.kept.take(update, current)
-        state.aggregator.add(shared)
-        for method in state.methods:
+        shared = parts.kept.take(update, current)
+        parts.aggregator.add(shared)
+        for method in parts.methods:
             method.add(shared)
-        for listener in current._listeners:
+        for listener in current.listeners:
             listener(update)
-    _check_enough(current, 0 if state.privacy else state.min_replies or 1)
-    if state.guessed:
-        _confirm_frozen(current)
+    _check_replies(current, parts.sampler, min_replies)
 
-    # 7. Aggregate, let each method edit the result, and restore the frozen entries.
-    # Under privacy the aggregator gets only the noisy mean of the clipped deltas.
-    model = state.aggregator.finish(state.privacy.release(current) if state.privacy else current)
+    # 7. Aggregate what the steps release, let each method edit the result, and restore the frozen entries.
+    released = current
+    for step in parts.steps:
+        released = step.release(released)
+    model = parts.aggregator.finish(released)
     held.clear()
-    for method in state.methods:
+    for method in parts.methods:
         model = method.finish(model)
-    model = _settled(state, current, model | state.kept.mean())
+    model = _with_frozen_restored(current, model | parts.kept.mean())
     if not all_finite([model[name].sum() for name in current.parameters]):
-        raise DivergedError(f"the model diverged in round {state.number}; try a lower rate")
-    return replace(state, number=state.number + 1, model=model), current.mean_metrics()
+        raise DivergedError(f"the model diverged in round {current.number}; try a lower rate")
+    return model
 
 
-def sample(seed: int, purpose: str, number: int, clients: int, count: int) -> list[int]:
-    """`count` of so many `clients`, drawn without replacement for one `purpose` in round `number`."""
-    return sorted(numpy_rng(seed, purpose, number).choice(clients, count, replace=False).tolist())
-
-
-def _drops_out(state: ServerState, client: int) -> bool:
-    return state.dropout > 0 and numpy_rng(state.seed, "drop-out", state.number, client).random() < state.dropout
+def describe(parts: Parts, current: Round, model: State, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the line of metrics of the `current` round, which made `model`. `metrics` are the clients' means."""
+    # 8. The round's own figures, and then each part's.
+    line: dict[str, Any] = {"clients": current.accepted, **_workloads(current)}
+    # A client's scores of its own model belong to the barrier.
+    line |= {key: value for key, value in metrics.items() if not key.startswith("own_")}
+    line["update_norm"] = current.update_norm(model)
+    for part in parts:
+        line |= part.round_metrics(current, model)
+    line["bytes_down"], line["bytes_up"] = (0, 0) if parts.setup.is_pooled else (current.bytes_down, current.bytes_up)
+    if current.dropped:
+        line["dropped"] = current.dropped
+    if current.rejected:
+        line["rejected"] = [{"client": client, "reason": reason} for client, reason in current.rejected.items()]
+    return line
 
 
 def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
@@ -186,7 +174,7 @@ def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
     if mask is None:
         return {}
     parameters = {name: current.start[name] for name in current.parameters}
-    if _is_seeded(mask):
+    if is_seeded(mask):
         current.mask = Mask(mask.seed, mask.ratio, mask.layers, mask.reverses)
         # Under a mask that reverses, every entry trains in one half or the other.
         current.frozen = {} if mask.reverses else drawn(mask, parameters)
@@ -196,42 +184,49 @@ def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
     return mask_entries(current.mask)
 
 
-def _client_state(state: ServerState, client: int) -> dict[str, State]:
-    records = {key: tensors for method in state.methods for key, tensors in method.state_of(client).items()}
-    return records | ({KEPT_LOCAL: kept} if (kept := state.kept.of(client)) else {})
+def _client_state(parts: Parts, client: int) -> dict[str, State]:
+    records = {key: tensors for method in parts.methods for key, tensors in method.state_of(client).items()}
+    return records | ({KEPT_LOCAL: kept} if (kept := parts.kept.of(client)) else {})
 
 
-def _settled(state: ServerState, current: Round, model: State) -> State:
-    """`model` in its own types, with the round's frozen entries restored."""
+def _with_frozen_restored(current: Round, model: State) -> State:
+    """Return `model` in its own types, with the round's frozen entries restored and its tied weights equal."""
     model = current.typed(model)
     for name, frozen in current.frozen.items():
         model[name] = torch.where(frozen, current.start[name], model[name])
-    return _retied(state, model)
+    return retied(model, current.setup.tied)
 
 
-def _retied(state: ServerState, model: State) -> State:
-    return model | {alias: model[name] for alias, name in state.tied.items()}
-
-
-def _check_enough(current: Round, minimum: int) -> None:
+def _check_replies(current: Round, sampler: Sampler, min_replies: int | None) -> None:
+    """Fail if most of the cohort diverged, or if too few replies are good. Otherwise warn of any that were left out."""
     causes = [f"client {client} was left out: {reason}" for client, reason in current.rejected.items()]
     causes += [f"{len(current.dropped)} dropped out"] if current.dropped else []
     cause = "; ".join(causes[:1] + ([f"and {len(causes) - 1} more"] if causes[1:] else []))
-    if current.accepted >= minimum:
-        if current.rejected:
-            logging.getLogger("fedalign").warning("Round %d: %s", current.number, cause)
-    elif NOT_FINITE in current.rejected.values():
-        raise DivergedError(f"training diverged in round {current.number} ({cause}); try a lower client.lr")
-    else:
+    minimum = 0 if sampler.is_independent else min_replies or 1
+    diverged = list(current.rejected.values()).count(NOT_FINITE)
+    most_diverged = diverged > current.accepted and not sampler.is_secret
+    if most_diverged or (diverged and current.accepted < minimum):
+        raise DivergedError(
+            f"training diverged in round {current.number} on {diverged} of {len(current.cohort)} clients ({cause}); "
+            "try a lower client.lr"
+        )
+    if current.accepted < minimum:
         raise RunError(
             f"round {current.number} had {current.accepted} good replies, "
             f"and strategy.min_replies is {minimum}: {cause}"
         )
+    if current.rejected:
+        logging.getLogger("fedalign").warning("Round %d: %s", current.number, cause)
 
 
-def _confirm_frozen(current: Round) -> None:
-    """With parameters only guessed, a tensor whose masked entries moved is a buffer or a tied weight's alias."""
-    mean, masked = current.mean_change(), {name: frozen for name, frozen in current.frozen.items() if frozen.any()}
-    current.frozen = {name: frozen for name, frozen in masked.items() if not mean[name][frozen].any()}
-    if masked and not any(mean[name].any() for name in current.frozen) and len(current.frozen) < len(masked):
-        raise RunError("the clients trained frozen weights: call fedalign.clients.apply_mask in the ClientApp")
+def _workloads(current: Round) -> dict[str, Any]:
+    """The accepted clients' learning rates, and their steps if any were chosen for them."""
+    sent = {client: current.sent[client] for client in sorted(current.sent) if client not in current.rejected}
+    rates = [[client, entries["lr"]] for client, entries in sent.items()]
+    if len(distinct := {lr for _, lr in rates} or {current.config.get("lr")}) == 1:
+        line: dict[str, Any] = {"lr": distinct.pop()}
+    else:
+        line = {"lr": fmean(lr for _, lr in rates), "lr_by_client": rates}
+    if any(not entries.keys().isdisjoint(COUNTS) for entries in sent.values()):
+        line["steps_by_client"] = [[client, current.workload(client).steps] for client in sent]
+    return line

@@ -1,26 +1,48 @@
-"""A client's accepted update, and the record of a round with its running sums."""
+"""What a round works on: the server's state, a client's accepted update, and the round's record and running sums."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from flwr.app import Message
 from torch import Tensor
 
-from fedalign.clients import messages
 from fedalign.clients.messages import State
-from fedalign.clients.uploads.replies import BadReplyError as BadReplyError
-from fedalign.clients.uploads.replies import decode_upload
-from fedalign.clients.uploads.replies import reply_metrics as reply_metrics
+from fedalign.clients.uploads.packing import Packing
 from fedalign.config.training import ClientSettings
 from fedalign.masks import Mask
 from fedalign.training.foreach import apply_all, copy_all, map_all
 from fedalign.training.workload import Workload, workload
 
-NOT_FINITE = "its update is not finite"
+
+@dataclass(frozen=True)
+class ServerState:
+    """What a round starts from. Whatever else lasts between rounds is in the `memory` of the strategy's parts."""
+
+    number: int
+    """The round to come, counted from 1."""
+    model: State
+    parameters: list[str]
+    """The names in `model` that train; the rest are buffers."""
+    sizes: Sequence[int] | None
+    """Each client's examples, where the server knows them."""
+
+
+@dataclass(frozen=True)
+class ClientSetup:
+    """What fedalign's server knows of its own clients. Of a ClientApp of the user's, it knows none of this."""
+
+    training: ClientSettings = field(default_factory=ClientSettings)
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """For a parameter with several names, each later name (an alias) and the first."""
+    packing: Packing | None = None
+    """How the clients shrink their uploads."""
+    independent_init: bool = False
+    """Whether each client draws its own first weights, frozen ones included."""
+    is_pooled: bool = False
+    """Whether one client stands for centralised training, in which nothing travels."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,7 @@ class Update:
     change: State
     """The delta: that model less the one that the round started from."""
     square_norm: float
-    """Of the change in the parameters."""
+    """The squared norm of the change in the parameters."""
     metrics: dict[str, Any]
     extras: dict[str, State]
     """The reply's other array records."""
@@ -57,9 +79,6 @@ class Round:
     examples: float = 0
     bytes_down: int = 0
     bytes_up: int = 0
-    _change_sum: State = field(default_factory=dict)
-    _square_norm_sum: float = 0.0
-    _metric_sums: dict[str, float] = field(default_factory=dict)
     mask: Mask | None = None
     config: dict[str, Any] = field(default_factory=dict)
     """The entries that `configure_train` was given."""
@@ -67,37 +86,32 @@ class Round:
     """Further entries for single clients, which an aggregator may add in `begin`."""
     previous: State = field(default_factory=dict)
     """The global model, where a method's `prepare` has made `start` another."""
-    keys: tuple[str, str] = messages.ARRAYS, messages.EXAMPLES
-    """The names in a reply of its model's record, and of its weight in the mean."""
-    _sent: dict[int, dict[str, Any]] = field(default_factory=dict, init=False)
+    sizes: Sequence[int] | None = None
+    """Each client's examples, where the server knows them."""
+    setup: ClientSetup = field(default_factory=ClientSetup)
+    kept_local: frozenset[str] = frozenset()
+    """The names in `start` that stay with each client."""
+    sent: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The entries of each client's message."""
-    _broadcast: dict[str, State] = field(default_factory=dict, init=False)
+    broadcast: dict[str, State] = field(default_factory=dict)
     """What the methods send to every client, by record."""
-    _listeners: list[Callable[[Update], None]] = field(default_factory=list, init=False)
+    listeners: list[Callable[[Update], None]] = field(default_factory=list)
     """Each is called with every accepted update."""
-    _all_examples: Callable[[], float] | None = field(default=None, init=False)
-    """Gives what `examples` will be once every reply is in."""
-    _sizes: Sequence[int] | None = field(default=None, init=False)
-    _training: ClientSettings | None = field(default=None, init=False)
-    _kept_local: frozenset[str] = field(default=frozenset(), init=False)
-
-    def read(self, client: int, reply: Message) -> Update:
-        """The update in a client's `reply`. Raises `BadReplyError` if it must be left out."""
-        # Imported late, since it imports this module.
-        from fedalign.strategies.accepting import Checker
-
-        update = Checker(self).check({client: decode_upload(reply, self.keys)})[client]
-        if isinstance(update, BadReplyError):
-            raise update
-        return update
+    all_examples: Callable[[], float] | None = None
+    """Returns what `examples` will be once every reply is in."""
+    change_sum: State = field(default_factory=dict)
+    """The accepted clients' changes, each times its examples."""
+    _square_norm_sum: float = 0.0
+    _metric_sums: dict[str, float] = field(default_factory=dict)
+    _kept_local = property(lambda self: self.kept_local)
 
     def add(self, update: Update) -> None:
         """Add `update` to the running sums."""
         # Summing deltas, not weights, loses less to rounding and leaves an unchanged entry exactly as it was.
-        if not self._change_sum:
-            self._change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
-        deltas = [update.change[name] for name in self._change_sum]
-        apply_all(partial(torch._foreach_add_, alpha=update.examples), list(self._change_sum.values()), deltas)
+        if not self.change_sum:
+            self.change_sum = {name: torch.zeros_like(change) for name, change in update.change.items()}
+        deltas = [update.change[name] for name in self.change_sum]
+        apply_all(partial(torch._foreach_add_, alpha=update.examples), list(self.change_sum.values()), deltas)
         self._square_norm_sum += update.examples * update.square_norm
         for key, value in update.metrics.items():
             if isinstance(value, int | float):
@@ -107,7 +121,7 @@ class Round:
 
     def mean_change(self) -> State:
         """The accepted clients' changes, weighted by their examples."""
-        return {name: total / self.examples for name, total in self._change_sum.items()}
+        return {name: total / self.examples for name, total in self.change_sum.items()}
 
     def mean_state(self) -> State:
         """The accepted clients' models, weighted by their examples."""
@@ -118,7 +132,7 @@ class Round:
 
     def moved_by(self, change: State) -> State:
         """The round's first model plus `change`."""
-        starts = _widened(list(self.start.values()))
+        starts = widened(list(self.start.values()))
         return self.typed({name: start + change[name] for name, start in zip(self.start, starts, strict=True)})
 
     def typed(self, state: State) -> State:
@@ -131,31 +145,32 @@ class Round:
     def update_norm(self, state: State) -> float:
         """How far the parameters of `state` are from the global model's before this round."""
         before = self.previous or self.start
-        return math.sqrt(sum(_square_norms([state[name] - before[name] for name in self.parameters])))
+        return math.sqrt(sum(square_norms([state[name] - before[name] for name in self.parameters])))
 
     def client_distance(self, state: State) -> float:
         """The clients' weighted root-mean-square distance from `state`, from sums alone."""
         mean = self.mean_change()
-        spread = self._square_norm_sum / self.examples - sum(_square_norms([mean[name] for name in self.parameters]))
-        offset = sum(_square_norms([state[name] - self.start[name] - mean[name] for name in self.parameters]))
+        spread = self._square_norm_sum / self.examples - sum(square_norms([mean[name] for name in self.parameters]))
+        offset = sum(square_norms([state[name] - self.start[name] - mean[name] for name in self.parameters]))
         return math.sqrt(max(spread, 0.0) + offset)
 
-    def _workload(self, client: int) -> Workload:
+    def workload(self, client: int) -> Workload:
         """The steps and learning rate that `client` was told to use; zeros in a ServerApp of the user's."""
-        if self._sizes is None or self._training is None:
+        if self.sizes is None:
             return Workload(0, 0, 0.0)
-        return workload(self._training, self._sizes[client], self._sent[client])
+        return workload(self.setup.training, self.sizes[client], self.sent[client])
 
 
-def _widened(tensors: list[Tensor]) -> list[Tensor]:
-    """`tensors`, with those that are not float32, such as BatchNorm's counters, in float64."""
+def widened(tensors: list[Tensor]) -> list[Tensor]:
+    """Convert the `tensors` that are not float32, such as BatchNorm's counters, to float64."""
     wide = [one if one.dtype == torch.float32 else torch.empty_like(one, dtype=torch.float64) for one in tensors]
     if others := [index for index, one in enumerate(tensors) if one is not wide[index]]:
         apply_all(lambda old, new: copy_all(new, old), *([both[index] for index in others] for both in (tensors, wide)))
     return wide
 
 
-def _square_norms(tensors: list[Tensor]) -> list[float]:
+def square_norms(tensors: list[Tensor]) -> list[float]:
+    """Each tensor's squared L2 norm, with one wait for a GPU."""
     if tensors and tensors[0].device.type != "cpu":
         return [norm * norm for norm in torch.stack(map_all(torch._foreach_norm, tensors)).tolist()]
     vectors = (tensor if tensor.ndim == 1 else tensor.ravel() for tensor in tensors)

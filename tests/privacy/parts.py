@@ -6,7 +6,8 @@ from torch import nn
 from fedalign.methods import LocalMethod, Needs
 from fedalign.strategies import Aggregator, FedPFN
 
-PRIVATE = {"privacy.noise_multiplier": 0.5, "privacy.clip": 0.05, "strategy.fraction": 0.6, "data.normalize": False}
+SECRET = {"privacy.noise_multiplier": 0.5, "privacy.clip": 0.05, "strategy.fraction": 0.6, "data.normalize": False}
+PRIVATE = SECRET | {"privacy.public_data": True}
 ADAPTIVE = {"privacy.clip": "adaptive", "privacy.count_noise": 1.0}
 
 

@@ -1,37 +1,62 @@
 """The sampling, the clip and the noise, on updates that the tests make up."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import kstest
 
-from fedalign.config.privacy import PrivacySettings
+from fedalign import load_config
 from fedalign.errors import InputError
-from fedalign.strategies.privacy.mechanism import PrivateMean
-from fedalign.strategies.updates import Round, Update
+from fedalign.strategies.parts import CohortRequest
+from fedalign.strategies.privacy.mechanism import PoissonSampler, SecretGenerator, private_steps
+from fedalign.strategies.updates import Round, ServerState, Update
 
 pytest.importorskip("dp_accounting")
 
 
 def mechanism(clients=100, rate=0.1, dropout=0.0, **settings):
-    return PrivateMean(PrivacySettings(**{"noise_multiplier": 1.0} | settings), clients, rate, dropout, 10, 0)
+    privacy = {"noise_multiplier": 1.0, "public_data": True} | settings
+    config = load_config({"rounds": 10, "strategy": {"fraction": rate, "dropout": dropout}, "privacy": privacy})
+    sampler, (clipping, noise) = PoissonSampler(config), private_steps(config, clients)
+    for part in (sampler, noise):
+        # A fixed secret, so that the statistical tests repeat.
+        part.memory["secret"] = {"bytes": torch.arange(32, dtype=torch.uint8)}
+
+    def sample(number):
+        state, request = ServerState(number, {}, [], None), CohortRequest(0, range(clients), 1, dropout)
+        sampled = sampler.sample(state, request)
+        return sorted(set(sampled) - set(sampler.drop_outs(state, request, sampled)))
+
+    return SimpleNamespace(sample=sample, clipping=clipping, noise=noise, memory=clipping.memory)
 
 
 def released(private, deltas, number=1, size=6, frozen=None):
     """The mean of `deltas` as the aggregator gets it. Each has two parameters of `size` entries, and then a buffer."""
     start = {name: torch.zeros(size) for name in ("first", "second", "buffer")}
     current = Round(number, start, ["first", "second"], list(range(len(deltas))), [], frozen or {})
-    private.begin(current)
-    for client, delta in enumerate(deltas):
-        change = dict(zip(start, delta, strict=True))
-        current.add(update := Update(client, 1 + 1000 * client, change, change, 0.0, {}, {}))
-        private.add(update)
-    return torch.stack(list(private.release(current).mean_change().values()))
+    changes = [dict(zip(start, delta, strict=True)) for delta in deltas]
+    updates = (Update(client, 1 + 1000 * client, one, one, 0.0, {}, {}) for client, one in enumerate(changes))
+    for update in private.clipping.process(current, updates):
+        current.add(update)
+    return torch.stack(list(private.noise.release(private.clipping.release(current)).mean_change().values()))
 
 
-def test_clients_join_independently():
-    private = mechanism(clients=50, rate=0.2)
+def test_secret_draws_are_gaussian_and_differ_by_secret_address_and_call():
+    generator = SecretGenerator(b"a", "noise", 1)
+    draws = [generator.normal(0, 1, 50_000), generator.normal(0, 1, 50_000)]
+    draws += [SecretGenerator(*key).normal(0, 1, 50_000) for key in [(b"b", "noise", 1), (b"a", "noise", 2)]]
+    assert min(kstest(one, "norm").pvalue for one in draws) > 0.001
+    assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.02
+    assert np.array_equal(draws[0], SecretGenerator(b"a", "noise", 1).normal(0, 1, 50_000))
+
+
+@pytest.mark.parametrize(("public", "rate", "dropout"), [(True, 0.2, 0), (False, 0.25, 0.2)])
+def test_clients_join_independently(public, rate, dropout):
+    private = mechanism(50, rate, dropout, public_data=public)
     joined = np.array([np.isin(np.arange(50), private.sample(number)) for number in range(1, 2001)])
     assert np.abs(joined.mean(0) - 0.2).max() < 0.04
     # A cohort of a fixed size would have no variance.
@@ -43,6 +68,7 @@ def test_clients_join_independently():
     ("settings", "deviation"),
     [
         ({"noise_multiplier": 1.5, "clip": 2.0}, 1.5 * 2 / 10),
+        ({"noise_multiplier": 1.5, "clip": 2.0, "public_data": False}, 1.5 * 2 / 10),
         ({"noise_multiplier": 1.5, "clip": 2.0, "dropout": 0.5}, 1.5 * 2 / 5),
         # The count's noise is 25 / 20, which leaves (2⁻² − 2.5⁻²)^−½ = 10/3 for the sum.
         ({"noise_multiplier": 2.0, "clip": "adaptive", "initial_clip": 3.0, "rate": 0.25}, 10 / 3 * 3 / 25),

@@ -3,10 +3,10 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 
 import fedalign
-from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import AGGREGATORS, STRATEGIES
@@ -14,7 +14,7 @@ from fedalign.errors import InputError
 from fedalign.models.checkpoints.descriptions import description_with
 from fedalign.simulation.launch import check
 from tests import tables, texts, toys
-from tests.privacy.parts import PRIVATE
+from tests.privacy.parts import PRIVATE, SECRET
 
 pytest.importorskip("dp_accounting")
 
@@ -81,6 +81,8 @@ def test_each_built_in_part(key, name):
         ("partition.name", "shared", "shared"),
         ("model.norm", "batch", "running_mean"),
         ("model.name", f"{PARTS}:Counting", "writes to trace"),
+        ("privacy.delta", 0.25, "published whole; set it well under 0.25"),
+        ("privacy.delta", 1e-10, "under 1e-09"),
         ("data.normalize", True, "data.mean and data.std"),
     ],
 )
@@ -129,6 +131,12 @@ def test_a_table_may_take_only_the_scaling_that_its_first_weights_have(tmp_path)
     assert_refused("data.normalize standardises", table)
 
 
+@pytest.mark.filterwarnings("ignore:the data has no test split")
+def test_no_missing_cell_is_filled_from_the_clients(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,label\n" + "".join(f"{at % 7 / 3 or '?'},{at % 2}\n" for at in range(40)))
+    assert_refused("missing cells", {"data.name": "table", "data.root": str(tmp_path / "rows.csv")})
+
+
 def test_no_vocabulary_is_read_from_the_clients(tmp_path):
     (tmp_path / "play.txt").write_text(texts.PLAY)
     text = texts.GPT | {"data.name": "text", "data.root": str(tmp_path / "play.txt"), "data.context": 8}
@@ -137,6 +145,39 @@ def test_no_vocabulary_is_read_from_the_clients(tmp_path):
     tokens = texts.GPT | {"data.name": "tests.texts:counting", "data.tokens": True}
     assert_refused("data.vocabulary", tokens)
     checked(tokens, {"data.vocabulary": 50})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("output.keep_clients", True), ("eval.clients", True), ("diagnostics.every", 1), ("data.validation", 10)],
+)
+def test_figures_of_clients_need_public_data(key, value):
+    checked({key: value})
+    with pytest.raises(InputError, match=rf"{key} would write .* privacy\.public_data"):
+        check(toys.config(SECRET, {key: value}))
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split")
+def test_the_data_of_first_weights_is_known_by_content(tmp_path):
+    rows = [f"{a:.4f},{b:.4f},{int(a > 0)}\n" for a, b in np.random.default_rng(0).normal(size=(200, 2))]
+
+    def table(name, lines):
+        (tmp_path / name).write_text("a,b,label\n" + "".join(lines))
+        return {"data.name": "table", "data.root": str(tmp_path / name), "rounds": 1}
+
+    first = {"model.init": str(toys.run(tmp_path / "first", table("a.csv", rows[:100]), {"data.train_size": 60}).path)}
+    same = "model.init was trained on this same data"
+    # Some of its rows, in another order and another file, scaled or not.
+    assert_refused(same, table("b.csv", rows[130:70:-1]), first)
+    assert_refused(same, table("b.csv", rows[130:70:-1]), first, {"data.normalize": True})
+    # The run that saw the rows is two steps back.
+    second = {"model.init": str(toys.run(tmp_path / "second", table("c.csv", rows[100:150]), first).path)}
+    checked(table("d.csv", rows[150:]), second)
+    assert_refused(same, table("b.csv", rows[:50]), second)
+    # The earlier run's file has moved.
+    (tmp_path / "a.csv").unlink()
+    assert_refused(same, table("moved.csv", rows[:100]), first)
+    checked(table("d.csv", rows[150:]), first)
 
 
 def test_a_run_cannot_start_from_one_on_the_same_data(tmp_path):
@@ -156,11 +197,8 @@ def test_nor_from_one_on_some_of_its_classes(tmp_path):
 def test_slips_in_the_table_itself(tmp_path):
     with pytest.raises(InputError, match="set only one"):
         checked({"privacy.epsilon": 1})
-    with pytest.warns(UserWarning, match="well under 0.25"):
-        checked({"privacy.delta": 0.25})
-    with pytest.warns(IgnoredSettingWarning, match="privacy.clip does nothing"):
-        result = fedalign.run(toys.config({"rounds": 1}), {"privacy.clip": 0.5}, out=tmp_path)
-    assert "epsilon" not in result.metrics[0] | result.summary
+    with pytest.raises(InputError, match=r"privacy\.clip does nothing"):
+        fedalign.run(toys.config({"rounds": 1}), {"privacy.clip": 0.5}, out=tmp_path)
 
 
 def test_a_missing_accountant_is_named(monkeypatch):

@@ -31,7 +31,9 @@ def test_a_run_states_its_guarantee(tmp_path, undrawn):
 
 def test_a_private_arm_beside_one_that_is_not(tmp_path, undrawn):
     arms = [{"label": "Plain"}, {"label": "Private", "set": {"privacy.epsilon": 4}}]
-    result = compare(toys.config({"data.normalize": False, "arm": arms}), seeds=1, out=tmp_path)
+    result = compare(
+        toys.config({"data.normalize": False, "privacy.public_data": True, "arm": arms}), seeds=1, out=tmp_path
+    )
     table = (tmp_path / "table.md").read_text(encoding="utf-8")
     assert "| Plain | ∞ |" in table and "| Private | 4 | 1e-05 |" in table
     assert r"($\epsilon$, $\delta$) = (4, 1e-05) for Private." in (tmp_path / "paper.tex").read_text(encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,14 +10,16 @@ import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fedalign
-from fedalign.errors import InputError
+from fedalign.data import Federation
+from fedalign.errors import DivergedError, InputError
+from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
 from fedalign.strategies.privacy.accounting import epsilon
-from fedalign.strategies.privacy.mechanism import PrivateMean
+from fedalign.strategies.privacy.mechanism import PoissonSampler
 from tests import toys
-from tests.privacy.parts import ADAPTIVE, PRIVATE
+from tests.privacy.parts import ADAPTIVE, PRIVATE, SECRET
 from tests.strategies import plain_loop
 
 pytest.importorskip("dp_accounting")
@@ -75,7 +78,7 @@ def test_one_client_moves_a_whole_round_by_just_the_clip(tmp_path, monkeypatch, 
         pytest.importorskip("peft")
 
     def after(cohort):
-        monkeypatch.setattr(PrivateMean, "sample", lambda private, number: cohort)
+        monkeypatch.setattr(PoissonSampler, "sample", lambda *_: cohort)
         changes = {"rounds": 1, "privacy.clip": 0.002, "privacy.count_noise": None}
         return toys.weights(toys.run(tmp_path / str(cohort), PRIVATE, settings, changes))
 
@@ -93,7 +96,7 @@ def test_a_reply_that_is_not_finite_counts_as_no_reply(tmp_path, monkeypatch):
     settings = PRIVATE | ADAPTIVE | {"local.name": f"{PARTS}:Broken", "local.args.only": 1, "strategy.fraction": 1}
     rejected = toys.run(tmp_path / "rejected", settings)
     assert [line["clients"] for line in rejected.metrics] == [3, 3, 3]
-    monkeypatch.setattr(PrivateMean, "sample", lambda private, number: [0, 2, 3])
+    monkeypatch.setattr(PoissonSampler, "sample", lambda *_: [0, 2, 3])
     assert toys.run(tmp_path / "absent", settings).model_path.read_bytes() == rejected.model_path.read_bytes()
 
 
@@ -108,17 +111,62 @@ def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, card):
         torch.testing.assert_close(toys.weights(captured), toys.weights(on_cpu), rtol=1e-3, atol=1e-4)
 
 
-def test_rounds_without_a_good_reply_all_look_alike(tmp_path):
-    # FedACG's look-ahead and the server's momentum must go on too, and a barrier has no client to measure.
-    common = PRIVATE | {"strategy.aggregator": "fedavgm", "barrier.every": 1, "strategy.fraction": 0.3, "rounds": 4}
-    common |= {"local.name": ["fedacg", f"{PARTS}:Broken"]}
-    not_finite = toys.run(tmp_path / "nan", common)
-    assert [len(line.get("rejected", [])) for line in not_finite.metrics] == [0, 0, 1, 2]
-    assert all(line["update_norm"] > 0.5 and line["epsilon"] for line in not_finite.metrics)
-    # With more clients at a lower rate, the same noise meets other cohorts.
-    other = toys.run(tmp_path / "other", common, {"partition.clients": 12, "strategy.fraction": 0.1})
-    assert [bool(line.get("rejected")) for line in other.metrics] != [False, False, True, True]
-    torch.testing.assert_close(toys.weights(other), toys.weights(not_finite))
+def test_rounds_without_a_good_reply_all_look_alike(tmp_path, monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", bytes)
+    # FedACG's look-ahead and the server's momentum must go on too.
+    common = SECRET | {"strategy.aggregator": "fedavgm", "local.name": ["fedacg", f"{PARTS}:Broken"]}
+
+    def with_cohort(cohort, *changes):
+        monkeypatch.setattr(PoissonSampler, "sample", lambda *_: cohort)
+        return toys.run(tmp_path / str([cohort, len(changes)]), common, *changes)
+
+    empty, not_finite = with_cohort([]), with_cohort([1, 2])
+    assert all(line["update_norm"] > 0.2 and line["epsilon"] for line in empty.metrics)
+    toys.assert_same(empty, not_finite)
+    assert empty.summary == not_finite.summary
+    # On public data nothing is hidden, so the run says that it diverged.
+    assert "barrier" not in with_cohort([], PRIVATE, {"barrier.every": 1}).metrics[-1]
+    with pytest.raises(DivergedError):
+        with_cohort([1, 2], PRIVATE)
+
+
+def test_secret_noise_differs_between_runs_and_a_resume_is_exact(tmp_path):
+    settings = SECRET | CASES["adaptive"] | {"strategy.dropout": 0.2}
+    first, other = (toys.run(tmp_path / name, settings, {"rounds": 1}) for name in ("first", "other"))
+    free = ~FedPFN().mask(1).frozen(toys.weights(first))["fc1.weight"]
+    assert (toys.weights(first)["fc1.weight"] != toys.weights(other)["fc1.weight"])[free].all()
+    secrets = [read_checkpoint(run.path / "checkpoint.safetensors").parts for run in (first, other)]
+    assert not secrets[0]["sampler/secret"]["bytes"].equal(secrets[1]["sampler/secret"]["bytes"])
+    shutil.copytree(first.path, tmp_path / "copy")
+    toys.run(tmp_path / "copy", settings, {"rounds": 2}, resume=True)
+    toys.assert_same(*(toys.run(tmp_path / name, settings, resume=True) for name in ("first", "copy")))
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split")
+def test_a_secret_run_logs_only_what_the_guarantee_covers(tmp_path):
+    covered = {"round", "lr", "epsilon", "noise_multiplier", "clip", "update_norm"}
+    busy = CASES["uploads"] | {"strategy.dropout": 0.3, "eval.ema": 0.5, "barrier.every": 1}
+    with pytest.warns(UserWarning, match=r"\[barrier\] does nothing under"):
+        result = toys.run(tmp_path / "images", SECRET, busy)
+    assert all(line.keys() == covered | {"loss", "accuracy", "ema_loss", "ema_accuracy"} for line in result.metrics)
+    assert not (result.path / "partition.json").exists() and "lanes" not in result.summary["hardware"]
+
+    # These test rows are cut from the clients' own file.
+    rows = "".join(f"{who},{at / 7},{at % 2}\n" for who in ("alice", "bob", "carol") for at in range(10))
+    (tmp_path / "rows.csv").write_text(f"client,a,label\n{rows}")
+    table = {"data.name": "table", "data.root": str(tmp_path / "rows.csv"), "partition.name": "natural"}
+    config = {key: value for key, value in toys.BASE.items() if not key.startswith("partition.")}
+    result = fedalign.run(fedalign.load_config(config | SECRET | table), out=tmp_path / "table")
+    assert all(line.keys() == covered for line in result.metrics)
+    assert not any(b"alice" in file.read_bytes() for file in result.path.iterdir() if file.is_file())
+
+
+def test_secret_noise_is_never_used_again_on_another_partition(tmp_path, monkeypatch):
+    toys.run(tmp_path, SECRET, {"rounds": 1})
+    counts = Federation.class_counts
+    monkeypatch.setattr(Federation, "class_counts", lambda federation, task: counts(federation, task)[::-1])
+    with pytest.raises(InputError, match="partition has changed"):
+        toys.run(tmp_path, SECRET, resume=True)
 
 
 def test_an_aggregator_of_the_users_gets_the_noisy_mean_alone(tmp_path):

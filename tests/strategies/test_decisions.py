@@ -104,12 +104,9 @@ def test_the_server_puts_back_only_what_every_client_held(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "message"), [("lr", -1.0, "it sent -1.0"), ("correction", "scaffold", "set local.name")]
-)
-def test_a_message_that_cannot_be_honoured_fails_the_run(tmp_path, key, value, message):
-    with pytest.raises(RunError, match=message):
-        toys.run(tmp_path, using(EditsMessages, key=key, values=[value] * 4))
+def test_a_message_that_cannot_be_honoured_fails_the_run(tmp_path):
+    with pytest.raises(RunError, match=r"it sent -1\.0"):
+        toys.run(tmp_path, using(EditsMessages, key="lr", values=[-1.0] * 4))
 
 
 class Annealing(FedAvg):

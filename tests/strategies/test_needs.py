@@ -38,16 +38,16 @@ class Mixin:
         return current.mean_state()
 
 
-class Released(Mixin, FedAvgM):
+class Undeclared(Mixin, FedAvgM):
     pass
 
 
-def test_new_code_that_declares_nothing_gets_what_it_always_had():
+def test_new_code_that_declares_nothing_gets_all_that_it_may_need():
     class Method(FedProx):
         def loss(self, step, loss):
             return loss
 
-    assert Released.needs == Needs(cpu=True, whole_state=True, edits_model=True)
+    assert Undeclared.needs == Needs(cpu=True, whole_state=True, edits_model=True)
     assert Method.needs == Needs(whole_state=True, edits_model=True, features=True)
     assert SameAggregator.needs == SameMethod.needs == Needs(private=True)
     assert LocalMethod.needs == Needs()
@@ -60,8 +60,8 @@ def test_a_subclass_that_needs_nothing_changes_neither_the_device_nor_the_bytes(
     parts = {"strategy.name": "SameStrategy", "strategy.aggregator": "SameAggregator", "local.name": "SameMethod"}
     toys.assert_same(ours, toys.run(tmp_path / "b", common, {key: f"{__name__}:{name}" for key, name in parts.items()}))
     assert counts[1] == counts[3]
-    released = toys.run(tmp_path / "c", common, {"strategy.aggregator": f"{__name__}:Released", "rounds": 1})
-    assert released.metrics[0]["bytes_up"] > ours.metrics[0]["bytes_up"]
+    undeclared = toys.run(tmp_path / "c", common, {"strategy.aggregator": f"{__name__}:Undeclared", "rounds": 1})
+    assert undeclared.metrics[0]["bytes_up"] > ours.metrics[0]["bytes_up"]
 
 
 class Quantile(Aggregator):

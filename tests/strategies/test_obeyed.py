@@ -91,7 +91,27 @@ class SendsAnotherModel(flower.FedAvg):
         return super().configure_train(server_round, halved, config, grid)
 
 
-@pytest.mark.parametrize(("kind", "message"), [(Repeats, "its own group_id"), (SendsAnotherModel, "arrays of its own")])
+class AddsARecord(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        tasks = super().configure_train(server_round, arrays, config, grid)
+        tasks[0].content["teacher"] = arrays
+        return tasks
+
+
+class SamplesForItself(flower.FedAvg):
+    def __init__(self):
+        super().__init__(fraction_train=0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (Repeats, "its own group_id"),
+        (SendsAnotherModel, "arrays of its own"),
+        (AddsARecord, "adds the record 'teacher'"),
+        (SamplesForItself, "sample with strategy.fraction"),
+    ],
+)
 def test_a_message_that_would_be_lost_is_refused(tmp_path, kind, message):
     with pytest.raises(RunError, match=message):
         toys.run(tmp_path, using(kind))
@@ -176,19 +196,39 @@ class Talks(LocalMethod):
         return Outputs(keep=client.weights, send={f"{self.prefix}head.bias": client.weights["head.bias"]})
 
     def collect(self, server, reply):
-        assert bool(reply.sent[f"{self.prefix}head.bias"].any()) == bool(self.prefix)
+        assert reply.sent[f"{self.prefix}head.bias"].equal(reply.state["head.bias"])
 
 
-def test_what_a_method_broadcasts_counts_under_any_name(tmp_path):
+@pytest.mark.parametrize("prefix", ["own/", ""])
+def test_what_a_method_sends_arrives_and_counts_even_under_a_kept_local_weights_name(tmp_path, prefix):
     settings, first = {"strategy.name": "local", "local.name": f"{__name__}:Talks", "rounds": 2}, initial()
-    line = toys.run(tmp_path / "a", settings, {"local.args.prefix": "own/"}).metrics[-1]
+    line = toys.run(tmp_path, settings, {"local.args.prefix": prefix}).metrics[-1]
     assert line["bytes_down"] == 4 * len(Array(first["fc1.weight"]).data)
     assert line["bytes_up"] == 4 * len(Array(first["head.bias"]).data)
-    with pytest.warns(UserWarning, match="sends 'head.bias', the name of a kept-local weight"):
-        assert toys.run(tmp_path / "b", settings, {"local.args.prefix": ""}).metrics[-1]["bytes_up"] == 0
 
 
-def test_the_counts_are_the_sizes_of_the_arrays_on_flowers_wire(tmp_path):
+class DecaysOnTheServer(LocalMethod):
+    def __init__(self):
+        self.strength = 1.0
+
+    def scaled(self, loss):
+        return self.strength * loss
+
+    def loss(self, step, loss):
+        return self.scaled(loss)
+
+    def finish(self, server, weights):
+        self.strength /= 2
+        return weights
+
+
+def test_a_server_side_assignment_that_clients_would_miss_is_refused(tmp_path):
+    with pytest.raises(RunError, match=r"assigns self\.strength on the server, where its clients do not see it"):
+        toys.run(tmp_path, {"local.name": f"{__name__}:DecaysOnTheServer"})
+
+
+@pytest.mark.parametrize("model", ["normalised_convnet", "Awkward"])
+def test_the_counts_are_the_sizes_of_the_arrays_on_flowers_wire(tmp_path, model):
     sizes = {"bytes_down": 0, "bytes_up": 0}
 
     class Weighing(Nodes):
@@ -200,12 +240,30 @@ def test_the_counts_are_the_sizes_of_the_arrays_on_flowers_wire(tmp_path):
                     sizes[key] += sum(len(array.data) for array in arrays) * (one.metadata.message_type == "train")
                 yield reply
 
-    settings = {
-        "model.name": "tests.toys:normalised_convnet",
-        "local.name": "scaffold",
-        "reset.name": "redo",
-        "rounds": 1,
-    }
+    settings = {"model.name": f"tests.toys:{model}", "local.name": "scaffold", "rounds": 1}
+    settings |= {"reset.name": "redo"} if model != "Awkward" else {}
     [line] = run_on(Weighing([10], lambda *_: None), tmp_path / "a", settings).metrics
     [embedded] = toys.run(tmp_path / "b", settings).metrics
     assert {key: line[key] for key in sizes} == {key: embedded[key] for key in sizes} == sizes
+
+
+def test_a_tied_weight_counts_once_whoever_reads_the_messages(tmp_path):
+    settings = {"model.name": "tests.toys:Awkward", "rounds": 1}
+    once = {name: tensor for name, tensor in initial(settings).items() if name != "second.weight"}
+    whole = 4 * sum(len(Array(tensor).data) for tensor in once.values())
+    frozen = 4 * len(Array(once["conv.bias"]).data)
+    plain = toys.run(tmp_path / "plain", settings)
+    assert plain.metrics[0]["bytes_up"] == plain.metrics[0]["bytes_down"] == whole - frozen
+    with_a_mod = toys.run(tmp_path / "mod", settings, {"client.mods": f"{__name__}:sees_both_names"})
+    toys.assert_same(plain, with_a_mod)
+    # A subclass that declares no needs is also sent the frozen bias.
+    edited = toys.run(tmp_path / "edited", settings, using(Sends, entries={}))
+    assert edited.metrics[0]["bytes_up"] == edited.metrics[0]["bytes_down"] == whole
+    assert edited.model_path.read_bytes() == plain.model_path.read_bytes()
+
+
+def sees_both_names(message, context, call_next):
+    reply = call_next(message, context)
+    assert list(message.content["arrays"]) == list(reply.content["arrays"])
+    assert "second.weight" in reply.content["arrays"]
+    return reply

@@ -12,11 +12,13 @@ from torch import nn
 
 from fedalign import strategies
 from fedalign.clients import answer_roll_call, apply_mask
+from fedalign.clients.attackers import attackers
 from fedalign.errors import DivergedError, RunError
 from fedalign.seeding import seeded_globals
 from fedalign.simulation.engines.local import claim_identity
 from fedalign.strategies import nodes
 from fedalign.strategies.aggregators import robust
+from tests import toys
 from tests.toys import bits
 
 CLIENTS = 5
@@ -109,6 +111,14 @@ def test_a_wrapped_strategy_draws_from_our_seed():
     first, again, other = (final(strategies.FedAvg(seed=seed, aggregator=Noisy()))["0.bias"] for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.2, 0.25, 0.45])
+def test_a_trim_cuts_as_many_clients_as_the_same_share_makes_attackers(share):
+    config = toys.config({"attack.name": "alie", "attack.share": share})
+    for clients in range(5, 60):
+        assert strategies.TrimmedMean(share).cut(clients) == min(len(attackers(config, clients)), (clients - 1) // 2)
+    assert [strategies.TrimmedMean(0.45).cut(clients) for clients in (1, 2, 3, 4)] == [0, 0, 1, 1]
 
 
 def test_fedadam_on_paper():

@@ -4,16 +4,33 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from fedalign import load_run
 from fedalign.errors import DivergedError, InputError, RunError
+from fedalign.methods import LocalMethod
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
-from fedalign.runs.record import load_run
 from fedalign.simulation import scoring
 from fedalign.strategies import FedAvg
 from tests import toys
 from tests.strategies.plain_loop import weighted_mean
 
 BARRIERS = {"barrier.every": 2, "barrier.examples": 60, "barrier.points": 5, "output.keep_clients": True}
+
+
+class Unstable(LocalMethod):
+    def __init__(self, clients):
+        self.clients = clients
+
+    def begin(self, client):
+        return {"factor": math.inf if client.id < self.clients else 1.0}
+
+    def loss(self, step, loss):
+        return loss * step.context["factor"]
+
+
+def seeded_linear(num_classes):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, num_classes))
 
 
 def scorer(config, task=0):
@@ -118,6 +135,23 @@ def test_a_diverged_run_names_the_round_and_suggests_a_lower_rate(tmp_path):
     with pytest.raises(DivergedError, match=r"round 1.*lower client\.lr"):
         toys.run(tmp_path, {"client.lr": 1e20})
     assert load_run(tmp_path).summary["status"] == "diverged"
+
+
+@pytest.mark.parametrize("bad", [2, 3])
+def test_a_run_diverges_when_most_of_a_rounds_clients_do(tmp_path, bad):
+    settings = {"local.name": f"{__name__}:Unstable", "local.args.clients": bad, "rounds": 1}
+    if bad == 2:
+        assert toys.run(tmp_path, settings).metrics[0]["clients"] == 2
+        return
+    with pytest.raises(DivergedError, match="round 1 on 3 of 4 clients"):
+        toys.run(tmp_path, settings)
+    assert load_run(tmp_path).summary["status"] == "diverged"
+
+
+def test_independent_starts_that_are_all_the_same_are_refused(tmp_path):
+    settings = {"model.name": f"{__name__}:seeded_linear", "client.independent_init": True}
+    with pytest.raises(InputError, match=r"independent_init .* same weights under every seed"):
+        toys.run(tmp_path, settings)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from fedalign.errors import InputError
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
-from fedalign.training.lane import Task
+from fedalign.training.lane import LaneTask
 from tests import texts, toys
 from tests.uploads.test_packing import first_weights
 
@@ -90,6 +90,7 @@ def test_fednova_with_equal_steps_is_fedavg(tmp_path):
 def test_under_privacy_each_client_straggles_by_its_own_coin(tmp_path):
     pytest.importorskip("dp_accounting")
     private = {"privacy.noise_multiplier": 1.0, "privacy.clip": 0.1, "data.normalize": False, "client.steps": 2}
+    private["privacy.public_data"] = True
     lines = toys.run(tmp_path / "a", private, {"stragglers.share": 0.5, "upload.name": "top-k", "rounds": 6}).metrics
     assert len({sum(steps == 1 for _, steps in line.get("steps_by_client", [])) for line in lines}) > 1
     with pytest.raises(InputError, match=r"(?s)RandomK\" does not declare.*\"alie\" lets one client"):
@@ -173,7 +174,7 @@ def test_only_attackers_train_on_flipped_labels(tmp_path):
 
 def test_flipping_covers_the_class_counts_and_spares_positions_without_a_target():
     batch = torch.zeros(1, 3), torch.tensor([[0, 3, -100]])
-    task = with_flipped_labels(Task(0, 1, 0, 1, {}, lambda steps: [batch], lambda: torch.arange(5), 1, 0.1), 5)
+    task = with_flipped_labels(LaneTask(0, 1, 0, 1, {}, lambda steps: [batch], lambda: torch.arange(5), 1, 0.1), 5)
     assert next(task.batches(1))[1].tolist() == [[4, 1, -100]]
     assert task.class_counts().tolist() == [4, 3, 2, 1, 0]
 

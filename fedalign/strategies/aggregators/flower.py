@@ -1,6 +1,5 @@
 """Any Flower strategy as an aggregator, under fedalign's sampling, masks and checks."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
@@ -20,14 +19,17 @@ from fedalign.clients import messages
 from fedalign.clients.messages import State, decode, encode
 from fedalign.errors import RunError
 from fedalign.seeding import seeded_globals
-from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
-from fedalign.strategies.sent import NEEDS_A_MOD
+from fedalign.strategies.aggregators.base import ReplyStore, StoringAggregator
 from fedalign.strategies.updates import Round
 from fedalign.training.needs import Needs
 
 # Where Flower's server optimisers keep their moments, by parameter name.
 _MOMENTS = ("m_t", "v_t")
 _EDITED_RATE, _CLIPPING_NORM = "edited-rate", "clipping-norm"
+NEEDS_A_MOD = (
+    "only a Flower client mod clips a client's update; set client.mods to flwr.clientapp.mod:fixedclipping_mod, "
+    "or for adaptive clipping to flwr.clientapp.mod:adaptiveclipping_mod"
+)
 
 
 class FlowerAggregator(StoringAggregator):
@@ -49,24 +51,25 @@ class FlowerAggregator(StoringAggregator):
 
     @property
     def is_proximal(self) -> bool:
-        """Whether the strategy asks for FedProx's term, which takes the place of a correction."""
-        return any(hasattr(layer, "proximal_mu") for layer in self._layers())
+        """Whether the strategy asks its clients for FedProx's term."""
+        return any(hasattr(layer, "proximal_mu") for layer in self._nested_strategies())
 
     @property
-    def _clips_on_clients(self) -> bool:
+    def clips_on_clients(self) -> bool:
+        """Whether the strategy counts on a client mod to clip each update."""
         kinds = DifferentialPrivacyClientSideFixedClipping, DifferentialPrivacyClientSideAdaptiveClipping
-        return any(isinstance(layer, kinds) for layer in self._layers())
+        return any(isinstance(layer, kinds) for layer in self._nested_strategies())
 
     def begin(self, current: Round) -> dict[str, Any]:
         super().begin(current)
         arrays = encode({name: current.start[name] for name in current.parameters})
-        for layer in self._layers():
+        for layer in self._nested_strategies():
             # FedAvgM would carry on from its own copy of the model.
             if hasattr(layer, "current_arrays"):
                 layer.current_arrays = None
-        self._lend_memory(current)
+        self._load_strategy_state(current)
         scheduled = current.config.get("lr", self._lr)
-        config = ConfigRecord({} if scheduled is None else {"lr": self._carried(scheduled)})
+        config = ConfigRecord({} if scheduled is None else {"lr": self._rate_to_show(scheduled)})
         shown = dict(config)
         with seeded_globals(self._seed, "wrapped-configure", current.number):
             grid = self._grid(sorted(current.cohort), "min_train_nodes")
@@ -80,25 +83,19 @@ class FlowerAggregator(StoringAggregator):
                 "change the model in `prepare` of fedalign's FedAvg, or send tensors with a local method's `broadcast`"
             )
         entries = _entries_by_client(tasks)
-        first = next(iter(entries.values()), {})
-        if all(other == first for other in entries.values()):
-            if set(current.cohort) - entries.keys():
-                warnings.warn(
-                    f"{type(self.strategy).__name__}'s own sampling, such as fraction_train, does nothing: "
-                    "fedalign samples the clients, by strategy.fraction",
-                    stacklevel=1,
-                )
-            return first
         if left_out := set(current.cohort) - entries.keys():
             raise RunError(
-                f"{type(self.strategy).__name__} sends each node its own config, and none to client {min(left_out)}; "
-                "let it take every node, and sample with strategy.fraction"
+                f"{type(self.strategy).__name__} samples for itself, as with fraction_train, and sends nothing to "
+                f"client {min(left_out)}; let it take every node, and sample with strategy.fraction"
             )
+        first = next(iter(entries.values()), {})
+        if all(other == first for other in entries.values()):
+            return first
         current.client_config = entries
         return {}
 
     def evaluation_entries(self, server_round: int, arrays: ArrayRecord, clients: int) -> dict[int, dict[str, Any]]:
-        """Those of so many `clients` that the strategy asks to evaluate `arrays`, each with its config's entries."""
+        """Ask the strategy which of the `clients` should evaluate `arrays`. Returns their config entries."""
         with seeded_globals(self._seed, "wrapped-evaluate", server_round):
             grid = self._grid(range(clients), "min_evaluate_nodes")
             entries = _entries_by_client(self.strategy.configure_evaluate(server_round, arrays, ConfigRecord(), grid))
@@ -123,14 +120,14 @@ class FlowerAggregator(StoringAggregator):
             try:
                 merged, _ = self.strategy.aggregate_train(current.number, replies)
             except AggregationError as error:
-                hint = f"; {NEEDS_A_MOD}" if self._clips_on_clients else ""
+                hint = f"; {NEEDS_A_MOD}" if self.clips_on_clients else ""
                 raise RunError(f"{type(self.strategy).__name__} refused the replies: {error}{hint}") from error
         if merged is None:
             raise RunError(f"{type(self.strategy).__name__} made no model from round {current.number}'s replies")
-        self._take_memory(current)
+        self._save_strategy_state(current)
         return current.mean_state() | decode(merged)
 
-    def _carried(self, scheduled: float) -> float:
+    def _rate_to_show(self, scheduled: float) -> float:
         """Under Flower a strategy gets one config for the whole run, so a rate that it edits in place stays edited."""
         if _EDITED_RATE not in self.memory:
             return scheduled
@@ -139,30 +136,34 @@ class FlowerAggregator(StoringAggregator):
 
     def _grid(self, clients: Sequence[int], minimum: str) -> Grid:
         """A node for each client, and as many more as the strategy would wait for."""
-        wanted = [getattr(layer, key, 0) for layer in self._layers() for key in ("min_available_nodes", minimum)]
+        wanted = [
+            getattr(layer, key, 0) for layer in self._nested_strategies() for key in ("min_available_nodes", minimum)
+        ]
         nodes = [client + 1 for client in clients]
         unused = max(nodes, default=0) + 1
         nodes += range(unused, unused + max(1, *wanted) - len(nodes))
         return cast(Grid, SimpleNamespace(get_node_ids=lambda: list(nodes)))
 
-    def _layers(self) -> Iterator[Any]:
+    def _nested_strategies(self) -> Iterator[Any]:
         """The strategy, and those that it wraps in turn."""
         layer: Any = self.strategy
         while layer is not None:
             yield layer
             layer = getattr(layer, "strategy", None)
 
-    def _lend_memory(self, current: Round) -> None:
-        *_, inner = self._layers()
+    def _load_strategy_state(self, current: Round) -> None:
+        *_, inner = self._nested_strategies()
         for place, norm in self.memory.get(_CLIPPING_NORM, {}).items():
-            [*self._layers()][int(place)].clipping_norm = norm.item()
+            [*self._nested_strategies()][int(place)].clipping_norm = norm.item()
         for key in self.memory.keys() - {_EDITED_RATE, _CLIPPING_NORM}:
             values = {name: self.memory[key][name].numpy().copy() for name in current.parameters}
             setattr(inner, key, values if key in _MOMENTS else list(values.values()))
 
-    def _take_memory(self, current: Round) -> None:
-        *_, inner = self._layers()
-        adaptive = {str(at): one for at, one in enumerate(self._layers()) if hasattr(one, "target_clipped_quantile")}
+    def _save_strategy_state(self, current: Round) -> None:
+        *_, inner = self._nested_strategies()
+        adaptive = {
+            str(at): one for at, one in enumerate(self._nested_strategies()) if hasattr(one, "target_clipped_quantile")
+        }
         if norms := {at: torch.tensor(one.clipping_norm, dtype=torch.float64) for at, one in adaptive.items()}:
             self.memory[_CLIPPING_NORM] = norms
         for key in (*_MOMENTS, "momentum_vector"):

@@ -1,6 +1,6 @@
 """Coordinate-wise median and trimmed mean (Yin et al., arXiv 1803.01498). Neither weights by examples.
 
-They give what Flower's own do, but a block of entries at a time: Flower stacks a whole tensor from every client.
+They work on a block of entries at a time, where Flower's own stack a whole tensor from every client.
 """
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 
 from fedalign.clients.messages import State
 from fedalign.errors import InputError
-from fedalign.strategies.aggregators.store import ReplyStore, StoringAggregator
+from fedalign.strategies.aggregators.base import ReplyStore, StoringAggregator
 from fedalign.strategies.updates import Round
 from fedalign.training.needs import Needs
 
@@ -19,7 +19,8 @@ class TrimmedMean(StoringAggregator):
     """The coordinate-wise mean of the clients' states, without each coordinate's lowest and highest values.
 
     Args:
-        trim: The share of clients cut from each end, rounded down to a count; 0 ≤ trim < 0.5.
+        trim: The share of clients cut from each end, rounded to the nearest count as `attack.share` is, but leaving
+            at least one client; 0 ≤ trim < 0.5.
     """
 
     needs = Needs(cpu=True)
@@ -30,7 +31,8 @@ class TrimmedMean(StoringAggregator):
         self.trim = trim
 
     def cut(self, clients: int) -> int:
-        return int(self.trim * clients)
+        """How many of the `clients` to cut from each end."""
+        return min(int(self.trim * clients + 0.5), (clients - 1) // 2)
 
     def combine(self, current: Round, store: ReplyStore) -> State:
         clients = len(store.replies)

@@ -2,25 +2,28 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from fedalign.clients.uploads.packing import RESIDUAL_KEY
 from fedalign.config import Config, load_config
+from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.config.uploads import FORGERIES
+from fedalign.data import Data
 from fedalign.data.catalog import CATALOG
 from fedalign.data.tables.schema import TableSchema
 from fedalign.errors import InputError
-from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
-from fedalign.models.for_config import init_description
+from fedalign.models.checkpoints.descriptions import run_folder_of
+from fedalign.models.for_config import data_for, init_description
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.experiment import Experiment
+from fedalign.runs.identity import recorded_facts
+from fedalign.runs.resuming import load_moved
 from fedalign.seeding import seeded_globals
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.fedavg import FedAvg
-from fedalign.strategies.privacy.accounting import noise_for
 from fedalign.training.needs import Needs
 from fedalign.util.imports import load_object
 
@@ -29,42 +32,56 @@ if TYPE_CHECKING:
 
 # Their channel statistics and alphabet are public knowledge.
 _PUBLISHED = (*CATALOG, "fashion-mnist-sample", "shakespeare")
+_LEAST_DELTA = 1e-9
 _UNDECLARED = "does not declare Needs(private=True), so it may use the clients' data without noise"
 
 
 def check_privacy(experiment: Experiment, strategy: FedAvg, resets: "Resets | None") -> None:
     """Raise InputError, naming every setting of `experiment` that lies outside the guarantee."""
-    found = [*_settings(experiment), *_parts(experiment, strategy, resets), *_data(experiment), *_model(experiment)]
+    config = experiment.config
+    found = [*_settings(experiment), *_first_weights(experiment), *_parts(experiment, strategy, resets)]
+    found += [*_data(experiment), *_model(experiment)]
+    if config.privacy.hides_clients:
+        found += _measurements(config, strategy)
     if found:
         raise InputError("\n- ".join(["[privacy] could not vouch for its ε, because", *found]))
-    delta, clients = experiment.config.privacy.delta, len(experiment.federation.client_sizes(0))
-    if delta * clients >= 1:
+    if config.privacy.hides_clients and config.barrier.every and config.barrier != type(config.barrier)():
         warnings.warn(
-            f"privacy.delta = {delta:g} would allow one of the {clients:,} clients' data to be published whole; "
-            f"set it well under {1 / clients:.2g}",
+            "[barrier] does nothing under [privacy], since barriers are measured on clients' own models; "
+            "on public data, set privacy.public_data = true",
+            IgnoredSettingWarning,
             stacklevel=1,
         )
 
 
-def check_extension(folder: Path, config: Config, last: dict[str, Any]) -> None:
-    """Refuse to carry on the run in `folder` as `config` if it would pass its target ε. `last` is its latest line."""
-    target, delta, planned = config.privacy.epsilon, config.privacy.delta, load_config(folder).rounds
-    if target is None:
-        return
-    if config.rounds > planned:
-        raise InputError(
-            f"cannot extend {folder}: its noise spends all of privacy.epsilon = {target:g} in {planned} rounds. "
-            "Only a run that sets privacy.noise_multiplier can be extended, and its ε then grows"
-        )
-    if (noise := noise_for(target, config.strategy.fraction, planned, delta)) != last["noise_multiplier"]:
-        raise InputError(
-            f"cannot resume {folder}: its noise multiplier was {last['noise_multiplier']}, and the accountant now "
-            f"gives {noise}; install the releases of fedalign and dp-accounting that it began with"
-        )
+def has_public_test_set(experiment: Experiment) -> bool:
+    """Whether the test examples are no client's: those of a published data set, or a test file without clients."""
+    config = experiment.config
+    return config.data.name in _PUBLISHED or not (experiment.data.holds_out_test or config.partition.name == "natural")
+
+
+def _measurements(config: Config, strategy: FedAvg) -> Iterator[str]:
+    asked = {
+        "output.keep_clients": config.output.keep_clients,
+        "eval.clients": config.eval.clients,
+        "diagnostics.every": config.diagnostics.every,
+        "data.validation": config.data.validation,
+        "the strategy's fraction_evaluate": strategy.fraction_evaluate,
+    }
+    for key in filter(asked.get, asked):
+        yield f"{key} would write figures of clients without noise; on public data, set privacy.public_data = true"
 
 
 def _settings(experiment: Experiment) -> Iterator[str]:
     config, strategy = experiment.config, experiment.config.strategy
+    delta, clients = config.privacy.delta, len(experiment.federation.client_sizes(0))
+    if delta < _LEAST_DELTA:
+        yield f"privacy.delta = {delta:g} is under {_LEAST_DELTA:g}, where the accountant's rounding makes ε too low"
+    if delta * clients >= 1:
+        yield (
+            f"privacy.delta = {delta:g} would allow one of the {clients:,} clients' data to be published whole; "
+            f"set it well under {1 / clients:.2g}"
+        )
     if strategy.name == "centralised":
         yield "strategy.name = \"centralised\" pools all clients' examples, so no client's part can be clipped"
     if strategy.kept_local:
@@ -74,44 +91,83 @@ def _settings(experiment: Experiment) -> Iterator[str]:
         yield "strategy.timeout lets one slow client make others late"
     if config.partition.name == "shared":
         yield 'partition.name = "shared" gives every client all the data, so hiding one client hides nothing'
-    if config.model.init and (earlier := run_folder_of(Path(config.model.init))):
-        source = {"name", "dataset", "subset", *["root"] * (config.data.name not in _PUBLISHED)}
-        theirs, kept = load_config(earlier).data, description_with(earlier)
-        is_apart = (
-            theirs.classes and config.data.classes and kept and {*kept.classes}.isdisjoint(experiment.data.classes)
-        )
-        if theirs.model_dump(include=source) == config.data.model_dump(include=source) and not is_apart:
-            yield "model.init was trained on this same data, which ε would not count"
+
+
+def _first_weights(experiment: Experiment) -> Iterator[str]:
+    """Follow `model.init` back through every run that it came from."""
+    init, visited = experiment.config.model.init, set()
+    while init and (folder := run_folder_of(Path(init))) and folder.resolve() not in visited:
+        visited.add(folder.resolve())
+        earlier = load_moved(folder)
+        is_same = _trained_on_same_data(experiment, earlier, recorded_facts(folder).get("data_fingerprint"))
+        if is_same is None:
+            yield f"model.init comes from {folder}, whose data cannot be read to tell that it is not this same data"
+        elif is_same:
+            yield f"model.init was trained on this same data, in {folder}, which ε would not count"
+        init = earlier.model.init
+
+
+def _trained_on_same_data(experiment: Experiment, earlier: Config, fingerprint: str | None) -> bool | None:
+    """Whether the run of `earlier`, whose data had `fingerprint`, saw any of these examples. None if unknowable."""
+    ours, theirs = experiment.config.data, earlier.data
+    if fingerprint in (experiment.fingerprint, experiment.data.fingerprint):
+        return True
+    # Nothing is downloaded or imported for another source than this run's own.
+    is_same_source = (theirs.name, theirs.dataset) == (ours.name, ours.dataset)
+    if theirs.name in _PUBLISHED and not is_same_source:
+        return False
+    if is_same_source or (theirs.root and ":" not in theirs.name and not theirs.dataset):
+        with suppress(InputError):
+            if _share_examples(experiment.data, data := data_for(earlier, init_description(earlier))):
+                return True
+            if fingerprint in (None, data.fingerprint):
+                return False
+    if fingerprint is None:
+        return None
+    # The earlier run's files have moved or changed, so try this run's files under the earlier settings.
+    if is_same_source and ours.root:
+        with suppress(InputError):
+            data = data_for(load_config(earlier, {"data.root": ours.root}), init_description(earlier))
+            return data.fingerprint == fingerprint and _share_examples(experiment.data, data)
+    return False
+
+
+def _share_examples(first: Data, second: Data) -> bool:
+    """Whether two training sets have more examples in common than chance gives, as it does in a table of few values."""
+    ours, theirs = first.example_digests(), second.example_digests()
+    # On average, unrelated sets share no more examples than they repeat within themselves.
+    repeats = first.size("train") - len(ours) + second.size("train") - len(theirs)
+    return len(ours & theirs) > min(repeats, len(ours) / 2, len(theirs) / 2)
 
 
 def _parts(experiment: Experiment, strategy: FedAvg, resets: "Resets | None") -> Iterator[str]:
     config, aggregator = experiment.config, strategy.aggregator
     if not _is_private(strategy):
         yield f'strategy.name = "{config.strategy.name}" {_UNDECLARED}'
-    if not strategy._allows_empty_rounds:
+    if strategy.required_replies is not None:
         yield "strategy.min_replies would stop the run according to who took part"
-    if strategy.fraction != config.strategy.fraction and ":" in config.strategy.name:
-        yield f'strategy.name = "{config.strategy.name}" has a fraction of its own; give it in strategy.fraction'
+    for key in ("fraction", "dropout") if ":" in config.strategy.name else ():
+        if getattr(strategy, key) != getattr(config.strategy, key):
+            yield f'strategy.name = "{config.strategy.name}" has a {key} of its own; give it in strategy.{key}'
     # A Flower strategy that is named as the strategy runs as its aggregator.
     key = "name" if config.strategy.aggregator == "mean" else "aggregator"
     if aggregator.needs.all_replies or type(aggregator).add is not Aggregator.add:
         yield f'strategy.{key} = "{getattr(config.strategy, key)}" reads single clients\' updates'
     elif not _is_private(aggregator):
         yield f'strategy.{key} = "{getattr(config.strategy, key)}" {_UNDECLARED}'
-    halves = [half for half in strategy.server_halves if half.slot != RESIDUAL_KEY]
-    for name, half in zip([*config.methods, "correction"], halves, strict=False):
+    for name, half in zip(config.methods, strategy.local_methods, strict=False):
         if half.method.overrides("collect"):
             yield f'the local method "{name}" collects single clients\' replies on the server'
         elif not _is_private(half.method):
             yield f'the local method "{name}" {_UNDECLARED}'
-    if strategy._packing and strategy._packing.codec and not _is_private(strategy._packing.codec):
+    if (packing := strategy.client_setup.packing) and packing.codec and not _is_private(packing.codec):
         yield f'upload.name = "{config.upload.name}" {_UNDECLARED}'
-    if strategy._attack and config.attack.name in FORGERIES:
+    if config.attack.share and config.attack.name in FORGERIES:
         yield f"attack.name = \"{config.attack.name}\" lets one client's data change every attacker's update"
     for path in config.client.mods:
         if not _is_private(load_object(path, "client.mods")):
             yield f'client.mods = "{path}" {_UNDECLARED}'
-    for name in resets._reading_activations if resets else ():
+    for name in resets.reading_activations if resets else ():
         yield f'reset.name = "{name}" is given the clients\' activation counts'
 
 
@@ -132,7 +188,10 @@ def _data(experiment: Experiment) -> Iterator[str]:
                 "data.normalize standardises columns and regression's labels by all clients' rows; scale them by "
                 "public constants, and set it to false"
             )
-        for column in [one.column for one in schema.features if one.categories and one not in known.features][:1]:
+        fitted = [feature for feature in schema.features if feature not in known.features]
+        if schema.fill != known.fill or any(feature.marks_missing for feature in fitted):
+            yield "missing cells are filled and marked from all clients' rows; fill them with public constants"
+        if column := next((feature.column for feature in fitted if feature.categories), None):
             yield f"the categories of the column {column!r} are read from the clients' rows; write them as numbers"
     if data.tokens is None:
         is_fitted = settings.normalize and (settings.mean is None or settings.std is None)
@@ -158,9 +217,8 @@ def _model(experiment: Experiment) -> Iterator[str]:
     before = {name: tensor.detach().clone() for name, tensor in tensors().items()}
     with torch.no_grad(), seeded_globals(0, "check"):
         model(experiment.example_inputs(next(model.parameters()).device))
-    for name in [name for name, tensor in tensors().items() if name not in before or not tensor.equal(before[name])][
-        :1
-    ]:
+    written = (name for name, tensor in tensors().items() if name not in before or not tensor.equal(before[name]))
+    if name := next(written, None):
         yield (
             f"the model's forward pass writes to {name}, as BatchNorm does to its statistics; use GroupNorm or "
             'LayerNorm, as with model.norm = "group"'

@@ -138,6 +138,7 @@ TRAINED_WRONGLY = {
     (SECOND, "lora-roberta"): "froze weights that should train, such as classifier.dense",
     (SECOND, "bgr-vit"): "data.bgr = True.*other values of classifier",
     (SECOND, "lora-swin"): "data.interpolation = bicubic.*qkv never trained",
+    (THIRD, "rows"): "misread",
     (THIRD, "carried-llama"): "special tokens",
     (THIRD, "carried-vit"): "data.bgr = True",
 }

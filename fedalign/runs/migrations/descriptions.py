@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from fedalign.config import Config, load_config
+from fedalign.config.data import DataSettings
 from fedalign.config.model import HUBS
 from fedalign.data import Federation, load_data
 from fedalign.data.description import Description
+from fedalign.data.registry import open_source
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading
 from fedalign.models.pretrained import data_settings
@@ -17,14 +19,15 @@ from fedalign.runs.migrations.settings import began_before_4f246c3
 from fedalign.runs.record import PARTITION_FILE, read_json
 from fedalign.runs.resuming import load_moved
 
-_PLAIN_RESIZING = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
+PLAIN_RESIZING = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
+"""How the first two releases resized images, and what a description means when it leaves these keys out."""
 
 
 def describe_old_run(folder: Path, config: Config) -> Description:
     """The description of the run in `folder`, worked out from the data that its `config` names."""
     if not began_before_4f246c3(folder):
         raise InputError(f"{folder} is damaged: its model.json is missing")
-    data = load_data(data_settings(as_trained(config, folder)))
+    data = load_data(_with_old_normalisation(data_settings(as_trained(config, folder))))
     federation = Federation(data, config.partition, config.stream, config.seed)
     trained_on = sum(map(sum, read_json(folder / PARTITION_FILE)["counts"]))
     follows_data = data.batcher.recipe and config.data.normalize and config.model.name not in HUBS
@@ -51,8 +54,18 @@ def as_trained(config: Config, folder: Path) -> Config:
     data, model = config.data, config.model
     if model.name not in HUBS or data.is_text or data.tokens or not began_before_4f246c3(folder):
         return config
-    used = _old_image_settings(model.name, model.pretrained) | _PLAIN_RESIZING
+    used = _old_image_settings(model.name, model.pretrained) | PLAIN_RESIZING
     return load_config(config, {f"data.{key}": value for key, value in used.items() if getattr(data, key) is None})
+
+
+def _with_old_normalisation(data: DataSettings) -> DataSettings:
+    """Images and arrays were normalised by channel, over the whole source and so with any held-out examples."""
+    if data.is_text or data.tokens or (data.mean and data.std):
+        return data
+    # With a mean of its own, an array of rows is read as it was then.
+    stored, _ = open_source(data.model_copy(update={"mean": [0.0], "std": [1.0]}), None)
+    mean, std = (stored.mean, [value or 1.0 for value in stored.std]) if data.normalize else ([0.0], [1.0])
+    return data.model_copy(update={"normalize": True, "mean": data.mean or mean, "std": data.std or std})
 
 
 def _old_image_settings(hub: str, pretrained: str | None) -> dict[str, Any]:

@@ -4,30 +4,36 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedalign.config import Config
 from fedalign.config.model import HUBS
+from fedalign.data.description import read_description
 from fedalign.data.text.tokenising import Tokeniser
 from fedalign.errors import InputError
-from fedalign.models.for_config import data_for
+from fedalign.methods import Centre, FedNova
+from fedalign.methods.assembly import configured_methods
 from fedalign.models.local_layers import kept_names
 from fedalign.models.origin import origin_of
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment, trainable
-from fedalign.runs.migrations.descriptions import as_trained
+from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, describe_old_run
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
-
-Parts = dict[str, dict[str, Tensor]]
 
 
 def training_faults(folder: Path, config: Config) -> list[str]:
     """What was wrong with the training of the run in `folder`, as clauses. `config` is the run's, in today's keys."""
     if saved_settings(folder) is None or not (folder / SUMMARY_FILE).is_file():
         return []
-    return list(_faults_before_4f246c3(folder, config)) if began_before_4f246c3(folder) else []
+    experiment = Experiment(config)
+    model = experiment.seeded_model()
+    faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model)]
+    if began_before_4f246c3(folder):
+        faults += [*_text_faults(experiment, model), *_weight_faults(folder, experiment, model)]
+    return faults
 
 
 def check_extendable(folder: Path, config: Config) -> None:
@@ -41,46 +47,57 @@ def check_extendable(folder: Path, config: Config) -> None:
         )
 
 
-def _faults_before_4f246c3(folder: Path, config: Config) -> Iterator[str]:
-    try:
-        experiment = Experiment(config)
-        model = experiment.seeded_model()
-        local = kept_names(config.strategy.kept_local, model, experiment.example_inputs())
-    except InputError as error:
-        yield f"its config is now refused ({error})"
+def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
+    if read_json(folder / SUMMARY_FILE).get("data_fingerprint") != experiment.fingerprint:
+        yield "unless its files have changed since, its data was misread or divided wrongly, as CHANGELOG.md lists"
         return
-    yield from _data_faults(folder, experiment)
-    parts: Parts = {}
+    kept = read_description(folder) or describe_old_run(folder, experiment.config)
+    if not (kept.images and experiment.description.images):
+        return
+    used, right = PLAIN_RESIZING | kept.images.settings, PLAIN_RESIZING | experiment.description.images.settings
+    if wrong := [f"data.{key} = {right[key]}" for key in PLAIN_RESIZING if used[key] != right[key]]:
+        yield f"its images were not prepared as the model's library does, with {', '.join(wrong)}"
+    elif not all(np.allclose(used[key], right[key], rtol=1e-6, atol=0) for key in ("mean", "std")):
+        is_own = experiment.config.model.name in HUBS
+        yield "its images were normalised " + ("unlike the model's own" if is_own else "with held-out examples counted")
+
+
+def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
+    config, example = experiment.config, (model, experiment.example_inputs())
+    if config.methods.keys().isdisjoint({"centre", "fednova"}):
+        return
+    for method in configured_methods(config, example, experiment.make_model).values():
+        if isinstance(method, FedNova) and (method.nesterov or method.mu):
+            yield "fednova did not allow for its proximal term or for Nesterov's momentum"
+        if (
+            isinstance(method, Centre)
+            and method.weights is None
+            and not config.model.init
+            and (set(method.names) & set(method.loaded))
+        ):
+            yield "centre rewrote its pretrained weights"
+
+
+def _text_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
+    """The faults of the first two releases with text."""
+    tokens = experiment.data.tokens
+    if tokens and tokens.tokenizer and experiment.config.data.is_text:
+        tokeniser = Tokeniser(tokens.tokenizer)
+        if tokeniser.opening or tokeniser.closing:
+            yield "its text lacked the tokeniser's special tokens"
+    if tokens and tokens.segments:
+        yield "its token types were left out"
+    if origin_of(model).pads_left:
+        yield "its texts were padded on the wrong side"
+
+
+def _weight_faults(folder: Path, experiment: Experiment, model: nn.Module) -> Iterator[str]:
+    """The faults of the first two releases in which weights they loaded, trained and kept local."""
+    config, origin, parts = experiment.config, origin_of(model), {}
     # A finished run needs no checkpoint.
     with suppress(InputError):
         parts = read_checkpoint(folder / CHECKPOINT_FILE).parts
-    yield from _weight_faults(experiment, model, parts)
-    if odd := parts.get("kept/start", {}).keys() ^ (parts.get("initial", {}).keys() & local):
-        yield f"it kept other weights local than it should, as {min(odd)} shows"
-
-
-def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
-    config, data = experiment.config, experiment.data
-    if read_json(folder / SUMMARY_FILE).get("data_fingerprint") != experiment.fingerprint:
-        yield (
-            "unless its data has changed since, the examples were divided wrongly between the splits or the clients, "
-            "as when a training file was also tested on"
-        )
-    if data.tokens and data.tokens.tokenizer and config.data.is_text:
-        tokeniser = Tokeniser(data.tokens.tokenizer)
-        if tokeniser.opening or tokeniser.closing:
-            yield "its text lacked the tokeniser's special tokens"
-    if data.tokens and data.tokens.segments:
-        yield "its token types were left out"
-    if config.model.name in HUBS and (right := data.batcher.recipe):
-        usual = {"interpolation": "bilinear", "bgr": False}
-        used = usual | data_for(as_trained(config, folder), None).batcher.recipe
-        if wrong := [f"data.{key} = {value}" for key, value in (usual | right).items() if used.get(key) != value]:
-            yield f"its images were not prepared as the model's library does, with {', '.join(wrong)}"
-
-
-def _weight_faults(experiment: Experiment, model: nn.Module, parts: Parts) -> Iterator[str]:
-    config, origin, initial = experiment.config, origin_of(model), parts.get("initial", {})
+    initial = parts.get("initial", {})
     if config.model.lora_rank:
         if initial and (frozen := trainable(model).keys() - initial.keys()):
             yield f"under LoRA it froze weights that should train, such as {min(frozen)}"
@@ -90,14 +107,12 @@ def _weight_faults(experiment: Experiment, model: nn.Module, parts: Parts) -> It
             yield f"its adapters on layers such as {origin.never_called[0]} never trained"
         if "centre" in config.methods:
             yield "centre cost each of its adapters a rank"
-    if origin.pads_left:
-        yield "its texts were padded on the wrong side"
-    if (
-        (config.model.name in HUBS or config.model.init)
-        and "centre" not in config.methods
-        and not config.strategy.prune
-    ):
+    were_edited = "centre" in config.methods or config.strategy.prune
+    if (config.model.name in HUBS or config.model.init) and not were_edited:
         right = experiment.initial_state(model)
         loaded = [name for name in initial.keys() & right.keys() if name not in origin.fresh and ".lora_" not in name]
         if moved := [name for name in loaded if not torch.equal(initial[name], right[name])]:
             yield f"it began with other values of {min(moved)} than it should have loaded"
+    local = kept_names(config.strategy.kept_local, model, experiment.example_inputs())
+    if odd := parts.get("kept/start", {}).keys() ^ (initial.keys() & local):
+        yield f"it kept other weights local than it should, as {min(odd)} shows"

@@ -19,7 +19,7 @@ from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
 from fedalign.errors import InputError
 from fedalign.report.text import counted
-from fedalign.simulation.objects.taking import take_objects
+from fedalign.simulation.object_paths import take_objects
 from fedalign.util.objects import lending
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def compare(
 
 def _carry_out(placement: "Placement", base: Config, *, progress: bool) -> Comparison:
     from fedalign.comparison.reuse import set_aside
-    from fedalign.simulation.objects.wrapping import check_objects
+    from fedalign.simulation.object_factories import check_objects
 
     folder, plan, cells, outdated = placement.folder, placement.plan, placement.cells, set(placement.changes)
     plan.notes += placement.notes()

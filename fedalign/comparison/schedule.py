@@ -26,7 +26,7 @@ from fedalign.util.cgroups import core_count
 from fedalign.util.progress import Bar
 
 if TYPE_CHECKING:
-    from fedalign.simulation.engines.process import WorkerProcess
+    from fedalign.simulation.engines.pool import WorkerProcess
 
 STOP_SECONDS = 20
 """How long a running cell gets to record that it was stopped."""

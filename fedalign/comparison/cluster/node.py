@@ -27,7 +27,7 @@ from fedalign.runs.resuming import LOCK_FILE
 from fedalign.util.version import VERSION
 
 if TYPE_CHECKING:
-    from fedalign.simulation.engines.process import WorkerProcess
+    from fedalign.simulation.engines.pool import WorkerProcess
 
 Inputs = list[tuple[Config, dict[str, str | None]]]
 """Configs, each with a digest of every input that it reads. The keys name the inputs in errors."""

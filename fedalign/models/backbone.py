@@ -40,8 +40,6 @@ class Backbone:
         trained = {name: tensor for name, tensor in state.items() if name not in shared}
         return trained, weights_fingerprint(shared) if shared else self.digest
 
-    _trained_part = trained_part
-
     def whole(self, state: State) -> State:
         """`state` with the backbone added, in the model's order."""
         if not self.tensors:

@@ -37,12 +37,12 @@ STAGES = {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1], "initialize
 STAGES |= {"layer_scale_init_value": 1.0}
 MOBILE = {"image_size": 32, "hidden_sizes": [4] * 3, "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1}
 MOBILE |= {"expand_ratio": 1.0, "initializer_range": 0.4}
-WHOLE = {"size": {"shortest_edge": 16}, "crop_pct": 1.0}
+CROPPED = {"size": {"shortest_edge": 16}, "crop_pct": 0.83}
 BGR = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
 # The class, its config, its processor with that one's options, and the layers to adapt.
 VISION = {
     "vit": ("ViTModel", VIT, "ViTImageProcessor", {"size": SQUARE, "image_mean": [0.2, 0.4, 0.7]}, "all-linear"),
-    "convnext": ("ConvNextModel", STAGES, "ConvNextImageProcessor", WHOLE, ["pwconv1"]),
+    "convnext": ("ConvNextModel", STAGES, "ConvNextImageProcessor", CROPPED, ["pwconv1"]),
     "mobilevit-bgr": ("MobileViTForImageClassification", MOBILE, "MobileViTImageProcessor", BGR, ["value"]),
 }
 TIMM = {
@@ -159,7 +159,7 @@ def test_a_timm_model(tmp_path, capsys, name, lora):
     timm = pytest.importorskip("timm")
     architecture, arguments, interpolation, layers = TIMM[name]
     data, images, labels = zoo.photos(tmp_path / "data")
-    saved = zoo.from_timm(tmp_path / "model", architecture, arguments, interpolation=interpolation, crop_pct=1.0)
+    saved = zoo.from_timm(tmp_path / "model", architecture, arguments, interpolation=interpolation, crop_pct=0.83)
     run = trained(tmp_path, lora and layers, data, saved)
 
     def load(folder, **options):

@@ -94,8 +94,8 @@ def test_rows_are_read_by_name_and_standardised_as_in_training(tmp_path, capsys)
     assert "never overwritten" in refusal(capsys, "predict", run.path, file, "--out", tmp_path / "out.csv")
     assert "needs classes" in refusal(capsys, "predict", run.path, file, "--probabilities")
     assert "model.width cannot change" in refusal(capsys, "predict", run.path, file, "--set", "model.width=3")
-    file.write_text("ward;income;dose\neast;1,5;\n")
-    assert "row 2: 'dose' is missing" in refusal(capsys, "predict", run.path, file, "--set", "data.decimal=,")
+    file.write_text("ward;income;dose\neast;1,5;much\n")
+    assert "row 2: 'dose' should be a plain number" in refusal(capsys, "predict", run.path, file, "--set", "data.decimal=,")
     assert zoo.command("export", run.path, "--out", tmp_path / "out") == 0
     mean, std = json.loads((tmp_path / "out/model.json").read_text())["table"]["target"]
     assert f"multiply its output by {std!r} and add {mean!r}" in capsys.readouterr().out

@@ -234,8 +234,9 @@ def _classifier_tokens(
         size = reader.size + columns - 1
         return Tokens(size + 1, has_targets=False, pad=size, longest=most, **reader.described)
     own, end = reader.library.pad_token_id, reader.library.eos_token_id
+    own = None if own is None or own >= reader.size else own
     # Padding is known by its id alone, so it gets a new id where the tokeniser's padding can also be text.
-    is_free = own not in (None, end) and own < reader.size and not any((ids == own).any() for ids in rows)
+    is_free = own not in (None, end) and not any((ids == own).any() for ids in rows)
     return Tokens(
         vocabulary=reader.size + (not is_free),
         has_targets=False,

@@ -91,7 +91,10 @@ def _add_stand_ins(stand_ins: dict[str, type], refusal: str, file: Path) -> None
     if not named and not is_zip:
         raise ValueError(refusal)
     if "Unsupported operand" in refusal:
-        raise InputError("has a pickle_protocol that PyTorch cannot load safely; save it with the default protocol")
+        raise InputError(
+            "has a pickle_protocol that PyTorch cannot load safely; if you trust it, save it again with "
+            "torch.save(torch.load(path, weights_only=False), new_path)"
+        )
     if named and is_zip and not stand_ins:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         stand_ins |= {name: type(name, (_StandIn,), {}) for name in {*names, named[1]}}

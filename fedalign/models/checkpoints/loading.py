@@ -29,6 +29,7 @@ from fedalign.seeding import seeded_globals
 
 BASE_FOLDER = "base"
 """Where an exported adapter keeps the model under it."""
+_USE_NEW_HEAD = "to start a new task from it, set model.new_head = true"
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
@@ -48,16 +49,17 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
     try:
         _check_vocabulary(model, kept)
         classes = kept.classes if kept else None
+        if classes and origin.classes and len(classes) != len(origin.classes):
+            raise InputError(
+                f"was trained for {len(classes)} other classes, not {len(origin.classes)}; {_USE_NEW_HEAD}"
+            )
         if file.name.startswith("adapter_") and file.with_name(folding.ADAPTER_CONFIG).is_file():
             state, classes = _from_peft(file.parent, model), classes or origin.labels
         else:
             state = _from_file(file, model)
         order, unmatched = match_labels(classes, origin.classes)
         if unmatched:
-            raise InputError(
-                f"was trained for other classes, and has none called {unmatched[0]!r}; "
-                "to start a new task from it, set model.new_head = true"
-            )
+            raise InputError(f"was trained for other classes, and has none called {unmatched[0]!r}; {_USE_NEW_HEAD}")
         return in_class_order(model, state, order) if order else state
     except InputError as error:
         raise InputError(f"{file}: {error}") from None

@@ -37,7 +37,7 @@ def add_adapters(
     from transformers.pytorch_utils import Conv1D
 
     whole = [*map(model.get_parameter, trained), *(classifier.parameters() if classifier else ())]
-    chosen = [name for name, _ in model.named_modules() if name in layers]
+    chosen = [name for name, module in model.named_modules() if name in layers and takes_adapter(module)]
     chosen = chosen or _chosen_layers(model, settings.lora_layers, {id(weight) for weight in whole})
     adapted = {id(weight) for name in chosen for weight in model.get_submodule(name).parameters()}
     whole = [weight for weight in whole if not layers or id(weight) not in adapted]
@@ -52,6 +52,13 @@ def add_adapters(
     for weight in whole:
         weight.requires_grad_(True)
     _keep_adapters_in_use(model)
+
+
+def takes_adapter(module: nn.Module) -> bool:
+    """Whether peft can be asked for an adapter on `module`. It adapts fused experts too, but only unasked."""
+    from transformers.pytorch_utils import Conv1D
+
+    return isinstance(module, nn.Linear | Conv1D | nn.MultiheadAttention | nn.modules.conv._ConvNd | nn.Embedding)
 
 
 def _chosen_layers(model: Any, patterns: list[str], whole: set[int]) -> list[str]:

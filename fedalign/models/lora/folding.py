@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.errors import InputError
+from fedalign.models.lora.adapters import takes_adapter
 from fedalign.util.extras import require
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -58,13 +59,14 @@ def adapted_like(model: nn.Module, saved: Mapping[str, Tensor], scale: float) ->
     layers = [name for name, _ in plain.named_modules() if name]
     # A wrapper may have put a prefix before the names, and attention brings its own output layer's adapter.
     targets = {
-        max((name for name in layers if f".{saved}".endswith(f".{name}")), key=len, default="")
-        for saved in ranks
+        max((name for name in layers if f".{saved}".endswith(f".{name}")), key=len, default=""): rank
+        for saved, rank in ranks.items()
         if ".base_layer" not in saved
     }
-    if "" in targets or len(set(ranks.values())) > 1:
+    asked = {name: rank for name, rank in targets.items() if takes_adapter(plain.get_submodule(name))}
+    if "" in targets or len(set(asked.values())) != 1:
         raise InputError("has LoRA adapters on layers that the model lacks, or of several ranks")
-    rank, pattern = min(ranks.values()), "|".join(map(re.escape, targets))
+    rank, pattern = min(asked.values()), "|".join(map(re.escape, asked))
     with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern), plain)
     return plain

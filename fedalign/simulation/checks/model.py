@@ -30,8 +30,9 @@ def check_model(experiment: Experiment, model: nn.Module) -> None:
             f"at random: {_listed(set(origin.missing))}; check model.args, or give whole weights in model.init"
         )
     if origin.is_random and not settings.init:
-        warnings.warn(
-            "model.lora_rank freezes this model at its random first weights; give it others in model.init", stacklevel=1
+        raise InputError(
+            "model.lora_rank would freeze this model at its random first weights; "
+            "give it trained weights in model.init, or use a pretrained model"
         )
     if origin.reads_padding:
         length = origin.input_shape[0]

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from fedalign.data.images.pictures import deep_pixels
-
-__all__ = ["deep_pixels"]

@@ -1,22 +1,23 @@
 """Today's code gives the results of each release, and carries on what that release wrote."""
 
 import json
-import re
 import shutil
 from functools import cache
 
+import pandas
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import fedalign
 from fedalign.comparison import compare, load_comparison
-from fedalign.comparison.columns import Column
 from fedalign.comparison.export import write_results
+from fedalign.config.training import PERSONALISED
+from fedalign.data import load_data
 from fedalign.errors import InputError
 from fedalign.report import write_run_report
-from fedalign.report.text import MISSING
 from fedalign.runs.migrations.settings import migrated_config, old_defaults
+from fedalign.runs.record import read_json
 from tests import toys
 from tests.released import recording
 from tests.released.predicting import outputs_of
@@ -72,6 +73,10 @@ def uncalibrated(figures):
     return list(map(uncalibrated, figures)) if isinstance(figures, list) else figures
 
 
+def keeps_layers(settings):
+    return settings.get("strategy.name") in PERSONALISED
+
+
 def assert_as_recorded(result, release, case, settings):
     exactly, saved = rounds_alike(release, required(case)), load_file(ROOT / release / "models.safetensors")
     expected = {key.partition("|")[2]: tensor for key, tensor in saved.items() if key.startswith(f"{case}|")}
@@ -80,6 +85,10 @@ def assert_as_recorded(result, release, case, settings):
     if "barrier" in released:
         line, released = (one | {"barrier": uncalibrated(one["barrier"])} for one in (line, released))
     same = released.keys() if exactly else ["round", "clients", "lr", "bytes_down", "bytes_up"]
+    if "client_accuracy" in released and keeps_layers(settings):
+        # Its scores were those of the clients' averaged model, which nobody uses.
+        assert line["accuracy"] == line["client_accuracy"]["mean"]
+        same = [key for key in same if not key.endswith(("accuracy", "loss")) or key.startswith(("client", "train"))]
     if case == "tied-pruned":
         # Its frozen parameters do not travel: 136 bytes for each of 4 clients.
         released = released | {key: released[key] - 4 * 136 for key in ("bytes_down", "bytes_up")}
@@ -103,15 +112,21 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, monkeypatch, re
     skip_if_dropout_differs(settings)
     required(case)
     monkeypatch.chdir(ROOT / release)
-    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings)), release, case, settings)
+    stated = {}
+    if "data.validation" in settings:
+        # The releases counted held-out examples in the normalisation.
+        whole = load_data(toys.config(in_todays_keys(settings), {"data.validation": 0}).data).batcher.recipe
+        stated = {"data.mean": whole["mean"], "data.std": whole["std"]}
+    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings), stated), release, case, settings)
 
 
 @pytest.mark.parametrize("name", RELEASES[FIRST].FOLDERS)
 def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     settings = RELEASES[FIRST].FOLDERS[name]
     old = fedalign.load_run(shutil.copytree(ROOT / FIRST / name, tmp_path / "old"))
-    extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True)
-    assert extended.metrics[:2] == old.metrics
+    # That release kept no record of the user's code.
+    extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True, allow_changed_code=True)
+    assert uncalibrated(extended.metrics[:2]) == uncalibrated(old.metrics)
     skip_if_dropout_differs(settings)
     fresh = toys.run(tmp_path / "fresh", in_todays_keys(settings), {"rounds": 4})
     assert_agree(toys.weights(extended), toys.weights(fresh), settings, rounds_alike(FIRST))
@@ -139,6 +154,7 @@ TRAINED_WRONGLY = {
     (SECOND, "bgr-vit"): "data.bgr = True.*other values of classifier",
     (SECOND, "lora-swin"): "data.interpolation = bicubic.*qkv never trained",
     (THIRD, "rows"): "misread",
+    (THIRD, "lora-swin"): "data.centre_crop = 0.9",
     (THIRD, "carried-llama"): "special tokens",
     (THIRD, "carried-vit"): "data.bgr = True",
 }
@@ -163,7 +179,7 @@ def test_a_released_run_extends_as_its_release_would_have_extended_it(tmp_path, 
     options = {"resume": True, "allow_changed_code": name == "tied"}
     public = {"privacy.public_data": True} if name == "private" else {}
     *_, extended = [fedalign.run(name, {"rounds": rounds} | public, **options) for rounds in (3, 4)]
-    assert extended.path == old.path.resolve() and extended.metrics[:2] == old.metrics
+    assert extended.path == old.path.resolve() and uncalibrated(extended.metrics[:2]) == uncalibrated(old.metrics)
     assert_as_recorded(extended, release, name, RELEASES[release].FOLDERS[name])
 
 
@@ -202,28 +218,27 @@ def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, r
         assert [arm.verdict() for arm in opened.arms] == ["baseline", "no claim: one seed"]
     assert [len(arm.runs) for arm in opened.arms] == [seeds] * 2
     config, plan = toys.config(in_todays_keys(cases.COMPARED)), cases.COMPARISON | {"seeds": seeds + 1}
+    plan.pop("holm", None)
     if release == THIRD:
         config = toys.config(in_todays_keys(cases.COMPARED), {"local.fedprox.mu": 0.1})
         plan |= {"vary": {"local.name": ["none", "fedprox"]}}
     extended = compare(config, **plan, out=folder)
     assert [arm.values["accuracy"][:seeds] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
     assert [len(arm.runs) for arm in extended.arms] == [seeds + 1] * 2
-    assert len(list(folder.glob("cells/*"))) == len({file.parent for file in before}) + 2
-    assert all(file.read_bytes() == content for file, content in before.items())
+    # Runs whose code is unknown, or whose normalisation counted the validation split, are set aside and trained again.
+    kept = {file.read_bytes() for file in folder.glob("*/*/*") if file.is_file()}
+    assert set(before.values()) <= kept
+    reused = [run for arm in opened.arms for run in arm.runs if read_json(run.path / "summary.json")["format"] == 1]
+    assert len(reused) == (0 if release == FIRST else 2 * seeds)
 
 
-def test_a_released_comparison_gives_the_tables_that_it_gave(tmp_path, undrawn, monkeypatch):
-    # The table for papers has gained columns of differences, and nothing else may change.
-    monkeypatch.setattr("fedalign.comparison.paper.difference_column", lambda name: Column("", lambda arm: MISSING))
-    released = ROOT / SECOND / "comparison"
-    tables = [file for file in released.iterdir() if file.suffix in (".csv", ".md", ".tex")]
-    folder = shutil.copytree(released, tmp_path / "old", ignore=lambda *_: [file.name for file in tables])
+@pytest.mark.parametrize("release", [SECOND, THIRD])
+def test_a_released_comparison_gives_the_figures_that_it_gave(tmp_path, undrawn, release):
+    released = ROOT / release / "comparison"
+    folder = shutil.copytree(released, tmp_path / "old", ignore=shutil.ignore_patterns("*.csv"))
     write_results(load_comparison(folder))
-    assert len(tables) > 3
-    for file in tables:
-        assert rounded((folder / file.name).read_bytes()) == rounded(file.read_bytes()), file.name
-
-
-def rounded(table):
-    """The last digits of a statistic depend on SciPy's release."""
-    return re.sub(r"\d\.\d{10,}", lambda number: f"{float(number[0]):.8f}", table.decode())
+    for name in ("table.csv", "seeds.csv"):
+        found, expected = (pandas.read_csv(place / name) for place in (folder, released))
+        # Intervals are now corrected for their number, and those of equal differences are no longer points.
+        columns = [column for column in expected if not column.endswith(("_low", "_high", "holm_p"))]
+        pandas.testing.assert_frame_equal(found[columns], expected[columns], rtol=1e-8)

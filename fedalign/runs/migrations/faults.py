@@ -19,7 +19,7 @@ from fedalign.models.local_layers import kept_names
 from fedalign.models.origin import origin_of
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment, trainable
-from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, describe_old_run
+from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, known_of_old_run
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
 
@@ -48,25 +48,26 @@ def check_extendable(folder: Path, config: Config) -> None:
 
 
 def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
-    if read_json(folder / SUMMARY_FILE).get("data_fingerprint") != experiment.fingerprint:
-        yield "unless its files have changed since, its data was misread or divided wrongly, as CHANGELOG.md lists"
-        return
-    kept = read_description(folder) or describe_old_run(folder, experiment.config)
-    if not (kept.images and experiment.description.images):
-        return
-    used, right = PLAIN_RESIZING | kept.images.settings, PLAIN_RESIZING | experiment.description.images.settings
-    if wrong := [f"data.{key} = {right[key]}" for key in PLAIN_RESIZING if used[key] != right[key]]:
+    has_changed = read_json(folder / SUMMARY_FILE).get("data_fingerprint") != experiment.fingerprint
+    ours = experiment.description.images
+    kept = (read_description(folder) or known_of_old_run(folder)) if ours else None
+    used, right = (PLAIN_RESIZING | (one.settings if one else {}) for one in (kept and kept.images, ours))
+    if ours and not has_changed and ours.shape[1] == ours.shape[2]:
+        # A square image is not squashed.
+        used["keep_aspect"] = right["keep_aspect"]
+    if kept and (wrong := [f"data.{key} = {right[key]}" for key in PLAIN_RESIZING if used[key] != right[key]]):
         yield f"its images were not prepared as the model's library does, with {', '.join(wrong)}"
-    elif not all(np.allclose(used[key], right[key], rtol=1e-6, atol=0) for key in ("mean", "std")):
-        is_own = experiment.config.model.name in HUBS
-        yield "its images were normalised " + ("unlike the model's own" if is_own else "with held-out examples counted")
+    elif has_changed:
+        yield "unless its files have changed since, its data was misread or divided wrongly, as CHANGELOG.md lists"
+    elif not all(np.allclose(used[key], right[key], rtol=1e-6, atol=0) for key in used.keys() & {"mean", "std"}):
+        yield "its images were normalised wrongly, as when held-out examples were counted"
 
 
 def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
     config, example = experiment.config, (model, experiment.example_inputs())
     if config.methods.keys().isdisjoint({"centre", "fednova"}):
         return
-    for method in configured_methods(config, example, experiment.make_model).values():
+    for method in configured_methods(config, example, make_model=experiment.make_model).values():
         if isinstance(method, FedNova) and (method.nesterov or method.mu):
             yield "fednova did not allow for its proximal term or for Nesterov's momentum"
         if (

@@ -2,6 +2,8 @@
 
 import traceback
 
+from fedalign.util.secrets import redacted
+
 
 class InputError(ValueError):
     """A setting or file is wrong. The command line exits with status 2."""
@@ -20,8 +22,8 @@ class WorkerLostError(RunError):
 
 
 def explain(error: BaseException) -> str:
-    """`error` as text. An error that fedalign did not foresee gets a line of summary, and then its traceback."""
+    """`error` as text, without secrets. An error that fedalign did not foresee gets a summary line and a traceback."""
     if isinstance(error, InputError | RunError):
-        return str(error)
+        return redacted(str(error))
     summary = ", ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *getattr(error, "__notes__", [])])
-    return "".join([f"{summary}\n", *traceback.format_exception(error)]).rstrip()
+    return redacted("".join([f"{summary}\n", *traceback.format_exception(error)]).rstrip())

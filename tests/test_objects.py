@@ -235,9 +235,9 @@ def test_a_reset_draws_new_weights_for_a_ready_module(tmp_path, given):
     assert 0.1 < run.model()[1].weight.abs().max() < 1 / 6 + 1e-6
 
 
-def test_independent_starts_that_are_all_the_same_get_a_warning(tmp_path):
+def test_independent_starts_that_are_all_the_same_are_refused(tmp_path):
     module, settings = linear(3), {"rounds": 1, "client.independent_init": True}
-    with pytest.warns(UserWarning, match="independent_init does nothing"):
+    with pytest.raises(fedalign.InputError, match="the same weights under every seed"):
         fedalign.run(SETTINGS, settings, model=lambda: module, data=toys.blobs(), out=tmp_path)
 
 

@@ -63,8 +63,9 @@ def ignored_settings(configs: Sequence[Config], source: ConfigSource, overridden
 
 
 def _was_saved(source: ConfigSource, written: Mapping[str, Any]) -> bool:
-    """Whether `source` lists every setting, as a run's own config does, and so does not show which were typed."""
-    if written.keys() >= all_settings(Config()).keys():
+    """Whether `source` lists every setting, as a saved config or a cell's does, and so hides which were typed."""
+    optional = {f"client.{key}" for key in Config().client.from_optimizer}
+    if written.keys() | optional >= all_settings(Config()).keys():
         return True
     return not isinstance(source, Config | Mapping) and find_config(source).with_name("summary.json").is_file()
 

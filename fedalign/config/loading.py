@@ -137,6 +137,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"a config may hold at most {MAX_CONFIG_BYTES >> 20} MiB")
         text = path.read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise InputError("the file is empty")
         return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
@@ -146,7 +148,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         # Quoting the line shows what an editor does not, as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
-        quoted = " in " + repr(redacted(text.split("\n")[int(place[1]) - 1])[:120]) if place else ""
+        quoted = " in " + repr(redacted(text.split("\n")[int(place[1]) - 1][:1000])[:120]) if place else ""
         raise InputError(
             f"not valid TOML: {error}{quoted}. "
             "Words need straight quotes, and a path with backslashes needs 'single' ones"

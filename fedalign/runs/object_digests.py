@@ -177,6 +177,8 @@ class Dependencies:
             scope = closure if step.opname == "LOAD_DEREF" else function.__globals__
             if step.opname == "LOAD_CONST" and isinstance(name, str):
                 self._literals.add(value := name)
+            elif step.opname == "LOAD_GLOBAL" and name == "__file__" and name in scope:
+                self._texts.add(str(Path(scope[name]).parent))
             elif step.opname == "IMPORT_NAME":
                 self.imports |= {name, *(f"{name}.{other}" for other in names if other.isidentifier())}
             elif step.opname == "STORE_GLOBAL" or (
@@ -235,8 +237,9 @@ def _sort_key(item: Any) -> str:
 
 
 def _is_secret_item(name: Any, value: Any) -> bool:
-    """A secret changes no result, and even its digest should not be stored."""
-    return isinstance(name, str) and isinstance(value, str) and is_secret_name(name)
+    """Whether `value` is a secret, whose digest should not be stored. A plain `token` may be part of a text."""
+    is_named = isinstance(name, str) and name.rpartition(".")[2].lower() != "token" and is_secret_name(name)
+    return is_named and isinstance(value, str)
 
 
 def _is_write(step: dis.Instruction) -> bool:

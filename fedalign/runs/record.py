@@ -3,9 +3,8 @@
 import json
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
@@ -13,12 +12,6 @@ from fedalign.runs.metrics import BY_PATH
 from fedalign.runs.migrations.metrics import migrated_metrics
 from fedalign.runs.migrations.settings import as_recorded
 from fedalign.util.extras import require
-from fedalign.util.objects import Given, lending
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-    from fedalign.runs.trained import Trained
 
 FORMAT = 3
 CONFIG_FILE = "config.toml"
@@ -71,58 +64,6 @@ class RunRecord:
         if self.config.privacy.hides_clients:
             raise InputError(f"{self.path} is private, so it keeps no partition; privacy.public_data = true keeps one")
         return read_json(self.path / PARTITION_FILE)
-
-
-@dataclass(frozen=True)
-class Run(RunRecord):
-    """The contents of a run folder, as `load_run` returns them.
-
-    Attributes:
-        path: The folder.
-        config: The run's config, from `config.toml`.
-        metrics: A dict for each line of `metrics.jsonl`.
-        summary: The contents of `summary.json`.
-    """
-
-    _objects: dict[str, Given] = field(default_factory=dict, repr=False, compare=False)
-
-    def _repr_html_(self) -> str:
-        from fedalign.report.runs import build_page
-
-        return build_page([self]).embedded()
-
-    def model(self) -> "nn.Module":
-        """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
-        from fedalign.runs.trained import Trained
-
-        with lending(self._objects):
-            return Trained(self.path).model
-
-    def predict(self, inputs: Any) -> "Tensor":
-        """The final model's logits for `inputs`, which are prepared as the run's own were, as (examples, classes).
-
-        In regression they are the predictions, in the label's units. For a language model they are those of the token
-        that follows each text.
-
-        Args:
-            inputs: For images, a file or folder, PIL images, or an array as the data held them. For a table, a file, a
-                data frame, a mapping from columns to values, or an array. For text, a file, or a list of texts or of
-                pairs; with `data.tokens`, a list of sequences of ids.
-        """
-        return self._trained.predict(inputs).outputs
-
-    @cached_property
-    def _trained(self) -> "Trained":
-        # Imported late, since reading a run needs no PyTorch.
-        from fedalign.runs.trained import Trained
-
-        with lending(self._objects):
-            return Trained(self.path)
-
-
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Read the run folder at `path`."""
-    return Run(**vars(read_run(path)))
 
 
 def read_run(path: str | os.PathLike[str]) -> RunRecord:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedalign.config import Config, ConfigSource, Overrides, load_config
-from fedalign.config.identity import all_settings, digest, effective_settings, portable_settings, settings_changes  # noqa: F401
+from fedalign.config.identity import all_settings, digest, effective_settings, settings_changes
 from fedalign.config.loading import PATH_KEYS, find_config
 from fedalign.errors import InputError
 from fedalign.runs.record import (

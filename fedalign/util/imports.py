@@ -72,6 +72,3 @@ def client_mods(paths: Iterable[str], arguments: Mapping[str, Any]) -> list[Any]
     if mods and (unknown := arguments.keys() - taken):
         raise InputError(f"client.mod_args.{min(unknown)} is not an argument of any class in client.mods")
     return mods
-
-
-_client_mods = client_mods

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 _NAME = re.compile(
@@ -22,10 +23,12 @@ _VALUES = [
         r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(.+)",
     )
 ]
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*(?=(["'“][^"'”]*|[^\s,;}]+))""")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*(?=(["'“][^"'”]{0,2000}|[^\s,;}]{1,2000}))""")
 _HIDDEN = "***"
 
 
+# Every load of a config asks about each of its keys.
+@lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     """Whether the last part of the dotted `name` is what a secret is called, as `token` is and `pad_token` is not."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.rpartition(".")[2]).lower()

@@ -116,6 +116,9 @@ def test_a_mask_ratio_passes_if_an_arm_or_a_grid_uses_it():
     assert ignored(config | {"arm": [{"label": "Masked", "set": {"strategy": "fedpfn"}}]}) == []
     grid = [load_config(config, {"strategy": name}) for name in ("fedavg", "fedpfn")]
     assert ignored_settings(grid, config, {"strategy.name"}) == []
+    # Each cell of the comparison is then run by itself, and must not be refused.
+    cell = load_config(load_config({"model.lora_alpha": 8}), {"seed": 1})
+    assert ignored_settings([cell], cell, ()) == ["model.lora_alpha does nothing without model.lora_rank"]
 
 
 def test_a_run_refuses_an_idle_setting_but_runs_again_with_what_a_swap_left_behind(tmp_path):

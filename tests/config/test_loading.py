@@ -48,6 +48,7 @@ def test_ordinary_forms_give_the_clean_files_settings(tmp_path, content):
         (b"[client]\nregularizer_strength = 0.1", "set local.l2.strength"),
         (b"[client]\nlr = '0,1'", "client.lr = '0,1'"),
         (b"[client]\nlr = nan", "finite"),
+        (b"\n", "is empty"),
         (b"rounds = true", "not true or false"),
         (b"rounds = 2.5", "rounds = 2.5"),
         (b"[partition]\nclients = 10_000_000", "less than or equal to 1000000"),

@@ -4,7 +4,7 @@ import pytest
 
 from fedalign.cli import main
 from fedalign.config import load_config
-from fedalign.util.secrets import redacted
+from fedalign.errors import explain
 
 SECRET = "MadeUp" * 6
 
@@ -25,7 +25,7 @@ SECRET = "MadeUp" * 6
     ],
 )
 def test_a_secret_is_refused_by_name_and_never_shown(tmp_path, capsys, file, arguments, message):
-    (tmp_path / "c.toml").write_text(file)
+    (tmp_path / "c.toml").write_text(f"rounds = 1\n{file}")
     with pytest.raises(SystemExit, match=r"^2$"):
         main([*arguments, str(tmp_path / "c.toml"), "--out", str(tmp_path / "out")])
     printed = "".join(capsys.readouterr())
@@ -42,4 +42,5 @@ def test_arguments_that_only_look_like_secrets_pass():
 def test_a_librarys_error_loses_the_secrets_that_it_quotes(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRET)
     text = f"refused {SECRET} at https://ada:opensesame@example.org with password='a b', pad_token=0"
-    assert redacted(text) == "refused *** at https://***@example.org with password=***, pad_token=0"
+    told = explain(OSError(text)).splitlines()
+    assert told == ["OSError: refused *** at https://***@example.org with password=***, pad_token=0"] * 2

@@ -129,7 +129,7 @@ class LocalGrid(Grid):
         self._pool.close()
 
     def _waves(self, unsent: Iterator[Message]) -> Iterator[tuple[list[Message], int, int]]:
-        """The messages to hand out together, with the bytes of one message and the number of workers to deal them to."""
+        """The messages to hand out together, the bytes of one message, and the number of workers to deal them to."""
         workers, sent, ready = max(1, self._count), 0, list(islice(unsent, 1))
         while ready:
             size = 1 + sum(map(record_bytes, array_records(ready[0].content).values()))

@@ -33,7 +33,7 @@ def answer(message: Message) -> Message:
 def answer_all(batch: Sequence[Message]) -> list[Message]:
     """The replies to a `batch`. Clients that train do so side by side, and their weights stay tensors."""
     if all(message.metadata.message_type == MessageType.TRAIN for message in batch):
-        return train_together(batch, _context(batch[0]), wrap, _shrinks=True)
+        return train_together(batch, _context(batch[0]), wrap, shrinks=True)
     return [answer(message) for message in batch]
 
 

@@ -1,1 +1,0 @@
-from fedalign.simulation.object_factories import check_objects as check_objects

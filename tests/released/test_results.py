@@ -92,6 +92,9 @@ def assert_as_recorded(result, release, case, settings):
     if case == "tied-pruned":
         # Its frozen parameters do not travel: 136 bytes for each of 4 clients.
         released = released | {key: released[key] - 4 * 136 for key in ("bytes_down", "bytes_up")}
+    if case in ("tied-pruned", "tied"):
+        # Its tied weights were sent down twice: 4,224 bytes for each of 4 clients.
+        released = released | {"bytes_down": released["bytes_down"] - 4 * 4224}
     is_masked = settings.get("strategy.name") == "fedpfn" or case in ("own-mask", "own-strategy")
     if is_masked and case != "independent" and release != THIRD:
         # It no longer sends its frozen entries.

@@ -21,7 +21,7 @@ from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment, trainable
 from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, known_of_old_run
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
-from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json
+from fedalign.runs.record import CHECKPOINT_FILE, METRICS_FILE, SUMMARY_FILE, read_json, read_metrics
 
 
 def training_faults(folder: Path, config: Config) -> list[str]:
@@ -30,7 +30,7 @@ def training_faults(folder: Path, config: Config) -> list[str]:
         return []
     experiment = Experiment(config)
     model = experiment.seeded_model()
-    faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model)]
+    faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model), *_trimming_faults(folder, config)]
     if began_before_4f246c3(folder):
         faults += [*_text_faults(experiment, model), *_weight_faults(folder, experiment, model)]
     return faults
@@ -77,6 +77,13 @@ def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
             and (set(method.names) & set(method.loaded))
         ):
             yield "centre rewrote its pretrained weights"
+
+
+def _trimming_faults(folder: Path, config: Config) -> Iterator[str]:
+    if config.strategy.aggregator == "trimmed-mean":
+        trim, cohorts = config.strategy.trim, {line["clients"] for line in read_metrics(folder / METRICS_FILE)}
+        if any(int(trim * count + 1e-9) < min(int(trim * count + 0.5), (count - 1) // 2) for count in cohorts):
+            yield "the trimmed mean cut one reply too few from each end"
 
 
 def _text_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:

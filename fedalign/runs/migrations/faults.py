@@ -82,7 +82,7 @@ def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
 def _trimming_faults(folder: Path, config: Config) -> Iterator[str]:
     if config.strategy.aggregator == "trimmed-mean":
         trim, cohorts = config.strategy.trim, {line["clients"] for line in read_metrics(folder / METRICS_FILE)}
-        if any(int(trim * count + 1e-9) < min(int(trim * count + 0.5), (count - 1) // 2) for count in cohorts):
+        if any(int(trim * count) < min(int(trim * count + 0.5), (count - 1) // 2) for count in cohorts):
             yield "the trimmed mean cut one reply too few from each end"
 
 

@@ -35,10 +35,14 @@ MAX_ARMS_DRAWN = 40
 _LONGEST_TICK = 48
 
 
-def curve_charts(arms: Sequence[ArmResult], score: Metric) -> dict[str, Chart]:
+def curve_charts(comparison: Comparison, arms: Sequence[ArmResult]) -> dict[str, Chart]:
     """By file name, the charts of one setting's `arms`, with a line for each arm."""
+    score = comparison.score
     series = [Series(_legend(arm), arm.judged_runs) for arm in arms]
     panels = [panel for panel in PANELS if panel.compared and (panel.section != "Tasks" or drawn_by_task(series))]
+    if comparison.by_client:
+        # The chart of the main score shows the clients' mean already.
+        panels = [panel for panel in panels if panel.section != "By client"]
     drawn = {panel.name: draw_panel(panel, series, first_line_only=True) for panel in panels}
     first = {
         score.name: drawn[score.name],

@@ -43,7 +43,7 @@ def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
         guide += " Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):
         page.section(f"Curves: {group}" if group else "Curves", guide.strip())
-        for name, chart in curve_charts(arms[:MAX_ARMS_DRAWN], comparison.score).items():
+        for name, chart in curve_charts(comparison, arms[:MAX_ARMS_DRAWN]).items():
             charts[f"{name}-{number}" if group else name] = chart
             page.chart(chart)
     if len(groups) > MAX_GROUPS_DRAWN or any(len(arms) > MAX_ARMS_DRAWN for arms in groups.values()):

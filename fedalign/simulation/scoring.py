@@ -149,39 +149,3 @@ def _spread(scores: np.ndarray, *, are_errors: bool) -> dict[str, float]:
     worst, tail = (scores.max(), 90) if are_errors else (scores.min(), 10)
     spread = {"mean": scores.mean(), "worst": worst, f"p{tail}": np.percentile(scores, tail), "std": scores.std()}
     return {name: float(value) for name, value in spread.items()}
-
-
-def score_splits(
-    exchange: Exchange, experiment: Experiment, arrays: ArrayRecord, splits: list[tuple[str, int]]
-) -> list[tuple[float, float]]:
-    """Loss and accuracy on each (split, task)."""
-    return [
-        (one["loss"], one.get("accuracy", math.nan)) for one in _global_scores(exchange, experiment, arrays, splits)
-    ]
-
-
-def score_round(exchange: Exchange, experiment: Experiment, arrays: ArrayRecord, round_number: int) -> dict[str, float]:
-    federation, stream = experiment.federation, experiment.config.stream
-    task = federation.task_of(round_number)
-    prefixes = {"test": ""} | ({"validation": "validation_"} if federation.size("validation", task) else {})
-    earlier = range(max(0, task - stream.earlier_tasks), task) if federation.ends_task(round_number) else range(0)
-    splits = [(split, task) for split in prefixes] + [("test", old) for old in earlier]
-    scores = _global_scores(exchange, experiment, arrays, splits)
-    metrics: dict[str, float] = {}
-    for prefix, score in zip(prefixes.values(), scores, strict=False):
-        metrics |= {f"{prefix}{key}": value for key, value in score.items()}
-    if earlier:
-        key = "rmse" if experiment.data.is_regression else "accuracy"
-        metrics[f"earlier_{key}"] = sum(score[key] for score in scores[len(prefixes) :]) / len(earlier)
-    return metrics
-
-
-def score_clients(
-    exchange: Exchange,
-    experiment: Experiment,
-    arrays: ArrayRecord,
-    round_number: int,
-    kept: Callable[[int], ArrayRecord] | None,
-) -> dict[str, Any]:
-    line = score_model(exchange, experiment, arrays, round_number, kept)
-    return {key: value for key, value in line.items() if key != "loss"}

@@ -95,5 +95,18 @@ def test_a_personalised_run_logs_and_shows_the_mean_of_its_clients_own_models(tm
     [line] = run.metrics
     assert run.summary["accuracy"] == pytest.approx(fmean(line["by_client"]["accuracy"]))
     assert line["validation_accuracy"] == line["client_validation_accuracy"]["mean"]
+    if "eval.ema" in settings:
+        # After one round the moving average is the model itself.
+        assert (line["ema_accuracy"], line["ema_client_accuracy"]) == (line["accuracy"], line["client_accuracy"])
     assert closing_lines(run)[0].startswith("Accuracy of the clients' own models after 1 round")
     assert "Accuracy of the clients' own models" in Parsed(build_page([run]).html()).texts
+
+
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_one_client_that_keeps_everything_scores_as_its_model_does_on_the_test_set(tmp_path, is_regression):
+    settings = (tables.regression(tmp_path) if is_regression else {}) | {"rounds": 1, "partition.clients": 1}
+    alone, shared = (toys.run(tmp_path / name, settings, {"strategy.name": name}) for name in ("local", "fedavg"))
+    names = ["loss", *(["rmse", "mae", "r2"] if is_regression else ["accuracy"])]
+    assert [alone.metrics[0][name] for name in names] == pytest.approx(
+        [shared.metrics[0][name] for name in names], 1e-5
+    )

@@ -189,7 +189,7 @@ def test_a_run_cannot_start_from_one_on_the_same_data(tmp_path):
 def test_nor_from_one_on_some_of_its_classes(tmp_path):
     sample = {"data.name": "fashion-mnist-sample", "data.train_size": 80, "data.test_size": 20}
     toys.run(tmp_path, sample, {"rounds": 1, "data.classes": [0, 1]})
-    sample["model.init"] = str(tmp_path)
+    sample |= {"model.init": str(tmp_path), "model.new_head": True}
     assert_refused("model.init was trained on this same data", sample, {"data.classes": [1, 2]})
     checked(sample, {"data.classes": [2, 3]})
 

@@ -18,12 +18,6 @@ from fedalign.training.hardware import true_float32
 
 
 @true_float32()
-def barrier_score(bench: Workbench, task: int) -> Score:
-    """Score the model on `bench`, in `task`, the way that every point of a path is scored."""
-    return _barrier_scores(bench, task, calibrated=False)[0]
-
-
-@true_float32()
 def own_metrics(bench: Workbench, task: int) -> dict[str, float]:
     """What a client reports on a barrier round: the raw and calibrated scores of the model on `bench`, in `task`."""
     scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
@@ -70,7 +64,7 @@ def _client_score(bench: Workbench, client: int, task: int, split: str = "test")
 
 
 def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
-    """The score on `batches`. In regression it has the errors too, in the label's units, whatever the loss is."""
+    """Score the model on `batches`. A regression also gets its RMSE and MAE, in the label's units."""
     schema = bench.experiment.data.schema
     if schema is None or schema.target is None:
         return asdict(fusion.score(bench.model, batches))
@@ -82,17 +76,24 @@ def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
+    """Measure the path from `start` to `end`, aligned, calibrated and with units moved as `job` asks."""
     settings, task = bench.config.barrier, job["task"]
     seed = derive_seed(bench.config.seed, "align", job["round"], *job["clients"])
     found: dict[str, Any] = {}
     if job["align"]:
         aligned = fusion.align(
-            bench.model, start, end, method=settings.align, batches=_calibration(bench, task), seed=seed, progress=False
+            bench.model,
+            start,
+            end,
+            method=settings.align,
+            batches=_training_sample(bench, task),
+            seed=seed,
+            progress=False,
         )
         end, found["sweeps"] = aligned.state, aligned.sweeps
-    calibration = _calibration(bench, task) if fusion.has_batchnorm(bench.model) else None
+    calibration = _training_sample(bench, task) if fusion.has_batchnorm(bench.model) else None
     examples = _barrier_examples(bench, task)
-    fitted = _unscored_examples(bench, task) if job.get("calibrated") else None
+    fitted = _calibration_examples(bench, task) if job.get("calibrated") else None
     curve = fusion.path_curve(
         bench.model, start, end, examples, points=settings.points, calibration=calibration, calibrate_on=fitted
     )
@@ -105,12 +106,12 @@ def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> di
 
 def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[Score, Score | None]:
     if fusion.has_batchnorm(bench.model):
-        fusion.reestimate_batchnorm(bench.model, _calibration(bench, task))
-    fitted = _unscored_examples(bench, task) if calibrated else None
+        fusion.reestimate_batchnorm(bench.model, _training_sample(bench, task))
+    fitted = _calibration_examples(bench, task) if calibrated else None
     return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted)
 
 
-def _unscored_examples(bench: Workbench, task: int) -> CalibrationExamples:
+def _calibration_examples(bench: Workbench, task: int) -> CalibrationExamples:
     return calibration_examples(
         bench.config,
         lambda split: bench.experiment.federation.size(split, task),
@@ -122,7 +123,8 @@ def _barrier_examples(bench: Workbench, task: int) -> Passes:
     return bench.batches(bench.config.barrier.split, task, limit=bench.config.barrier.examples)
 
 
-def _calibration(bench: Workbench, task: int) -> Passes:
+def _training_sample(bench: Workbench, task: int) -> Passes:
+    """Training examples for matching and for re-estimating BatchNorm."""
     return bench.batches("train", task, limit=bench.config.barrier.calibration_examples)
 
 

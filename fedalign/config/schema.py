@@ -130,7 +130,7 @@ class Config(Section):
 
     @property
     def methods(self) -> dict[str, dict[str, Any]]:
-        """Every local method of the run, in order, with its options. A method given by path has none here."""
+        """Every local method of the run, in order, with its options. A method given by import path has no options."""
         preset = [self.strategy.name] if self.strategy.name in PRESETS else []
         tables = {name: getattr(self.local, name.replace("-", "_"), None) for name in (*self.local.chosen, *preset)}
         return {name: table.model_dump() if table else {} for name, table in tables.items()}

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedalign.config import Config, Overrides, dump_config, load_config
 from fedalign.config.loading import parse_config
+from fedalign.config.model import ModelSettings
 from fedalign.data.description import METADATA_KEY, Description, parse_description
 from fedalign.errors import InputError
 from fedalign.fusion.states import State
@@ -17,7 +18,9 @@ from fedalign.fusion.states import State
 def model_file_bytes(state: State, config: Config, description: Description) -> bytes:
     """A safetensors file of `state`, whose tensors must be contiguous, on the CPU and not shared."""
     # Merged weights have their adapters folded in, and no longer need the weights that they started from.
-    model = config.model.model_copy(update={"lora_rank": None, "lora_alpha": None, "lora_layers": [], "init": None})
+    model = ModelSettings(
+        **config.model.model_dump(exclude={"lora_rank", "lora_alpha", "lora_layers", "init", "new_head"})
+    )
     kept = {key: getattr(config, key) for key in ("seed", "rounds", "data", "partition", "stream")}
     config = Config(model=model, **kept)
     # One entry holds both, since safetensors writes several in an order that changes from run to run.

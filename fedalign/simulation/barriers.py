@@ -1,4 +1,4 @@
-"""The fusion evaluator: one round's barriers, keeping only the client models that a path needs."""
+"""Measure one round's barriers."""
 
 import math
 from dataclasses import asdict
@@ -17,6 +17,8 @@ from fedalign.strategies.updates import Round, Update
 
 
 class FusionEvaluator:
+    """Samples the paths of the `current` round, and keeps only the client models that those paths need."""
+
     def __init__(self, config: Config, current: Round, task: int) -> None:
         self._settings, self._round, self._task = config.barrier, current, task
         rng, clients = numpy_rng(config.seed, "paths", current.number), sorted(current.cohort)
@@ -31,6 +33,7 @@ class FusionEvaluator:
         self._weights: list[float] = []
 
     def add(self, update: Update) -> None:
+        """Note the scores that a client sent with its `update`."""
         metrics = update.metrics
         self._scores.append(Score(metrics["own_loss"], metrics.get("own_accuracy", math.nan), 0))
         if "own_calibrated_loss" in metrics:
@@ -40,6 +43,7 @@ class FusionEvaluator:
             self._models[update.client] = update.state
 
     def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
+        """The round's `barrier` entry for the metrics. `arrays` is the new global model."""
         paths = self._paths(exchange, arrays)
         scoring = {"kind": "barrier-score", "task": self._task}
         mean = Job(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
@@ -77,7 +81,7 @@ class FusionEvaluator:
         return {key: fmean([getattr(score, key) for score in scores], self._weights) for key in ("loss", "accuracy")}
 
     def _calibrated_fusion(self, mean_model: dict[str, Any] | None) -> dict[str, Any] | None:
-        """None unless the mean model and every client could be calibrated."""
+        """The calibrated fusion barrier, or None unless the mean model and every client could be calibrated."""
         if mean_model is None or len(self._calibrated) < len(self._scores):
             return None
         return asdict(fusion_barrier(Score(**mean_model), self._calibrated, self._weights)) | {
@@ -99,7 +103,7 @@ class FusionEvaluator:
 
 
 def _nth_pair(number: int) -> tuple[int, int]:
-    """The pairs in the order (0, 1), (0, 2), (1, 2), (0, 3)..., without listing them."""
+    """The pair at place `number` in the order (0, 1), (0, 2), (1, 2), (0, 3)..."""
     second = (1 + math.isqrt(1 + 8 * number)) // 2
     return number - math.comb(second, 2), second
 

@@ -29,7 +29,7 @@ from fedalign.runs.record import CONFIG_FILE, read_run
 from fedalign.runs.resuming import load_moved
 from fedalign.util.objects import PREFIX
 
-_TRAINING_ONLY = {"init", "dropout", "lora_rank", "lora_alpha", "lora_layers"}
+_TRAINING_ONLY = {"init", "new_head", "dropout", "lora_rank", "lora_alpha", "lora_layers"}
 _LIBRARY_NOTES = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "problem_type", "use_cache"}
 _IMAGE_DEFAULTS = {"bgr": False, "interpolation": "bilinear"}
 _TOKENISER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")

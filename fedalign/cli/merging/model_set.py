@@ -92,7 +92,7 @@ class ModelSet:
     ) -> None:
         self.config, self.device = config, resolve_device(config.engine.device)
         prepare_process(self.device, deterministic=config.engine.deterministic)
-        self._files = folder and (folder / f"{number}.safetensors" for number in count())
+        self._files = (folder / f"{number}.safetensors" for number in count()) if folder else None
         self.saved = [SavedModel.at(path) for path in paths]
         reads_base = _has_adapters(paths, is_base_named=base is not None) or base is not None or needs_base
         start_path = base or config.model.init
@@ -264,6 +264,8 @@ class ModelSet:
         if saved := self.saved_base:
             # Fine-tuning starts from the base's weights as they are, however the base's own images were prepared.
             saved = replace(saved, description=saved.description.model_copy(update={"images": None}))
+            if self.config.model.new_head and self.description.classes:
+                self.averaged |= set(self._head)
             try:
                 return self._read(saved, None, None)
             except InputError:

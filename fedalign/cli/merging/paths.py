@@ -169,12 +169,12 @@ def measure_details(models: ModelSet, terminal: Terminal, study: Study) -> Detai
         }
         plane = loss_plane(model, corners, batches, points=PLANE_POINTS, calibration=calibration)
     held = models.data.data.at_most(study.examples)
-    examples, calibration = models.data.batches(study.split, stop=held), models.training_sample
-    calibrated = [merge(model, [state], calibration=calibration) for state in (start, given)]
+    examples, whole_sample = models.data.batches(study.split, stop=held), models.training_sample
+    calibrated = [merge(model, [state], calibration=whole_sample) for state in (start, given)]
     ensembles = {
         "The two ends": ensemble(model, calibrated, examples),
         "The ends and the points between": path_ensemble(
-            model, start, aligned, examples, calibration=calibration, repair=study.repair
+            model, start, aligned, examples, calibration=whole_sample, repair=study.repair
         ),
     }
     return Details(count, layers, plane, labels, ensembles, held)

@@ -97,7 +97,7 @@ def _training_sets(models: ModelSet) -> Iterator[Examples]:
         if saved.run and saved.config:
             yield _data_of_run(saved.run, saved.config, member.data, loaded).examples("train")
             earlier += _ancestors(saved)
-        elif saved.path.is_file() and saved.config and saved.config.data != member.data.config.data:
+        elif saved.path.is_file() and saved.config and _selection(saved.config) != _selection(member.data.config):
             raise InputError(f"{saved.name} was made with other data settings; name its parents' run folders instead")
         else:
             # A file with no record is read as its config says, in this as in its preprocessing.
@@ -109,8 +109,13 @@ def _training_sets(models: ModelSet) -> Iterator[Examples]:
                 yield _data_of_run(saved.run, saved.config, models.data, loaded).examples("train")
 
 
+def _selection(config: Config) -> dict[str, object]:
+    """The settings that choose the training examples of `config`."""
+    return config.data.model_dump(include={"name", "classes", "train_size", "validation", "test_share"})
+
+
 def _ancestors(saved: SavedModel) -> list[SavedModel]:
-    """The model that the run of `saved` started from, the model that that one started from, and so on."""
+    """The model that the run of `saved` started from, then that model's own start, and so on."""
     found: dict[str, SavedModel] = {}
     with suppress(InputError):
         while saved.config and (init := saved.config.model.init) and init not in found:

@@ -1,4 +1,4 @@
-"""What is refused before any training, beyond a single setting's range."""
+"""Refuse, before any training, a run whose settings do not fit together or do not fit in memory."""
 
 import torch
 from torch import Tensor, nn
@@ -27,17 +27,18 @@ _COPIES_OF_LOGITS = 3
 
 
 def check_size(experiment: Experiment) -> None:
-    """Estimate the memory from a built-in model's shapes, without making its weights."""
+    """Refuse a built-in model that would not fit in memory, judging by its shapes before its weights are made."""
     if experiment.config.model.name in BUILT_IN_MODELS:
         if experiment.config.model.lora_rank:
             require("peft", "model.lora_rank")
-            # Whatever it makes as it is imported must be real.
+            # Imported outside the block below, or the tensors that peft makes on import would have no values.
             import peft  # noqa: F401
         with torch.device("meta"):
             _check_memory(experiment, experiment.make_model())
 
 
 def check_experiment(experiment: Experiment, model: nn.Module) -> None:
+    """Raise InputError if `experiment` cannot be run with `model`."""
     config, federation = experiment.config, experiment.federation
     federation.check_rounds(config.rounds)
     _check_memory(experiment, model)
@@ -107,7 +108,7 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
 
 
 def _check_moments(model: nn.Module, room: float, cohort: int) -> None:
-    """RegMean's moments grow with the square of a layer's inputs, so they can take more memory than the model."""
+    """Refuse RegMean if its moments, which grow with the square of a layer's inputs, need over `room` bytes."""
     layers = [one for one in model.modules() if isinstance(one, LAYERS) and one.weight.requires_grad]
     sizes = [4 * getattr(one, "groups", 1) * one.weight[0].numel() ** 2 for one in layers]
     # The server's sum in float64, every reply's triangle, and the work of solving the largest layer.
@@ -120,7 +121,7 @@ def _check_moments(model: nn.Module, room: float, cohort: int) -> None:
 
 
 def _check_logits(experiment: Experiment, room: float, at_once: int) -> None:
-    """With a tokeniser's vocabulary, a batch's logits can take more memory than the model."""
+    """Refuse a vocabulary for which the logits of `at_once` batches need over `room` bytes."""
     federation, positions = experiment.federation, experiment.data.input_shape[0]
     batch = min(experiment.config.client.batch_size, int(federation.client_sizes(0).max()))
     needed = _COPIES_OF_LOGITS * 4 * batch * positions * federation.num_classes * at_once

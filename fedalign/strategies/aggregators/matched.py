@@ -30,7 +30,7 @@ class Matched(Aggregator):
     """
 
     needs = Needs(cpu=True, whole_state=True, all_replies=True)
-    _reorders_units = True
+    reorders_units = True
 
     def __init__(self, model: nn.Module, inputs: Tensor, seed: int = 0) -> None:
         self._model, self._batches, self._seed = model, [(inputs, torch.zeros(len(inputs)).long())], seed

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedalign.clients.messages import _MOMENT_EXAMPLES, _MOMENTS, State
+from fedalign.clients.messages import MOMENT_EXAMPLES, MOMENTS, State
 from fedalign.errors import InputError, RunError
 from fedalign.fusion.moments import permute_moments, unpack_moments
 from fedalign.fusion.regmean import RIDGE, LeastSquares, check_ridge
@@ -37,7 +37,7 @@ class RegMean(Aggregator):
 
     def begin(self, current: Round) -> dict[str, Any]:
         self._problem = LeastSquares()
-        return {_MOMENT_EXAMPLES: self.examples}
+        return {MOMENT_EXAMPLES: self.examples}
 
     def add(self, update: Update) -> None:
         self._problem.add(update.state, _moments_in(update), update.examples)
@@ -48,7 +48,7 @@ class RegMean(Aggregator):
     def _solve(self, current: Round, mean: State) -> State:
         problem, self._problem = self._problem, LeastSquares()
         # A kept-local bias never takes a solved value, so hold it where the updates show it: at the round's start.
-        kept = {name: current.start[name] for name in current._kept_local}
+        kept = {name: current.start[name] for name in current.kept_local}
         held = {name: torch.ones_like(tensor, dtype=torch.bool) for name, tensor in kept.items()}
         return problem.solve(mean | kept, self.ridge, current.frozen | held)
 
@@ -60,7 +60,7 @@ class MatchedRegMean(RegMean):
     """
 
     needs = Matched.needs
-    _reorders_units = True
+    reorders_units = True
 
     def __init__(
         self, model: nn.Module, inputs: Tensor, seed: int = 0, ridge: float = RIDGE, examples: int = 500
@@ -82,9 +82,9 @@ class MatchedRegMean(RegMean):
 
 
 def _moments_in(update: Update) -> State:
-    if not update.extras.get(_MOMENTS):
+    if not update.extras.get(MOMENTS):
         raise RunError(
             f"client {update.client} sent no moments; RegMean needs fedalign's ClientApp, "
             "and a linear or convolution layer that trains"
         )
-    return unpack_moments(update.extras[_MOMENTS])
+    return unpack_moments(update.extras[MOMENTS])

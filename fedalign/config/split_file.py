@@ -55,7 +55,7 @@ def _holds_clients(value: Any) -> bool:
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
-    """client_2 before client_10, however the file orders its keys."""
+    """A sort key that puts client_2 before client_10."""
     return [
         (len(part.lstrip("0")), part.lstrip("0")) if part.isdecimal() else (-1, part)
         for part in re.split(r"(\d+)", name)
@@ -63,7 +63,7 @@ def _natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def _as_index(value: Any, client: str, path: str | Path) -> int:
-    """Other tools write 3 as 3.0 or "3"."""
+    """`value` as an index. Other tools write 3 as 3.0 or "3"."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, str) and re.fullmatch(r"\s*\d{1,18}\s*", value):

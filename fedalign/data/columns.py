@@ -25,19 +25,27 @@ class Column:
     test: Indices
 
 
+def declared_features(schema: Any) -> Mapping[str, Any]:
+    """What the `datasets` library noted of each column in an Arrow `schema`, such as the names of its classes."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+    return {name: feature for name, feature in about.get("features", {}).items() if isinstance(feature, dict)}
+
+
 def column_of(train: Sequence[Any], test: Sequence[Any]) -> Column:
+    """The column with these values in the training and the test split."""
     values = sorted({*train, *test} - {None}, key=lambda value: (isinstance(value, str), value))
     code_of = {value: code for code, value in enumerate(values)}
-    return Column(values, *(np.array([code_of.get(one, -1) for one in split], np.int64) for split in (train, test)))
+    return Column(values, *(np.array([code_of.get(value, -1) for value in split], np.int64) for split in (train, test)))
 
 
 def encode_column(train: Sequence[Any], test: Sequence[Any]) -> bytes:
+    """The column as the cache stores it."""
     column = column_of(train, test)
     return json.dumps([column.values, column.train.tolist(), column.test.tolist()]).encode()
 
 
 def find_clients(columns: Collection[str], name: str | None) -> str | None:
-    """The one of `columns` that `name` stands for. With None or "auto", the only one with a client's usual name."""
+    """The column called `name`, if there is one. With None or "auto", the only column with a name like "client"."""
     wanted = CLIENT_COLUMNS if name in (None, "auto") else [str(name)]
     found = [column for column in columns if column in wanted]
     found = found or [column for column in columns if squash(column) in map(squash, wanted)]
@@ -45,6 +53,7 @@ def find_clients(columns: Collection[str], name: str | None) -> str | None:
 
 
 def read_column(file: Path | Column) -> Column:
+    """The column in the cache's `file`. A table's columns are in memory already."""
     if isinstance(file, Column):
         return file
     values, train, test = json.loads(file.read_bytes())

@@ -9,16 +9,15 @@ import numpy as np
 from fedalign.config.data import PartitionSettings, StreamSettings
 from fedalign.data.batching import Batch, Device, Examples
 from fedalign.data.dataset import Data
-from fedalign.data.partitions.external import NaturalClients, flower_shares
+from fedalign.data.partitions.external import NaturalClients, flower_shares, shares_from_file
 from fedalign.data.partitions.schemes import Shares, divide
-from fedalign.data.partitions.split_file import shares_from_file
 from fedalign.data.sampling import Indices
 from fedalign.data.streams import make_stream
 from fedalign.data.text.tokens import target_counts
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 
-RECENT_VIEWS = 8
+_RECENT_VIEWS = 8
 _BY_CLASS = ("dirichlet", "shards", "labels")
 
 
@@ -29,15 +28,15 @@ class Federation:
         data: What `load_data` gives.
         partition: How its training examples are divided among the clients.
         stream: What changes from task to task.
-        seed: Fixes both.
-        pooled: One client trains on what all of them hold. They keep their own test examples.
+        seed: Fixes the partition and the stream.
+        pooled: One client trains on all the clients' examples. Each client keeps its own test examples.
     """
 
     def __init__(
         self, data: Data, partition: PartitionSettings, stream: StreamSettings, seed: int, *, pooled: bool = False
     ) -> None:
         self.data, self._pooled = data, pooled
-        self._partition, self._schedule, self._seed = partition, stream, seed
+        self._partition, self._stream_settings, self._seed = partition, stream, seed
         if data.predicts_tokens and partition.name in _BY_CLASS:
             raise InputError(
                 f'partition.name = "{partition.name}" needs classes, which this text lacks; '
@@ -49,7 +48,7 @@ class Federation:
         """The number of logits. In regression, 1."""
         if data.is_regression:
             self.num_classes = 1
-        self._examples = lru_cache(RECENT_VIEWS)(self._stream.examples)
+        self._examples = lru_cache(_RECENT_VIEWS)(self._stream.examples)
         self._divided = lru_cache(2)(self._divide)
         self._pool = lru_cache(2)(self._pool_of)
         self._owners = lru_cache(2)(self._divide_held_out)
@@ -57,31 +56,35 @@ class Federation:
         self._shares(0)
 
     def check_rounds(self, rounds: int) -> None:
-        """Refuse now what would otherwise fail in a later task."""
+        """Refuse a number of `rounds` that reaches a task which does not exist or cannot be divided."""
         tasks, most = self.task_of(rounds) + 1, self._stream.max_tasks
         if most is not None and tasks > most:
-            per_task = self._schedule.rounds_per_task
+            per_task = self._stream_settings.rounds_per_task
             raise InputError(
-                f'stream.name = "{self._schedule.name}" has {most} tasks, but rounds = {rounds} at '
+                f'stream.name = "{self._stream_settings.name}" has {most} tasks, but rounds = {rounds} at '
                 f"stream.rounds_per_task = {per_task} needs {tasks}; use at most {most * per_task} rounds"
             )
         self._shares(self._stream.smallest_task(tasks))
 
     def task_of(self, round: int) -> int:
-        return 0 if self._schedule.name == "none" else max(round - 1, 0) // self._schedule.rounds_per_task
+        """The task that `round` trains on."""
+        return 0 if self._stream_settings.name == "none" else max(round - 1, 0) // self._stream_settings.rounds_per_task
 
     def ends_task(self, round: int) -> bool:
+        """Whether `round` is the last of its task."""
         return self.task_of(round + 1) != self.task_of(round)
 
     def client_sizes(self, task: int) -> Indices:
-        return self._trained(task).sizes.copy()
+        """Each client's number of training examples."""
+        return self._training_shares(task).sizes.copy()
 
     def client_size(self, client: int, task: int) -> int:
-        return int(self._trained(task).sizes[client])
+        """The client's number of training examples."""
+        return int(self._training_shares(task).sizes[client])
 
     def client_class_counts(self, client: int, task: int) -> Indices:
         """One client's row of `class_counts`, or for next-token prediction how often each token is its target."""
-        examples = self._examples("train", task)[self._trained(task).of(client)]
+        examples = self._examples("train", task)[self._training_shares(task).of(client)]
         if self.data.predicts_tokens:
             return target_counts(examples, self.num_classes)
         return np.bincount(examples.labels, minlength=self._labels)
@@ -89,7 +92,8 @@ class Federation:
     def client_test_examples(self, client: int, task: int, split: str = "test") -> Examples:
         """The client's own examples of `split`, "test" or "validation".
 
-        They are its rows under a natural partition, and else of each class the share that it holds in training.
+        Under a natural partition they are the rows that name the client. Otherwise the client gets the same share of
+        each class as it holds in training.
         """
         return self._examples(split, task)[self._owners(split, task).of(client)]
 
@@ -103,10 +107,11 @@ class Federation:
         return self._natural.names if self._natural else None
 
     def class_names(self, task: int) -> list[str]:
+        """The name of each label in `task`."""
         return self._stream.class_names(task)
 
     def class_counts(self, task: int) -> Indices:
-        """Clients × classes, by the labels that the task trains on."""
+        """How many training examples of each class each client holds, as (clients, classes)."""
         labels, shares = self._examples("train", task).labels, self._shares(task)
         clients = len(shares.sizes)
         if self._partition.name == "shared":
@@ -127,10 +132,11 @@ class Federation:
         channels_last: bool = False,
     ) -> Iterator[Batch]:
         """Exactly `steps` augmented batches, reshuffled every epoch. An epoch's last batch may be smaller."""
-        examples = self._examples("train", task)[self._trained(task).of(client)]
+        examples = self._examples("train", task)[self._training_shares(task).of(client)]
         return self.data.batcher.shuffled(examples, batch_size, steps, rng, device, channels_last)
 
     def size(self, split: str, task: int) -> int:
+        """The number of examples in the task's `split`."""
         return len(self._examples(split, task))
 
     def batches(
@@ -165,7 +171,7 @@ class Federation:
             owners[rows] = np.searchsorted(held[:, label], places, side="right")
         return Shares.of_owners(owners, len(held))
 
-    def _trained(self, task: int) -> Shares:
+    def _training_shares(self, task: int) -> Shares:
         return self._pool(task) if self._pooled else self._shares(task)
 
     def _pool_of(self, task: int) -> Shares:
@@ -180,7 +186,7 @@ class Federation:
         name = self._partition.name
         if name in ("file", "natural") and not self._stream.keeps_training_images:
             raise InputError(
-                f'stream.name = "{self._schedule.name}" divides each task anew, '
+                f'stream.name = "{self._stream_settings.name}" divides each task anew, '
                 f'so it cannot follow partition.name = "{name}"'
             )
         if self._natural:
@@ -191,12 +197,11 @@ class Federation:
             examples, mix = self._stream.true_examples(task), self._stream.mix_of(task)
             return flower_shares(self.data, examples, self._partition, self._seed, mix)
         if name == "file":
-            data = self.data
-            return shares_from_file(self._partition, data.examples("train").rows, data.source_size, data.selected_by)
+            return shares_from_file(self.data, self._partition)
         labels = self._stream.true_examples(task).labels
         try:
             return divide(labels, self._partition, numpy_rng(self._seed, "partition", self._stream.mix_of(task)))
         except InputError as error:
             if self._stream.keeps_training_images:
                 raise
-            raise InputError(f'in task {task} of stream.name = "{self._schedule.name}": {error}') from None
+            raise InputError(f'in task {task} of stream.name = "{self._stream_settings.name}": {error}') from None

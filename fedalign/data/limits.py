@@ -24,6 +24,7 @@ def stays_small(height: int, width: int, resize: int | None) -> bool:
 
 
 def cache_folder() -> Path:
+    """Where downloads and decoded data sets are kept."""
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("FEDALIGN_CACHE") or user_cache_path("fedalign")).expanduser().absolute()
@@ -44,10 +45,12 @@ def check_memory(size: int, origin: object) -> None:
 
 
 def disk_room() -> int:
+    """The bytes that one decoded data set may take."""
     return min(MAX_DISK_BYTES, shutil.disk_usage(cache_folder()).free)
 
 
 def check_disk(size: int, room: int, origin: object) -> None:
+    """Refuse `origin` if its decoded `size` is over the `disk_room`."""
     if size > room:
         raise InputError(
             f"{origin} needs at least {size / GIB:,.1f} GiB once decoded, and the limit is {room / GIB:.1f} GiB "
@@ -57,6 +60,7 @@ def check_disk(size: int, room: int, origin: object) -> None:
 
 
 def check_shape(height: int, width: int, channels: int, origin: object) -> None:
+    """Refuse images that are empty or too large."""
     if not height * width * channels:
         raise InputError(f"{origin}: its images are empty ({height}×{width}×{channels})")
     # A feature vector is stored as an image of one row.

@@ -16,8 +16,14 @@ NOISY_TASKS = 10
 FIRST_NOISE = 0.5
 
 
-class Stream:
-    """One task that never changes. Subclasses say what does."""
+class TaskStream:
+    """A stream whose tasks are all the same. Each subclass changes something from task to task.
+
+    Attributes:
+        max_tasks: How many tasks there are, if they run out.
+        keeps_training_images: Every task trains on the same examples, so one partition serves all tasks.
+        scores_training_set: The test and validation splits are the training examples.
+    """
 
     max_tasks: int | None = None
     keeps_training_images = True
@@ -30,14 +36,14 @@ class Stream:
         return self.data.examples(split)
 
     def true_examples(self, task: int) -> Examples:
-        """The task's training examples before any label is falsified: what a partition goes by."""
+        """The task's training examples with their true labels, by which a partition divides them."""
         return self.data.examples("train")
 
     def class_names(self, task: int) -> list[str]:
         return list(self.data.classes)
 
     def mix_of(self, task: int) -> int:
-        """Tasks with one value give each client the same mix of classes."""
+        """A key for the partition's draws. Tasks with the same key give each client the same mix of classes."""
         return 0
 
     def smallest_task(self, tasks: int) -> int:
@@ -45,8 +51,8 @@ class Stream:
         return tasks - 1
 
 
-class Permuted(Stream):
-    """Pixels move, each with its channels, the same way in every split."""
+class Permuted(TaskStream):
+    """Each task permutes the pixels, in the same way in every split. A pixel keeps its channels."""
 
     def examples(self, split: str, task: int) -> Examples:
         _, height, width = self.data.batcher.stored_shape
@@ -54,8 +60,8 @@ class Permuted(Stream):
         return replace(self.data.examples(split), pixel_order=order)
 
 
-class PermutedTokens(Stream):
-    """The vocabulary is renamed, in inputs and targets alike. Padding keeps its id."""
+class PermutedTokens(TaskStream):
+    """Each task permutes the vocabulary, in inputs and targets alike. Padding keeps its id."""
 
     def examples(self, split: str, task: int) -> Examples:
         assert self.data.tokens
@@ -87,7 +93,9 @@ class PermutedText(PermutedTokens):
         return self.examples("train", task)
 
 
-class Shuffled(Stream):
+class Shuffled(TaskStream):
+    """Each task permutes the class labels."""
+
     def examples(self, split: str, task: int) -> Examples:
         examples = self.data.examples(split)
         return replace(examples, labels=np.argsort(self._class_of_label(task))[examples.labels])
@@ -99,8 +107,8 @@ class Shuffled(Stream):
         return numpy_rng(self.seed, "shuffled", task).permutation(len(self.data.classes)).tolist()
 
 
-class RandomLabel(Stream):
-    """Random labels say nothing of unseen images, so every split is the training set."""
+class RandomLabel(TaskStream):
+    """Each task draws random labels. They say nothing of unseen images, so every split is the training set."""
 
     scores_training_set = True
 
@@ -115,7 +123,7 @@ class RandomLabel(Stream):
         return [str(label) for label in range(len(self.data.classes))]
 
 
-class Noisy(Stream):
+class Noisy(TaskStream):
     """Task t trains on chunk t, in which a share 0.5·(1 − t/9) of the labels is wrong. Held-out labels stay true."""
 
     max_tasks = NOISY_TASKS
@@ -142,7 +150,7 @@ class Noisy(Stream):
         return self.data.examples("train")[self._chunks[task]]
 
 
-class ClassPairs(Stream):
+class ClassPairs(TaskStream):
     """A round-robin tournament of the classes: no pair returns until every pair has been seen."""
 
     keeps_training_images = False
@@ -175,7 +183,7 @@ class ClassPairs(Stream):
         return min(range(distinct), key=lambda task: sum(self._train_counts[index] for index in self._pair(task)))
 
     def _pair(self, task: int) -> tuple[int, int]:
-        """The circle method: an odd number of classes turn in a circle, and any one left over meets the unpaired."""
+        """The task's two classes, by the circle method of scheduling a round-robin tournament."""
         count = len(self._classes)
         circle = count - 1 + count % 2
         turn, seat = divmod(task, count // 2)
@@ -187,8 +195,8 @@ class ClassPairs(Stream):
         return (second, first) if numpy_rng(self.seed, "class-pairs", task).integers(2) else (first, second)
 
 
-STREAMS: dict[str, type[Stream]] = {
-    "none": Stream,
+STREAMS: dict[str, type[TaskStream]] = {
+    "none": TaskStream,
     "permuted": Permuted,
     "shuffled": Shuffled,
     "random-label": RandomLabel,
@@ -197,7 +205,8 @@ STREAMS: dict[str, type[Stream]] = {
 }
 
 
-def make_stream(data: Data, settings: StreamSettings, seed: int) -> Stream:
+def make_stream(data: Data, settings: StreamSettings, seed: int) -> TaskStream:
+    """The stream that `settings` name, in the form that suits `data`."""
     if data.tokens and settings.name == "permuted":
         return PermutedText(data, seed, settings.task_size) if data.is_plain_text else PermutedTokens(data, seed)
     if data.predicts_tokens and settings.name != "none":

@@ -93,7 +93,7 @@ def test_validation_stands_in_for_an_unlabelled_test_split(tmp_path, withheld):
     assert any("no test split" in str(warning.message) for warning in warned)
     for labels, expected in ([2, 1], ["cod", "bee"]), ([0], ["ant"]):
         shard(tmp_path / "validation.parquet", labels, NAMES)
-        with pytest.warns(UserWarning, match=r"has no labels, so .*validation\.parquet stands in"):
+        with pytest.warns(UserWarning, match=r"test\.parquet has no labels"):
             assert named(load("folder", tmp_path), "test") == expected
 
 

@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedalign.config.data import DataSettings
+from fedalign.config.data import DATA_SETS, DataSettings
 from fedalign.data import load_data
+from fedalign.data.registry import SOURCES
 from fedalign.data.sampling import stratified_order
 from fedalign.errors import InputError
 from tests.data.layouts import TRAIN, examples, in_memory, load, npz
@@ -89,3 +90,7 @@ def test_the_fingerprint_follows_the_selection_alone():
 def test_settings_that_do_not_fit_the_data_are_named(settings, message):
     with pytest.raises(InputError, match=message):
         in_memory(*SORTED, **settings)
+
+
+def test_every_name_of_a_data_set_has_a_source():
+    assert SOURCES.keys() == set(DATA_SETS)

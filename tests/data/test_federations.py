@@ -179,7 +179,7 @@ def test_a_flower_partitioner_gives_its_own_partition(tmp_path):
     assert trained_rows(seeded[0], 0) == trained_rows(seeded[1], 0) != trained_rows(seeded[2], 0)
     by_writer = federation(data, name=path + "NaturalIdPartitioner", args={"partition_by": "writer_id"})
     assert [set(WRITERS[trained_rows(by_writer, one)]) for one in range(4)] == [{"f10"}, {"f2"}, {"g"}, {"h"}]
-    with pytest.warns(UserWarning, match=r"partition\.alpha does nothing"):
+    with pytest.raises(InputError, match=r"partition\.alpha does nothing"):
         federation(data, name=path + "IidPartitioner", alpha=0.1)
     with pytest.raises(InputError, match="cannot make ShardPartitioner"):
         federation(data, name=path + "ShardPartitioner", args={"shards": 2})
@@ -265,7 +265,7 @@ def test_a_partitioner_divides_by_the_partition_s_column(tmp_path):
     assert [{row % 2 for row in trained_rows(halves, one)} for one in range(2)] == [{0}, {1}]
     writers = federation(data, name=name)
     assert [set(WRITERS[trained_rows(writers, one)]) for one in range(4)] == [{"f10"}, {"f2"}, {"g"}, {"h"}]
-    with pytest.warns(UserWarning, match=r"partition\.column does nothing"):
+    with pytest.raises(InputError, match=r"partition\.column does nothing"):
         federation(data, name=name.replace("NaturalId", "Iid"), column="hsf_id")
     with pytest.raises(InputError, match="among writer_id"):
         federation(data, name=name, column="hospital")

@@ -94,6 +94,7 @@ def test_every_format_gives_the_same_data(tmp_path):
         (",,\n" + PLAIN, {}),
         ("Label\n\n" + PLAIN, {}),
         ("Patients, 2024;;\n;;\n" + PLAIN.replace(",", ";"), {}),
+        (PLAIN.replace("-3e1", "−30"), {}),
         (PLAIN.replace(",", " "), {"separator": " "}),
         (PLAIN.replace("4,b,yes", "4,b.,yes ."), {}),
         (ROWS, {"header": False, "label_column": 2}),

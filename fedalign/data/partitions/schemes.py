@@ -1,4 +1,4 @@
-"""Ways to divide training examples among clients. Each names one owner for every example."""
+"""Ways to divide training examples among clients. Each scheme gives every example one owner."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,11 +21,12 @@ class Shares:
 
     @classmethod
     def of_owners(cls, owners: Indices, clients: int) -> "Shares":
-        """An owner of −1 leaves the example unused."""
+        """The shares in which each example belongs to its entry in `owners`. An owner of −1 leaves it unused."""
         counts = np.bincount(owners + 1, minlength=clients + 1)
         return cls(np.argsort(owners, kind="stable"), np.cumsum(counts)[:-1], counts[1:])
 
     def of(self, client: int) -> Indices:
+        """The positions of the client's examples."""
         return self.positions[self.starts[client] : self.starts[client] + self.sizes[client]]
 
 

@@ -15,10 +15,11 @@ from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
 
 MAX_PLAIN_CHANNELS = 4
-SPELLINGS = {"x": "x|images?|data|inputs", "y": "y|labels?|targets"}
+_SPELLINGS = {"x": "x|images?|data|inputs", "y": "y|labels?|targets"}
 
 
 def read_npz(path: str) -> Decoded:
+    """The training and test arrays in the file at `path`."""
     with reading(path), zipfile.ZipFile(path) as archive:
         limits.check_memory(sum(member.file_size for member in archive.infolist()), path)
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -32,7 +33,7 @@ def read_npz(path: str) -> Decoded:
                         raise
                     raise InputError(f"{path}: {key} holds Python objects, and only plain arrays are read") from None
 
-        keys = [_key(list(members), part, split, path) for part in SPELLINGS for split in ("train", "test")]
+        keys = [_key(list(members), part, split, path) for part in _SPELLINGS for split in ("train", "test")]
         arrays = [load(key) for key in keys]
         listed = [load(key) for key in ("classes", "class_names") if key in members]
     origins = [f"{path}: {key}" for key in keys]
@@ -66,12 +67,13 @@ def as_images(array: NDArray[Any], origin: str, *, channels_first: bool = False)
 
 
 def to_stored(array: NDArray[Any]) -> NDArray[Any]:
+    """`array` as the cache stores it: bytes stay bytes, and other numbers become float32."""
     with np.errstate(over="ignore"):  # the cache reports what is not finite
         return array if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
 
 
 def _key(keys: list[str], part: str, split: str, path: str) -> str:
-    pattern = re.compile(rf"({SPELLINGS[part]})[_-]?{split}|{split}[_-]?({SPELLINGS[part]})", re.IGNORECASE)
+    pattern = re.compile(rf"({_SPELLINGS[part]})[_-]?{split}|{split}[_-]?({_SPELLINGS[part]})", re.IGNORECASE)
     found = [key for key in keys if pattern.fullmatch(key)]
     if len(found) != 1:
         problem = f"several arrays that could be {part}_{split}" if found else f"no array {part}_{split}"

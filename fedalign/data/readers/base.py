@@ -1,4 +1,4 @@
-"""What readers are asked for, and what they give the cache."""
+"""What a reader is told of a data set, and the form in which it hands examples to the cache."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -73,7 +73,7 @@ class Source:
 
 
 def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chunk]:
-    """Stack runs of like (image, label, origin) triples; a chunk is named after its first."""
+    """Stack consecutive (image, label, origin) triples of one shape and type. A chunk has its first image's origin."""
     images: list[NDArray[Any]] = []
     labels: list[Any] = []
     first = ""

@@ -12,6 +12,7 @@ from fedalign.errors import InputError
 
 # Other single letters differ by case, as in handwriting.
 _ABBREVIATIONS = ({"y", "n"}, {"t", "f"}, {"m", "f"})
+_TYPED = str.maketrans("‘’“”–", "''\"\"-", "\0\u200b\ufeff")
 
 
 def clean_name(name: str) -> str:
@@ -20,8 +21,8 @@ def clean_name(name: str) -> str:
 
 
 def plain_name(name: str) -> str:
-    """`name` without case, spaces, a final full stop, or a number's leading zeros."""
-    plain = "".join(unicodedata.normalize("NFKC", name).split()).removesuffix(".") or name
+    """`name` without case, spaces, curly quotes, a final full stop, or a number's leading zeros."""
+    plain = "".join(unicodedata.normalize("NFKC", name).translate(_TYPED).split()).removesuffix(".") or name
     return plain.lstrip("0") or "0" if plain.isdecimal() else plain.casefold()
 
 

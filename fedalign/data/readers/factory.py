@@ -23,6 +23,7 @@ Example = tuple[NDArray[Any], Any, str]
 
 
 def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
+    """The examples of the Datasets that the factory at `path` returns."""
     pair, shape, name = called_factory(path, root, resources), tensor_shape(path), path.removeprefix(PREFIX)
     classes, test = matched_labels(pair, _examples(pair[1], f"{name} (test)", shape), name)
     return Decoded(classes, in_chunks(_examples(pair[0], f"{name} (train)", shape)), in_chunks(test))
@@ -53,7 +54,7 @@ def matched_labels(
 ) -> tuple[list[str] | None, Iterable[Example]]:
     """The training set's class names, and the `test` examples labelled by those."""
     classes, test_classes = map(_class_names, pair)
-    # A target_transform is how a user makes the two agree already.
+    # With a target_transform, the user has made the two splits' labels agree already.
     if (
         classes
         and test_classes not in (None, classes)

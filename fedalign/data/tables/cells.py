@@ -41,13 +41,13 @@ def holds_numbers(sheet: Sheet, column: str) -> bool | None:
     if _is_list(cells):
         return True
     if _is_numeric(cells):
-        return True if pc.any(pc.invert(pc.is_null(cells, nan_is_null=True))).as_py() else None
+        return None if pc.all(pc.is_null(cells, nan_is_null=True)).as_py() else True
+    if (plain := _plain_numbers(sheet, cells)) is not None:
+        return None if np.isnan(plain.to_numpy()).all() else True
     counted = pc.value_counts(_without_missing(sheet, _trimmed(sheet, column)).drop_null())
     if not len(counted):
         return None
     values, counts = counted.field("values"), counted.field("counts").to_numpy()
-    if _are_plain_numbers(values):
-        return True
     is_number = _matches(values, _LIKE_NUMBER)
     if is_number.sum() <= _FEW_NAMES:
         is_number &= ~_matches(values, _LIKE_NAME)
@@ -61,8 +61,9 @@ def numbers(sheet: Sheet, column: str) -> NDArray[np.float64]:
     if _is_list(cells):
         cells, width = _flattened(sheet, column)
     elif not _is_numeric(cells):
+        cells = cells if pa.types.is_string(cells.type) else _trimmed(sheet, column)
         # The numbers take the place of their text, which frees its memory.
-        cells = sheet.cells[column] = _parsed(sheet, column, _trimmed(sheet, column))
+        cells = sheet.cells[column] = _parsed(sheet, column, cells)
     values = cells.cast(pa.float64(), safe=False).to_numpy().reshape(len(sheet), width)
     if (huge := (np.abs(values) > _LARGEST).any(axis=1)).any():
         raise InputError(f"{sheet.place(int(huge.argmax()))}: {column!r} is infinite, or too large for float32")
@@ -128,7 +129,7 @@ def _flattened(sheet: Sheet, column: str) -> tuple[Any, int]:
         raise InputError(f"{sheet.place(row)}: {column!r} has {lengths[row]} values, where most rows have {width}")
     cells = pc.list_flatten(sheet.cells[column])
     if pa.types.is_string(cells.type):
-        cells = _parsed(sheet, column, pc.utf8_trim_whitespace(cells.fill_null("")))
+        cells = _parsed(sheet, column, cells)
     if not (_is_numeric(cells) or pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type)):
         raise InputError(f"{sheet.name}: the lists in {column!r} should hold numbers, not {cells.type}")
     return cells, width
@@ -138,47 +139,60 @@ def _parsed(sheet: Sheet, column: str, written: Any) -> Any:
     """The numbers in the texts `written`, of which each row has equally many, with NaN where they are missing."""
     thousands = sheet.settings.thousands
     decimal = {".": ",", ",": "."}.get(thousands or "", sheet.settings.decimal)
-    plain = given = _without_missing(sheet, written)
-    if thousands:
-        is_grouped = pc.match_substring_regex(given, rf"^[+-]?\d{{1,3}}([{thousands}]\d{{3}})+([{decimal}]\d*)?$")
-        plain = pc.if_else(is_grouped, pc.replace_substring(given, thousands, ""), given)
-    if decimal == ",":
-        # A point is then a mistake, which must not pass for a decimal mark.
-        plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")
-    try:
-        values = plain.cast(pa.float64())
-    except pa.ArrowInvalid:
-        place = pc.index(pc.match_substring_regex(plain, NUMBER), False).as_py()
-        _refuse_number(sheet, column, place * len(sheet) // len(written), written[place].as_py(), decimal)
+    plain = written
+    if (values := _plain_numbers(sheet, written)) is None:
+        written = pc.utf8_trim_whitespace(written)
+        plain = _in_plain_notation(_without_missing(sheet, written), decimal, thousands)
+        try:
+            values = plain.cast(pa.float64())
+        except pa.ArrowInvalid:
+            place = pc.index(pc.match_substring_regex(plain, NUMBER), False).as_py()
+            _refuse_number(sheet, column, place * len(sheet) // len(written), written[place].as_py(), decimal)
     if thousands is None and (place := _ambiguous_mark(plain, values)) is not None:
         raise InputError(
             f"{sheet.place(place * len(sheet) // len(written))}: in {column!r}, {written[place].as_py()} could be a "
             f'fraction or a number of thousands. Set data.thousands = "{decimal}" if that mark separates thousands, '
             'and else data.thousands = ""'
         )
-    return pa.chunked_array([values.fill_null(np.nan).combine_chunks()])
+    return pa.chunked_array([(values.fill_null(np.nan) if values.null_count else values).combine_chunks()])
+
+
+def _in_plain_notation(written: Any, decimal: str, thousands: str | None) -> Any:
+    """The numbers `written` with these marks, as texts that Arrow can cast."""
+    plain = pc.replace_substring(written, "−", "-")
+    if thousands:
+        is_grouped = pc.match_substring_regex(plain, rf"^[+-]?\d{{1,3}}([{thousands}]\d{{3}})+([{decimal}]\d*)?$")
+        plain = pc.if_else(is_grouped, pc.replace_substring(plain, thousands, ""), plain)
+    if decimal == ",":
+        # A point is then a mistake, which must not pass for a decimal mark.
+        plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), ",", ".")
+    return plain
 
 
 def _ambiguous_mark(plain: Any, values: Any) -> int | None:
     """The place of a cell such as 1.234, if all fractions look so and stand beside whole numbers such as 987."""
+    # Numbers that were grouped in thousands are all under 1,000 when they are read as fractions.
+    sizes = np.abs(values.to_numpy())
+    if (sizes >= 1000).any() or not ((sizes >= 10) & (sizes == np.floor(sizes))).any():
+        return None
     first = pc.index(has_mark := pc.match_substring(plain, "."), True).as_py()
     grouped = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
     if first < 0 or not re.match(grouped, plain[first].as_py()) or not _matches(plain.filter(has_mark), grouped).all():
         return None
     largest_whole = pc.max(pc.abs(values.filter(pc.invert(has_mark)))).as_py() or 0
-    return first if 10 <= largest_whole < 1000 else None
+    return first if largest_whole >= 10 else None
 
 
 def _refuse_number(sheet: Sheet, column: str, row: int, cell: str, decimal: str) -> NoReturn:
     other = "," if decimal == "." else "."
     if not re.search(r"\d", cell) and not sheet.settings.header and row == 0:
         hint = "If this row is a header, set data.header = true"
-    elif not re.search(r"\d", cell):
+    elif not re.search(r"\d", cell) or _SPREADSHEET_ERROR.fullmatch(cell):
         hint = "If it marks a missing value, list it in data.missing"
     elif other in cell:
         hint = f'Set data.decimal = "{other}" if that is the decimal mark, or data.thousands = "{other}"'
     else:
-        hint = "Write numbers without units, and name any separator of thousands in data.thousands"
+        hint = "Write it as in -1234.5, with no unit, or name its separator of thousands in data.thousands"
     raise InputError(
         f"{sheet.place(row)}: {column!r} should be a plain number, not {cell[:40]!r}. {hint}. "
         "A feature may also be named in data.category_columns or data.ignore_columns"
@@ -189,13 +203,15 @@ def _without_missing(sheet: Sheet, texts: Any) -> Any:
     return pc.if_else(pc.is_in(texts, pa.array([*_MISSING, *sheet.settings.missing])), None, texts)
 
 
-def _are_plain_numbers(texts: Any) -> bool:
-    """A shortcut for wide tables: a cast is much faster than compiling a pattern for each column."""
+def _plain_numbers(sheet: Sheet, cells: Any) -> Any:
+    """`cells` as numbers if they need no tidying, or else None. This shortcut makes a wide table quick to read."""
+    settings = sheet.settings
+    if not pa.types.is_string(cells.type) or settings.missing or settings.thousands or settings.decimal != ".":
+        return None
     try:
-        texts.cast(pa.float64())
+        return cells.cast(pa.float64())
     except pa.ArrowInvalid:
-        return False
-    return True
+        return None
 
 
 def _matches(texts: Any, pattern: str) -> NDArray[np.bool_]:

@@ -63,7 +63,9 @@ def read_delimited(
     blocks = text_blocks(path, settings.encoding)
     lines = next(blocks, "").split("\n", _TITLE_LINES)
     if (start := _first_row(lines[:_TITLE_LINES], wanted if settings.header else ())) is None:
-        raise InputError(f"{path} is empty, or begins with {_TITLE_LINES} empty rows")
+        raise InputError(
+            f"{path} is empty" if len(lines) <= _TITLE_LINES else f"{path} begins with too many empty rows"
+        )
     body = "\n".join(lines[start:])
     separator = settings.separator or _separator(body, path, quoted=settings.quoted)
     header: list[str] = []

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedalign.data import limits
 from fedalign.data.readers.classes import joined_names, plain_name
+from fedalign.data.readers.split_names import first_labelled
 from fedalign.data.tables import cells
 from fedalign.data.tables.sheets import Sheet
 from fedalign.errors import InputError
@@ -24,12 +25,12 @@ _REGRESSION_HINT = 'To predict a number, set data.task = "regression"'
 def labelled_split(candidates: Iterable[list[Sheet]], column: str, train: Sequence[Sheet]) -> list[Sheet]:
     """The first of `candidates` that has labels, or none. Benchmarks withhold labels as −1, or leave them out."""
     withheld = {None} if "-1" in cells.names(train[0], column, required=False) else {None, "-1"}
-    for sheets in candidates:
-        found = sheets[0].find(column)
-        if found and set(cells.names(sheets[0], found, required=False)) - withheld:
-            return sheets
-        warnings.warn(f"{sheets[0].name} has no labels in a column {column!r}, so it is not used", stacklevel=1)
-    return []
+
+    def has_labels(sheet: Sheet) -> bool:
+        found = sheet.find(column)
+        return bool(found and set(cells.names(sheet, found, required=False)) - withheld)
+
+    return first_labelled(candidates, has_labels)
 
 
 def targets_of(sheets: Sequence[Sheet], column: str) -> NDArray[np.float64]:

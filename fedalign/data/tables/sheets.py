@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 from fedalign.config.base import nearest, squash
 from fedalign.config.data import DataSettings
 from fedalign.data import limits
+from fedalign.data.columns import declared_features
 from fedalign.data.readers.classes import clean_name
 from fedalign.data.readers.tree import reading
 from fedalign.data.sampling import Indices
@@ -25,7 +27,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".gz", ".npy", ".npz", ".pkl", ".arff", ".jpg", ".png")
 # A file is held as cells, as numbers in double precision, and as a model's inputs.
 _COPIES = 4
-_PARQUET_ROWS, _COLUMNS_LISTED = 2**14, 12
+_PARQUET_ROWS, _BLOCKS_JOINED, _COLUMNS_LISTED = 2**14, 16, 12
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,14 @@ def read_sheet(path: Path, settings: DataSettings, wanted: Collection[str]) -> S
     """The whole table in the file at `path`. The arguments are those of `read_blocks`."""
     with reading(path):
         limits.check_memory(_COPIES * _unpacked_size(path), path)
-        blocks = list(read_blocks(path, settings, wanted))
-        cells = {
-            name: _joined([block.cells.get(name, pa.nulls(len(block))) for block in blocks])
-            for name in blocks[-1].cells
-        }
+        blocks, groups = read_blocks(path, settings, wanted), []
+        # Arrow's allocator can reuse a column's memory only if the column is in large pieces.
+        while group := list(islice(blocks, _BLOCKS_JOINED)):
+            groups.append(_stacked(group, combine=True))
+        sheet = _stacked(groups, combine=False)
     # Spreadsheets leave empty columns with no name.
-    cells = {name: column for name, column in cells.items() if not name.startswith("Unnamed: ") or _is_filled(column)}
-    return replace(blocks[0], cells=cells, numbers=np.concatenate([block.numbers for block in blocks]))
+    unused = {name for name, column in sheet.cells.items() if name.startswith("Unnamed: ") and not _is_filled(column)}
+    return replace(sheet, cells={name: column for name, column in sheet.cells.items() if name not in unused})
 
 
 def read_blocks(path: Path, settings: DataSettings, wanted: Collection[str]) -> Iterator[Sheet]:
@@ -150,12 +152,6 @@ def arrow_column(values: Sequence[Any]) -> Any:
     return pa.chunked_array([array])
 
 
-def declared_features(schema: Any) -> Mapping[str, Any]:
-    """What the `datasets` library noted of each column in an Arrow `schema`, such as the names of its classes."""
-    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-    return {name: feature for name, feature in about.get("features", {}).items() if isinstance(feature, dict)}
-
-
 def _unpacked_size(path: Path) -> int:
     if path.suffix.lower() != ".parquet":
         return path.stat().st_size
@@ -204,11 +200,20 @@ def _record(line: str, number: int, path: Path) -> Any:
         raise InputError(f"{path}, line {number}, is not one whole JSON object: {cause}") from None
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    """The `parts` of a column as one array. In JSON, their types may differ."""
-    if len({part.type for part in parts}) > 1:
-        return arrow_column([value for part in parts for value in part.to_pylist()])
-    return pa.chunked_array([chunk for part in parts for chunk in part.chunks])
+def _stacked(blocks: Sequence[Sheet], *, combine: bool) -> Sheet:
+    """One sheet of a file's `blocks`. With `combine`, each column is copied into one piece of memory."""
+    if len(blocks) == 1:
+        return blocks[0]
+    cells = {}
+    for name in blocks[-1].cells:
+        # In JSON, a block may lack a column, or give it another type.
+        parts = [block.cells[name] if name in block.cells else arrow_column([None] * len(block)) for block in blocks]
+        if len({part.type for part in parts}) > 1:
+            cells[name] = arrow_column([value for part in parts for value in part.to_pylist()])
+        else:
+            chunks = [chunk for part in parts for chunk in part.chunks]
+            cells[name] = pa.chunked_array([pa.concat_arrays(chunks)] if combine else chunks)
+    return replace(blocks[0], cells=cells, numbers=np.concatenate([block.numbers for block in blocks]))
 
 
 def _is_filled(column: Any) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedalign.config.base import squash
@@ -85,6 +86,7 @@ def stored_rows(
     else:
         limits.check_memory(len(labels) * schema.inputs * np.float32().itemsize, train[0].name)
         splits = [StoredSplit.of_features(feature_values(sheets, schema), labels[rows]) for sheets, rows in parts]
+        pa.default_memory_pool().release_unused()  # what the cells' text took
         content = hashlib.sha256()
         for block in (block for split in splits for block in schema.raw_blocks(split.features)):
             content.update(block.data)
@@ -145,7 +147,7 @@ def read_new_rows(path: Path, schema: TableSchema, settings: DataSettings) -> It
     if is_txt and not _names_column(path, wanted[0], settings.encoding):
         sheets = _lines(path, wanted[0], settings.encoding)
     else:
-        sheets = read_blocks(path, settings, wanted)
+        sheets = (_with_columns_in_place(sheet, wanted) for sheet in read_blocks(path, settings, wanted))
     return (rows for sheet in sheets for rows in _new_rows(sheet, schema))
 
 
@@ -182,6 +184,14 @@ def _new_rows(sheet: Sheet, schema: TableSchema) -> Iterator[NewRows]:
     for block in schema.input_blocks(feature_values([sheet], schema)):
         yield NewRows(block, None, sheet.numbers[start : start + len(block)].tolist())
         start += len(block)
+
+
+def _with_columns_in_place(sheet: Sheet, wanted: Sequence[str]) -> Sheet:
+    """Return `sheet`, unless it has no header and may lack a column, such as the label, before the `wanted` ones."""
+    if not sheet.settings.header and set(wanted) != set(map(str, range(len(wanted)))):
+        for name in (*wanted, *sheet.settings.ignore_columns, sheet.settings.label_column or "0"):
+            sheet.column(name, "Give it all the training file's columns, even if some are empty.")
+    return sheet
 
 
 def _names_column(path: Path, column: str, encoding: str) -> bool:

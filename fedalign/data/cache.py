@@ -107,7 +107,7 @@ def _build(source: Source, settings: DataSettings, home: Path, stamp: str | None
     return _read(entry)
 
 
-def _decode(source: Source, settings: DataSettings, folder: Path, **options: bool) -> None:
+def _decode(source: Source, settings: DataSettings, folder: Path, **options: Any) -> None:
     """Decode `source` into `folder`, and start again in a larger form if the images differ in depth or size."""
     try:
         with ExitStack() as resources:

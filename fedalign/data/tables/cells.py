@@ -111,7 +111,7 @@ def refuse_spreadsheet_errors(sheet: Sheet, column: str, cells: list[str], place
             raise InputError(f"{sheet.place(row)}: {column!r} is {cell}, which is a spreadsheet's error")
 
 
-def refuse_missing(sheet: Sheet, column: str, missing: NDArray[np.bool_], reason: str = "") -> NoReturn:
+def refuse_missing(sheet: Sheet, column: str, missing: Any, reason: str = "") -> NoReturn:
     """Name the first of the rows that are `missing` a value."""
     others = f", here and in {missing.sum() - 1:,} more row(s)" if missing.sum() > 1 else ""
     raise InputError(

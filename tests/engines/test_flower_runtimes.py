@@ -1,5 +1,6 @@
 """Flower's real runtimes, on loopback. Each must give the embedded engine's bytes."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -137,3 +138,9 @@ def test_a_superlink_with_two_supernodes_of_which_one_is_replaced_while_it_score
     assert "pieces of scoring are sent again" in output, output + logged("link") + logged("first")
     assert "train message" in logged("replacement"), output + logged("replacement")
     assert_same_as_embedded(tmp_path / "run", settings)
+
+
+def test_ray_does_not_upload_the_working_directory_under_uv():
+    script = "import fedalign, ray; print(ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)"
+    with family({name: value for name, value in os.environ.items() if not name.startswith("RAY_")}) as members:
+        assert members.finish([sys.executable, "-c", script]) == (0, "False\n")

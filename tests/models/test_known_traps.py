@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+import fedalign
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.data import limits
 from fedalign.errors import InputError
@@ -267,7 +268,7 @@ def test_thirty_short_texts_are_thirty_clients(tmp_path):
 
 def test_what_cannot_fit_is_refused_before_it_is_made(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="GB of memory"):
-        toys.run(tmp_path / "run", LORA, {"model.width": 65_536, "model.depth": 1_000})
+        fedalign.run(toys.config(LORA, {"model.width": 65_536, "model.depth": 1_000}), out=tmp_path / "run")
     monkeypatch.setattr(limits, "MAX_MEMORY_BYTES", 1_000)
     (tmp_path / "long.txt").write_bytes(b"\xff" * 1_000)  # unreadable, had it been read
     with pytest.raises(InputError, match="GiB of memory to read"):

@@ -31,12 +31,7 @@ def train(message: Message, context: Context) -> Message:
 
 
 def train_together(
-    batch: Sequence[Message],
-    context: Context,
-    pack: tasks.Pack = messages.encode,
-    *,
-    shrinks: bool = False,
-    _shrinks: bool = False,
+    batch: Sequence[Message], context: Context, pack: tasks.Pack = messages.encode, *, shrinks: bool = False
 ) -> list[Message]:
     """Train the clients of a `batch` of one run's messages side by side, and return their replies.
 
@@ -51,7 +46,7 @@ def train_together(
             else:
                 contents = tasks.train_all(bench, [one.content for one in batch], pack)
                 replies = [Message(content, reply_to=one) for one, content in zip(batch, contents, strict=True)]
-            if shrinks or _shrinks:
+            if shrinks:
                 shrink(bench, batch, replies)
     except Exception as error:
         return [_failure(message, error) for message in batch]

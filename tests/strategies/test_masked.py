@@ -65,10 +65,11 @@ def test_independent_initialisations_differ_and_fuse_to_their_mean(tmp_path, str
 
 @pytest.mark.parametrize("reset", ["snr", "redo", "cbp", "interpolate", "shrink-perturb", "head"])
 def test_a_fixed_mask_survives_every_reset(tmp_path, reset):
-    settings = {"strategy.name": "fedpfn", "strategy.mask_every": 0, "reset.cbp.maturity": 1, "reset.cbp.fraction": 0.3}
-    settings |= {"reset.snr.select": "random", "reset.redo.tau": 0.9, "client.weight_decay": 0.1}
+    settings = {"strategy.name": "fedpfn", "strategy.mask_every": 0, "client.weight_decay": 0.1}
+    eager = {"cbp": {"maturity": 1, "fraction": 0.3}, "snr": {"select": "random"}, "redo": {"tau": 0.9}}
+    chosen = {"reset.name": reset} | {f"reset.{reset}.{key}": value for key, value in eager.get(reset, {}).items()}
     plain = toys.weights(toys.run(tmp_path / "plain", settings))
-    after = toys.weights(toys.run(tmp_path / "reset", settings, {"reset.name": reset}))
+    after = toys.weights(toys.run(tmp_path / "reset", settings, chosen))
     assert not unmoved(plain, after).all()
     assert torch.equal(unmoved(initial(), after), unmoved(initial(), plain))
 

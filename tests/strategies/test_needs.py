@@ -85,5 +85,5 @@ def test_a_built_in_aggregator_is_a_file_and_a_line_as_a_users_is(tmp_path, monk
     # The schema has read the table's names already, so the new line takes an old name.
     monkeypatch.setitem(sys.modules, "fedalign.strategies.aggregators.quantile", sys.modules[__name__])
     monkeypatch.setattr("fedalign.strategies.aggregators.quantile", sys.modules[__name__], raising=False)
-    monkeypatch.setitem(training._AGGREGATORS, "matched", ("quantile:Quantile", None))
+    monkeypatch.setitem(training.AGGREGATOR_CLASSES, "matched", ("quantile:Quantile", None))
     toys.assert_same(users, toys.run(tmp_path / "c", settings, {"strategy.aggregator": "matched"}))

@@ -257,7 +257,7 @@ def test_a_tied_weight_counts_once_whoever_reads_the_messages(tmp_path):
     with_a_mod = toys.run(tmp_path / "mod", settings, {"client.mods": f"{__name__}:sees_both_names"})
     toys.assert_same(plain, with_a_mod)
     # A subclass that declares no needs is also sent the frozen bias.
-    edited = toys.run(tmp_path / "edited", settings, using(Sends, entries={}))
+    edited = toys.run(tmp_path / "edited", settings, using(Sends, entries={"epochs": 1}))
     assert edited.metrics[0]["bytes_up"] == edited.metrics[0]["bytes_down"] == whole
     assert edited.model_path.read_bytes() == plain.model_path.read_bytes()
 

@@ -101,9 +101,12 @@ def test_a_mask_holds_each_clients_own_values(tmp_path):
         assert torch.equal(before[name][frozen], after[name][frozen]) and not torch.equal(before[name], after[name])
 
 
-@pytest.mark.parametrize(("reset", "left"), [({"reset.name": "head"}, 0), ({"reset.name": "shrink-perturb"}, 0.8)])
+@pytest.mark.parametrize(
+    ("reset", "left"),
+    [({"reset.name": "head"}, 0), ({"reset.name": "shrink-perturb", "reset.shrink_perturb.shrink": 0.8}, 0.8)],
+)
 def test_a_reset_reaches_every_client(tmp_path, reset, left):
-    settings = {"strategy.name": "fedper", "rounds": 1, "reset.shrink_perturb.shrink": 0.8}
+    settings = {"strategy.name": "fedper", "rounds": 1}
     plain, done = parts(toys.run(tmp_path / "plain", settings)), parts(toys.run(tmp_path / "reset", settings, reset))
     for name, own in done["kept/3"].items():
         assert not torch.equal(done["model"][name], plain["model"][name])
@@ -140,10 +143,10 @@ def test_state_from_after_the_last_checkpoint_is_dropped(tmp_path, monkeypatch):
     settings = {"strategy.name": "fedper", "local.name": "scaffold", "rounds": 5, "strategy.fraction": 0.5}
     whole, write = toys.run(tmp_path / "whole", settings), Checkpoint.write
 
-    def fail_in_round_4(checkpoint, path):
+    def fail_in_round_4(checkpoint, *arguments):
         if checkpoint.round == 4:
             raise KeyboardInterrupt
-        write(checkpoint, path)
+        write(checkpoint, *arguments)
 
     settings |= {"engine.state_mb": 0, "output.checkpoint_seconds": 0}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from fedalign.comparison.cluster.cells import cluster_address, hardware_notes, joined
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import Outcomes, check_usable, claim, write_plan
-from fedalign.comparison.grid import GridSource, read_grid
 from fedalign.comparison.plan import Plan
-from fedalign.comparison.planning import make_plan
+from fedalign.comparison.planning import GridSource, make_plan, read_grid
 from fedalign.comparison.results import Comparison, load_comparison
 from fedalign.comparison.schedule import Progress, run_cells, usable_cores, waiting_cells
 from fedalign.config import Config, ConfigSource, Overrides, load_config

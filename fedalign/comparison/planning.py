@@ -1,22 +1,26 @@
 """Turn a config, its arms and the grids into rows and the distinct cells that they need."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fedalign.comparison.grid import Grid, check_key, grid_size, points, read_grid
 from fedalign.comparison.plan import Candidate, Plan, Row, cell_name
 from fedalign.config import Config, ConfigSource, load_config
 from fedalign.config.base import squash
 from fedalign.config.identity import signature
 from fedalign.config.ignored import ignored_settings
-from fedalign.config.keys import flatten
+from fedalign.config.keys import canonical_key, flatten
+from fedalign.config.loading import parse_assignment
 from fedalign.errors import InputError
 from fedalign.report.series import keeps_local
 from fedalign.report.text import describe, flat_settings, show
 from fedalign.runs.metrics import main_score
+
+Grid = dict[str, list[Any]]
+GridSource = Mapping[str, Any] | Iterable[str]
 
 MAX_CELLS = 10_000
 # Tuning seeds start this far past the first reported seed, so that adding seeds later never makes them meet.
@@ -66,7 +70,7 @@ def make_plan(
     for arm in arms:
         notes += [f"{arm.label} keeps its own {key}, whatever --set says." for key in arm.settings if key in overridden]
         notes += [f"{arm.label} is tuned on {key}, whatever --set says." for key in arm.tune if key in overridden]
-    count = grid_size(groups) * sum(grid_size(arm.tune) * (seeds + (tune_seeds if arm.tune else 0)) for arm in arms)
+    count = _grid_size(groups) * sum(_grid_size(arm.tune) * (seeds + (tune_seeds if arm.tune else 0)) for arm in arms)
     _check_size(count)
     baseline_arm = _find_baseline(arms, baseline)
     plan = Plan(
@@ -80,8 +84,8 @@ def make_plan(
     )
     cells: dict[str, Config] = {}
     rows: dict[tuple[str, str], Row] = {}
-    variants = [(point, arm, _configs(base, arm, point)) for point in points(groups) for arm in arms]
-    for point in points(groups):
+    variants = [(point, arm, _configs(base, arm, point)) for point in _points(groups) for arm in arms]
+    for point in _points(groups):
         _check_comparable([one for at, _, configs in variants if at == point for one in configs], variants[0][2][0])
     if any(one.privacy.hides_clients for *_, configs in variants for one in configs):
         raise InputError(
@@ -125,7 +129,7 @@ def _same_arms(rows: list[Row]) -> list[str]:
 
 def _configs(base: Config, arm: _Arm, point: dict[str, Any]) -> list[Config]:
     try:
-        return [load_config(base, arm.settings | point | values) for values in points(arm.tune)]
+        return [load_config(base, arm.settings | point | values) for values in _points(arm.tune)]
     except InputError as error:
         raise InputError(f"{', '.join(filter(None, (arm.label, describe(point))))}: {error}") from None
 
@@ -141,7 +145,7 @@ def _check_request(vary: Grid, tune: Grid, seeds: int, tune_seeds: int) -> None:
             raise InputError(f"{option} must be between 1 and {MAX_SEEDS:,}, not {count}")
     if both := vary.keys() & tune.keys():
         raise InputError(f"{min(both)} is in both --vary and --tune; choose one")
-    _check_size(grid_size(vary) * seeds)
+    _check_size(_grid_size(vary) * seeds)
 
 
 def _check_comparable(group: list[Config], first: Config) -> None:
@@ -172,7 +176,7 @@ def _config_arms(config: Config, vary: Grid, notes: list[str]) -> list[_Arm]:
         where = f"arm {table.label!r}"
         arm = _Arm(table.label, flatten(table.set), read_grid(table.tune, where))
         for key in arm.settings:
-            check_key(key, where)
+            _check_key(key, where)
             if key in arm.tune:
                 raise InputError(f"{where} both sets and tunes {key}")
         if arm.label in arms:
@@ -260,7 +264,7 @@ def _candidates(
         return names
 
     distinct: dict[str, tuple[Config, dict[str, Any]]] = {}
-    for config, values in zip(configs, points(tune), strict=True):
+    for config, values in zip(configs, _points(tune), strict=True):
         distinct.setdefault(name_of(config), (config, _as_resolved(values, config)))
     # A key that this arm's method ignores has only one value left.
     tuned = [key for key in tune if len({show(values[key]) for _, values in distinct.values()}) > 1]
@@ -289,3 +293,63 @@ def _for_tuning(config: Config, rounds: int | None) -> Config:
     if rounds <= config.client.warmup_rounds:
         raise InputError(f"--tune-rounds {rounds} would end within client.warmup_rounds, before the full learning rate")
     return load_config(config, changes | {"rounds": rounds})
+
+
+def read_grid(source: GridSource, option: str) -> Grid:
+    """Read a grid from "KEY=A,B" strings, or from a mapping of keys to lists. Errors name the `option`."""
+    if isinstance(source, Mapping):
+        entries = [
+            (key, list(values) if isinstance(values, list | tuple | range) else [values])
+            for key, values in flatten(source).items()
+        ]
+    else:
+        entries = [_parse_grid(text, option) for text in ([source] if isinstance(source, str) else source)]
+    grid: Grid = {}
+    for key, values in entries:
+        _check_key(key, option)
+        if key in grid:
+            raise InputError(f"{option} names {key} twice; list all of its values once, as in {key}=A,B")
+        if not values:
+            raise InputError(f"{option} gives {key} no values")
+        grid[key] = values
+    return grid
+
+
+def _check_key(key: str, option: str) -> None:
+    if key == "seed":
+        raise InputError(f"{option} cannot change seed, because arms are paired by seed; use --seeds")
+    if key == "arm":
+        raise InputError(f"{option} cannot change the arms themselves")
+
+
+def _grid_size(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))
+
+
+def _points(grid: Grid) -> list[dict[str, Any]]:
+    """Every combination. An empty grid has one point, which changes nothing."""
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def _parse_grid(text: str, option: str) -> tuple[str, list[Any]]:
+    key, equals, values = text.partition("=")
+    if not equals:
+        raise InputError(f"{option} expects KEY=A,B, as in client.lr=0.01,0.03, not {text!r}")
+    return canonical_key(key), [parse_assignment(f"{key}={item}")[1] for item in _split_values(values) if item.strip()]
+
+
+def _split_values(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes."""
+    items, depth, quote = [""], 0, ""
+    for character in text:
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "\"'" and (depth or not items[-1].strip()):
+            quote = character
+        elif character == "," and not depth:
+            items.append("")
+            continue
+        else:
+            depth += (character in "[{") - (character in "]}")
+        items[-1] += character
+    return items

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from fedalign.config import Config
 from fedalign.report.text import printable
-from fedalign.runs.metrics import METRICS, Metric, main_score
-from fedalign.runs.metrics import lookup as lookup
+from fedalign.runs.metrics import METRICS, Metric, lookup, main_score
 from fedalign.runs.record import RunRecord
 from fedalign.runs.summary import closing_length
 
@@ -52,11 +51,12 @@ def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
 
 
 def by_round(run: RunRecord, path: str) -> dict[int, float]:
+    """The value at `path` for each round that has one."""
     return {row["round"]: value for row in run.metrics if (value := lookup(row, path)) is not None}
 
 
 def by_task(run: RunRecord, path: str, combine: PerTask = "end") -> dict[int, float]:
-    """A value for each task, counted from 1."""
+    """The value at `path` for each task, counted from 1: at the task's end, or as its rounds' mean or sum."""
     tasks = defaultdict(list)
     for row in run.metrics:
         value = lookup(row, path)

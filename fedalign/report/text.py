@@ -4,11 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedalign.config import Config
-from fedalign.runs.metrics.formats import MISSING as MISSING
-from fedalign.runs.metrics.formats import decimal as decimal
-from fedalign.runs.metrics.formats import duration as duration
-from fedalign.runs.metrics.formats import percent as percent
-from fedalign.runs.metrics.formats import size as size
 from fedalign.util.objects import PREFIX
 
 
@@ -28,20 +23,17 @@ class TextTable:
     label: str = ""
 
 
-Table = TextTable
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, which a terminal or a table's format would act on."""
+    """`text` on one line, without the control characters that a terminal or a file format would act on."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def show(value: Any) -> str:
-    """A setting's value."""
+    """A setting's value as short text."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):

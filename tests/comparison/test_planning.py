@@ -1,7 +1,6 @@
 import pytest
 
-from fedalign.comparison.grid import read_grid
-from fedalign.comparison.planning import make_plan
+from fedalign.comparison.planning import make_plan, read_grid
 from fedalign.config import load_config
 from fedalign.errors import InputError
 

@@ -15,6 +15,7 @@ import torch
 import fedalign
 from fedalign.cli import main
 from fedalign.comparison import compare, load_comparison
+from tests import toys
 from tests.comparison.conftest import TINY
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -135,3 +136,17 @@ def test_a_stopped_comparison_leaves_no_worker_and_resumes_to_the_same_models(tm
     alone = fedalign.run(config, ["seed=1", "engine.workers=0", "output.report=false"], out=tmp_path / "alone")
     assert resumed.model_path.read_bytes() == alone.model_path.read_bytes()
     assert [line["accuracy"] for line in resumed.metrics] == [line["accuracy"] for line in alone.metrics]
+
+
+@pytest.mark.filterwarnings("ignore:client.momentum")
+def test_arms_that_train_the_same_model_are_called_identical(tmp_path, undrawn):
+    config = toys.config({"client.optimizer": "torch.optim:Adam", "rounds": 1, "engine.workers": 1})
+    comparison = compare(config, vary={"client.momentum": [0.0, 0.9]}, seeds=2, out=tmp_path)
+    assert comparison.arms[1].verdict() == "identical to baseline"
+
+
+def test_centralised_training_resets_alike_at_any_fraction(tmp_path):
+    settings = {"strategy.name": "centralised", "reset.name": "snr", "reset.snr.grace_examples": 1, "model.depth": 4}
+    whole, part = (toys.run(tmp_path / str(share), settings, {"strategy.fraction": share}) for share in (1.0, 0.1))
+    assert sum(line["units_reset"] for line in whole.metrics) > 0
+    toys.assert_same(whole, part)

@@ -104,7 +104,10 @@ def test_a_personalised_run_logs_and_shows_the_mean_of_its_clients_own_models(tm
 
 @pytest.mark.parametrize("is_regression", [False, True])
 def test_one_client_that_keeps_everything_scores_as_its_model_does_on_the_test_set(tmp_path, is_regression):
-    settings = (tables.regression(tmp_path) if is_regression else {}) | {"rounds": 1, "partition.clients": 1}
+    settings = {"rounds": 1, "partition.name": "quantity", "partition.clients": 1}
+    if is_regression:
+        (tmp_path / "homes.csv").write_text("rooms,price\n" + "".join(f"{at % 7},{at}.5\n" for at in range(200)))
+        settings |= REGRESSION | {"data.root": str(tmp_path / "homes.csv")}
     alone, shared = (toys.run(tmp_path / name, settings, {"strategy.name": name}) for name in ("local", "fedavg"))
     names = ["loss", *(["rmse", "mae", "r2"] if is_regression else ["accuracy"])]
     assert [alone.metrics[0][name] for name in names] == pytest.approx(

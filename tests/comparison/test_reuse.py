@@ -1,7 +1,10 @@
 """What a comparison does with the folder and the cells of an earlier one."""
 
+import json
+
 import pytest
 
+from fedalign.comparison import load_comparison
 from fedalign.errors import InputError
 from tests.comparison.conftest import TINY, flat
 
@@ -64,3 +67,13 @@ def test_a_cell_that_was_trained_wrongly_is_trained_again_and_kept(scripted, mon
     comparison = scripted(lambda config: flat(0.75), TINY, seeds=1)
     assert comparison.arms[0].values["accuracy"] == [0.75] and len(list(scripted.out.glob("outdated/*"))) == 1
     assert "1 run had to be trained again, since the earlier training was faulty (it froze" in comparison.warnings()[0]
+
+
+def test_a_secret_in_a_stored_plan_is_not_shown(scripted):
+    file = scripted(script, seeds=1).path / "comparison.json"
+    plan = json.loads(file.read_text()) | {"format": 1, "signatures": {}, "notes": ["model.args.token=hunter2 is set"]}
+    plan["rows"][0] |= {"arm": "model.args.token=hunter2", "group": "data.args.password=hunter2"}
+    plan["rows"][0]["candidates"][0]["values"] = {"model.args.token": "hunter2"}
+    file.write_text(json.dumps(plan))
+    opened = load_comparison(scripted.out)
+    assert "hunter2" not in opened.plan.model_dump_json() and opened.arms[0].row.arm == "model.args.token=***"

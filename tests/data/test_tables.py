@@ -130,6 +130,7 @@ def test_files_as_people_save_them(tmp_path, text, settings):
         ("", "", {"decimal": ","}, "row 2: .*'1.5'.*data.decimal"),
         ("2,b,yes", "2,b,yes,more", {}, "row 3, has 4 cell"),
         ("2,b", '2,"b', {}, "row 3: a cell opens with a double quote"),
+        (PLAIN, "a;label\n1;x\n2;y;3\n", {}, "uneven length.*data.separator"),
         ("kind", "size", {}, "two columns called 'size'"),
         ("", "", {"label_column": "lable"}, "no column 'lable'; did you mean 'label'"),
         ("label", "outcome", {}, "its first row names 'size', 'kind', 'outcome'.*data.label_column"),

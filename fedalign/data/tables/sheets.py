@@ -74,10 +74,10 @@ class Sheet:
         listed = ", ".join(map(repr, list(self.cells)[:_COLUMNS_LISTED]))
         if not self.settings.header:
             problem = f'with no header, its columns are "0" to "{len(self.cells) - 1}".'
+        elif len(self.cells) == 1 and set(next(iter(self.cells))) & set(",;\t|"):
+            problem = f"its rows are of uneven length, so {listed[:80]} is one column. Set data.separator to see where."
         elif guess := nearest(name, self.cells):
             problem = f"did you mean {guess!r}?"
-        elif len(self.cells) == 1:
-            problem = f"its only column is {listed[:80]}. If its rows are of uneven length, set data.separator."
         else:
             more = ", …" if len(self.cells) > _COLUMNS_LISTED else ""
             problem = f"its first row names {listed}{more}. {NO_HEADER_HINT}."

@@ -12,7 +12,7 @@ from fedalign.config import Config, dump_config, load_config
 from fedalign.config.loading import parse_config
 from fedalign.data import Federation
 from fedalign.data.description import Description
-from fedalign.data.partitions.split_file import with_split_digest
+from fedalign.data.partitions.external import with_split_digest
 from fedalign.errors import InputError
 from fedalign.models.backbone import Backbone, stays_home
 from fedalign.models.checkpoints.loading import initial_weights

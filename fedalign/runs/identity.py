@@ -16,7 +16,7 @@ from fedalign.config import Config
 from fedalign.config.identity import digest, settings_changes
 from fedalign.config.model import HUBS
 from fedalign.data import Data, Federation
-from fedalign.data.partitions.split_file import with_split_digest
+from fedalign.data.partitions.external import with_split_digest
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
 from fedalign.models.checkpoints.loading import initial_weights

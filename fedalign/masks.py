@@ -105,6 +105,3 @@ def check_layers(names: Sequence[str], patterns: Sequence[str], key: str) -> Non
             layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
             shown = ", ".join(layers[:20]) + (", ..." if len(layers) > 20 else "")
             raise InputError(f"{key}: {pattern!r} matches no parameter; the model's layers are {shown}")
-
-
-_is_seeded = is_seeded

@@ -3,7 +3,6 @@ import os
 import pytest
 
 from fedalign.errors import InputError
-from fedalign.training import hardware
 from fedalign.util import cgroups
 from tests import toys
 
@@ -22,7 +21,7 @@ def machine(tmp_path, monkeypatch):
         for name, content in (files | {"cgroup": groups, "mountinfo": mounts}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
-        return hardware.memory_bytes(), hardware.core_count()
+        return cgroups.memory_bytes(), cgroups.core_count()
 
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
@@ -56,7 +55,7 @@ def test_version_1_is_found_wherever_its_tree_is_mounted(machine, root, job):
 
 
 def test_without_a_limit_the_machine_counts(machine):
-    bare = hardware.memory_bytes(), hardware.core_count()
+    bare = cgroups.memory_bytes(), cgroups.core_count()
     assert bare == (os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), 64)
     assert machine("4:memory:/", V1, {"memory/memory.limit_in_bytes": UNLIMITED}) == bare
 

@@ -19,7 +19,7 @@ STRATEGIES = ("fedavg", "fedpfn", "fedpnu", *PRESETS, *PERSONALISED, "centralise
 _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
 # Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
 # None in place of the keys means that it takes `strategy.aggregator_args`, as a user's aggregator does.
-_AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
+AGGREGATOR_CLASSES: dict[str, tuple[str, dict[str, str] | None]] = {
     "mean": ("base:Aggregator", {}),
     "fedavgm": ("optimizers:FedAvgM", {"lr": "server_lr", "momentum": "server_momentum"}),
     "fedadam": ("optimizers:FedAdam", _ADAPTIVE),
@@ -30,7 +30,7 @@ _AGGREGATORS: dict[str, tuple[str, dict[str, str] | None]] = {
     "regmean": ("regmean:RegMean", None),
     "matched-regmean": ("regmean:MatchedRegMean", None),
 }
-AGGREGATORS = tuple(_AGGREGATORS)
+AGGREGATORS = tuple(AGGREGATOR_CLASSES)
 _LONGEST_WAIT = 43_200.0
 
 _FEDERATED = UsedIf("name", lambda strategy: strategy.name != "centralised", swappable=True)
@@ -88,11 +88,7 @@ class StrategySettings(Section):
     @property
     def aggregator_keys(self) -> dict[str, str] | None:
         """The keys that give the aggregator's arguments, or None if `aggregator_args` does."""
-        return _AGGREGATORS.get(self.aggregator, ("", None))[1]
-
-    @property
-    def _aggregator_keys(self) -> dict[str, str] | None:
-        return self.aggregator_keys
+        return AGGREGATOR_CLASSES.get(self.aggregator, ("", None))[1]
 
     @property
     def kept_local(self) -> list[str]:
@@ -197,3 +193,6 @@ class ClientSettings(Section):
         if not all(map(IMPORT_PATH.fullmatch, paths)):
             raise ValueError('should be import paths, such as "flwr.clientapp.mod:fixedclipping_mod"')
         return paths
+
+
+_AGGREGATORS = AGGREGATOR_CLASSES

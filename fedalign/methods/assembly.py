@@ -143,6 +143,3 @@ def _check_hooks(kind: type[LocalMethod]) -> None:
 def _names_in(code: CodeType) -> set[str]:
     """The attributes and globals that `code` uses, in its lambdas and comprehensions too."""
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-_storage_keys, _with_proximal_term = storage_keys, with_proximal_term

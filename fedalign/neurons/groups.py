@@ -116,9 +116,6 @@ class UnitGroup:
     ungated: tuple[str, ...] = field(default=(), repr=False)
     """In a gated unit such as SwiGLU: the weight and bias of the factor that passes through no non-linearity."""
 
-    _partners = property(lambda self: self.partners)
-    _ungated = property(lambda self: self.ungated)
-
     @property
     def has_neurons(self) -> bool:
         """Whether its units are neurons, which can be counted and reset. A stream's axes and heads are not."""

@@ -105,8 +105,6 @@ class Resets:
             if reset.method.uses_activations or reset.method.observes_every_round
         ]
 
-    _reading_activations = reading_activations
-
     def needs_activations(self, round: int, ends_task: bool) -> bool:
         """Whether clients must count activations in `round`; `ends_task` says whether it is a task's last."""
         return any(

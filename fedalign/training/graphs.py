@@ -168,6 +168,3 @@ def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _distance(first: Tensor, second: Tensor) -> float:
     return float((first.double() - second.double()).nan_to_num(0, 0, 0).norm())
-
-
-_Reference = EagerReference

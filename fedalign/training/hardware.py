@@ -16,7 +16,7 @@ from fedalign.config import Config
 from fedalign.config.data import MAX_CLIENTS
 from fedalign.data import Data
 from fedalign.errors import InputError
-from fedalign.util.cgroups import core_count, memory_bytes  # noqa: F401
+from fedalign.util.cgroups import core_count
 from fedalign.util.kernels import choose_kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -118,11 +118,6 @@ def prepare_process(device: torch.device, *, deterministic: bool = True) -> None
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     if device.type == "cuda":
         choose_kernels(deterministic=deterministic)
-
-
-def scoring_batch(device: torch.device, example_size: int, *, on_cpu: int) -> int:
-    """Examples of `example_size` values to score at once: on an accelerator, enough to hide the launches."""
-    return on_cpu if device.type == "cpu" else max(32, min(1_250, _SCORED_VALUES // example_size))
 
 
 def scoring_batch_size(config: Config, data: Data, device: torch.device, *, on_cpu: int) -> int:

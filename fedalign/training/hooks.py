@@ -119,9 +119,6 @@ class ClientTask:
     def lr(self, lr: float) -> None:
         self.config["lr"] = lr
 
-    def _plain_config(self) -> dict[str, Any]:
-        return self.plain_config()
-
     def plain_config(self) -> dict[str, Any]:
         """`config`, with NumPy's and PyTorch's values as Python's, which a message can carry."""
         return {key: one.tolist() if hasattr(one, "tolist") else one for key, one in self.config.items()}
@@ -180,9 +177,6 @@ class LocalMethod(Part):
     """What the method sends under a weight's name only corrects that weight, so it is left out for a local weight."""
     keeps_models = False
     """The method's state is whole models, which zeros would ruin, so a reset leaves that state alone."""
-
-    _sends_updates = property(lambda self: self.sends_updates)
-    _keeps_models = property(lambda self: self.keeps_models)
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,

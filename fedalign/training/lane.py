@@ -268,6 +268,3 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> State:
 
 def _forms(tensors: State) -> list[Any]:
     return [(key, tensor.shape, tensor.dtype, tensor.stride()) for key, tensor in tensors.items()]
-
-
-Task = LaneTask

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedalign.config import Config
 from fedalign.config.local import METHOD_CLASSES
-from fedalign.config.training import _AGGREGATORS
+from fedalign.config.training import AGGREGATOR_CLASSES
 from fedalign.util.imports import load_object
 
 
@@ -71,8 +71,8 @@ def method_class(name: str) -> Any:
 
 def aggregator_factory(config: Config) -> Any:
     """The class or function that `strategy.aggregator` names."""
-    if (name := config.strategy.aggregator) in _AGGREGATORS:
-        return pkgutil.resolve_name(f"fedalign.strategies.aggregators.{_AGGREGATORS[name][0]}")
+    if (name := config.strategy.aggregator) in AGGREGATOR_CLASSES:
+        return pkgutil.resolve_name(f"fedalign.strategies.aggregators.{AGGREGATOR_CLASSES[name][0]}")
     return load_object(name, "strategy.aggregator")
 
 

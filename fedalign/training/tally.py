@@ -78,6 +78,3 @@ def _totals(groups: list[list[Tensor]]) -> list[float]:
     scalars = [scalar for group in groups for scalar in group]
     values = iter(torch.stack(scalars).tolist() if scalars else [])
     return [sum(islice(values, len(group))) for group in groups]
-
-
-_means_of = tally_means

@@ -11,7 +11,7 @@ from fedalign.errors import InputError
 from fedalign.methods import FedRot, FlexLora, Reply, ServerContext
 from fedalign.methods.lora.factors import MeanProduct, find_adapters
 from fedalign.runs.experiment import Experiment
-from fedalign.simulation.averaging_error import AveragingError
+from fedalign.strategies.lora import AveragingError
 from fedalign.strategies.updates import Round
 from tests import toys
 
@@ -36,10 +36,9 @@ def client_sizes():
 
 def error_of(start, clients, result):
     current = Round(1, start, list(start), [], [], accepted=len(clients))
-    error = AveragingError(current)
-    for examples, state in clients:
-        error.add(SimpleNamespace(state=state, examples=examples))
-    return error.measure(result).get("lora_error")
+    error = AveragingError()
+    list(error.process(current, (SimpleNamespace(state=state, examples=examples) for examples, state in clients)))
+    return error.round_metrics(current, result).get("lora_error")
 
 
 def flexlora(start, clients):

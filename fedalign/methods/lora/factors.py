@@ -66,9 +66,6 @@ class LoraMethod(LocalMethod):
     mixes_ranks = False
     """The method changes the basis between the factors, so every entry of both must be free to move."""
 
-    _mixes_ranks = property(lambda self: self.mixes_ranks)
-    _frozen = property(lambda self: self.frozen_factors)
-
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         self.adapters = find_adapters(name for name, weight in model.named_parameters() if weight.requires_grad)
         who = type(self).__name__

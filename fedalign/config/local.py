@@ -42,7 +42,7 @@ class LogitAdjustSettings(Section):
 class CentreSettings(Section):
     weights: bool | None = None
     """Whether to centre the first weights too, and not only the gradients. Unset: those drawn at random, and none
-    that were loaded."""
+    that were loaded. With `model.init`, none at all."""
     exclude: Annotated[list[str], BeforeValidator(as_list)] = []
     """Layers to leave alone besides the classifier, by name or `*` pattern."""
 

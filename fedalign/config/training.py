@@ -193,6 +193,3 @@ class ClientSettings(Section):
         if not all(map(IMPORT_PATH.fullmatch, paths)):
             raise ValueError('should be import paths, such as "flwr.clientapp.mod:fixedclipping_mod"')
         return paths
-
-
-_AGGREGATORS = AGGREGATOR_CLASSES

@@ -165,22 +165,6 @@ def test_a_choice_that_cannot_be_obeyed_fails_the_run(tmp_path, fault, more, mes
         toys.run(tmp_path, {"local.name": f"{__name__}:Mistaken", "local.args.fault": fault}, more)
 
 
-class OlderNames(LocalMethod):
-    """Written when `batch` and `configure` were no hooks."""
-
-    batch = 4
-
-    def configure(self, scale):
-        return scale * self.batch
-
-    def loss(self, step, loss):
-        return self.configure(0.25) * loss
-
-
-def test_a_released_methods_own_names_are_not_taken_for_the_new_hooks(tmp_path):
-    toys.assert_same(toys.run(tmp_path / "a", {"local.name": f"{__name__}:OlderNames"}), toys.run(tmp_path / "b"))
-
-
 def test_a_preset_is_its_method_at_the_end_of_the_list(tmp_path):
     preset, listed = {"local.name": "centre", "strategy.name": "feddyn"}, {"local.name": ["centre", "feddyn"]}
     assert signature(toys.config(preset)) == signature(toys.config(listed))

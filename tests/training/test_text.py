@@ -79,6 +79,9 @@ EVERYTHING = {
 @pytest.mark.filterwarnings("ignore:model.heads")
 def test_everything_at_once_agrees_across_lanes_workers_and_a_resume(tmp_path, name):
     settings = EVERYTHING | {"model.name": name}
+    if name == "lstm":
+        # It has no hidden linear layer to centre.
+        settings["local.name"] = [method for method in settings["local.name"] if method != "centre"]
     straight = texts.run(tmp_path, "straight", settings, {"output.report": name == "gpt"})
     texts.run(tmp_path, "resumed", settings, {"rounds": 2, "engine.lanes": 3})
     resumed = texts.run(tmp_path, "resumed", settings, {"engine.workers": 2}, resume=True)

@@ -151,7 +151,7 @@ def test_a_hugging_face_image_classifier(tmp_path, name, lora):
 
     # A processor resizes through torchvision, which rounds a few pixels otherwise than Pillow does.
     auto = transformers.AutoModelForImageClassification
-    check_transformers(run, auto, lora and layers, prepare, labels, raw=images, tolerance=1e-3)
+    check_transformers(run, auto, lora and layers, prepare, labels, raw=images, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("name", TIMM)

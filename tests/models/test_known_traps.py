@@ -194,7 +194,13 @@ def test_a_run_keeps_its_class_names_for_data_that_orders_them_otherwise(tmp_pat
 
 
 def test_centring_leaves_an_adapter_its_rank(tmp_path):
-    saved = toys.weights(toys.run(tmp_path, LORA, {"model.lora_rank": 6, "model.width": 6, "local.name": ["centre"]}))
+    saved = toys.weights(
+        toys.run(
+            tmp_path,
+            LORA,
+            {"model.lora_rank": 6, "model.width": 6, "local.name": ["centre"], "local.centre.weights": True},
+        )
+    )
     name = min(name for name in saved if ".lora_A." in name)
     product = saved[name.replace("lora_A", "lora_B")] @ saved[name]
     assert product.sum(1).abs().max() < 1e-5 < product.sum(0).abs().max()

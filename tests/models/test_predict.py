@@ -95,7 +95,9 @@ def test_rows_are_read_by_name_and_standardised_as_in_training(tmp_path, capsys)
     assert "needs classes" in refusal(capsys, "predict", run.path, file, "--probabilities")
     assert "model.width cannot change" in refusal(capsys, "predict", run.path, file, "--set", "model.width=3")
     file.write_text("ward;income;dose\neast;1,5;much\n")
-    assert "row 2: 'dose' should be a plain number" in refusal(capsys, "predict", run.path, file, "--set", "data.decimal=,")
+    assert "row 2: 'dose' should be a plain number" in refusal(
+        capsys, "predict", run.path, file, "--set", "data.decimal=,"
+    )
     assert zoo.command("export", run.path, "--out", tmp_path / "out") == 0
     mean, std = json.loads((tmp_path / "out/model.json").read_text())["table"]["target"]
     assert f"multiply its output by {std!r} and add {mean!r}" in capsys.readouterr().out
@@ -143,7 +145,7 @@ def test_a_factorys_model_comes_back_as_a_module_and_as_a_state_dict(tmp_path, c
         torch.testing.assert_close(dict(found), toys.weights(run), rtol=0, atol=0)
     assert "never overwritten" in refusal(capsys, "export", run.path, "--out", tmp_path / "out")
     run.model_path.unlink()
-    assert "has no model.safetensors" in refusal(capsys, "export", run.path, "--out", tmp_path / "other")
+    assert "model.safetensors is missing" in refusal(capsys, "export", run.path, "--out", tmp_path / "other")
 
 
 def test_an_adapter_on_weights_of_ones_own_takes_them_along(tmp_path):

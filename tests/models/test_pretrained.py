@@ -85,7 +85,7 @@ def test_a_resume_refuses_another_backbone(tmp_path, vit):
     toys.run(tmp_path / "run", vit, LORA, {"rounds": 1})
     file = tmp_path / "vit/model.safetensors"
     save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, file, {"format": "pt"})
-    with pytest.raises(InputError, match="frozen weights have changed"):
+    with pytest.raises(InputError, match=r"model\.pretrained, .* has changed"):
         toys.run(tmp_path / "run", vit, LORA, resume=True)
     assert load_run(tmp_path / "run").summary["status"] == "completed"
 

@@ -1,17 +1,16 @@
 """Images and labels in the columns of Arrow tables and parquet files, as the Hugging Face Hub keeps them."""
 
-import json
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fedalign.data.columns import declared_features
 from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.base import Decoded, Found, Wanted
 from fedalign.data.readers.classes import default_classes, label_classes, match_classes
-from fedalign.data.readers.split_names import splits_of, whole_shards
+from fedalign.data.readers.split_names import first_labelled, splits_of, whole_shards
 from fedalign.data.readers.tree import Node, reading
 from fedalign.errors import InputError
 
@@ -44,13 +43,7 @@ class Shard:
         return [field.name for field in self.schema if _PLAIN_TYPES.fullmatch(str(field.type))]
 
 
-def declared_features(schema: Any) -> Mapping[str, Any]:
-    """What the `datasets` library noted of each column in an Arrow `schema`, such as the names of its classes."""
-    about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-    return {name: one for name, one in about.get("features", {}).items() if isinstance(one, dict)}
-
-
-def read_tables(train: list[Shard], tests: list[Callable[[], list[Shard]]], wanted: Wanted) -> Decoded:
+def read_shards(train: list[Shard], tests: list[Callable[[], list[Shard]]], wanted: Wanted) -> Decoded:
     """Decode the images in `train`. The test split is the first of `tests` that has labels, if any has."""
     from fedalign.data.images.pictures import Encoded, choose_shape, decode
 
@@ -91,14 +84,8 @@ def _test_split(tests: list[Callable[[], list[Shard]]], column: str, is_publishe
         found = next((name for name in (column, *LABEL_COLUMNS) if name in shard.schema.names), None)
         return found is not None and any(label not in (-1, None) for label in shard.cells(found))
 
-    for place, shards in enumerate(test() for test in tests):
-        if any(map(is_labelled, shards)):
-            if place:
-                warnings.warn(f"{tests[0]()[0]} has no labels, so {shards[0]} stands in for it", stacklevel=1)
-            return shards
-    if tests and is_published:
-        return tests[0]()
-    return []
+    labelled = first_labelled((test() for test in tests), is_labelled)
+    return labelled or (tests[0]() if tests and is_published else [])
 
 
 def _numbering(
@@ -168,7 +155,7 @@ def parquet_files(folder: Node, wanted: Wanted) -> Found | None:
     files = [file for shards in (whole_shards(trains[0]), *map(whole_shards, tests[:1]), *tests[1:]) for file in shards]
     return Found(
         files,
-        lambda: read_tables(_parquet_shards(trains[0]), [partial(_parquet_shards, test) for test in tests], wanted),
+        lambda: read_shards(_parquet_shards(trains[0]), [partial(_parquet_shards, test) for test in tests], wanted),
     )
 
 

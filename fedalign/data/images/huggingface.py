@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedalign.config.data import DataSettings
-from fedalign.data.images.arrow import ROWS_AT_ONCE, Shard, read_tables
+from fedalign.data.images.arrow import ROWS_AT_ONCE, Shard, read_shards
 from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.base import Source, Wanted
 from fedalign.data.readers.tree import on_disk
@@ -33,7 +33,7 @@ def huggingface_source(settings: DataSettings, wanted: Wanted) -> Source:
         return [Shard(f"{name} ({split})", splits[split].features.arrow_schema, partial(_cells, splits[split]))]
 
     files = [file["filename"] for split in (trains[0], *tests) for file in splits[split].cache_files]
-    read = partial(read_tables, shards(trains[0]), [partial(shards, split) for split in tests], wanted)
+    read = partial(read_shards, shards(trains[0]), [partial(shards, split) for split in tests], wanted)
     return Source(wanted.name, f"{name} {settings.subset or ''}".strip(), root, files or None, lambda _: read())
 
 

@@ -14,13 +14,14 @@ State = dict[str, Tensor]
 
 
 class Backbone:
-    """The parameters of `model` that need no gradient, sharing its memory. Empty if `config` must send them."""
+    """The parameters of `model` that need no gradient, sharing its memory. It is empty if `config` sends them."""
 
     def __init__(self, config: Config, model: nn.Module) -> None:
         state = model.state_dict(keep_vars=True)
         self._order = list(state)
         frozen = {name: one for name, one in state.items() if isinstance(one, nn.Parameter) and not one.requires_grad}
-        self.tensors: State = {name: one.detach() for name, one in frozen.items()} if stays_home(config) else {}
+        local = frozen if stays_home(config) else {}
+        self.tensors: State = {name: one.detach() for name, one in local.items()}
         self._sent_unchanged = [] if self.tensors or _needs_whole_state(config) else list(frozen)
 
     @cached_property

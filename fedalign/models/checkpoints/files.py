@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,10 +44,9 @@ def read_weights(file: Path) -> Mapping[str, Tensor] | list[Tensor]:
         file.open("rb").close()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
-    loaders = (safetensors.torch.load_file, _load_npz, _load_pytorch)
-    by_suffix = {".safetensors": loaders[0], ".npz": loaders[1]}.get(file.suffix.lower(), _load_pytorch)
+    loaders: dict[str, Callable[[Path], Any]] = {".safetensors": safetensors.torch.load_file, ".npz": _load_npz}
     # Neither torch.save nor safetensors holds a file to a suffix, so the other loaders get a turn.
-    for load in dict.fromkeys([by_suffix, *loaders]):
+    for load in dict.fromkeys([loaders.get(file.suffix.lower(), _load_pytorch), *loaders.values(), _load_pytorch]):
         try:
             return load(file)
         except InputError:

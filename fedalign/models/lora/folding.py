@@ -44,7 +44,7 @@ def unloaded(model: nn.Module, *, merge: bool) -> nn.Module:
 
 def _merged(layer: Any) -> nn.Module:
     if isinstance(layer.base_layer, nn.MultiheadAttention):
-        layer.base_layer.in_proj_weight += layer.get_delta_weight("default")
+        layer.base_layer.in_proj_weight.add_(layer.get_delta_weight("default"))
     else:
         layer.merge()
     return layer.base_layer

@@ -4,13 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
+from torch import Tensor
 
 from fedalign.clients import messages, scoring, tasks
 from fedalign.clients.own_app import answer_roll_call
-from fedalign.clients.uploads.shrinking import shrink
+from fedalign.clients.uploads import FREE_ONLY, PACKED, RESIDUAL, UploadLayout
 from fedalign.clients.workbench import Workbench, workbench_for
 from fedalign.errors import RunError, explain
 from fedalign.seeding import seeded_globals
@@ -47,7 +49,7 @@ def train_together(
                 contents = tasks.train_all(bench, [one.content for one in batch], pack)
                 replies = [Message(content, reply_to=one) for one, content in zip(batch, contents, strict=True)]
             if shrinks:
-                shrink(bench, batch, replies)
+                _shrink(bench, batch, replies)
     except Exception as error:
         return [_failure(message, error) for message in batch]
     return replies
@@ -109,3 +111,58 @@ def evaluate(message: Message, context: Context) -> Message:
 def _failure(message: Message, error: Exception) -> Message:
     """Make an error reply with the traceback, which Flower's own error reply lacks on some runtimes."""
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error)), reply_to=message)
+
+
+def _shrink(bench: Workbench, tasks: Sequence[Message], replies: Sequence[Message]) -> None:
+    """Edit the `replies` to the training messages `tasks`: drop tied weights' aliases, and pack the parameters."""
+    packing, on_device, may_move = bench.packing, bench.receiver(), _may_move_frozen(bench)
+    unsure: list[tuple[RecordDict, UploadLayout, Tensor]] = []
+    for task, answer in zip(tasks, replies, strict=True):
+        entries: Any = task.content[messages.CONFIG]
+        if not (packing.codec or entries.get(FREE_ONLY)) or answer.has_error():
+            continue
+        reply: Any = answer.content
+        if bench.tied and messages.ARRAYS in reply:
+            reply[messages.ARRAYS] = messages.without_aliases(reply[messages.ARRAYS], bench.tied)
+        if not (packing.codec or "mask-seed" in entries):
+            continue
+        records: dict[str, Any] = dict(task.content.items())
+        layout = packing.layout(entries, records.get(messages.KEPT_LOCAL, ()))
+        start, weights = records[messages.ARRAYS], reply.get(messages.ARRAYS, {})
+        if bench.mods and not _arrays_match(weights, start, "shape"):
+            if packing.codec:
+                raise RunError("a client mod changed the names or shapes of the reply's arrays, which a codec needs")
+        elif packing.codec and layout.size:
+            trained, pack = bench.like_weights(messages.decode(weights)), messages.packer_of(weights)
+            made = packing.encode(layout, entries, trained, on_device(start), on_device(records.get(RESIDUAL)))
+            _replace_parameters(reply, layout, {key: pack(tensors) for key, tensors in made.items()})
+        elif layout.is_masked and not may_move:
+            _leave_out_frozen(bench, reply, layout)
+        elif layout.is_masked and (not bench.mods or _arrays_match(weights, start, "dtype")):
+            differs = layout.flat(on_device(weights)) != layout.flat(on_device(start))
+            unsure.append((reply, layout, differs.count_nonzero() > layout.free(differs).count_nonzero()))
+    # One wait for the device. A client whose frozen entries moved sends them, as the server could not rebuild them.
+    moved = torch.stack([flag for *_, flag in unsure]).tolist() if unsure else []
+    for (reply, layout, _), has_moved in zip(unsure, moved, strict=True):
+        if not has_moved:
+            _leave_out_frozen(bench, reply, layout)
+
+
+def _leave_out_frozen(bench: Workbench, reply: Any, layout: UploadLayout) -> None:
+    _replace_parameters(reply, layout, {PACKED: bench.packing.free_entries(layout, reply[messages.ARRAYS])})
+
+
+def _replace_parameters(reply: Any, layout: UploadLayout, records: dict[str, ArrayRecord]) -> None:
+    others = {name: array for name, array in reply[messages.ARRAYS].items() if name not in layout.shapes}
+    messages.filled(reply, records | {messages.ARRAYS: messages.filled(ArrayRecord(), others)})
+
+
+def _arrays_match(weights: Any, start: ArrayRecord, attribute: str) -> bool:
+    """Whether `weights` has, for every array in `start`, an array of the same "shape" or "dtype"."""
+    return all(getattr(weights.get(name), attribute, None) == getattr(one, attribute) for name, one in start.items())
+
+
+def _may_move_frozen(bench: Workbench) -> bool:
+    """The mask restores the weights after each step, but not after a mod, or a hook that runs outside the steps."""
+    editing = [method for method in bench.configured_methods.values() if method.needs.edits_model]
+    return bool(bench.mods) or any(one.overrides(hook) for one in editing for hook in ("begin", "end_phase", "end"))

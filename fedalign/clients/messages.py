@@ -35,7 +35,6 @@ ENTRIES_READ = "entries-read"
 EXAMPLES = "num-examples"
 MOMENT_EXAMPLES = "moment-examples"
 ROLL_CALL = "roll_call"
-_MOMENTS, _MOMENT_EXAMPLES = MOMENTS, MOMENT_EXAMPLES
 
 _NUMPY_FORMAT = "numpy.ndarray"
 _Value = TypeVar("_Value")

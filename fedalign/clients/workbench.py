@@ -10,7 +10,7 @@ from torch import nn
 
 from fedalign.clients.attackers import attackers
 from fedalign.clients.messages import CONFIG, State, decode, in_model_order, retied
-from fedalign.clients.uploads.packing import Packing
+from fedalign.clients.uploads import Packing
 from fedalign.data.batching import Passes
 from fedalign.errors import InputError
 from fedalign.masks import Mask

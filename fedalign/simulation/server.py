@@ -20,9 +20,7 @@ from fedalign.seeding import seeded_globals
 from fedalign.simulation import scoring
 from fedalign.simulation.barriers import FusionEvaluator
 from fedalign.simulation.checks.settings import check_experiment, check_size
-from fedalign.simulation.client_hardware import ClientHardware
-from fedalign.simulation.exchange import Exchange, Job
-from fedalign.simulation.moving_average import MovingAverage
+from fedalign.simulation.exchange import ClientHardware, Exchange, Job
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.driver import evaluate_round, train_round
 from fedalign.strategies.lora import never_trained
@@ -80,6 +78,7 @@ class Server:
         return self.backbone.whole(decode(self._scored))
 
     def checkpoint(self) -> Checkpoint:
+        """Return everything that a resume needs."""
         parts = {"model": decode(self._arrays), "initial": decode(self._initial)}
         for owner, part in self._stateful().items():
             parts |= {f"{owner}/{key}": tensors for key, tensors in part.memory.checkpoint().items()}
@@ -89,6 +88,7 @@ class Server:
         return Checkpoint(self.finished_rounds, parts | {"resets": self._resets.state_dict() if self._resets else {}})
 
     def checkpoint_written(self) -> None:
+        """Let the parts remove the files that only the previous checkpoint needed."""
         for part in self._stateful().values():
             part.memory.checkpoint_written()
 
@@ -104,9 +104,9 @@ class Server:
             if checkpoint is None:
                 part.memory.restore({})
         if checkpoint:
-            self.restore(checkpoint)
+            self._restore(checkpoint)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         names, checkpoint = list(self._initial), checkpoint.without_backbone(self.backbone)
         self._start_from(checkpoint.model("initial", names))
         self._arrays = self._scored = encode(checkpoint.model("model", names))
@@ -121,7 +121,7 @@ class Server:
 
     def play_round(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
         """Run the next round, and return its line of metrics."""
-        self._settle(exchange)
+        self._move_to_clients_device(exchange)
         # A user's strategy, mask or server hook may draw from the global generators.
         with seeded_globals(self.config.seed, "server", self.finished_rounds + 1, device=self._device):
             return self._play(exchange, on_update)
@@ -199,7 +199,7 @@ class Server:
     def _stateful(self) -> dict[str, RoundPart]:
         return {part.storage_key: part for part in self.strategy.round_parts}
 
-    def _settle(self, exchange: Exchange) -> None:
+    def _move_to_clients_device(self, exchange: Exchange) -> None:
         """Keep the model and the server's state where the clients train, as tensors, if every part allows that."""
         if self._keeps_tensors and (self._pack, self._device) != (exchange.pack, exchange.device):
             self._pack, self._device = exchange.pack, exchange.device
@@ -246,6 +246,8 @@ class Server:
         federation = self.experiment.federation
         state, activations = _moved(decode(self._arrays), "cpu", copy=True), _moved(activations, "cpu")
         state, kept, ends_task = self.backbone.whole(state), self.strategy.kept, federation.ends_task(number)
+        # Under independent sampling, a round without clients must go on as any other does.
+        trained = self.strategy.round.accepted > 0 or self.strategy.sampler.is_independent
         outcome = self._resets.apply(
             number,
             state,
@@ -253,7 +255,7 @@ class Server:
             ends_task=ends_task,
             protected=self._fixed or None,
             tracked=kept.names,
-            trained=self.strategy.round.accepted > 0,
+            trained=trained,
         )
         if outcome is None:
             return {}
@@ -274,6 +276,32 @@ class Server:
 
     def _retied(self, state: State) -> State:
         return retied(state, self.strategy.client_setup.tied)
+
+
+class MovingAverage:
+    """The mean of the rounds' models so far, in which a model that is k rounds old has the weight `decay`ᵏ.
+
+    It is scored and saved, and training never sees it. The initial weights are no part of it.
+    Integer buffers are the latest model's.
+    """
+
+    def __init__(self, decay: float) -> None:
+        self._decay = decay
+        self.state: State = {}
+
+    def add(self, model: State, server_round: int) -> None:
+        """Take in the `model` of `server_round`, which counts from 1."""
+        share, state = (1 - self._decay) / (1 - self._decay**server_round), {}
+        for name, latest in model.items():
+            before = self.state.get(name, latest).to(latest.device)
+            # A constant buffer may hold −inf, which no difference survives.
+            mixed = (
+                torch.where(before == latest, latest, before.lerp(latest, share))
+                if latest.is_floating_point()
+                else latest
+            )
+            state[name] = mixed.clone()
+        self.state = state
 
 
 def _check_independent_starts(experiment: Experiment) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedalign.clients import messages
 from fedalign.clients.messages import State
-from fedalign.clients.uploads.packing import PACKED
+from fedalign.clients.uploads import PACKED
 from fedalign.errors import RunError
 from fedalign.strategies.parts import UpdateStep
 from fedalign.strategies.updates import Round, Update, square_norms, widened

@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
 from fedalign.clients.attackers import attackers
-from fedalign.clients.uploads.packing import RESIDUAL_KEY, Packing
+from fedalign.clients.uploads import RESIDUAL_KEY, Packing
 from fedalign.config import Config
 from fedalign.config.local import CORRECTIONS
 from fedalign.config.training import STRATEGIES
@@ -163,7 +163,7 @@ def _check_parts_arrived(strategy: FedAvg, parts: dict[str, Any], config: Config
 
 def _check_combination(strategy: FedAvg, config: Config) -> None:
     aggregator, packing = strategy.aggregator, strategy.client_setup.packing
-    if strategy.kept.names and (aggregator.reorders_units or getattr(aggregator, "_reorders_units", False)):
+    if strategy.kept.names and aggregator.reorders_units:
         raise InputError(
             "the matched aggregator reorders a client's units, which its kept-local layers would not follow"
         )

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 
 from fedalign.clients import messages
 from fedalign.clients.messages import State, decode
-from fedalign.clients.uploads.packing import FREE_ONLY
+from fedalign.clients.uploads import FREE_ONLY
 from fedalign.config.base import squash
 from fedalign.config.training import ClientSettings
 from fedalign.errors import RunError

@@ -119,8 +119,8 @@ class ServerHalf(RoundPart):
     def _check_attributes(self) -> None:
         """An attribute that a server hook assigns reaches neither the clients nor a checkpoint."""
         before, self._attributes = self._attributes, dict(vars(self.method))
-        for key, value in self._attributes.items() if before is not None else ():
-            if before.get(key) is value:
+        for key, value in self._attributes.items():
+            if before is None or before.get(key) is value:
                 continue
             assigns = f"{type(self.method).__name__} assigns self.{key} on the server"
             if key in _names_used_on_clients(self.method):

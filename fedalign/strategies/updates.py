@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedalign.clients.messages import State
-from fedalign.clients.uploads.packing import Packing
+from fedalign.clients.uploads import Packing
 from fedalign.config.training import ClientSettings
 from fedalign.masks import Mask
 from fedalign.training.foreach import apply_all, copy_all, map_all
@@ -103,7 +103,6 @@ class Round:
     """The accepted clients' changes, each times its examples."""
     _square_norm_sum: float = 0.0
     _metric_sums: dict[str, float] = field(default_factory=dict)
-    _kept_local = property(lambda self: self.kept_local)
 
     def add(self, update: Update) -> None:
         """Add `update` to the running sums."""

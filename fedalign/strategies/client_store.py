@@ -100,12 +100,11 @@ class ClientStore(MutableMapping[str, State]):
         present = set(self._folder.glob("*.safetensors")) if self._folder else set()
         if lost := needed - present:
             raise _unusable(min(lost), "missing")
-        self._checksums = {entry[0]: zlib.crc32(self._file(*entry).read_bytes()) for entry in self._files.items()}
-        for client, checksum in zip(
-            self._files, index["checksums"].tolist() if "checksums" in index else (), strict=False
-        ):
-            if self._checksums[client] != checksum:
-                raise _unusable(self._file(client, self._files[client]), "damaged")
+        if index:
+            self._checksums = dict(zip(self._files, index["checksums"].tolist(), strict=True))
+        for client, version in self._files.items():
+            if zlib.crc32((file := self._file(client, version)).read_bytes()) != self._checksums[client]:
+                raise _unusable(file, "damaged")
         for file in present - needed:
             file.unlink()
         self.update({owner: state for owner, state in parts.items() if owner != INDEX})

@@ -4,7 +4,7 @@ import torch
 from tests import toys
 from tests.strategies.plain_loop import plain_federation
 
-STRONG = {"local.fedprox.mu": 0.5, "local.feddyn.alpha": 0.3}
+STRONG = {"local.name": "none", "local.fedprox.mu": 0.5, "local.feddyn.alpha": 0.3}
 STRONG |= {f"local.{name}.strength": 0.05 for name in ("l2", "l2_init", "wasserstein")}
 
 

@@ -287,7 +287,7 @@ def test_eight_models_take_no_more_memory_than_two(fuse):
         ("a stranger --base base --method ties", "stranger was not trained from base"),
         ("a stranger --base base --method dare --align weight", "stranger was not trained from base"),
         ("a b --method ties --set seed=5", "a was not trained from the first weights of seed 5"),
-        ("a low --base base --method ties", r"low.*'head.weight' has shape \(5, 16\)"),
+        ("a low --base base --method ties", "low has 5 classes and --config has 10; .* --data"),
         ("a b --base base --method ties --set model.width=8", r"base.*'fc1.weight' has shape"),
         ("a b --base nowhere --method ties", "nowhere: cannot be read"),
         ("low low --data low --data low", "none of the models has the class"),

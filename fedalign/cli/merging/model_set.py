@@ -245,6 +245,12 @@ class ModelSet:
 
     def _read_member(self, saved: SavedModel, data: MergeData, start: State | None) -> Member:
         check_inputs(saved, data.config, data.description)
+        theirs, ours = len(saved.description.classes), len(self.description.classes)
+        if len(self.datasets) == 1 and theirs and ours and theirs != ours:
+            raise InputError(
+                f"{saved.name} has {theirs} classes and --config has {ours}; fuse merges such models if each one's "
+                "data is named with --data"
+            )
         try:
             state, logits = self._read(saved, None, start), None
         except InputError:

@@ -73,7 +73,7 @@ def build_model(
         and not isinstance(getattr(model, "objective", None), Objective)
     ):
         model.objective = SquaredError()  # type: ignore[assignment]
-    origin = _describe(model, settings, input_shape, tokens)
+    origin = _record_origin(model, settings, input_shape, tokens)
     origin.classes = None if classes is None else list(classes)
     is_causal = bool(tokens and tokens.has_targets and settings.name in HUBS)
     hook = unpack_for(model, tokens, is_causal=is_causal) if tokens else None
@@ -84,7 +84,7 @@ def build_model(
             settle_padding(model, hook)
         follow_classes(model)
     if settings.lora_rank:
-        _adapt(model, settings, None if tokens and tokens.has_targets else num_classes, make, adapters)
+        _add_lora(model, settings, None if tokens and tokens.has_targets else num_classes, make, adapters)
     return model
 
 
@@ -113,7 +113,7 @@ def _construct(settings: ModelSettings, input_shape: Shape, num_classes: int, to
     return model
 
 
-def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None) -> Origin:
+def _record_origin(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None) -> Origin:
     origin = noted(model)
     origin.input_shape, origin.head = tuple(shape), library_head(model)
     origin.lora_scale = settings.lora_scale
@@ -128,7 +128,7 @@ def _describe(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens 
     return origin
 
 
-def _adapt(
+def _add_lora(
     model: nn.Module,
     settings: ModelSettings,
     classes: int | None,

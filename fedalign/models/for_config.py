@@ -17,18 +17,18 @@ _STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
 
 def init_description(config: Config) -> Description | None:
     """What is known of the weights that `config` starts from. A new head leaves a table's labels to be read afresh."""
-    kept = description_with(Path(config.model.init)) if config.model.init else None
-    if kept and kept.table and config.model.new_head:
-        kept.table = kept.table.model_copy(update={"classes": [], "target": None})
-    return kept
+    description = description_with(Path(config.model.init)) if config.model.init else None
+    if description and description.table and config.model.new_head:
+        description.table = description.table.model_copy(update={"classes": [], "target": None})
+    return description
 
 
-def data_for(config: Config, kept: Description | None) -> Data:
-    """The data of `config`, with the alphabet or the columns of the model that `kept` describes."""
+def data_for(config: Config, description: Description | None) -> Data:
+    """The data of `config`, with the alphabet or the columns that `description` gives."""
     settings = data_settings(config)
-    if kept and kept.tokens and not settings.alphabet:
-        settings = settings.model_copy(update={"alphabet": kept.tokens.alphabet})
-    return load_data(settings, kept.table if kept else None)
+    if description and description.tokens and not settings.alphabet:
+        settings = settings.model_copy(update={"alphabet": description.tokens.alphabet})
+    return load_data(settings, description.table if description else None)
 
 
 def model_for(config: Config, federation: Federation) -> nn.Module:

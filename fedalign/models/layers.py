@@ -48,7 +48,7 @@ class Style:
     dropout: float = 0.0
 
     def outputs(self, units: int) -> int:
-        """How many values the activation makes of `units`."""
+        """The number of values that the activation makes from that many `units`."""
         return 2 * units if self.activation == "crelu" else units
 
     def normalization(self, units: int, *, spatial: bool) -> nn.Module:

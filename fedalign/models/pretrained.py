@@ -21,7 +21,7 @@ _MOST_TOKENS = 1_000_000
 
 
 def load_pretrained(settings: ModelSettings, num_classes: int, tokens: Tokens | None) -> nn.Module:
-    """The model that `settings` name. Its classifier is drawn anew unless it has `num_classes` already."""
+    """Load the model that `settings` name. Its classifier is drawn anew unless it has `num_classes` already."""
     with loading(settings.name, settings.pretrained, "model") as name:
         if settings.name == "timm":
             return _from_timm(name, settings, num_classes)
@@ -95,7 +95,8 @@ def _from_timm(name: str, settings: ModelSettings, num_classes: int) -> nn.Modul
     model = timm.create_model(name, **options)
     names = model.pretrained_cfg.get("label_names")
     if options["pretrained"] and names and len(names) == num_classes:
-        noted(model).labels = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
+        in_order = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
+        noted(model).labels = in_order
     return model
 
 

@@ -30,30 +30,34 @@ _LOADING_ERRORS = (ValueError, TypeError, LookupError, RuntimeError)
 
 
 def save_model(
-    model: Any, settings: ModelSettings, kept: Description, folder: Path, final: Path, *, merge: bool
+    model: Any, settings: ModelSettings, description: Description, folder: Path, final: Path, *, merge: bool
 ) -> str:
     """Write `model`, which is used up, into `folder`, and say what was written. `folder` will be renamed `final`."""
-    (folder / DESCRIPTION_FILE).write_text(kept.to_json(), encoding="utf-8")
+    (folder / DESCRIPTION_FILE).write_text(description.to_json(), encoding="utf-8")
     remark = ""
-    if kept.tokens and kept.tokens.tokenizer:
-        _save_tokeniser(model, folder, kept)
-    elif kept.images and settings.name == "huggingface":
-        processor = kept.images.are_bytes and processor_like(settings, kept.images.settings, kept.input_shape)
+    if description.tokens and description.tokens.tokenizer:
+        _save_tokeniser(model, folder, description)
+    elif description.images and settings.name == "huggingface":
+        processor = description.images.are_bytes and processor_like(
+            settings, description.images.settings, description.input_shape
+        )
         if processor:
             processor.save_pretrained(folder)
         else:
             remark = ". No image processor prepares inputs as this run did, so follow the images in model.json"
-    check = _LogitsCheck(model, kept)
-    adapter = _Adapter(model, kept) if settings.lora_rank and not merge else None
+    check = _LogitsCheck(model, description)
+    adapter = _Adapter(model, description) if settings.lora_rank and not merge else None
     if settings.lora_rank:
         del unloaded(model, merge=merge).peft_config
     if adapter is None:
-        check.compare(_saved_and_reloaded(model, folder, settings, kept), "the exported model", "nothing was written")
+        check.compare(
+            _saved_and_reloaded(model, folder, settings, description), "the exported model", "nothing was written"
+        )
         return f"the model, with its adapters merged in{remark}" if settings.lora_rank else f"the model{remark}"
     if found := adapter.pretrained_base(model, settings, folder / BASE_FOLDER):
         base, name, revision = found
     else:
-        base = _saved_and_reloaded(model, folder / BASE_FOLDER, settings, kept)
+        base = _saved_and_reloaded(model, folder / BASE_FOLDER, settings, description)
         name, revision = str(final / BASE_FOLDER), None
     check.compare(adapter.saved_and_reloaded(model, folder, base, name, revision), "peft's adapter", _USE_MERGE)
     return f"a peft adapter for {name}{remark}"
@@ -62,9 +66,9 @@ def save_model(
 class _LogitsCheck:
     """The logits of a run's `model` for a made-up input, which its export must repeat."""
 
-    def __init__(self, model: nn.Module, kept: Description) -> None:
+    def __init__(self, model: nn.Module, description: Description) -> None:
         self._inputs, self._objective = probe(model)[:1], objective_of(model)
-        self._tokens = kept.tokens if is_transformers(model) else None
+        self._tokens = description.tokens if is_transformers(model) else None
         self._expected = self._logits(model)
 
     def compare(self, reloaded: nn.Module, what: str, advice: str) -> None:
@@ -78,24 +82,24 @@ class _LogitsCheck:
         return self._objective.logits(model.eval()(self._inputs.clone()))
 
 
-def _saved_and_reloaded(model: Any, folder: Path, settings: ModelSettings, kept: Description) -> nn.Module:
+def _saved_and_reloaded(model: Any, folder: Path, settings: ModelSettings, description: Description) -> nn.Module:
     """Write `model`, which has no adapters, as transformers or timm would, or else as a state dict. Then load it."""
     folder.mkdir(exist_ok=True)
     try:
         with seeded_globals(0, "export"):
             if is_transformers(model):
-                return _through_transformers(model, folder, kept)
+                return _through_transformers(model, folder, description)
             if settings.name == "timm":
-                return _through_timm(model, folder, settings, kept)
-            return _through_state_dict(model, folder, settings, kept)
+                return _through_timm(model, folder, settings, description)
+            return _through_state_dict(model, folder, settings, description)
     except InputError:
         raise
     except _LOADING_ERRORS as error:
         raise InputError(f"the model's library cannot save it and load it again: {error}") from error
 
 
-def _through_transformers(model: Any, folder: Path, kept: Description) -> nn.Module:
-    _complete_config(model, kept)
+def _through_transformers(model: Any, folder: Path, description: Description) -> nn.Module:
+    _complete_config(model, description)
     with quiet_transformers():
         model.save_pretrained(folder)
         reloaded, report = type(model).from_pretrained(folder, output_loading_info=True)
@@ -105,16 +109,16 @@ def _through_transformers(model: Any, folder: Path, kept: Description) -> nn.Mod
     return reloaded
 
 
-def _through_timm(model: Any, folder: Path, settings: ModelSettings, kept: Description) -> nn.Module:
+def _through_timm(model: Any, folder: Path, settings: ModelSettings, description: Description) -> nn.Module:
     import timm
     from timm.models._hub import save_for_hf
 
-    assert kept.images
-    ours = kept.images.settings
+    assert description.images
+    ours = description.images.settings
     stale = ("test_input_size", "test_crop_pct", "label_names", "label_descriptions")
     model.pretrained_cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in stale} | {
-        "input_size": kept.input_shape,
-        "num_classes": kept.outputs,
+        "input_size": description.input_shape,
+        "num_classes": description.outputs,
         "mean": ours["mean"],
         "std": ours["std"],
         "interpolation": ours.get("interpolation", "bilinear"),
@@ -122,10 +126,14 @@ def _through_timm(model: Any, folder: Path, settings: ModelSettings, kept: Descr
         "crop_mode": "center" if ours.get("keep_aspect") else "squash",
     }
     args = {key: value for key, value in settings.args.items() if key not in ("pretrained", *source_args(settings))}
-    save_for_hf(model, str(folder), {"label_names": kept.classes or None}, args, safe_serialization=True)
+    save_for_hf(model, str(folder), {"label_names": description.classes or None}, args, safe_serialization=True)
     reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(reloaded))
-    if kept.images.are_bytes and kept.input_shape[0] in (1, 3) and not repeats(transform, ours, kept.input_shape):
+    if (
+        description.images.are_bytes
+        and description.input_shape[0] in (1, 3)
+        and not repeats(transform, ours, description.input_shape)
+    ):
         raise InputError(
             "timm's transform cannot prepare images as this run did, since it has no record of data.bgr or "
             "data.crop_rounding; use fedalign predict"
@@ -133,29 +141,34 @@ def _through_timm(model: Any, folder: Path, settings: ModelSettings, kept: Descr
     return reloaded
 
 
-def _through_state_dict(model: nn.Module, folder: Path, settings: ModelSettings, kept: Description) -> nn.Module:
+def _through_state_dict(model: nn.Module, folder: Path, settings: ModelSettings, description: Description) -> nn.Module:
     state = {name: one.clone(memory_format=torch.contiguous_format) for name, one in model.state_dict().items()}
     safetensors.torch.save_file(state, folder / "model.safetensors")
-    reloaded = build_model(settings.model_copy(update={"lora_rank": None}), kept.input_shape, kept.outputs, kept.tokens)
+    reloaded = build_model(
+        settings.model_copy(update={"lora_rank": None}),
+        description.input_shape,
+        description.outputs,
+        description.tokens,
+    )
     reloaded.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     return reloaded
 
 
-def _save_tokeniser(model: Any, folder: Path, kept: Description) -> None:
+def _save_tokeniser(model: Any, folder: Path, description: Description) -> None:
     """Write the tokeniser, set to cut and pad texts as the run did."""
-    assert kept.tokens
-    reader = reader_of(kept.tokens)
+    assert description.tokens
+    reader = reader_of(description.tokens)
     assert isinstance(reader, Tokeniser)
     tokeniser = reader.library
-    if is_transformers(model) and not kept.tokens.has_targets:
-        tokeniser.model_max_length = kept.tokens.longest
+    if is_transformers(model) and not description.tokens.has_targets:
+        tokeniser.model_max_length = description.tokens.longest
         tokeniser.padding_side = "left" if origin_of(model).pads_left else "right"
         if (pad := model.config.get_text_config().pad_token_id) in range(len(tokeniser)):
             tokeniser.pad_token = tokeniser.convert_ids_to_tokens(pad)
     tokeniser.save_pretrained(folder)
 
 
-def _complete_config(model: Any, kept: Description) -> None:
+def _complete_config(model: Any, description: Description) -> None:
     """Give a transformers config the run's labels, and undo what was set in it for training alone."""
     config, text = model.config, model.config.get_text_config()
     config.dtype = torch.float32
@@ -163,17 +176,17 @@ def _complete_config(model: Any, kept: Description) -> None:
         text.use_cache = True
     if getattr(text, "pad_token_id", None) == -1:
         text.pad_token_id = None
-    if kept.classes:
-        config.id2label = dict(enumerate(kept.classes))
-        config.label2id = {name: label for label, name in enumerate(kept.classes)}
-    if not (kept.tokens and kept.tokens.has_targets):
-        config.problem_type = "single_label_classification" if kept.classes else "regression"
+    if description.classes:
+        config.id2label = dict(enumerate(description.classes))
+        config.label2id = {name: label for label, name in enumerate(description.classes)}
+    if not (description.tokens and description.tokens.has_targets):
+        config.problem_type = "single_label_classification" if description.classes else "regression"
 
 
 class _Adapter:
     """A copy of what trained in `model` under LoRA, taken before `model` is stripped of its adapters."""
 
-    def __init__(self, model: Any, kept: Description) -> None:
+    def __init__(self, model: Any, description: Description) -> None:
         layers = [name for name in adapted_layers(model) if ".base_layer" not in name]
         fused = tuple(f"{name}." for name, one in model.named_modules() if isinstance(one, nn.TransformerEncoderLayer))
         if skipped := origin_of(model).never_called or [name for name in layers if name.startswith(fused)]:
@@ -182,14 +195,14 @@ class _Adapter:
         owners = {name.rpartition(".")[0] for name in trained} | set(origin_of(model).head if trained else ())
         self._whole = sorted(name for name in owners if not name.startswith(tuple(f"{one}." for one in owners)))
         self._factors = {name: one for name, one in model.state_dict().items() if ".lora_" in name}
-        self._config, self._kept = copy.deepcopy(model.peft_config[ADAPTER]), kept
+        self._config, self._description = copy.deepcopy(model.peft_config[ADAPTER]), description
         names = [f".{name}" for name, _ in model.named_modules()]
         # Other readers of adapters expect a list, but peft takes its entries as the ends of names.
         is_clear = sum(name.endswith(tuple(f".{one}" for one in layers)) for name in names) == len(layers)
         self._config.target_modules = set(layers) if is_clear else "|".join(map(re.escape, layers))
         self._config.modules_to_save = list(self._whole) or None
-        if is_transformers(model) and kept.tokens:
-            self._config.task_type = "CAUSAL_LM" if kept.tokens.has_targets else "SEQ_CLS"
+        if is_transformers(model) and description.tokens:
+            self._config.task_type = "CAUSAL_LM" if description.tokens.has_targets else "SEQ_CLS"
 
     def pretrained_base(self, plain: Any, settings: ModelSettings, folder: Path) -> tuple[Any, str, str | None] | None:
         """The library's own copy of the pretrained model, with its name and revision, if `plain` still equals it.
@@ -202,7 +215,7 @@ class _Adapter:
         if settings.name != "huggingface" or (subfolder and not Path(name).is_dir()):
             return None
         name = str(Path(name, subfolder).resolve()) if Path(name).is_dir() else name
-        _complete_config(plain, self._kept)
+        _complete_config(plain, self._description)
         options = {"config": copy.deepcopy(plain.config), "ignore_mismatched_sizes": True, "dtype": torch.float32}
         options |= {key: value for key, value in settings.args.items() if key == "variant"}
         with quiet_transformers(), torch.random.fork_rng([]):

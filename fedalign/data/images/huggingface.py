@@ -44,7 +44,7 @@ def _load(dataset: str | None, subset: str | None, root: str | None) -> Any:
     import datasets
 
     if dataset or root is None:
-        return _by_file_names(dataset, subset, cache=root)
+        return _load_without_overlap(dataset, subset, cache=root)
     folder = Path(root)
     if not folder.is_dir():
         raise FileNotFoundError("there is no such folder")
@@ -57,7 +57,7 @@ def _load(dataset: str | None, subset: str | None, root: str | None) -> Any:
         folder, subset = _only_version(prepared, folder, subset), None
         if (folder / "dataset_info.json").exists():
             return _prepared(folder)
-    return _by_file_names(str(folder), subset)
+    return _load_without_overlap(str(folder), subset)
 
 
 def _prepared(folder: Path) -> dict[str, Any]:
@@ -73,8 +73,8 @@ def _prepared(folder: Path) -> dict[str, Any]:
     return splits
 
 
-def _by_file_names(path: str | None, subset: str | None, *, cache: str | None = None) -> Any:
-    """The library puts a file in every split that its name mentions, so that training rows can be tested on."""
+def _load_without_overlap(path: str | None, subset: str | None, *, cache: str | None = None) -> Any:
+    """Load a data set, but refuse a file in two splits: the library puts a file in each split that its name has."""
     from datasets import load_dataset, load_dataset_builder
 
     files = load_dataset_builder(path, subset, cache_dir=cache).config.data_files or {}
@@ -86,7 +86,7 @@ def _by_file_names(path: str | None, subset: str | None, *, cache: str | None = 
 
 
 def _only_version(prepared: list[Path], folder: Path, subset: str | None) -> Path:
-    """The library's cache keeps every subset and revision side by side, and loading them all would mix their splits."""
+    """Choose one folder of the library's cache, which keeps subsets and revisions side by side, with their splits."""
     versions = [one for one in prepared if (one / "dataset_info.json").exists()] or [folder]
     chosen = [one for one in versions if subset is None or subset in one.parts]
     if len(chosen) != 1:

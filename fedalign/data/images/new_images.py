@@ -28,14 +28,14 @@ Pixels = Iterable[tuple[NDArray[Any], str]]
 
 
 class ImagePreparer:
-    """Prepares images for a model whose training images `kept` describes.
+    """Prepares images for a model whose training images `trained_on` describes.
 
     `has_scale` says that, if those were stored as floats, they went from 0 to 1.
     """
 
-    def __init__(self, kept: StoredImages, *, has_scale: bool) -> None:
-        self._kept, self._has_scale = kept, has_scale
-        self._settings = DataSettings(**kept.settings)
+    def __init__(self, trained_on: StoredImages, *, has_scale: bool) -> None:
+        self._trained_on, self._has_scale = trained_on, has_scale
+        self._settings = DataSettings(**trained_on.settings)
 
     def files(self, files: Iterable[Node]) -> Pixels:
         for file in files:
@@ -49,19 +49,19 @@ class ImagePreparer:
 
     def arrays(self, array: NDArray[Any], origin: str, *, channels_first: bool = False) -> Pixels:
         """`array` has one of the layouts of an .npz file."""
-        channels, *sides = self._kept.shape
+        channels, *sides = self._trained_on.shape
         images = as_images(array, origin, channels_first=channels_first)
         if images.shape[3] != channels or (list(images.shape[1:3]) != sides and not self._settings.resize):
             wanted = "×".join(map(str, [*sides, channels]))
             raise InputError(f"{origin} has shape {array.shape}, and the model takes any number of {wanted} images")
-        if not self._kept.are_bytes and images.dtype == np.uint8:
+        if not self._trained_on.are_bytes and images.dtype == np.uint8:
             raise InputError(f"{origin} holds bytes, and the model trained on floats; give floats on the same scale")
         for place, image in enumerate(images):
             if not np.isfinite(image).all():
                 raise InputError(f"{origin} holds values that are not finite")
-            if self._kept.are_bytes and (image.dtype.kind not in "iu" or (image != image.astype(np.uint8)).any()):
+            if self._trained_on.are_bytes and (image.dtype.kind not in "iu" or (image != image.astype(np.uint8)).any()):
                 raise InputError(f"{origin} should hold whole numbers from 0 to 255, as the training images did")
-            stored = image.astype(np.uint8 if self._kept.are_bytes else np.float32, copy=False)
+            stored = image.astype(np.uint8 if self._trained_on.are_bytes else np.float32, copy=False)
             yield self._resized(stored), f"{origin}, index {place}"
 
     def batches(self, images: Pixels, batch_size: int) -> Iterator[Tensor]:
@@ -75,19 +75,19 @@ class ImagePreparer:
 
     def _resized(self, pixels: NDArray[Any]) -> NDArray[Any]:
         """`pixels` at the model's size, unless they are as small as the stored images, which the batcher enlarges."""
-        stored, side = self._kept.shape[1:], self._settings.resize
+        stored, side = self._trained_on.shape[1:], self._settings.resize
         wanted = (side, side) if side else stored
         if pixels.shape[:2] == stored != wanted:
             return pixels
         return resize_pixels(pixels, wanted, self._settings.interpolation or "bilinear", Crop.of(self._settings))
 
     def _picture(self, image: Image.Image, content: bytes | None, name: str) -> NDArray[Any]:
-        if (channels := self._kept.shape[0]) not in (1, 3):
+        if (channels := self._trained_on.shape[0]) not in (1, 3):
             raise InputError(f"{name} is an image, and the model trained on arrays of {channels} channels")
         pixels = self._resized(pixels_of(image, content, channels))
-        if self._kept.are_bytes and pixels.dtype != np.uint8:
+        if self._trained_on.are_bytes and pixels.dtype != np.uint8:
             raise InputError(f"{name} is deeper than 8 bits, and the model trained on 8-bit images")
-        if self._kept.are_bytes or pixels.dtype == np.float32:
+        if self._trained_on.are_bytes or pixels.dtype == np.float32:
             return pixels
         if not self._has_scale:
             raise InputError(f"{name} is an image, and the model trained on floats; give an array on the same scale")

@@ -99,7 +99,7 @@ def _all_batches(folder: Node, wanted: Wanted, suffix: str, meta: Node | None) -
 
 
 def _check_lengths(batches: list[Node], record: int, published: list[int]) -> None:
-    """Binary batches have no header, so a cut between two records shows only against the other batches."""
+    """Refuse a batch that is cut short. It has no header, so only the other batches show a cut between records."""
     counts = [file.size() / record for file in batches]
     whole_set = any(count == size for count, size in zip(counts, published, strict=True))
     least = published if whole_set else [max(counts[:-1]) - 1] * (len(counts) - 1) + [1]

@@ -88,6 +88,7 @@ class Node:
 
 
 def on_disk(path: Path) -> Node:
+    """The file or folder at `path`."""
     return Node(str(path), path.name, path.is_dir())
 
 
@@ -122,6 +123,7 @@ class _Member(Node):
 
 
 def open_archive(path: str, resources: ExitStack) -> Node:
+    """The zip or tar archive at `path` as a folder, which can be read until `resources` close."""
     top = _Member(path, ARCHIVE_SUFFIX.sub("", Path(path).name))
     list_members = _zip_members if path.lower().endswith(".zip") else _tar_members
     room, total = limits.disk_room(), 0
@@ -151,7 +153,7 @@ def _zip_members(path: str, resources: ExitStack) -> _Listed:
 
 
 def _tar_members(path: str, resources: ExitStack) -> _Listed:
-    """A compressed tar can only be read in order, so its members are copied into one nameless scratch file."""
+    """List a tar's files, and copy them into one scratch file, since a compressed tar can only be read in order."""
     spool = resources.enter_context(tempfile.TemporaryFile(dir=limits.cache_folder()))  # noqa: SIM115
 
     def recall(start: int, size: int) -> IO[bytes]:

@@ -27,7 +27,7 @@ _OVERLAP, _CUTS_TRIED = 256, 16
 
 
 class Characters:
-    """A token for each character of `alphabet`, numbered in its order. Its attributes are those of `Tokeniser`."""
+    """Makes a token of each character, numbered as in `alphabet`. The attributes are those of `Tokeniser`."""
 
     opening = closing = ()
 

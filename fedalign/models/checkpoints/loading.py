@@ -45,10 +45,10 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
     """
     file = checkpoint_file(Path(path).expanduser())
     origin = origin_of(model)
-    kept = description_with(file) if origin.input_shape else None
+    description = description_with(file) if origin.input_shape else None
     try:
-        _check_vocabulary(model, kept)
-        classes = kept.classes if kept else None
+        _check_vocabulary(model, description)
+        classes = description.classes if description else None
         if classes and origin.classes and len(classes) != len(origin.classes):
             raise InputError(
                 f"was trained for {len(classes)} other classes, not {len(origin.classes)}; {_USE_NEW_HEAD}"
@@ -87,8 +87,8 @@ def initial_weights(settings: ModelSettings, model: nn.Module) -> State:
 def _saved_outputs(path: str, model: nn.Module) -> int:
     """The number of logits that the checkpoint at `path` was trained for."""
     file, last = checkpoint_file(Path(path).expanduser()), last_layer(model, probe(model))
-    if (kept := description_with(file)) and (kept.outputs or kept.classes):
-        return kept.outputs or len(kept.classes)
+    if (description := description_with(file)) and (description.outputs or description.classes):
+        return description.outputs or len(description.classes)
     try:
         saved = read_weights(file)
     except InputError as error:
@@ -98,8 +98,8 @@ def _saved_outputs(path: str, model: nn.Module) -> int:
     return sizes[-1] if sizes else len(model.get_parameter(f"{last}.weight"))
 
 
-def _check_vocabulary(model: nn.Module, kept: Description | None) -> None:
-    origin, theirs = origin_of(model), kept.tokens if kept else None
+def _check_vocabulary(model: nn.Module, description: Description | None) -> None:
+    origin, theirs = origin_of(model), description.tokens if description else None
     if not (ours := origin.tokens) or not (ours.alphabet or ours.words):
         return
     if theirs and (theirs.alphabet or theirs.words):

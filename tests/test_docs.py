@@ -153,7 +153,7 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
 
 def test_the_api_reference_lists_real_names_and_every_name_that_the_guides_import():
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    sections = re.findall(r"::: (\S+)\n.*?members: \[(.*?)\]", text, re.DOTALL)
+    sections = re.findall(r"::: (\S+)\n.*? members: \[(.*?)\]", text, re.DOTALL)
     listed = {(module, name) for module, names in sections for name in re.findall(r"\w+", names)}
     assert [entry for entry in listed if not getattr(importlib.import_module(entry[0]), entry[1]).__doc__] == []
     guides = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))

@@ -15,7 +15,6 @@ from torch import Tensor
 from fedalign.config import Overrides
 from fedalign.config.data import TABLES
 from fedalign.config.loading import read_overrides
-from fedalign.data.description import read_description
 from fedalign.data.images.new_images import ImagePreparer, image_files, read_array
 from fedalign.data.readers.tree import on_disk
 from fedalign.data.tables.schema import TableSchema
@@ -32,7 +31,7 @@ from fedalign.models.libraries import is_transformers
 from fedalign.models.lora.folding import adapter_ranks
 from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
-from fedalign.runs.migrations.descriptions import describe_old_run
+from fedalign.runs.migrations.descriptions import describe_run
 from fedalign.runs.model_files import check_model_files
 from fedalign.runs.record import CONFIG_FILE, read_run
 from fedalign.runs.resuming import load_moved
@@ -75,7 +74,7 @@ class Trained:
         else:
             check_model_files(run := read_run(path))
             file, config = run.model_path, load_moved(run.path, changes)
-            kept = read_description(run.path) or describe_old_run(run.path, config)
+            kept = describe_run(run.path, config)
         self.config, self.description, self._has_own_encoding = config, kept, "data.encoding" in changes
         if kept.tokens and changes.keys() & {"data.tokenizer", "model.pretrained"}:
             kept.tokens = replace(kept.tokens, tokenizer=data_settings(config).tokenizer)

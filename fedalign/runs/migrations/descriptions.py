@@ -1,4 +1,4 @@
-"""Say what the inputs and logits of a run stood for, where its release wrote no `model.json`."""
+"""Say what the inputs and logits of a run stood for, where its `model.json` is missing or names the wrong task."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,49 +7,64 @@ from typing import Any
 import torch
 
 from fedalign.config import Config, load_config
-from fedalign.config.data import DataSettings
+from fedalign.config.data import DataSettings, PartitionSettings
 from fedalign.config.model import HUBS
 from fedalign.data import Federation, load_data
-from fedalign.data.description import Description
+from fedalign.data.description import Description, read_description
 from fedalign.data.registry import open_source
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading
 from fedalign.models.pretrained import data_settings
-from fedalign.runs.migrations.settings import began_before_4f246c3
-from fedalign.runs.record import PARTITION_FILE, read_json
+from fedalign.runs.checkpoint import read_checkpoint
+from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
+from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import load_moved
 
 PLAIN_RESIZING = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
 """How the first two releases resized images, and what a description means when it leaves these keys out."""
+_WHOLE_PARTITIONS = ("iid", "dirichlet", "quantity", "natural")
 
 
-def describe_old_run(folder: Path, config: Config) -> Description:
-    """The description of the run in `folder`, worked out from the data that its `config` names."""
-    if not began_before_4f246c3(folder):
+def describe_run(folder: Path, config: Config) -> Description:
+    """The description of the saved model of the run in `folder`, whose settings are `config`."""
+    kept = read_description(folder)
+    if kept is None and not began_before_4f246c3(folder):
         raise InputError(f"{folder} is damaged: its model.json is missing")
-    data = load_data(_with_old_normalisation(data_settings(as_trained(config, folder))))
-    federation = Federation(data, config.partition, config.stream, config.seed)
+    is_unfinished = read_json(folder / SUMMARY_FILE).get("status") != "completed"
+    # Format 1 described the last task that was planned.
+    stopped_in_stream = is_unfinished and config.stream.name != "none" and saved_settings(folder) is not None
+    if kept and not stopped_in_stream:
+        return kept
+    found = _from_data(folder, config, read_checkpoint(folder / CHECKPOINT_FILE).round if stopped_in_stream else None)
+    return kept.model_copy(update={"classes": found.classes}) if kept else found
+
+
+def _from_data(folder: Path, config: Config, last_round: int | None) -> Description:
+    settings = data_settings(_as_trained(config, folder)).model_copy(update={"join_names": False})
+    data = load_data(_with_old_normalisation(settings))
     trained_on = sum(map(sum, read_json(folder / PARTITION_FILE)["counts"]))
-    follows_data = data.batcher.recipe and config.data.normalize and config.model.name not in HUBS
-    if follows_data and config.data.mean is None and trained_on != federation.class_counts(0).sum():
+    follows_data = data.batcher.recipe and settings.normalize and settings.mean is None
+    uses_every_example = config.stream.name == "none" and config.partition.name in _WHOLE_PARTITIONS
+    if follows_data and uses_every_example and trained_on != data.size("train"):
         raise InputError(
-            f"{folder} trained on {trained_on:,} examples, which are not those that its data now gives, so its "
+            f"{folder} trained on {trained_on:,} examples, and its data now gives {data.size('train'):,}, so its "
             "normalisation cannot be worked out"
         )
-    return Description.of(federation, config.rounds)
+    pooled = Federation(data, PartitionSettings(name="shared", clients=1), config.stream, config.seed)
+    return Description.of(pooled, last_round or config.rounds)
 
 
 def known_of_old_run(folder: Path) -> Description | None:
     """The description of the run in `folder` or, if its data is out of reach, the names of its classes."""
     with suppress(InputError):
-        return describe_old_run(folder, load_moved(folder))
+        return describe_run(folder, load_moved(folder))
     with suppress(InputError, KeyError):
         if not (config := load_config(folder)).data.is_text and config.stream.name == "none":
             return Description(classes=read_json(folder / PARTITION_FILE)["classes"])
     return None
 
 
-def as_trained(config: Config, folder: Path) -> Config:
+def _as_trained(config: Config, folder: Path) -> Config:
     """`config`, stating how the run in `folder` prepared images for its pretrained model, if today's code differs."""
     data, model = config.data, config.model
     if model.name not in HUBS or data.is_text or data.tokens or not began_before_4f246c3(folder):

@@ -10,7 +10,6 @@ from torch import nn
 
 from fedalign.config import Config
 from fedalign.config.model import HUBS
-from fedalign.data.description import read_description
 from fedalign.data.text.tokenising import Tokeniser
 from fedalign.errors import InputError
 from fedalign.methods import Centre, FedNova
@@ -50,8 +49,8 @@ def check_extendable(folder: Path, config: Config) -> None:
 def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
     has_changed = read_json(folder / SUMMARY_FILE).get("data_fingerprint") != experiment.fingerprint
     ours = experiment.description.images
-    kept = (read_description(folder) or known_of_old_run(folder)) if ours else None
-    used, right = (PLAIN_RESIZING | (one.settings if one else {}) for one in (kept and kept.images, ours))
+    kept = known_of_old_run(folder) if ours else None
+    used, right = (PLAIN_RESIZING | (one.settings if one else {}) for one in (kept.images if kept else None, ours))
     if ours and not has_changed and ours.shape[1] == ours.shape[2]:
         # A square image is not squashed.
         used["keep_aspect"] = right["keep_aspect"]

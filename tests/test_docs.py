@@ -37,8 +37,10 @@ def page(tmp_path, monkeypatch):
 
 
 def succeed(arguments, *more):
+    has_own_model = any(re.match(r"model\.name=.*:", word) for word in arguments)
+    short = [setting for setting in SHORT if not (has_own_model and setting.startswith("model."))]
     with pytest.raises(SystemExit) as stop:
-        main([*arguments, *(word for setting in (*SHORT, *more) for word in ("--set", setting))])
+        main([*arguments, *(word for setting in (*short, *more) for word in ("--set", setting))])
     assert stop.value.code == 0
 
 

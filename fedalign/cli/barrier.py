@@ -4,15 +4,16 @@ from typing import Annotated
 
 import typer
 
-from fedalign.cli.merging_options import (
+from fedalign.cli.options import (
     AlignOption,
     ConfigOption,
     ModelsArgument,
+    OutOption,
     RepairOption,
+    SetOption,
     check_several,
     config_from_options,
 )
-from fedalign.cli.options import OutOption, SetOption
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and write files only if --out is given.")]
 

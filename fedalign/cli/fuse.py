@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from fedalign.cli.merging_options import (
+from fedalign.cli.options import (
     AlignOption,
     ConfigOption,
     ModelOutOption,
     ModelsArgument,
     RepairOption,
+    SetOption,
     check_several,
     config_from_options,
 )
-from fedalign.cli.options import SetOption
 from fedalign.errors import InputError
 
 WeightsOption = Annotated[

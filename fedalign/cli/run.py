@@ -21,7 +21,7 @@ def command(
     ] = False,
 ) -> None:
     """Run one experiment, and write its metrics, model and report."""
-    from fedalign.report.closing import closing_lines
+    from fedalign.report.findings import closing_lines
     from fedalign.runs.record import REPORT_FILE
     from fedalign.runs.resuming import place_run
 

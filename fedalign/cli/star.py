@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedalign.cli.merging_options import ConfigOption, ModelOutOption, config_from_options
-from fedalign.cli.options import SetOption
+from fedalign.cli.options import ConfigOption, ModelOutOption, SetOption, config_from_options
 from fedalign.errors import InputError
 
 SourcesArgument = Annotated[

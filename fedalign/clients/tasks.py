@@ -17,9 +17,9 @@ from fedalign.masks import Mask
 from fedalign.methods import LocalMethod, ServerContext
 from fedalign.runs.experiment import trainable
 from fedalign.seeding import numpy_rng
-from fedalign.training.lane import LaneTask, MethodTask, Trained
-from fedalign.training.tally import tally_means
-from fedalign.training.workload import workload
+from fedalign.training.lane import LaneResult, LaneTask, MethodTask
+from fedalign.training.objectives import tally_means
+from fedalign.training.schedules import workload
 
 Pack = Callable[[State], ArrayRecord]
 
@@ -106,7 +106,12 @@ def _independent_start(bench: Workbench, client: int, mask: Mask | None, methods
 
 
 def _reply_records(
-    bench: Workbench, entries: dict[str, Any], task: LaneTask, trained: Trained, means: tuple[float, float], pack: Pack
+    bench: Workbench,
+    entries: dict[str, Any],
+    task: LaneTask,
+    trained: LaneResult,
+    means: tuple[float, float],
+    pack: Pack,
 ) -> dict[str, Any]:
     """The client's model and metrics, its activation counts and moments, and what its methods keep and send."""
     metrics = {messages.EXAMPLES: task.examples, "train_loss": means[0]}

@@ -145,7 +145,7 @@ class Workbench:
         if len(self.lanes) or streams.can_capture(self.device):
             model = self.experiment.seeded_model().to(self.device)
             _lay_out(model, torch.channels_last if self.channels_last else torch.contiguous_format)
-            self.backbone.lend_to(model)
+            self.backbone.share_with(model)
         else:
             model = self.model
         bfloat16 = self.config.engine.precision == "bfloat16"

@@ -18,8 +18,8 @@ from fedalign.report.panels import MAX_POINTS, PANELS, Series, draw_panel, drawn
 from fedalign.report.series import by_round
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric
-from fedalign.runs.metrics.formats import size
 from fedalign.runs.record import RunRecord
+from fedalign.util.formats import size
 
 SWEPT = {
     "sweep-accuracy": METRICS["accuracy"],

@@ -8,7 +8,7 @@ from itertools import pairwise
 from fedalign.comparison.results import ArmResult, Comparison
 from fedalign.report.text import TextTable, counted
 from fedalign.runs.metrics import METRICS, Metric
-from fedalign.runs.metrics.formats import MISSING
+from fedalign.util.formats import MISSING
 
 PARTIAL = "†"
 

@@ -7,10 +7,10 @@ import rich.console
 
 from fedalign.comparison.answer import answer
 from fedalign.comparison.folder import TABLE_FILE
-from fedalign.comparison.formats import comma_separated, latex, markdown
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import Comparison
 from fedalign.comparison.tables import make_tables
+from fedalign.report.formats import comma_separated, latex, markdown
 from fedalign.report.terminal import print_table
 from fedalign.report.text import describe, printable
 from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE

@@ -91,7 +91,7 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CellOutcome:
     """How a cell ended: `status` is "completed", "diverged", "failed" or "unfinished". Only the first has a `run`."""
 
     path: Path
@@ -110,9 +110,9 @@ class Outcomes:
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._cells, self._failures, self._signatures = folder / CELLS_FOLDER, plan.failures, plan.signatures
         self._has_new_cells = plan.format == FORMAT
-        self._known: dict[str, Outcome] = {}
+        self._known: dict[str, CellOutcome] = {}
 
-    def __getitem__(self, name: str) -> Outcome:
+    def __getitem__(self, name: str) -> CellOutcome:
         if name not in self._known:
             self._known[name] = self._read(name)
         return self._known[name]
@@ -120,18 +120,18 @@ class Outcomes:
     def forget(self, name: str) -> None:
         self._known.pop(name, None)
 
-    def _read(self, name: str) -> Outcome:
+    def _read(self, name: str) -> CellOutcome:
         path = self._cells / name
         summary = read_json(path / SUMMARY_FILE) if (path / SUMMARY_FILE).is_file() else {}
         if (status := summary.get("status")) in ("completed", "diverged"):
             run = load_run(path)
             if name in self._signatures and signature(run.config) != self._signatures[name]:
                 error = f"{CELLS_FOLDER}/{name} holds a run with other settings than planned, such as more rounds"
-                return Outcome(path, "failed", error=error)
+                return CellOutcome(path, "failed", error=error)
             if self._has_new_cells:
                 run = replace(run, metrics=beside_new_metrics(run.metrics, path))
             completed = run if status == "completed" else None
-            return Outcome(path, status, completed, summary.get("error") or "")
+            return CellOutcome(path, status, completed, summary.get("error") or "")
         if name in self._failures:
-            return Outcome(path, "failed", error=self._failures[name])
-        return Outcome(path, "unfinished")
+            return CellOutcome(path, "failed", error=self._failures[name])
+        return CellOutcome(path, "unfinished")

@@ -14,7 +14,7 @@ from fedalign.comparison.columns import (
 from fedalign.comparison.results import Comparison
 from fedalign.report.text import TextTable, counted
 from fedalign.runs.metrics import client_metrics
-from fedalign.runs.metrics.formats import MISSING
+from fedalign.util.formats import MISSING
 
 _DIFFERENCE = "Δ"
 _SYMBOLS = {"partition.alpha": "α", "strategy.mask_ratio": "ρ", "privacy.epsilon": "ε"}

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedalign.comparison.folder import Outcome, Outcomes, read_plan
-from fedalign.comparison.notes import warnings_of
+from fedalign.comparison.answer import warnings_of
+from fedalign.comparison.folder import CellOutcome, Outcomes, read_plan
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
 from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
 from fedalign.comparison.tuning import Tuning, among_trained, choose
@@ -28,10 +28,10 @@ from fedalign.report.series import (
     latest,
 )
 from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, lookup, main_score
-from fedalign.runs.metrics.formats import rounded_up
 from fedalign.runs.record import RunRecord
 from fedalign.simulation.result import Run
-from fedalign.util.extras import require
+from fedalign.util.formats import rounded_up
+from fedalign.util.imports import require
 
 MOVED_IN = "units_moved."
 """Followed by a layer's name, this names the measure of the units moved in that layer."""
@@ -53,7 +53,7 @@ class ArmResult:
 
     row: Row
     tuning: Tuning
-    outcomes: list[Outcome]
+    outcomes: list[CellOutcome]
     values: dict[str, list[float | None]] = field(default_factory=dict)
     baseline: "ArmResult | None" = field(default=None, repr=False)
     target: float | None = None

@@ -13,16 +13,16 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from fedalign.comparison.folder import CELLS_FOLDER, Outcome, Outcomes
+from fedalign.comparison.folder import CELLS_FOLDER, CellOutcome, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.tuning import choose
 from fedalign.config import Config, load_config
 from fedalign.config.ignored import IgnoredSettingWarning
 from fedalign.errors import DivergedError, WorkerLostError, explain
 from fedalign.report.text import printable
-from fedalign.runs.metrics.formats import duration
 from fedalign.runs.record import METRICS_FILE, SUMMARY_FILE
 from fedalign.util.cgroups import core_count
+from fedalign.util.formats import duration
 from fedalign.util.progress import Bar
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Progress(Bar):
     def expect(self, remaining: int) -> None:
         self._total = self._done + remaining
 
-    def finished(self, name: str, outcome: Outcome) -> None:
+    def finished(self, name: str, outcome: CellOutcome) -> None:
         self._done += 1
         ending = f"done in {duration(outcome.run.summary.get('seconds'))}" if outcome.run else outcome.status
         self.say(f"[{self._done}/{self._total}] {self._labels[name]}: {ending}")

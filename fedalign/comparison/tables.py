@@ -19,7 +19,7 @@ from fedalign.comparison.results import MOVED_IN, ArmResult, Comparison
 from fedalign.report.series import by_round, final, last_row_with, moved_notes
 from fedalign.report.text import TextTable, counted, describe, printable, show
 from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics
-from fedalign.runs.metrics.formats import MISSING, size
+from fedalign.util.formats import MISSING, size
 
 AT_EDGE = "‡"
 REJECTED = "§"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
-from fedalign.comparison.folder import Outcome, Outcomes
+from fedalign.comparison.folder import CellOutcome, Outcomes
 from fedalign.comparison.plan import Candidate, Plan, Row
 from fedalign.report.series import Window, as_judged, keeps_local
 from fedalign.runs.metrics import METRICS, main_score
@@ -28,7 +28,7 @@ class Tuning:
     trials: list[Trial]
     chosen: Candidate | None
     judged_by: str = ""
-    outcomes: list[Outcome] = field(default_factory=list, repr=False)
+    outcomes: list[CellOutcome] = field(default_factory=list, repr=False)
     untrained_best: Candidate | None = None
     """A candidate that scores better than the chosen one, but has not been trained on the reported seeds."""
 
@@ -80,7 +80,7 @@ def _best(plan: Plan, trials: Sequence[Trial]) -> Candidate | None:
     return max(scored, key=lambda trial: sign * (trial.score or 0)).candidate if scored else None
 
 
-def _trial(candidate: Candidate, seeds: Sequence[Outcome], runs: Mapping[Path, RunRecord], window: Window) -> Trial:
+def _trial(candidate: Candidate, seeds: Sequence[CellOutcome], runs: Mapping[Path, RunRecord], window: Window) -> Trial:
     for status in ("diverged", "failed", "unfinished"):
         if any(outcome.status == status for outcome in seeds):
             return Trial(candidate, status, None)

@@ -1,8 +1,8 @@
-"""What all config sections share: strict keys, forgiving spellings."""
+"""What all config sections share: strict keys, forgiving spellings, and marks for when a setting is used."""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, core_schema
 
 IMPORT_PATH = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+PATH = "an import path"
 
 
 class Section(BaseModel):
@@ -86,3 +87,35 @@ def as_list(value: Any) -> Any:
 
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+@dataclass(frozen=True)
+class UsedIf:
+    """The setting has an effect only if `test` holds for its table.
+
+    Attributes:
+        choice: The key of that table to name as the reason.
+        swappable: The setting plainly belongs to one method, so a config that names another method may keep it.
+    """
+
+    choice: str
+    test: Callable[[Any], object]
+    swappable: bool = False
+
+
+def used_with(choice: str, *names: str, swappable: bool = False) -> UsedIf:
+    """The setting has an effect only if the key `choice` of its table is one of `names`, or is a list with one of them.
+
+    `PATH` among the `names` stands for any import path.
+    """
+
+    def test(table: Any) -> bool:
+        chosen = getattr(table, choice)
+        return any((PATH if ":" in one else one) in names for one in ([chosen] if isinstance(chosen, str) else chosen))
+
+    return UsedIf(choice, test, swappable)
+
+
+def used_if_set(choice: str, *, swappable: bool = False) -> UsedIf:
+    """The setting has an effect only if the key `choice` of its table is neither unset, false, zero nor empty."""
+    return UsedIf(choice, lambda table: getattr(table, choice), swappable)

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedalign.config.base import Float, Int, OneOf, Section, as_list
-from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
+from fedalign.config.base import PATH, Float, Int, OneOf, Section, UsedIf, as_list, used_if_set, used_with
 
 TEXTS = ("shakespeare", "text")
 TABLES = ("table", "leaf")

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from fedalign.config.base import Float, OneOf, Section, as_list
-from fedalign.config.used_by import PATH, used_with
+from fedalign.config.base import PATH, Float, OneOf, Section, as_list, used_with
 
 # Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
 METHOD_CLASSES = {

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from fedalign.config.base import Float, Int, OneOf, Section, as_list
-from fedalign.config.used_by import PATH, used_if_set, used_with
+from fedalign.config.base import PATH, Float, Int, OneOf, Section, as_list, used_if_set, used_with
 
 MODELS = ("cnn", "mlp", "lenet", "resnet20", "resnet18", "vgg11")
 SEQUENCE_MODELS = ("vit", "gpt", "lstm")

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fedalign.config.base import Float, Int, OneOf, Section, as_list, or_word
-from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
+from fedalign.config.base import PATH, Float, Int, OneOf, Section, UsedIf, as_list, or_word, used_if_set, used_with
 
 RESETS = ("none", "snr", "redo", "cbp", "interpolate", "shrink-perturb", "head")
 RANKINGS = ("top", "bottom", "random")

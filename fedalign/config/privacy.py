@@ -4,8 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedalign.config.base import Float, Section, or_word
-from fedalign.config.used_by import UsedIf
+from fedalign.config.base import Float, Section, UsedIf, or_word
 
 _Clip = Annotated[Annotated[Float, Field(gt=0)] | Literal["adaptive"], or_word("adaptive", "a norm above 0")]
 _ON = UsedIf("epsilon", lambda table: table.is_on)

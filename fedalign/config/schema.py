@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedalign.config.base import Float, Int, OneOf, Section, or_word
+from fedalign.config.base import Float, Int, OneOf, Section, UsedIf, or_word, used_if_set
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
 from fedalign.config.local import LocalSettings
 from fedalign.config.model import ModelSettings
@@ -12,7 +12,6 @@ from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
 from fedalign.config.privacy import PrivacySettings
 from fedalign.config.training import PRESETS, ClientSettings, StrategySettings
 from fedalign.config.uploads import AttackSettings, StragglerSettings, UploadSettings
-from fedalign.config.used_by import UsedIf, used_if_set
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedalign.config.base import IMPORT_PATH, Float, Int, OneOf, Section
+from fedalign.config.base import IMPORT_PATH, PATH, Float, Int, OneOf, Section, UsedIf, used_if_set, used_with
 from fedalign.config.local import CORRECTIONS
 from fedalign.config.model import Patterns
-from fedalign.config.used_by import PATH, UsedIf, used_if_set, used_with
 
 PERSONALISED = ("fedbn", "fedper", "local")
 PRESETS = (*CORRECTIONS, "fedacg")

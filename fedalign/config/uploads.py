@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedalign.config.base import Float, Int, OneOf, Section
-from fedalign.config.used_by import PATH, used_with
+from fedalign.config.base import PATH, Float, Int, OneOf, Section, used_with
 
 # Each built-in codec's class in fedalign/codecs. Its arguments are the keys of [upload] with the same names.
 CODECS = {"quantise": "quantise:Quantise", "top-k": "top_k:TopK"}

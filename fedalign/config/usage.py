@@ -1,17 +1,16 @@
 """Which settings a config leaves unused. A run's identity, its report and the refusal of idle settings use this.
 
-Most settings say when they are used on their own field, with an annotation from `used_by.py`.
+Most settings say when they are used on their own field, with an annotation from `base.py`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fedalign.config.base import Section
+from fedalign.config.base import Section, UsedIf
 from fedalign.config.data import TEXTS
 from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.schema import Config
-from fedalign.config.used_by import UsedIf
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turn stored images into batches: gather, augment and normalise several batches at a time."""
+"""Turn stored examples into batches, in a fixed representative order or shuffled and augmented."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedalign.data.sampling import Indices
-
+Indices = NDArray[np.int64]
 Batch = tuple[Tensor, Tensor]
 Device = torch.device | str | None
 
@@ -19,6 +18,23 @@ _OFFSETS = 2 * CROP_PADDING + 1
 # Values prepared at once: on a CPU few enough to stay in its cache, elsewhere enough to hide kernel launches.
 CPU_PIECE = 2**17
 ACCELERATOR_PIECE = 2**22
+
+
+def ranks_in_group(groups: Indices) -> Indices:
+    """For each entry, how many earlier entries are in its group."""
+    counts = np.bincount(groups)
+    narrow = groups.astype(np.min_scalar_type(len(counts)))  # NumPy sorts narrow integers in linear time
+    ranks = np.empty(len(groups), np.int64)
+    ranks[np.argsort(narrow, kind="stable")] = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return ranks
+
+
+def stratified_order(labels: Indices, rng: np.random.Generator) -> Indices:
+    """A random permutation that spreads each class evenly along it."""
+    shuffled = rng.permutation(len(labels))
+    groups = labels[shuffled]
+    progress = (ranks_in_group(groups) + 0.5) / np.bincount(groups)[groups]
+    return shuffled[np.argsort(progress, kind="stable")]
 
 
 class Passes:

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.config.data import DataSettings
-from fedalign.data.columns import Column
+from fedalign.data.batching import Indices
+from fedalign.data.columns import CodedColumn
 from fedalign.data.images.decoding import MixedDepthsError, MixedSizesError, write_decoded
 from fedalign.data.images.resizing import Crop
 from fedalign.data.limits import cache_folder, stays_small
 from fedalign.data.readers.base import Source
-from fedalign.data.sampling import Indices
 from fedalign.data.tables.schema import FeatureValues, TableSchema
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
@@ -54,7 +54,7 @@ class Stored:
     mean: list[float]
     std: list[float]
     digest: str
-    columns: Mapping[str, Path | Column] = field(default_factory=dict)
+    columns: Mapping[str, Path | CodedColumn] = field(default_factory=dict)
     tokens: Tokens | None = None
     schema: TableSchema | None = None
 

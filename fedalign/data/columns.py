@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedalign.config.base import squash
-from fedalign.data.sampling import Indices
+from fedalign.data.batching import Indices
 
 CLIENT_COLUMNS = ("client", "client_id", "user_id", "writer_id")
 SourceColumns = Mapping[str, tuple[Sequence[Any], Sequence[Any]]]
@@ -17,7 +17,7 @@ SourceColumns = Mapping[str, tuple[Sequence[Any], Sequence[Any]]]
 
 
 @dataclass(frozen=True)
-class Column:
+class CodedColumn:
     """Each example's place among the sorted `values`, or −1 if it has none."""
 
     values: list[Any]
@@ -31,11 +31,13 @@ def declared_features(schema: Any) -> Mapping[str, Any]:
     return {name: feature for name, feature in about.get("features", {}).items() if isinstance(feature, dict)}
 
 
-def column_of(train: Sequence[Any], test: Sequence[Any]) -> Column:
+def column_of(train: Sequence[Any], test: Sequence[Any]) -> CodedColumn:
     """The column with these values in the training and the test split."""
     values = sorted({*train, *test} - {None}, key=lambda value: (isinstance(value, str), value))
     code_of = {value: code for code, value in enumerate(values)}
-    return Column(values, *(np.array([code_of.get(value, -1) for value in split], np.int64) for split in (train, test)))
+    return CodedColumn(
+        values, *(np.array([code_of.get(value, -1) for value in split], np.int64) for split in (train, test))
+    )
 
 
 def encode_column(train: Sequence[Any], test: Sequence[Any]) -> bytes:
@@ -52,9 +54,9 @@ def find_clients(columns: Collection[str], name: str | None) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def read_column(file: Path | Column) -> Column:
+def read_column(file: Path | CodedColumn) -> CodedColumn:
     """The column in the cache's `file`. A table's columns are in memory already."""
-    if isinstance(file, Column):
+    if isinstance(file, CodedColumn):
         return file
     values, train, test = json.loads(file.read_bytes())
-    return Column(values, np.array(train, np.int64), np.array(test, np.int64))
+    return CodedColumn(values, np.array(train, np.int64), np.array(test, np.int64))

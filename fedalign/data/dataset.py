@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from fedalign.config.data import TEXTS, DataSettings
-from fedalign.data.batching import Batch, Batcher, Device, Examples, Images
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Images, Indices
 from fedalign.data.cache import Stored
 from fedalign.data.columns import find_clients, read_column
 from fedalign.data.images.decoding import channel_moments
 from fedalign.data.images.preprocessing import batcher_for
 from fedalign.data.readers.factory import tensor_shape
 from fedalign.data.registry import open_source
-from fedalign.data.sampling import Indices
 from fedalign.data.selection import SPLITS, check_classes_are_trained, divided, kept_classes
 from fedalign.data.tables.rows import RowBatcher, TensorBatcher, with_ranges
 from fedalign.data.tables.schema import TableSchema, moments

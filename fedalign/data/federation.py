@@ -7,11 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from fedalign.config.data import PartitionSettings, StreamSettings
-from fedalign.data.batching import Batch, Device, Examples
+from fedalign.data.batching import Batch, Device, Examples, Indices
 from fedalign.data.dataset import Data
 from fedalign.data.partitions.external import NaturalClients, flower_shares, shares_from_file
 from fedalign.data.partitions.schemes import Shares, divide
-from fedalign.data.sampling import Indices
 from fedalign.data.streams import make_stream
 from fedalign.data.text.tokens import target_counts
 from fedalign.errors import InputError

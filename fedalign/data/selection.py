@@ -7,10 +7,9 @@ import numpy as np
 
 from fedalign.config.base import nearest, squash
 from fedalign.config.data import DataSettings
-from fedalign.data.batching import Examples, Images
+from fedalign.data.batching import Examples, Images, Indices, stratified_order
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.readers.classes import joined_names
-from fedalign.data.sampling import Indices, stratified_order
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedalign.config.data import StreamSettings
-from fedalign.data.batching import Examples
+from fedalign.data.batching import Examples, stratified_order
 from fedalign.data.dataset import Data
-from fedalign.data.sampling import stratified_order
 from fedalign.data.selection import SPLITS
 from fedalign.errors import InputError
 from fedalign.seeding import numpy_rng

@@ -20,7 +20,7 @@ class Backbone:
         state = model.state_dict(keep_vars=True)
         self._order = list(state)
         frozen = {name: one for name, one in state.items() if isinstance(one, nn.Parameter) and not one.requires_grad}
-        local = frozen if stays_home(config) else {}
+        local = frozen if keeps_backbone_local(config) else {}
         self.tensors: State = {name: one.detach() for name, one in local.items()}
         self._sent_unchanged = [] if self.tensors or _needs_whole_state(config) else list(frozen)
 
@@ -47,14 +47,14 @@ class Backbone:
             return state
         return {name: state[name] if name in state else self.tensors[name] for name in self._order}
 
-    def lend_to(self, model: nn.Module) -> None:
+    def share_with(self, model: nn.Module) -> None:
         """Have another copy of the model use this memory in place of its own."""
         for name, weight in model.named_parameters():
             if name in self.tensors:
                 weight.data = self.tensors[name]
 
 
-def stays_home(config: Config) -> bool:
+def keeps_backbone_local(config: Config) -> bool:
     """Whether frozen weights are the same on every node and nothing on the server reads them."""
     # Without LoRA, a node need not be able to read `model.init`.
     differs = config.client.independent_init or (config.model.init and not config.model.lora_rank)

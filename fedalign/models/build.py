@@ -1,24 +1,29 @@
-"""Make the configured model, and check that it fits the data."""
+"""Make a config's model and data, and check that they fit each other."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fedalign.config import Config
 from fedalign.config.model import HUBS, ModelSettings
+from fedalign.data import Data, Federation, load_data
+from fedalign.data.description import Description
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
+from fedalign.models.checkpoints.files import description_with
 from fedalign.models.feedforward import Shape, cnn, lenet, mlp, resnet18, resnet20, vgg11
-from fedalign.models.last_layers import follow_classes, last_layer, library_head
+from fedalign.models.head import follow_classes, last_layer, library_head
 from fedalign.models.layers import Style
 from fedalign.models.libraries import is_transformers
-from fedalign.models.lora.adapters import add_adapters
-from fedalign.models.origin import Origin, noted, probe
+from fedalign.models.lora import add_adapters
+from fedalign.models.origin import Origin, attach_origin, origin_of, probe
 from fedalign.models.padding import settle_padding, unpack_for
-from fedalign.models.pretrained import load_pretrained
+from fedalign.models.pretrained import data_settings, load_pretrained
 from fedalign.models.sequences import gpt, lstm, vit
 from fedalign.seeding import seeded_globals
 from fedalign.training import Objective, objective_of
@@ -38,6 +43,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
 }
 _FOR_TEXT = ("gpt", "lstm")
 _PROBE_IDS = 8
+_STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
 
 
 def build_model(
@@ -114,7 +120,7 @@ def _construct(settings: ModelSettings, input_shape: Shape, num_classes: int, to
 
 
 def _record_origin(model: Any, settings: ModelSettings, shape: Shape, tokens: Tokens | None) -> Origin:
-    origin = noted(model)
+    origin = attach_origin(model)
     origin.input_shape, origin.head = tuple(shape), library_head(model)
     origin.lora_scale = settings.lora_scale
     if tokens:
@@ -136,7 +142,7 @@ def _add_lora(
     layers: Collection[str],
 ) -> None:
     """Add adapters. A classifier with that number of `classes` trains whole, as does any weight drawn at random."""
-    origin, head = noted(model), None
+    origin, head = attach_origin(model), None
     if settings.name in _BUILT_IN:
         head = _classifier(model, classes) if classes else None
     else:
@@ -235,3 +241,28 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
     is_wider = len(wanted) == 3 and isinstance(shape, tuple) and shape[:-1] == wanted[:-1] and shape[-1] > num_classes
     if shape != wanted and not is_wider:
         raise InputError(f"model {name!r} gives {shape} for 2 {noun}; {num_classes} classes need {wanted}")
+
+
+def init_description(config: Config) -> Description | None:
+    """What is known of the weights that `config` starts from. A new head leaves a table's labels to be read afresh."""
+    description = description_with(Path(config.model.init)) if config.model.init else None
+    if description and description.table and config.model.new_head:
+        description.table = description.table.model_copy(update={"classes": [], "target": None})
+    return description
+
+
+def data_for(config: Config, description: Description | None) -> Data:
+    """The data of `config`, with the alphabet or the columns that `description` gives."""
+    settings = data_settings(config)
+    if description and description.tokens and not settings.alphabet:
+        settings = settings.model_copy(update={"alphabet": description.tokens.alphabet})
+    return load_data(settings, description.table if description else None)
+
+
+def model_for(config: Config, federation: Federation) -> nn.Module:
+    """The model of `config` for the data of `federation`, with fresh weights from the global generator."""
+    data = federation.data
+    classes = data.classes if config.stream.name in _STREAMS_THAT_KEEP_CLASSES and not data.predicts_tokens else None
+    model = build_model(config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes)
+    origin_of(model).is_alphabet_given = bool(config.data.alphabet)
+    return model

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError
-from fedalign.util.extras import require
+from fedalign.util.imports import require
 
 _SOURCE_ARGS = {
     "timm": ("pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"),

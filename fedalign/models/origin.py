@@ -53,7 +53,7 @@ def origin_of(model: nn.Module) -> Origin:
     return vars(model).get(_ATTRIBUTE) or Origin()
 
 
-def noted(model: nn.Module) -> Origin:
+def attach_origin(model: nn.Module) -> Origin:
     """The `Origin` that `model` carries, to be filled in. An empty `Origin` is attached if need be."""
     return vars(model).setdefault(_ATTRIBUTE, Origin())
 

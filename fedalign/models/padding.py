@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedalign.data.text.tokens import Tokens
 from fedalign.models.libraries import is_transformers
-from fedalign.models.origin import noted, probe
+from fedalign.models.origin import attach_origin, probe
 from fedalign.neurons.permuting import same_outputs
 from fedalign.neurons.watching import in_mode
 
@@ -70,7 +70,7 @@ def settle_padding(model: Any, hook: Unpack) -> None:
         hook.tokens.own_pad in (None, pad)
         and hook.filler != pad
         and pad < _embedding_rows(model)
-        and noted(model).end is None
+        and attach_origin(model).end is None
     ):
         # A decoder passes over its own padding id at the end of a text, and in this data that id can be a word.
         ending = text.index_fill(1, torch.tensor([text.shape[1] - 1]), hook.filler or 0)
@@ -83,8 +83,8 @@ def settle_padding(model: Any, hook: Unpack) -> None:
     if not same_outputs(alone, logits(padded)):
         hook.pads_left = True
         if not same_outputs(alone, logits(padded)):
-            hook.pads_left, noted(model).reads_padding = False, True
-    noted(model).pads_left = hook.pads_left
+            hook.pads_left, attach_origin(model).reads_padding = False, True
+    attach_origin(model).pads_left = hook.pads_left
 
 
 def _own_padding(model: Any, tokens: Tokens) -> int | None:

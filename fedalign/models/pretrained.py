@@ -14,7 +14,7 @@ from fedalign.config.model import HUBS, ModelSettings
 from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading, quiet_transformers, source_args
-from fedalign.models.origin import noted
+from fedalign.models.origin import attach_origin
 from fedalign.models.processors import image_settings
 
 _MOST_TOKENS = 1_000_000
@@ -96,7 +96,7 @@ def _from_timm(name: str, settings: ModelSettings, num_classes: int) -> nn.Modul
     names = model.pretrained_cfg.get("label_names")
     if options["pretrained"] and names and len(names) == num_classes:
         in_order = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
-        noted(model).labels = in_order
+        attach_origin(model).labels = in_order
     return model
 
 
@@ -123,7 +123,7 @@ def _from_transformers(name: str, settings: ModelSettings, num_classes: int, tok
     if misfits := [key for key, weight in weights.items() if key in resized and id(weight) in body]:
         stored = auto.from_pretrained(name, **options | {key: args[key] for key in args if key != "image_size"})
         _resize_positions(model, stored, misfits)
-    origin = noted(model)
+    origin = attach_origin(model)
     origin.fresh = [key for key in weights if key in {*report["missing_keys"], *resized} and key not in misfits]
     # A pooler belongs to the classifier, though transformers keeps it in the body.
     origin.missing = [key for key in origin.fresh if id(weights[key]) in body and "pooler" not in key]

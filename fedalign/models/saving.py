@@ -17,8 +17,7 @@ from fedalign.errors import InputError
 from fedalign.models.build import build_model
 from fedalign.models.checkpoints.loading import BASE_FOLDER
 from fedalign.models.libraries import is_transformers, quiet_transformers, source_args
-from fedalign.models.lora.adapters import ADAPTER, adapted_layers
-from fedalign.models.lora.folding import unloaded
+from fedalign.models.lora import ADAPTER, adapted_layers, unloaded
 from fedalign.models.origin import origin_of, probe
 from fedalign.models.processors import processor_like, repeats
 from fedalign.neurons.permuting import same_outputs

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fedalign.report.page import Page
 from fedalign.report.series import last_row_with, latest, moved_notes
 from fedalign.runs.metrics import METRICS
-from fedalign.runs.metrics.formats import MISSING
 from fedalign.runs.record import RunRecord
+from fedalign.util.formats import MISSING
 
 
 def add_barriers(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:

@@ -1,15 +1,15 @@
-"""The sentences that open a run's report. Each says only what the run's last barrier measured."""
+"""The sentences that open a run's report, and the lines that are printed when it ends."""
 
 from typing import Any
 
 import numpy as np
 
 from fedalign.report.partition import label_skew
-from fedalign.report.series import by_round, last_row_with
+from fedalign.report.series import Window, by_round, final, guarantee, keeps_local, last_row_with, latest, withheld_note
 from fedalign.report.text import counted, printable
-from fedalign.runs.metrics import METRICS, lookup
-from fedalign.runs.metrics.formats import decimal, percent
+from fedalign.runs.metrics import METRICS, SCORES, client_metrics, lookup, main_score
 from fedalign.runs.record import PARTITION_FILE, RunRecord
+from fedalign.util.formats import decimal, percent
 
 _FEW_UNITS = 0.01
 _EVEN_MIX = 0.1
@@ -18,6 +18,13 @@ _NEAR_CHANCE = 1.1
 _NEAR_CONSTANT = 0.95
 # A smaller loss is shown as 0.000.
 _NO_LOSS = 0.0005
+_BARRIERS = {
+    "fusion_loss_barrier": "fusion",
+    "pair_loss_barrier": "between clients",
+    "calibrated_loss_barrier": "calibrated",
+    "aligned_loss_barrier": "aligned",
+    "global_loss_barrier": "to global",
+}
 
 
 def findings(run: RunRecord) -> list[str]:
@@ -145,3 +152,37 @@ def _share(share: float, digits: int = 1) -> str:
     if share < step:
         return f"under {percent(step, digits)}"
     return f"over {percent(1 - step, digits)}" if 1 - step < share < 1 else percent(share, digits)
+
+
+def closing_lines(run: RunRecord) -> list[str]:
+    """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
+    score, last, window = main_score(run.config), run.metrics[-1], Window.common_to([run])
+
+    def with_mean(path: str) -> str:
+        shown, mean = (score.format.text(one, fine=True) for one in (final(run, path), window.last(run, path)))
+        return shown if window.length == 1 else f"{shown} (mean of the {window.name()}: {mean})"
+
+    def listed(words: dict[str, str]) -> str:
+        values = {METRICS[name]: value for name in words if (value := final(run, METRICS[name].path)) is not None}
+        return ", ".join(f"{words[one.name]} {one.format.text(value)}" for one, value in values.items())
+
+    length = f"after {counted(last['round'], 'round')} of {run.config.strategy.name}"
+    if score.path not in last:
+        lines = [f"Finished {length}. {withheld_note([run])}"]
+    elif keeps_local(run.config):
+        lines = [f"{score.label} of the clients' own models {length}: {with_mean(score.path)}"]
+    else:
+        lines = [f"{score.label} {length}: {with_mean(score.path)}"]
+    if others := listed({one.name: one.label for one in SCORES[score.name][1:]}):
+        lines.append(others)
+    if spent := guarantee(run):
+        lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
+    if (averaged := f"ema_{score.path}") in last:
+        lines.append(f"{score.label} of its moving average: {with_mean(averaged)}")
+    if by_client := listed({one.name: one.noun for one in client_metrics(score)}):
+        lines.append(f"By client: {by_client}")
+    if barriers := listed(_BARRIERS):
+        lines.append(f"Loss barriers: {barriers}")
+    if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
+        lines.append(f"{moved.label} between clients: {moved.format.text(share)}")
+    return lines

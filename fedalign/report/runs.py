@@ -27,8 +27,8 @@ from fedalign.report.series import (
 from fedalign.report.settings import add_settings, experiment_line, run_labels
 from fedalign.report.text import counted, show
 from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, lookup, main_score
-from fedalign.runs.metrics.formats import MISSING
 from fedalign.runs.record import PARTITION_FILE, RunRecord
+from fedalign.util.formats import MISSING
 
 _LISTED = 12
 _MAX_FAULTS = 50

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from fedalign.config.plasticity import RESETS, ResetSettings, ScheduleSettings
 from fedalign.errors import InputError, RunError
 from fedalign.neurons import Neurons, State, trace
-from fedalign.resets.drawing import Draws
 from fedalign.resets.methods import HeadReset, Method, ShrinkPerturb, UnitReset, UserReset
-from fedalign.resets.step import ResetStep, entries_of
+from fedalign.resets.step import Draws, ResetStep, entries_of
 from fedalign.seeding import seeded_globals, torch_rng
 
 _USUALLY_BY_TASK = ("interpolate", "shrink-perturb", "head")

@@ -14,9 +14,9 @@ from fedalign.data import Federation
 from fedalign.data.description import Description
 from fedalign.data.partitions.external import with_split_digest
 from fedalign.errors import InputError
-from fedalign.models.backbone import Backbone, stays_home
+from fedalign.models.backbone import Backbone, keeps_backbone_local
+from fedalign.models.build import data_for, init_description, model_for
 from fedalign.models.checkpoints.loading import initial_weights
-from fedalign.models.for_config import data_for, init_description, model_for
 from fedalign.runs.plugins import changed_plugins, plugin_digests
 from fedalign.seeding import seeded_globals
 
@@ -86,7 +86,7 @@ class Experiment:
 
     def backbone(self, model: nn.Module) -> Backbone:
         """The frozen weights of `model`, from `seeded_model()`. Any `model.init` is loaded into `model` first."""
-        if self.config.model.init and stays_home(self.config):
+        if self.config.model.init and keeps_backbone_local(self.config):
             model.load_state_dict(initial_weights(self.config.model, model))
         return Backbone(self.config, model)
 

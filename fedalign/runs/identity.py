@@ -19,13 +19,13 @@ from fedalign.data import Data, Federation
 from fedalign.data.partitions.external import with_split_digest
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
+from fedalign.models.build import data_for, init_description, model_for
 from fedalign.models.checkpoints.loading import initial_weights
-from fedalign.models.for_config import data_for, init_description, model_for
 from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_private_facts
+from fedalign.runs.migrations.descriptions import init_of_old_run
 from fedalign.runs.migrations.faults import training_faults
-from fedalign.runs.migrations.inputs import init_of_old_run
 from fedalign.runs.object_digests import UNREADABLE
 from fedalign.runs.plugins import changed_plugins, plugin_digests, plugin_inputs
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json, saved_config

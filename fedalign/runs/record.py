@@ -11,7 +11,7 @@ from fedalign.errors import InputError
 from fedalign.runs.metrics import BY_PATH
 from fedalign.runs.migrations.metrics import migrated_metrics
 from fedalign.runs.migrations.settings import as_recorded
-from fedalign.util.extras import require
+from fedalign.util.imports import require
 
 FORMAT = 3
 CONFIG_FILE = "config.toml"

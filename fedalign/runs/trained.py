@@ -28,7 +28,7 @@ from fedalign.models import build_model
 from fedalign.models.checkpoints.files import read_weights
 from fedalign.models.checkpoints.fitting import fit_state
 from fedalign.models.libraries import is_transformers
-from fedalign.models.lora.folding import adapter_ranks
+from fedalign.models.lora import adapter_ranks
 from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.migrations.descriptions import describe_run

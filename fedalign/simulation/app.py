@@ -1,11 +1,12 @@
-"""The ServerApp, which plays a run from start to end. An engine only carries its messages."""
+"""The one ServerApp, with its progress bar. Every engine runs this app, and only carries its messages."""
 
 import logging
 import shlex
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from flwr.app import Context
@@ -18,16 +19,44 @@ from fedalign.errors import InputError
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.folder import RunFolder
 from fedalign.runs.identity import Fingerprints
+from fedalign.runs.metrics import METRICS, SCORES, lookup
 from fedalign.runs.migrations.faults import check_extendable
 from fedalign.runs.record import REPORT_FILE, STATE_FOLDER, read_run
 from fedalign.runs.resuming import has_rounds, place_run
 from fedalign.simulation.exchange import Exchange
-from fedalign.simulation.progress import RoundProgress
 from fedalign.simulation.server import Server
 from fedalign.strategies.updates import Update
 from fedalign.training.hardware import prepare_process, single_threaded
+from fedalign.util.progress import Bar
 
+_LOG_SECONDS = 5.0
+
+PROGRESS_STREAM: TextIO | None = None
+"""Where to draw, if not on standard error."""
 app = ServerApp()
+
+
+class RoundProgress(Bar):
+    """A bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, done: int, rounds: int, *, shown: bool) -> None:
+        super().__init__("starting", rounds, done, shown=shown, file=PROGRESS_STREAM)
+        self._first, self._done, self._rounds = done, done, rounds
+        self._began, self._logged, self._score = time.monotonic(), 0.0, ""
+
+    def within_round(self, share: float) -> None:
+        self.update(self._done + share)
+
+    def round_done(self, line: dict[str, Any]) -> None:
+        self._done, now = line["round"], time.monotonic()
+        for score in (METRICS[name] for name in SCORES if name in line):
+            self._score = f"{score.noun} {score.format.text(lookup(line, score.path))}, "
+        status = f"round {self._done}/{self._rounds}: {self._score}"
+        self.update(self._done, label=status.rstrip(":, "))
+        if not self.is_live and (self._done == self._rounds or now - self._logged >= _LOG_SECONDS):
+            left = (now - self._began) * (self._rounds - self._done) / (self._done - self._first)
+            self.say(f"{status}{timedelta(seconds=round(left))} left")
+            self._logged = now
 
 
 @app.main()

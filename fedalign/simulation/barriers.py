@@ -12,7 +12,7 @@ from fedalign.config import Config
 from fedalign.fusion import Curve, Score, UnitsMoved, fusion_barrier
 from fedalign.fusion.alignment import mean_moved
 from fedalign.seeding import numpy_rng
-from fedalign.simulation.exchange import Exchange, Job
+from fedalign.simulation.exchange import Exchange, Measurement
 from fedalign.strategies.updates import Round, Update
 
 
@@ -46,8 +46,8 @@ class FusionEvaluator:
         """The round's `barrier` entry for the metrics. `arrays` is the new global model."""
         paths = self._paths(exchange, arrays)
         scoring = {"kind": "barrier-score", "task": self._task}
-        mean = Job(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
-        jobs = [*(job for _, job in paths), mean, Job(scoring, arrays)]
+        mean = Measurement(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
+        jobs = [*(job for _, job in paths), mean, Measurement(scoring, arrays)]
         *results, mean_model, global_model = exchange.measure(jobs)
         curves = [
             {"kind": kind, "clients": job.details["clients"], **result}
@@ -89,7 +89,7 @@ class FusionEvaluator:
             "clients": self._weighted(self._calibrated),
         }
 
-    def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Job]]:
+    def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Measurement]]:
         """The sampled paths whose clients all replied, slowest kind first."""
         kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
         paths, models = [], {client: exchange.pack(self._models.pop(client)) for client in list(self._models)}
@@ -98,7 +98,7 @@ class FusionEvaluator:
                 start, end, *_ = [*(models[client] for client in clients), arrays]
                 details = {"kind": "path", "task": self._task, "round": self._round.number, "clients": clients}
                 asked = {"align": kind == "aligned", "calibrated": kind == "pair", "units-moved": kind == "pair"}
-                paths.append((kind, Job(details | asked, start, end)))
+                paths.append((kind, Measurement(details | asked, start, end)))
         return paths
 
 

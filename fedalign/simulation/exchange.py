@@ -31,7 +31,7 @@ _logger = logging.getLogger("fedalign")
 
 
 @dataclass(frozen=True)
-class Job:
+class Measurement:
     """A measurement for some node to make; `fedalign.clients.scoring` reads `details`."""
 
     details: dict[str, Any]
@@ -75,7 +75,7 @@ class Exchange:
                     raise RunError(f"a client failed: {reason}")
                 yield reply
 
-    def measure(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    def measure(self, jobs: Sequence[Measurement]) -> list[dict[str, Any]]:
         """The jobs' results, in their order. A job that is lost, or later than `strategy.timeout`, is sent again."""
         results: dict[int, dict[str, Any]] = {}
         timeout, waiting = self._timeout, list(range(len(jobs)))
@@ -103,7 +103,7 @@ class Exchange:
         if not self._embedded:
             self.nodes = follow_nodes(self.grid, self.nodes, 1, _NODE_WAIT_SECONDS)
 
-    def _message(self, index: int, job: Job, node: int) -> Message:
+    def _message(self, index: int, job: Measurement, node: int) -> Message:
         config = ConfigRecord({**self._entries, "job": json.dumps(job.details)})
         content = RecordDict({messages.ARRAYS: job.arrays, messages.CONFIG: config})
         for key, record in ((messages.PATH_END, job.path_end), (messages.KEPT_LOCAL, job.kept)):

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from fedalign.errors import InputError
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.metrics import main_score
-from fedalign.simulation.exchange import Exchange, Job
+from fedalign.simulation.exchange import Exchange, Measurement
 
 KeptWeights = Callable[[int], ArrayRecord]
 """Returns the weights that a client keeps local."""
@@ -80,7 +80,7 @@ def _global_scores(
         size = experiment.federation.size(split, task)
         for start in range(0, size, _PIECE):
             piece = {"kind": "score", "split": split, "task": task, "start": start, "stop": min(size, start + _PIECE)}
-            jobs.append(Job(piece, arrays))
+            jobs.append(Measurement(piece, arrays))
             owners.append(owner)
     pieces: list[list[dict[str, Any]]] = [[] for _ in splits]
     for owner, result in zip(owners, exchange.measure(jobs), strict=True):
@@ -111,9 +111,9 @@ def _client_scores(
     groups = [clients[start : start + _CLIENTS] for start in range(0, len(clients), _CLIENTS)]
     job = {"kind": "clients", "split": split, "task": task}
     waves = (
-        ([Job(job | {"clients": [client]}, arrays, kept=kept(client)) for client in group] for group in groups)
+        ([Measurement(job | {"clients": [client]}, arrays, kept=kept(client)) for client in group] for group in groups)
         if kept
-        else [[Job(job | {"clients": group}, arrays) for group in groups]]
+        else [[Measurement(job | {"clients": group}, arrays) for group in groups]]
     )
     scores: dict[str, list[float]] = {}
     for wave in waves:

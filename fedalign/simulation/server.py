@@ -19,8 +19,8 @@ from fedalign.runs.experiment import Experiment
 from fedalign.seeding import seeded_globals
 from fedalign.simulation import scoring
 from fedalign.simulation.barriers import FusionEvaluator
-from fedalign.simulation.checks.settings import check_experiment, check_size
-from fedalign.simulation.exchange import ClientHardware, Exchange, Job
+from fedalign.simulation.checks import check_experiment, check_size
+from fedalign.simulation.exchange import ClientHardware, Exchange, Measurement
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.driver import evaluate_round, train_round
 from fedalign.strategies.lora import never_trained
@@ -141,7 +141,7 @@ class Server:
         if evaluator and line["clients"]:
             line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
         if _due(number, config.diagnostics.every):
-            [line["diagnostics"]] = exchange.measure([Job({"kind": "diagnose", "task": task}, self._arrays)])
+            [line["diagnostics"]] = exchange.measure([Measurement({"kind": "diagnose", "task": task}, self._arrays)])
         self._scored = self._arrays
         line |= self._reset(exchange, number, activations, line.get("loss"))
         self.finished_rounds = number

@@ -17,7 +17,7 @@ from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import configured_methods, storage_keys
 from fedalign.methods.lora.factors import find_adapters
-from fedalign.models.local_layers import kept_names
+from fedalign.models.head import kept_names
 from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
 from fedalign.strategies.aggregators.flower import NEEDS_A_MOD

@@ -22,7 +22,7 @@ from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.round import describe
 from fedalign.strategies.updates import Round
-from fedalign.training.workload import COUNTS
+from fedalign.training.schedules import COUNTS
 
 Send = Callable[[Iterable[Message]], Iterable[Message]]
 

@@ -23,7 +23,7 @@ from fedalign.strategies.parts import CohortRequest, Protocol, RoundPart, Sample
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.server_half import ServerHalf
 from fedalign.strategies.updates import ClientSetup, Round, ServerState, Update
-from fedalign.training.workload import COUNTS
+from fedalign.training.schedules import COUNTS
 
 
 @dataclass(frozen=True)

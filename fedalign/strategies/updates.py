@@ -14,7 +14,7 @@ from fedalign.clients.uploads import Packing
 from fedalign.config.training import ClientSettings
 from fedalign.masks import Mask
 from fedalign.training.foreach import apply_all, copy_all, map_all
-from fedalign.training.workload import Workload, workload
+from fedalign.training.schedules import Workload, workload
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedalign.config.training import ClientSettings
 from fedalign.training.needs import Needs, Part
+from fedalign.training.schedules import workload
 from fedalign.training.step import Step
-from fedalign.training.workload import workload
 
 State = dict[str, Tensor]
 

@@ -16,9 +16,9 @@ from fedalign.training.foreach import contiguous_copies, copy_all
 from fedalign.training.freezing import Freezer
 from fedalign.training.graphs import CaptureError, Graphs
 from fedalign.training.hooks import ClientContext, LocalMethod, Outputs, State
+from fedalign.training.objectives import Tally
 from fedalign.training.step import Step
 from fedalign.training.streams import LaneStream
-from fedalign.training.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class LaneTask:
 
 
 @dataclass(frozen=True)
-class Trained:
+class LaneResult:
     """A task's results, on the lane's device."""
 
     weights: State
@@ -87,7 +87,7 @@ class Lane:
         self._methods: list[LocalMethod] = []
         self._contexts: list[dict[str, Any]] = []
 
-    def train(self, task: LaneTask) -> Generator[None, None, Trained]:
+    def train(self, task: LaneTask) -> Generator[None, None, LaneResult]:
         """Train a client, pausing after each step. Run it under `torch.no_grad()`, with the stream selected."""
         step = self.step
         self._load(task)
@@ -110,7 +110,7 @@ class Lane:
             self._check_unmoved(state, methods)
         self._state = state
         activations = step.counter.take_on_device() if step.counter else {}
-        return Trained(_snapshot(state), tally, activations, outputs, self.graphs.eager_steps - eager_before)
+        return LaneResult(_snapshot(state), tally, activations, outputs, self.graphs.eager_steps - eager_before)
 
     def _live_state(self, task: LaneTask) -> State:
         """The model's live tensors, without any frozen backbone that `task` leaves out."""

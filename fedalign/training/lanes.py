@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedalign.training import streams
 from fedalign.training.graphs import EAGER_RUNS, CaptureError, EagerReference
-from fedalign.training.lane import Lane, LaneTask, Trained
+from fedalign.training.lane import Lane, LaneResult, LaneTask
 from fedalign.training.step import Step
 from fedalign.util.kernels import without_benchmarking, without_cudnn_rnn
 
@@ -61,7 +61,7 @@ class Lanes:
     def captured(self) -> bool:
         return self._stream.can_capture and not self.eager_because
 
-    def train(self, tasks: Sequence[LaneTask]) -> list[Trained]:
+    def train(self, tasks: Sequence[LaneTask]) -> list[LaneResult]:
         """The tasks' results, in their order, once all of the device's work on them is done."""
         if not tasks:
             return []
@@ -157,10 +157,10 @@ def _trial(lanes: Sequence[Lane], tasks: Sequence[LaneTask], *, captured: bool) 
     return [*tensors, torch.tensor(trained.tally.means())]
 
 
-def _interleave(lanes: Sequence[Lane], tasks: Sequence[LaneTask]) -> list[Trained]:
+def _interleave(lanes: Sequence[Lane], tasks: Sequence[LaneTask]) -> list[LaneResult]:
     """Take a step on each lane in turn, longest client first, so that all streams stay busy and end together."""
     waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].steps))
-    results: dict[int, Trained] = {}
+    results: dict[int, LaneResult] = {}
 
     def work(lane: Lane) -> Generator[None, None, None]:
         while waiting:

@@ -1,16 +1,22 @@
-"""The objective: how a model and a batch become logits, a loss and a count of right answers."""
+"""Turn a model and a batch into logits, a loss and a count of right answers, and add those up over the steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
+from fedalign.data.batching import send
 from fedalign.data.text.tokens import IGNORED
 
 AUXILIARY_WEIGHT = 0.3
 """The weight of an auxiliary head's loss, as in GoogLeNet (Szegedy et al., arXiv 1409.4842)."""
+_BATCHES_AT_ONCE = 64
+# Up to this many of a client's logits wait for the other clients', to be checked against their labels in one call.
+_FEW_LOGITS = 1 << 16
 
 
 class Objective:
@@ -99,3 +105,68 @@ def by_position(logits: Tensor, labels: Tensor) -> bool:
 def count_targets(labels: Tensor) -> Tensor | int:
     """The number of targets in `labels` that count towards the loss."""
     return (labels != IGNORED).sum() if labels.ndim == 2 and not labels.is_floating_point() else len(labels)
+
+
+class Tally:
+    """Sums each batch's loss and right answers, from before its step. It sums on the device, so no step waits."""
+
+    def __init__(self, objective: Objective | None = None) -> None:
+        self._objective = objective or Objective()
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._unchecked: tuple[Tensor, Tensor] | None = None
+        self._losses: list[Tensor] = []
+        self._correct: list[Tensor] = []
+        self._examples: Tensor | int = 0
+
+    def add(self, scores: Tensor, labels: Tensor) -> None:
+        """Count a batch, from its logits."""
+        self._waiting.append((scores, labels))
+        # Logits for every position are too large to keep.
+        if len(self._waiting) == _BATCHES_AT_ONCE or labels.ndim > 1:
+            self.reduce()
+
+    def reduce(self) -> None:
+        """Sum the batches so far, without reading anything back."""
+        if not self._waiting:
+            return
+        objective, (logits, labels) = self._objective, _joined(self._waiting)
+        self._waiting.clear()
+        self._losses.append(objective.loss(logits, labels, "sum").detach())
+        self._examples = self._examples + count_targets(labels)
+        by_row = labels.ndim == 1 and type(objective).correct is Objective.correct
+        if by_row and self._unchecked is None and logits.numel() <= _FEW_LOGITS:
+            self._unchecked = logits, labels
+        else:
+            self._correct.append(objective.correct(logits, labels).sum())
+
+    def means(self) -> tuple[float, float]:
+        """The mean loss and the accuracy."""
+        return tally_means([self])[0]
+
+
+def tally_means(tallies: Sequence[Tally]) -> list[tuple[float, float]]:
+    """Each tally's mean loss and accuracy, read back from the device together."""
+    for tally in tallies:
+        tally.reduce()
+    losses, correct = _totals([one._losses for one in tallies]), _totals([one._correct for one in tallies])
+    if unchecked := {index: tally._unchecked for index, tally in enumerate(tallies) if tally._unchecked}:
+        running = tallies[0]._objective.correct(*_joined(unchecked.values())).cumsum(0)
+        ends = send(np.array([*accumulate(len(labels) for _, labels in unchecked.values())]) - 1, running.device)
+        for index, count in zip(unchecked, np.diff(running[ends].tolist(), prepend=0).tolist(), strict=True):
+            correct[index] += count
+    # Targets are counted on the device, and rows on the host.
+    targets = _totals([[one._examples] if isinstance(one._examples, Tensor) else [] for one in tallies])
+    counts = [count or int(tally._examples) for tally, count in zip(tallies, targets, strict=True)]
+    return [(loss / count, right / count) for loss, right, count in zip(losses, correct, counts, strict=True)]
+
+
+def _joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    logits, labels = zip(*batches, strict=True)
+    return (logits[0], labels[0]) if len(labels) == 1 else (torch.cat(logits), torch.cat(labels))
+
+
+def _totals(groups: list[list[Tensor]]) -> list[float]:
+    """The sum of each group of scalars, with one read-back."""
+    scalars = [scalar for group in groups for scalar in group]
+    values = iter(torch.stack(scalars).tolist() if scalars else [])
+    return [sum(islice(values, len(group))) for group in groups]

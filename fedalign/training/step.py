@@ -16,9 +16,8 @@ from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
-from fedalign.training.objectives import objective_of
+from fedalign.training.objectives import Tally, objective_of
 from fedalign.training.optimizers import LocalOptimizer
-from fedalign.training.tally import Tally
 
 STEP_HOOKS = ("batch", "logits", "loss", "gradients")
 

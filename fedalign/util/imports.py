@@ -1,6 +1,7 @@
-"""Load a user's own code from a "package.module:name" path."""
+"""Import optional libraries, and a user's own code from a "package.module:name" path."""
 
 import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,12 @@ from typing import Any
 from fedalign.errors import InputError
 from fedalign.seeding import seeded_globals
 from fedalign.util import objects
+
+
+def require(module: str, feature: str, package: str | None = None) -> None:
+    """Refuse `feature` unless `module` is installed. `package` is its name for pip, if that differs."""
+    if not importlib.util.find_spec(module):
+        raise InputError(f"{feature} needs {package or module}: pip install {package or module}")
 
 
 def load_object(path: str, key: str) -> Any:

@@ -15,7 +15,7 @@ from fedalign import fusion
 from fedalign.cli import build_app
 from fedalign.config import dump_config
 from fedalign.errors import InputError
-from fedalign.models.checkpoints.descriptions import description_with
+from fedalign.models.checkpoints.files import description_with
 from fedalign.neurons import permute, random_permutations, trace
 from fedalign.runs.experiment import Experiment
 from tests import tables, texts, toys

@@ -12,7 +12,7 @@ from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.tables import make_tables
 from fedalign.errors import InputError, RunError
-from fedalign.report.closing import closing_lines
+from fedalign.report.findings import closing_lines
 from fedalign.runs.summary import Totals
 from tests.comparison.conftest import TINY, flat
 from tests.report.folders import HOSTILE, Parsed, barrier, tasks

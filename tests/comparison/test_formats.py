@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedalign.comparison.formats import comma_separated, latex, markdown
+from fedalign.report.formats import comma_separated, latex, markdown
 from fedalign.report.text import TextTable
 
 LABELS = st.text("=+-@ \t\r\n,\"'\\{}$&%#_^~<>|[]()*`a1", max_size=12)

@@ -17,7 +17,7 @@ from fedalign.comparison import compare
 from fedalign.comparison.cluster import node as _node
 from fedalign.comparison.cluster import ray_calls
 from fedalign.comparison.cluster.node import check_inputs, read_inputs, releases
-from fedalign.comparison.folder import Outcome, Outcomes
+from fedalign.comparison.folder import CellOutcome, Outcomes
 from fedalign.errors import InputError, RunError
 from fedalign.runs.plugins import forget_edited_plugins
 from tests import toys
@@ -157,7 +157,7 @@ class PretendRay:
         pass
 
     def nodes(self):
-        return {name: ray_calls.Node(name, cores, 0) for name, cores in self.sizes.items()}
+        return {name: ray_calls.RayNode(name, cores, 0) for name, cores in self.sizes.items()}
 
     def share(self, search_path, releases, study):
         self.study = pickle.loads(study)
@@ -229,7 +229,7 @@ def test_a_cell_whose_files_show_late_has_not_failed(pretend, monkeypatch):
 
     def read_late(outcomes, name):
         outcome = read(outcomes, name)
-        return Outcome(outcome.path, "unfinished") if outcome.run and next(stale, None) is not None else outcome
+        return CellOutcome(outcome.path, "unfinished") if outcome.run and next(stale, None) is not None else outcome
 
     monkeypatch.setattr(Outcomes, "_read", read_late)
     assert compare(toys.config(AUTO), seeds=1, out="out").plan.failures == {}

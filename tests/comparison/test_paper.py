@@ -6,10 +6,10 @@ from scipy import stats
 from fedalign.comparison import load_comparison
 from fedalign.comparison.answer import answer
 from fedalign.comparison.export import write_results
-from fedalign.comparison.formats import latex, markdown
 from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.tables import make_tables
+from fedalign.report.formats import latex, markdown
 from tests.comparison.conftest import NOISE, TINY, flat, table
 from tests.report.folders import drawn
 

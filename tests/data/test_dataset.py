@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fedalign.config.data import DATA_SETS, DataSettings
 from fedalign.data import load_data
+from fedalign.data.batching import stratified_order
 from fedalign.data.registry import SOURCES
-from fedalign.data.sampling import stratified_order
 from fedalign.errors import InputError
 from tests.data.layouts import TRAIN, examples, in_memory, load, npz
 

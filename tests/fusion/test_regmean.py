@@ -246,7 +246,7 @@ def test_it_combines_with_tied_frozen_and_kept_local_weights(tmp_path, settings)
 
 
 def test_moments_that_cannot_fit_are_refused_before_training(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedalign.simulation.checks.settings.memory_bytes", lambda: 10**9)
+    monkeypatch.setattr("fedalign.simulation.checks.memory_bytes", lambda: 10**9)
     with pytest.raises(InputError, match="RegMean's moments need about"):
         toys.run(tmp_path, {"strategy.aggregator": "regmean", "model.width": 10_000, "model.depth": 1})
 

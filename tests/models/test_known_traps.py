@@ -11,7 +11,7 @@ from fedalign.cli.merging.model_set import ModelSet
 from fedalign.data import limits
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
-from fedalign.models.local_layers import kept_names
+from fedalign.models.head import kept_names
 from fedalign.runs.experiment import Experiment, trainable
 from tests import texts, toys
 from tests.models import zoo

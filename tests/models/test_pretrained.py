@@ -13,7 +13,7 @@ from torchvision.models import GoogLeNetOutputs
 from fedalign import load_run
 from fedalign.errors import InputError
 from fedalign.fusion import load_checkpoint
-from fedalign.resets.drawing import Draws
+from fedalign.resets.step import Draws
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
@@ -72,7 +72,7 @@ def test_leaving_the_backbone_out_changes_no_result_and_a_checkpoint_with_it_res
     settings = {"model.name": f"{__name__}:frozen_body", "strategy.aggregator": "fedadam", "barrier.every": 3}
     lean = toys.run(tmp_path / "lean", settings)
     with monkeypatch.context() as patch:
-        patch.setattr("fedalign.models.backbone.stays_home", lambda config: False)
+        patch.setattr("fedalign.models.backbone.keeps_backbone_local", lambda config: False)
         whole = toys.run(tmp_path / "whole", settings)
         toys.run(tmp_path / "old", settings, {"rounds": 1})
     assert whole.metrics[0]["bytes_up"] > 5 * lean.metrics[0]["bytes_up"]

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import norm
 
 from fedalign.errors import InputError
-from fedalign.strategies.privacy.accounting import epsilon, noise_for
+from fedalign.strategies.privacy.mechanism import epsilon, noise_for
 
 pytest.importorskip("dp_accounting")
 

@@ -11,7 +11,7 @@ from fedalign.config.local import LOCAL_METHODS
 from fedalign.config.plasticity import RESETS
 from fedalign.config.training import AGGREGATORS, STRATEGIES
 from fedalign.errors import InputError
-from fedalign.models.checkpoints.descriptions import description_with
+from fedalign.models.checkpoints.files import description_with
 from fedalign.simulation.launch import check
 from tests import tables, texts, toys
 from tests.privacy.parts import PRIVATE, SECRET

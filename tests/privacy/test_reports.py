@@ -6,9 +6,9 @@ import pytest
 
 from fedalign.comparison import compare
 from fedalign.comparison.page import build_page as comparison_page
-from fedalign.report.closing import closing_lines
+from fedalign.report.findings import closing_lines
 from fedalign.report.runs import build_page
-from fedalign.strategies.privacy.accounting import epsilon
+from fedalign.strategies.privacy.mechanism import epsilon
 from tests import toys
 from tests.privacy.parts import PRIVATE
 

@@ -16,8 +16,7 @@ from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
-from fedalign.strategies.privacy.accounting import epsilon
-from fedalign.strategies.privacy.mechanism import PoissonSampler
+from fedalign.strategies.privacy.mechanism import PoissonSampler, epsilon
 from tests import toys
 from tests.privacy.parts import ADAPTIVE, PRIVATE, SECRET
 from tests.strategies import plain_loop
@@ -191,7 +190,7 @@ def test_an_interrupted_run_resumes_with_the_noise_that_it_began_with(tmp_path, 
 
     whole, folder = toys.run(tmp_path / "whole", TARGET), tmp_path / "parts"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fedalign.simulation.progress.RoundProgress.round_done", interrupt)
+        patch.setattr("fedalign.simulation.app.RoundProgress.round_done", interrupt)
         toys.run(folder, TARGET, {"output.checkpoint_seconds": 0})
     logged = (folder / "metrics.jsonl").read_text()
     (folder / "metrics.jsonl").write_text(json.dumps(json.loads(logged) | {"noise_multiplier": 0.1}) + "\n")

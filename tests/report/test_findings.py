@@ -2,8 +2,7 @@
 
 import pytest
 
-from fedalign.report.closing import closing_lines
-from fedalign.report.findings import findings
+from fedalign.report.findings import closing_lines, findings
 from fedalign.report.runs import build_page
 from tests.report.folders import HOSTILE, Parsed, barrier, drawn, write_run
 

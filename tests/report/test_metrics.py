@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedalign.report.closing import closing_lines
+from fedalign.report.findings import closing_lines
 from fedalign.report.runs import build_page
 from fedalign.runs.metrics import BY_PATH, LABEL_UNITS, METRICS, numbers
 from fedalign.runs.summary import Totals
-from fedalign.simulation.progress import RoundProgress
+from fedalign.simulation.app import RoundProgress
 from tests import tables, texts, toys
 from tests.report.folders import Parsed, drawn, regression_line, write_run
 

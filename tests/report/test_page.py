@@ -7,7 +7,7 @@ import pytest
 from fedalign.report.chart import DASHES, Chart
 from fedalign.report.page import Page
 from fedalign.report.text import describe
-from fedalign.runs.metrics.formats import decimal, duration, size
+from fedalign.util.formats import decimal, duration, size
 from tests.report.folders import HOSTILE, Parsed, drawn
 
 

@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 import fedalign
 from fedalign.errors import InputError, RunError
-from fedalign.models.local_layers import kept_names
+from fedalign.models.head import kept_names
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng

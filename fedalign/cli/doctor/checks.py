@@ -14,10 +14,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedalign.errors import explain
-from fedalign.runs.metrics.formats import MISSING, decimal
 from fedalign.seeding import torch_rng
 from fedalign.simulation.launch import run
 from fedalign.training import hardware
+from fedalign.util.formats import MISSING, decimal
 from fedalign.util.version import VERSION
 
 Settings = dict[str, Any]

@@ -14,8 +14,8 @@ from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batch, Batches, score_logits
 from fedalign.fusion.states import State
 from fedalign.report.text import TextTable
-from fedalign.runs.metrics.formats import MISSING, percent
 from fedalign.training import objective_of
+from fedalign.util.formats import MISSING, percent
 
 PLAIN_MEAN, ENSEMBLE, FUSED = "Plain mean", "Ensemble", "Fused"
 

@@ -18,7 +18,7 @@ from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.fusion.model_file import config_in
 from fedalign.fusion.states import State
-from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
+from fedalign.models.checkpoints.files import description_with, run_folder_of
 from fedalign.models.libraries import loading
 from fedalign.models.origin import probe
 from fedalign.models.pretrained import data_settings

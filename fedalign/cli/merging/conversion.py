@@ -15,7 +15,7 @@ from fedalign.data.description import Description
 from fedalign.data.tables.schema import Feature, TableSchema
 from fedalign.errors import InputError
 from fedalign.fusion.states import State
-from fedalign.models.last_layers import LAYERS, last_layer, modules_run
+from fedalign.models.head import LAYERS, last_layer, modules_run
 from fedalign.models.origin import probe
 from fedalign.neurons.permuting import outputs_of, same_outputs
 

@@ -12,7 +12,7 @@ from fedalign.data.batching import Examples, Passes
 from fedalign.data.description import Description
 from fedalign.data.streams import make_stream
 from fedalign.fusion.scoring import Batch, Batches
-from fedalign.models.for_config import data_for
+from fedalign.models.build import data_for
 from fedalign.report.text import printable
 from fedalign.seeding import numpy_rng
 from fedalign.training.hardware import scoring_batch_size

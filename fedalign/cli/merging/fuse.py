@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fedalign.cli.merging.baselines import FUSED, compared, shown
-from fedalign.cli.merging.methods import RULES, Method, Search, chosen_method, described, run_search
+from fedalign.cli.merging.methods import RULES, MergeMethod, Search, chosen_method, described, run_search
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal, model_outputs, save_model, scratch_folder, write_page
 from fedalign.cli.merging.paths import measure_pairs
@@ -22,9 +22,9 @@ from fedalign.fusion.deltas import likeness
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.report.text import TextTable, printable
-from fedalign.runs.metrics.formats import percent
 from fedalign.training import objective_of
 from fedalign.training.hardware import true_float32
+from fedalign.util.formats import percent
 
 # The paths to draw grow with the square of the models.
 REPORTED_MODELS = 5
@@ -63,7 +63,7 @@ def fuse_models(
         _fuse(models, chosen, out, report, repair=repair, soup=soup)
 
 
-def _fuse(models: ModelSet, method: Method, out: Path, report: Path | None, *, repair: bool, soup: bool) -> None:
+def _fuse(models: ModelSet, method: MergeMethod, out: Path, report: Path | None, *, repair: bool, soup: bool) -> None:
     terminal, shares, alignment = Terminal(), method.shares, models.config.barrier.align
     choices = ["soup"] if soup else method.varied
     has_one_data_set = len(models.datasets) == 1
@@ -143,7 +143,7 @@ def _check_descent(models: ModelSet, base: State, found: Sequence[Alignment]) ->
 
 def _merged(
     models: ModelSet,
-    method: Method,
+    method: MergeMethod,
     states: Sequence[State],
     unseen: UnseenExamples | None,
     terminal: Terminal,

@@ -29,8 +29,8 @@ from fedalign.fusion.deltas import (
 from fedalign.fusion.regmean import LeastSquares, check_ridge
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.report.text import TextTable
-from fedalign.runs.metrics.formats import percent
 from fedalign.seeding import seeded_globals
+from fedalign.util.formats import percent
 from fedalign.util.imports import load_object
 
 RULES: dict[str, Rule] = {
@@ -46,7 +46,7 @@ RIDGES = (0.001, 0.01, 0.1, 1.0, 10.0)
 
 
 @dataclass(frozen=True)
-class Method:
+class MergeMethod:
     """A way to merge, with the values to try for each of its settings. `rule` is None for the mean and RegMean."""
 
     name: str
@@ -99,7 +99,7 @@ class Method:
 
 def chosen_method(
     name: str, weights: Sequence[float] | None, models: int, given: Mapping[str, Sequence[float]]
-) -> Method:
+) -> MergeMethod:
     """The method called `name`, for this many `models`. `given` has the values of --scale, --density and --ridge."""
     try:
         name = OneOf(METHODS, importable=True).match(name)
@@ -122,7 +122,7 @@ def chosen_method(
         for value in given.get(option, ()):
             check(value)
     grids = {option: sorted(set(given.get(option, values))) for option, values in usual.items()}
-    return Method(name, rule, checked_weights(weights, models), grids)
+    return MergeMethod(name, rule, checked_weights(weights, models), grids)
 
 
 def _own_rule(path: str) -> Rule:
@@ -138,7 +138,7 @@ def _own_rule(path: str) -> Rule:
 
 
 @dataclass(frozen=True)
-class Trial:
+class MergeTrial:
     """One combination of settings, with its mean scores over the data sets."""
 
     settings: dict[str, float]
@@ -150,13 +150,13 @@ class Trial:
 class Search:
     """Every trial, and what they were scored on. `varied` names the settings that had several values."""
 
-    trials: list[Trial]
+    trials: list[MergeTrial]
     varied: list[str]
     examples: UnseenExamples
     by_loss: bool
 
     @property
-    def best(self) -> Trial:
+    def best(self) -> MergeTrial:
         """The trial with the highest accuracy, and among equals the lowest loss."""
         return min(self.trials, key=self._rank)
 
@@ -171,9 +171,9 @@ class Search:
             metric = f"mean {metric}"
         return f"The {' and '.join(self.varied)} with the best {metric} on {self.examples.phrase}."
 
-    def rows(self) -> dict[str, list[Trial]]:
+    def rows(self) -> dict[str, list[MergeTrial]]:
         """The trials that differ only in the first of `varied`, under a label."""
-        rows: dict[str, list[Trial]] = {}
+        rows: dict[str, list[MergeTrial]] = {}
         for trial in self.trials:
             label = described({name: trial.settings[name] for name in self.varied[1:]})
             rows.setdefault(label or ("loss" if self.by_loss else "accuracy"), []).append(trial)
@@ -199,7 +199,7 @@ class Search:
                 end = "lowest" if best == min(values) else "highest"
                 yield f"the best {name}, {best:g}, is the {end} that was tried; list others with --{name}"
 
-    def _rank(self, trial: Trial) -> tuple[float, float]:
+    def _rank(self, trial: MergeTrial) -> tuple[float, float]:
         return 0 if self.by_loss else -trial.accuracy, trial.loss if math.isfinite(trial.loss) else math.inf
 
 
@@ -208,7 +208,7 @@ def described(settings: dict[str, float]) -> str:
 
 
 def run_search(
-    method: Method,
+    method: MergeMethod,
     candidates: Iterable[tuple[dict[str, float], nn.Module]],
     unseen: UnseenExamples,
     terminal: Terminal,
@@ -221,7 +221,7 @@ def run_search(
         for settings, model in candidates:
             scores = [score(model, batches) for batches in unseen.batches]
             accuracy, loss = (statistics.fmean(getattr(one, key) for one in scores) for key in ("accuracy", "loss"))
-            search.trials.append(trial := Trial(settings, accuracy, loss))
+            search.trials.append(trial := MergeTrial(settings, accuracy, loss))
             if search.best is trial:
                 best = snapshot(model)
             advance()

@@ -27,17 +27,16 @@ from fedalign.fusion import Score, StoredState, has_batchnorm, load_checkpoint
 from fedalign.fusion.calibration import check_barrier_splits
 from fedalign.fusion.scoring import Batch, Batches, evaluating, logits_of, score_logits
 from fedalign.fusion.states import State
-from fedalign.models.build import build_model
+from fedalign.models.build import build_model, init_description, model_for
 from fedalign.models.checkpoints.files import checkpoint_file, read_weights
 from fedalign.models.checkpoints.loading import BASE_FOLDER
-from fedalign.models.for_config import init_description, model_for
-from fedalign.models.lora.folding import ADAPTER_CONFIG
-from fedalign.models.origin import noted, origin_of
+from fedalign.models.lora import ADAPTER_CONFIG
+from fedalign.models.origin import attach_origin, origin_of
 from fedalign.report.text import printable
-from fedalign.runs.metrics.formats import percent
 from fedalign.seeding import seeded_globals, torch_rng
 from fedalign.training import objective_of
 from fedalign.training.hardware import prepare_process, resolve_device
+from fedalign.util.formats import percent
 
 # The settings that decide a model's examples.
 _DATA_KEYS = ("data", "partition", "stream", "rounds", "seed")
@@ -130,8 +129,8 @@ class ModelSet:
             else:
                 model = build_model(plain, shape, len(classes) or ours.outputs, ours.tokens, classes=classes or None)
         # `load_checkpoint` needs these two to read a file that has no run.
-        noted(model).is_alphabet_given = bool(self.config.data.alphabet)
-        noted(model).lora_scale = self.config.model.lora_scale
+        attach_origin(model).is_alphabet_given = bool(self.config.data.alphabet)
+        attach_origin(model).lora_scale = self.config.model.lora_scale
         return model.to(self.device)
 
     def store(self, state: State) -> State:

@@ -10,14 +10,14 @@ from matplotlib.ticker import FuncFormatter
 from fedalign.cli.merging.methods import Search
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal
-from fedalign.cli.merging.paths import ALIGNED, AS_GIVEN, REPAIRED, Study, measure_details
+from fedalign.cli.merging.paths import ALIGNED, AS_GIVEN, REPAIRED, BarrierStudy, measure_details
 from fedalign.cli.merging.tables import alignment_tables, ensembles_table, members_table, number, pairs_table
 from fedalign.config import Config
 from fedalign.fusion import Plane
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.page import Page
 from fedalign.report.text import TextTable, flat_settings, show
-from fedalign.runs.metrics.formats import percent
+from fedalign.util.formats import percent
 
 _COLOURS = {AS_GIVEN: colour(1), ALIGNED: colour(0), REPAIRED: colour(2)}
 _LABELLED_MODELS = 8
@@ -28,7 +28,7 @@ def paths_page(
     title: str,
     models: ModelSet,
     terminal: Terminal,
-    study: Study,
+    study: BarrierStudy,
     tables: Sequence[TextTable] = (),
     headline: Mapping[str, float] | None = None,
     *,
@@ -141,7 +141,7 @@ def _add_settings(page: Page, config: Config) -> None:
     page.table(["Key", "Value"], rows, title="Settings", text_columns=2, folded=True)
 
 
-def _path_chart(study: Study, metric: str, *, calibrated: bool = False) -> Chart:
+def _path_chart(study: BarrierStudy, metric: str, *, calibrated: bool = False) -> Chart:
     shape = "A hump" if metric == "loss" else "A dip"
     several = " There is a line for each pair." if len(study.pairs) > 1 else ""
     caption = f"{shape} is a barrier; along a level line the two models can be averaged at no cost.{several}"
@@ -173,7 +173,7 @@ def _search_chart(search: Search, metric: str) -> Chart:
     return chart
 
 
-def _matrix_chart(study: Study, stage: str) -> Chart:
+def _matrix_chart(study: BarrierStudy, stage: str) -> Chart:
     count = len(study.members)
     barriers = np.full((count, count), np.nan)
     for pair in study.pairs:

@@ -54,7 +54,7 @@ class Pair:
 
 
 @dataclass
-class Study:
+class BarrierStudy:
     """Barriers between every pair of `members`, which tables and charts number from 1."""
 
     members: Sequence[Member]
@@ -105,14 +105,16 @@ def measure_pairs(
     split: str | None = None,
     joint: Sequence[Alignment] | None = None,
     calibrated: bool = False,
-) -> Study:
+) -> BarrierStudy:
     """Measure the path between every pair of `members`: as given, aligned by `method`, and with `repair` repaired.
 
     Each pair is matched separately, unless `joint` already aligns all the members. `calibrated` adds the calibrated
     curves and units moved.
     """
     settings, split = models.config.barrier, split or models.config.barrier.split
-    study = Study(members, method, repair, split, min(settings.examples, models.data.size(split)), models.has_batchnorm)
+    study = BarrierStudy(
+        members, method, repair, split, min(settings.examples, models.data.size(split)), models.has_batchnorm
+    )
     study.aligned.append(members[0].state)
     calibration, examples = models.training_sample, list(models.data.batches(split, stop=settings.examples))
     unscored = calibration_examples(models.config, models.data.size, models.data.batches) if calibrated else None
@@ -151,7 +153,7 @@ def measure_pairs(
 
 
 @true_float32()
-def measure_details(models: ModelSet, terminal: Terminal, study: Study) -> Details:
+def measure_details(models: ModelSet, terminal: Terminal, study: BarrierStudy) -> Details:
     """Measure the layers' barriers, the loss plane and the ensembles for the report of `study`."""
     model, calibration = models.model, models.data.training_sample(DETAIL_EXAMPLES)
     count = min(study.examples, DETAIL_EXAMPLES)

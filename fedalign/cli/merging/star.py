@@ -8,16 +8,16 @@ import torch
 
 from fedalign.cli.merging.model_set import Member, ModelSet
 from fedalign.cli.merging.outputs import Terminal, model_outputs, save_model, write_page
-from fedalign.cli.merging.paths import Pair, Study, measure_pairs
+from fedalign.cli.merging.paths import BarrierStudy, Pair, measure_pairs
 from fedalign.cli.merging.tables import ensembles_table, members_table, number
 from fedalign.config import Config
 from fedalign.errors import InputError
 from fedalign.fusion import ensemble, star_ensemble, train_star
 from fedalign.fusion.states import State, snapshot
 from fedalign.report.text import TextTable, counted
-from fedalign.runs.metrics.formats import percent
 from fedalign.training.optimizers import build_optimizer
 from fedalign.training.schedules import Schedule
+from fedalign.util.formats import percent
 
 # Stand-ins for held-out models, when there are too few of those to measure a barrier between.
 _STAND_INS = 2
@@ -126,7 +126,7 @@ def _train(models: ModelSet, terminal: Terminal, sources: list[State], own_loss:
     return snapshot(model), matched
 
 
-def _pairs_by_kind(study: Study, unseen: int) -> dict[str, list[Pair]]:
+def _pairs_by_kind(study: BarrierStudy, unseen: int) -> dict[str, list[Pair]]:
     """Group the pairs of `study`, whose members are the star, then `unseen` held-out models, then any stand-ins."""
     to_star = [pair for pair in study.pairs if pair.first == 0 and (pair.second <= unseen or not unseen)]
     regular = [pair for pair in study.pairs if pair.first > 0]
@@ -134,7 +134,7 @@ def _pairs_by_kind(study: Study, unseen: int) -> dict[str, list[Pair]]:
     return {kind: pairs for kind, pairs in kinds.items() if pairs}
 
 
-def _barriers_table(study: Study, kinds: dict[str, list[Pair]]) -> TextTable:
+def _barriers_table(study: BarrierStudy, kinds: dict[str, list[Pair]]) -> TextTable:
     def row(label: str, pairs: list[Pair]) -> list[str]:
         barriers = [pair.last.loss_barrier for pair in pairs]
         ends = [statistics.fmean(pair.last.loss[end] for pair in pairs) for end in (0, -1)]

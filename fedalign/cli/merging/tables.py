@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from fedalign.cli.merging.model_set import Member
-from fedalign.cli.merging.paths import ALIGNED, Study
+from fedalign.cli.merging.paths import ALIGNED, BarrierStudy
 from fedalign.fusion import Curve, EnsembleScore, UnitsMoved
 from fedalign.report.text import TextTable, printable
-from fedalign.runs.metrics.formats import decimal, percent
+from fedalign.util.formats import decimal, percent
 
 _PATH_HEADER = ("Pair", "Path", "Loss barrier", "Midpoint gap", "Accuracy barrier", "Ends", "Midpoint")
 _MOST_PAIRS_ABREAST = 10
@@ -33,7 +33,7 @@ def members_table(members: Sequence[Member], title: str = "Models", *, numbered:
     return TextTable(title, ["Model", "Accuracy", "Loss"], rows, caption)
 
 
-def pairs_table(study: Study) -> TextTable:
+def pairs_table(study: BarrierStudy) -> TextTable:
     rows = [
         [pair.label, stage, *_curve_cells(curve), str(pair.sweeps) if stage == ALIGNED else ""]
         for pair in study.pairs
@@ -42,7 +42,7 @@ def pairs_table(study: Study) -> TextTable:
     return TextTable("Barriers", [*_PATH_HEADER, "Sweeps"], rows, study.conditions, text_columns=2)
 
 
-def alignment_tables(study: Study) -> list[TextTable]:
+def alignment_tables(study: BarrierStudy) -> list[TextTable]:
     """The calibrated barriers and the units moved, where `study` measured them."""
     rows = [
         [pair.label, stage, *_curve_cells(curve.calibrated)]
@@ -55,7 +55,7 @@ def alignment_tables(study: Study) -> list[TextTable]:
     return tables + ([_moved_table(study, moved)] if (moved := study.moved) else [])
 
 
-def _moved_table(study: Study, mean: UnitsMoved) -> TextTable:
+def _moved_table(study: BarrierStudy, mean: UnitsMoved) -> TextTable:
     columns = {pair.label: pair.moved for pair in study.pairs if pair.moved}
     if len(columns) > 1:
         columns = {"Mean": mean} | (columns if len(columns) <= _MOST_PAIRS_ABREAST else {})
@@ -91,7 +91,7 @@ def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: st
     return TextTable(title, header, rows, caption)
 
 
-def as_json(study: Study) -> dict[str, Any]:
+def as_json(study: BarrierStudy) -> dict[str, Any]:
     """`study` as JSON values. The top-level figures are those of the last stage, averaged over the pairs."""
     models = [{"path": member.name, **asdict(member.score)} for member in study.members]
     pairs = [

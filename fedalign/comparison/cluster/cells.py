@@ -13,7 +13,7 @@ from pathlib import Path
 from fedalign.comparison.cluster import ray_calls
 from fedalign.comparison.cluster.connection import Connection
 from fedalign.comparison.cluster.node import Study, read_inputs, releases
-from fedalign.comparison.folder import NODES_PREFIX, Outcome, Outcomes
+from fedalign.comparison.folder import NODES_PREFIX, CellOutcome, Outcomes
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.schedule import CellJob, Progress, cell_job, record_end, waiting_cells
 from fedalign.config import Config
@@ -33,7 +33,7 @@ def cluster_address(cells: Collection[Config]) -> str | None:
     return None if address in ("", "local") or any(one.engine.name != "local" for one in cells) else address
 
 
-def hardware_notes(outcomes: Iterable[Outcome]) -> list[str]:
+def hardware_notes(outcomes: Iterable[CellOutcome]) -> list[str]:
     """A warning if the runs were trained on several models of CPU, or of GPU."""
     used = [outcome.run.summary.get("hardware", {}) for outcome in outcomes if outcome.run]
     cpus = {one["cpu"] for one in used if one.get("device") == "cpu"}
@@ -85,7 +85,7 @@ class Cluster:
             raise InputError('engine.device = "cuda", but the Ray cluster has no GPU')
         # Decided once, so that no seed trains on a CPU while another does on a GPU.
         self._on_gpu = {name for name, config in cells.items() if has_gpu and config.engine.device != "cpu"}
-        self._nodes: dict[str, ray_calls.Node] = {}
+        self._nodes: dict[str, ray_calls.RayNode] = {}
         self._unfit: set[str] = set()
         self._running: dict[str, CellJob] = {}
 

@@ -22,7 +22,7 @@ _start: Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     label: str
     cores: int
     gpus: int
@@ -54,12 +54,12 @@ def join(address: str) -> str | None:
     return None
 
 
-def nodes() -> dict[str, Node]:
+def nodes() -> dict[str, RayNode]:
     """The living nodes that have a core to give, by their ids."""
     import ray
 
     return {
-        node["NodeID"]: Node(
+        node["NodeID"]: RayNode(
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
             cores,
             int(node["Resources"].get("GPU", 0)),

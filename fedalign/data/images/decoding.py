@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.data import limits
+from fedalign.data.batching import Indices
 from fedalign.data.columns import encode_column
 from fedalign.data.images.resizing import Crop, resize_pixels
 from fedalign.data.readers.base import Chunk, Decoded
-from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
 PIECE_VALUES = 2**20

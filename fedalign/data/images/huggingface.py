@@ -12,7 +12,7 @@ from fedalign.data.images.folders import TEST_NAMES, TRAIN_NAMES
 from fedalign.data.readers.base import Source, Wanted
 from fedalign.data.readers.tree import on_disk
 from fedalign.errors import InputError
-from fedalign.util.extras import require
+from fedalign.util.imports import require
 
 
 def huggingface_source(settings: DataSettings, wanted: Wanted) -> Source:

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fedalign.config.data import DataSettings
-from fedalign.data.batching import Batch, Batcher, Device, Examples
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices
 from fedalign.data.cache import Stored
 from fedalign.data.images.resizing import Crop, filter_matrix, resized_axes
-from fedalign.data.sampling import Indices
 from fedalign.data.text.tokens import TokenBatcher
 from fedalign.errors import InputError
 

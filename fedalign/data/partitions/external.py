@@ -9,16 +9,14 @@ import numpy as np
 
 from fedalign.config.data import PartitionSettings
 from fedalign.config.split_file import read_split_file
-from fedalign.data.batching import Examples
+from fedalign.data.batching import Examples, Indices
 from fedalign.data.columns import find_clients
 from fedalign.data.dataset import Data
 from fedalign.data.partitions.schemes import Shares
-from fedalign.data.sampling import Indices
 from fedalign.data.selection import SPLITS
 from fedalign.errors import InputError
 from fedalign.seeding import derive_seed, numpy_rng, seeded_globals
-from fedalign.util.extras import require
-from fedalign.util.imports import accepted_arguments, construct, load_object
+from fedalign.util.imports import accepted_arguments, construct, load_object, require
 
 _POSITION = "fedalign_position"
 

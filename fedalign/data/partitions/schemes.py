@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.config.data import PartitionSettings
-from fedalign.data.sampling import Indices, ranks_in_group
+from fedalign.data.batching import Indices, ranks_in_group
 from fedalign.errors import InputError
 
 

@@ -16,8 +16,8 @@ import pyarrow.csv
 
 from fedalign.config.base import squash
 from fedalign.config.data import DataSettings
+from fedalign.data.batching import Indices
 from fedalign.data.readers.classes import clean_name
-from fedalign.data.sampling import Indices
 from fedalign.errors import InputError
 
 NO_HEADER_HINT = "If the file has no header, set data.header = false"

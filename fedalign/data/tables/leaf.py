@@ -18,8 +18,7 @@ from fedalign.data.readers.base import Chunk, Decoded, Source
 from fedalign.data.readers.classes import clean_name
 from fedalign.data.readers.tree import Node, on_disk, reading
 from fedalign.data.tables import cells
-from fedalign.data.tables.features import choose_features
-from fedalign.data.tables.labels import classes_of, targets_of
+from fedalign.data.tables.columns import choose_features, classes_of, targets_of
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import Sheet, arrow_column
 from fedalign.data.tables.source import stored_rows

@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedalign.config.data import DataSettings
-from fedalign.data.batching import Batch, Batcher, Device, Examples
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices
 from fedalign.data.cache import Stored, StoredSplit
-from fedalign.data.sampling import Indices
 from fedalign.data.tables.schema import Feature, TableSchema
 from fedalign.errors import InputError
 

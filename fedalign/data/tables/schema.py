@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedalign.data.sampling import Indices
+from fedalign.data.batching import Indices
 
 FeatureValues = Sequence[NDArray[Any]]
 """For each feature: its numbers as (rows, width), with NaN if missing, or each row's place among its categories."""

@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 from fedalign.config.base import nearest, squash
 from fedalign.config.data import DataSettings
 from fedalign.data import limits
+from fedalign.data.batching import Indices
 from fedalign.data.columns import declared_features
 from fedalign.data.readers.classes import clean_name
 from fedalign.data.readers.tree import reading
-from fedalign.data.sampling import Indices
 from fedalign.data.tables.delimited import NO_HEADER_HINT, read_delimited, text_blocks
 from fedalign.errors import InputError
 

@@ -17,13 +17,12 @@ from fedalign.config.base import squash
 from fedalign.config.data import DataSettings
 from fedalign.data import limits
 from fedalign.data.cache import Stored, StoredSplit
-from fedalign.data.columns import CLIENT_COLUMNS, Column, column_of
+from fedalign.data.columns import CLIENT_COLUMNS, CodedColumn, column_of
 from fedalign.data.readers.classes import joined_names
 from fedalign.data.readers.tree import reading
 from fedalign.data.tables import cells
+from fedalign.data.tables.columns import choose_features, classes_of, feature_values, labelled_split, targets_of
 from fedalign.data.tables.delimited import text_blocks
-from fedalign.data.tables.features import choose_features, feature_values
-from fedalign.data.tables.labels import classes_of, labelled_split, targets_of
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import Sheet, arrow_column, named_columns, read_blocks
 from fedalign.data.tables.splits import read_splits
@@ -70,7 +69,7 @@ def stored_rows(
     test: Sequence[Sheet],
     schema: TableSchema,
     answers: Sequence[str] | NDArray[np.float64],
-    columns: Mapping[str, Column],
+    columns: Mapping[str, CodedColumn],
     settings: DataSettings,
 ) -> Stored:
     """The data set of the `train` and `test` rows. `answers` are their classes or, in regression, their numbers."""
@@ -106,7 +105,7 @@ def _check_columns(sheets: Sequence[Sheet], first: Sheet, *, are_all_read: bool)
             warnings.warn(f"{sheet.name}: the column {new[0]!r} is not used, since {first.name} lacks it", stacklevel=1)
 
 
-def _column(train: Sequence[Sheet], test: Sequence[Sheet], name: str, *, names_clients: bool) -> Column:
+def _column(train: Sequence[Sheet], test: Sequence[Sheet], name: str, *, names_clients: bool) -> CodedColumn:
     """The values of the column `name`. If it `names_clients`, each training row needs a value."""
 
     def values(sheet: Sheet, *, required: bool) -> list[Any]:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fedalign.config.data import DataSettings
+from fedalign.data.batching import Indices
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.catalog import SHAKESPEARE
-from fedalign.data.columns import Column
+from fedalign.data.columns import CodedColumn
 from fedalign.data.limits import check_memory
-from fedalign.data.sampling import Indices
 from fedalign.data.sources import data_root
 from fedalign.data.text.tokenising import Characters, Ids, Tokeniser, reader_for
 from fedalign.data.text.tokens import DEFAULT_CONTEXT, IGNORED, Tokens, digest_of, id_type
@@ -42,7 +42,10 @@ def read_text(settings: DataSettings) -> tuple[Stored, str]:
         raise InputError(f"data.root: {root} holds one window of {context} tokens; lower data.context, or add text")
     # The inputs and the targets are two views of one window.
     array = sliding_window_view(windows, context, axis=1, writeable=True)
-    split, columns = StoredSplit(array, np.zeros(len(array), np.int64)), {"client": Column(names, owners, owners[:0])}
+    split, columns = (
+        StoredSplit(array, np.zeros(len(array), np.int64)),
+        {"client": CodedColumn(names, owners, owners[:0])},
+    )
     tokens = Tokens(reader.size, has_targets=True, in_windows=True, **reader.described)
     digest = digest_of(array, owners, reader.points, in_windows=True)
     return Stored(split, None, ["text"], [], [], digest, columns, tokens), str(root)

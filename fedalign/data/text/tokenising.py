@@ -17,7 +17,7 @@ from fedalign.config.data import DataSettings
 from fedalign.data.limits import check_memory
 from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens, digest_of, id_type
 from fedalign.errors import InputError
-from fedalign.util.extras import require
+from fedalign.util.imports import require
 
 Ids = NDArray[np.integer]
 _ROWS_AT_ONCE = 256

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedalign.data.batching import Batch, Batcher, Device, Examples, send
-from fedalign.data.sampling import Indices
+from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices, send
 
 IGNORED = -100
 """The target of a position that counts towards no loss, as in PyTorch and Hugging Face."""

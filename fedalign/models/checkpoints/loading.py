@@ -15,14 +15,13 @@ from fedalign.config import load_config
 from fedalign.config.model import ModelSettings
 from fedalign.data.description import Description
 from fedalign.errors import InputError
+from fedalign.models import lora
 from fedalign.models.backbone import weights_fingerprint
 from fedalign.models.build import build_model
-from fedalign.models.checkpoints.descriptions import description_with, run_folder_of
-from fedalign.models.checkpoints.files import checkpoint_file, read_weights
+from fedalign.models.checkpoints.files import checkpoint_file, description_with, read_weights, run_folder_of
 from fedalign.models.checkpoints.fitting import fit_state
-from fedalign.models.last_layers import head_modules, in_class_order, last_layer, match_labels
+from fedalign.models.head import head_modules, in_class_order, last_layer, match_labels
 from fedalign.models.libraries import is_transformers, quiet_transformers
-from fedalign.models.lora import folding
 from fedalign.models.origin import origin_of, probe
 from fedalign.neurons import State
 from fedalign.seeding import seeded_globals
@@ -53,7 +52,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
             raise InputError(
                 f"was trained for {len(classes)} other classes, not {len(origin.classes)}; {_USE_NEW_HEAD}"
             )
-        if file.name.startswith("adapter_") and file.with_name(folding.ADAPTER_CONFIG).is_file():
+        if file.name.startswith("adapter_") and file.with_name(lora.ADAPTER_CONFIG).is_file():
             state, classes = _from_peft(file.parent, model), classes or origin.labels
         else:
             state = _from_file(file, model)
@@ -120,8 +119,8 @@ def _from_file(file: Path, model: nn.Module) -> State:
         return fit_state(saved, model, file)
     run, origin = run_folder_of(file.absolute()), origin_of(model)
     saved = _with_backbone(saved, file, run, model)
-    if ranks := folding.adapter_ranks(saved):
-        own, scale = folding.adapter_ranks(model.state_dict()), _scale_of(run) or origin.lora_scale
+    if ranks := lora.adapter_ranks(saved):
+        own, scale = lora.adapter_ranks(model.state_dict()), _scale_of(run) or origin.lora_scale
         is_alike = sorted(ranks.values()) == sorted(own.values()) and all(map(_ends_with, sorted(ranks), sorted(own)))
         if not is_alike or origin.lora_scale not in (None, scale):
             return _folded(saved, file, model, scale)
@@ -140,9 +139,9 @@ def _ends_with(saved: str, own: str) -> bool:
 def _folded(saved: Mapping[str, Tensor], file: Path, model: nn.Module, scale: float | None) -> State:
     if scale is None:
         raise InputError("has LoRA adapters whose scale is unknown; name its run's folder, or set model.lora_rank")
-    adapted = folding.adapted_like(model, saved, scale)
+    adapted = lora.adapted_like(model, saved, scale)
     adapted.load_state_dict(fit_state(saved, adapted, file))
-    return fit_state(folding.unloaded(adapted, merge=True).state_dict(), model, file)
+    return fit_state(lora.unloaded(adapted, merge=True).state_dict(), model, file)
 
 
 def _scale_of(run: Path | None) -> float | None:
@@ -159,7 +158,7 @@ def _with_backbone(saved: Mapping[str, Tensor], file: Path, run: Path | None, mo
     whole = run / "model.safetensors" if run else None
     source: Any = read_weights(whole) if whole and whole.is_file() else model.state_dict()
     # Under a model without adapters, the frozen layers have other names.
-    adapted = set(folding.adapter_ranks(saved)) - set(folding.adapter_ranks(source))
+    adapted = set(lora.adapter_ranks(saved)) - set(lora.adapter_ranks(source))
     source = {_under_adapter(name, adapted): tensor for name, tensor in source.items()}
     frozen = {name: tensor for name, tensor in source.items() if name not in saved}
     if weights_fingerprint(frozen) != digest:
@@ -192,14 +191,14 @@ def _through_transformers(saved: Mapping[str, Tensor], model: Any) -> State:
 
 def _from_peft(folder: Path, model: nn.Module) -> State:
     """Merge the adapter in `folder` into the base that was exported with it, or else into the weights of `model`."""
-    plain, origin = folding.without_adapters(model).cpu(), origin_of(model)
+    plain, origin = lora.without_adapters(model).cpu(), origin_of(model)
     base = checkpoint_file(folder / BASE_FOLDER)
     if base.is_file():
         plain.load_state_dict(_from_file(base, plain))
     elif order := match_labels(origin.classes, origin.labels)[0]:
         plain.load_state_dict(in_class_order(plain, plain.state_dict(), order))
     drawn = {name: plain.get_parameter(name).clone() for name in origin.fresh if not base.is_file()}
-    state = folding.with_peft_folder(plain, folder).state_dict()
+    state = lora.with_peft_folder(plain, folder).state_dict()
     if left := [name for name, before in drawn.items() if before.ndim > 1 and torch.equal(state[name], before)]:
         raise InputError(f"holds no {left[0]}, which the pretrained model lacks too, so it would be random")
     return fit_state(state, model, folder)

@@ -1,4 +1,4 @@
-"""Say what the inputs and logits of a run stood for, where its `model.json` is missing or names the wrong task."""
+"""Say what a run's inputs and logits stood for, and what it began from, where its release did not record that."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +8,14 @@ import torch
 
 from fedalign.config import Config, load_config
 from fedalign.config.data import DataSettings, PartitionSettings
+from fedalign.config.local import CORRECTIONS, REGULARIZERS
 from fedalign.config.model import HUBS
+from fedalign.config.training import STRATEGIES
 from fedalign.data import Federation, load_data
 from fedalign.data.description import Description, read_description
 from fedalign.data.registry import open_source
 from fedalign.errors import InputError
+from fedalign.models.backbone import weights_fingerprint
 from fedalign.models.libraries import loading
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
@@ -20,9 +23,10 @@ from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settin
 from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import load_moved
 
-PLAIN_RESIZING = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
+PLAIN_RESIZING: dict[str, Any] = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
 """How the first two releases resized images, and what a description means when it leaves these keys out."""
 _WHOLE_PARTITIONS = ("iid", "dirichlet", "quantity", "natural")
+_UNTOUCHING = {*CORRECTIONS, *REGULARIZERS}
 
 
 def describe_run(folder: Path, config: Config) -> Description:
@@ -100,3 +104,12 @@ def _old_image_settings(hub: str, pretrained: str | None) -> dict[str, Any]:
             channels = len(mean)
             mean, std = (mean, std) if processor.get("do_normalize", True) else ([0.0], [1.0])
     return {"resize": side, "channels": channels, "mean": list(mean), "std": list(std)}
+
+
+def init_of_old_run(folder: Path, saved: Config) -> str | None:
+    """The digest of the checkpoint's first weights, unless the config `saved` changed them before round 1."""
+    if saved.strategy.name in STRATEGIES and not saved.strategy.prune and saved.methods.keys() <= _UNTOUCHING:
+        # A finished run needs no checkpoint.
+        with suppress(InputError):
+            return weights_fingerprint(read_checkpoint(folder / CHECKPOINT_FILE).parts.get("initial", {}))
+    return None

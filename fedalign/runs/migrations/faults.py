@@ -14,7 +14,7 @@ from fedalign.data.text.tokenising import Tokeniser
 from fedalign.errors import InputError
 from fedalign.methods import Centre, FedNova
 from fedalign.methods.assembly import configured_methods
-from fedalign.models.local_layers import kept_names
+from fedalign.models.head import kept_names
 from fedalign.models.origin import origin_of
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment, trainable

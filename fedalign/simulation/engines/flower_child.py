@@ -82,10 +82,10 @@ def _cluster_gpus(device: str) -> int:
 
 def _keep_runtime_output_in(log: Path) -> None:
     """Send Flower's and Ray's long output to `log`, so that only fedalign's own lines reach the user."""
-    from fedalign.simulation import progress
+    from fedalign.simulation import app
 
-    progress.STREAM = os.fdopen(os.dup(2), "w", buffering=1)
-    logging.getLogger("fedalign").addHandler(logging.StreamHandler(progress.STREAM))
+    app.PROGRESS_STREAM = os.fdopen(os.dup(2), "w", buffering=1)
+    logging.getLogger("fedalign").addHandler(logging.StreamHandler(app.PROGRESS_STREAM))
     warnings.showwarning = _show_own_warning
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)

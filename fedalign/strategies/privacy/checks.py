@@ -15,8 +15,8 @@ from fedalign.data import Data
 from fedalign.data.catalog import CATALOG
 from fedalign.data.tables.schema import TableSchema
 from fedalign.errors import InputError
-from fedalign.models.checkpoints.descriptions import run_folder_of
-from fedalign.models.for_config import data_for, init_description
+from fedalign.models.build import data_for, init_description
+from fedalign.models.checkpoints.files import run_folder_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.identity import recorded_facts

@@ -8,17 +8,16 @@ from fedalign.config.model import BUILT_IN_MODELS
 from fedalign.errors import InputError
 from fedalign.fusion.calibration import check_barrier_splits
 from fedalign.models.backbone import Backbone
-from fedalign.models.last_layers import LAYERS
+from fedalign.models.head import LAYERS
 from fedalign.runs.experiment import Experiment, trainable
-from fedalign.simulation.checks.inputs import check_images
-from fedalign.simulation.checks.model import check_model
+from fedalign.simulation.model_checks import check_images, check_model
 from fedalign.strategies.fedavg import cohort_size
 from fedalign.training.hardware import resolve_device, worker_count
 from fedalign.training.needs import declared_needs, parts_of
 from fedalign.training.optimizers import build_optimizer
 from fedalign.training.schedules import Schedule
 from fedalign.util.cgroups import memory_bytes
-from fedalign.util.extras import require
+from fedalign.util.imports import require
 
 # A worker holds weights, gradients, momentum, masks and messages; the server, sums and waiting replies.
 _COPIES_PER_WORKER, _SERVER_COPIES = 8, 10

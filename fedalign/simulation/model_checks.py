@@ -1,4 +1,4 @@
-"""What can be checked of anyone's model on two examples, before a run spends hours on it."""
+"""Check a model and its inputs on two examples, before a run spends hours on them."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ from fedalign.config.model import BUILT_IN_MODELS, HUBS
 from fedalign.data.text.tokens import IGNORED
 from fedalign.errors import InputError
 from fedalign.models.origin import origin_of
+from fedalign.models.processors import repeats_library
 from fedalign.neurons.permuting import call_with, same_outputs
 from fedalign.neurons.watching import in_mode
 from fedalign.runs.experiment import Experiment, trainable
@@ -19,6 +20,8 @@ from fedalign.training import objective_of
 
 _LISTED = 4
 _T = TypeVar("_T")
+# Resizing with a sharp filter overshoots a little.
+_LOWEST, _HIGHEST = -0.25, 1.25
 
 
 def check_model(experiment: Experiment, model: nn.Module) -> None:
@@ -157,3 +160,24 @@ def _perturbed(weight: Tensor) -> Tensor:
 
 def _listed(names: set[str]) -> str:
     return ", ".join(sorted(names)[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+
+
+def check_images(experiment: Experiment) -> None:
+    """Refuse images that a pretrained model would not get as it expects, unless the config states their scale."""
+    settings, model, data = experiment.config.data, experiment.config.model, experiment.data
+    is_stated = not settings.normalize or (settings.mean is not None and settings.std is not None)
+    if model.name not in HUBS or not data.batcher.recipe or is_stated:
+        return
+    stored = data.examples("train").images
+    if not stored.are_bytes:
+        lowest, highest = stored.on(torch.device("cpu")).aminmax()
+        if lowest < _LOWEST or highest > _HIGHEST:
+            raise InputError(
+                f"{model.pretrained} expects pixels from 0 to 1, and these go from {lowest:.3g} to {highest:.3g}; "
+                "set data.mean and data.std on their scale, or data.normalize = false if they are ready for the model"
+            )
+    if not repeats_library(model):
+        raise InputError(
+            f"the library of {model.pretrained} does more to an image than resize, crop, scale and reorder it; "
+            "set data.mean and data.std to go on without that"
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fedalign.config import Config
-from fedalign.runs.metrics.formats import Format, bound, duration, size
+from fedalign.util.formats import Format, bound, duration, size
 
 NUMBER, SHARE, COUNT = Format(3), Format(1, is_share=True), Format(0)
 LABEL_UNITS = Format(None)

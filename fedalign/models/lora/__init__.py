@@ -1,1 +1,0 @@
-"""LoRA adapters, through peft: adding them to a model, and folding them in."""

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedalign.comparison.answer import warnings_of
 from fedalign.comparison.folder import CellOutcome, Outcomes, read_plan
+from fedalign.comparison.notes import warnings_of
 from fedalign.comparison.plan import Plan, Row, Sweep, find_sweep
 from fedalign.comparison.statistics import Difference, Estimate, estimate, paired_difference
 from fedalign.comparison.tuning import Tuning, among_trained, choose

@@ -216,6 +216,8 @@ def _check_replies(current: Round, sampler: Sampler, min_replies: int | None) ->
             f"and strategy.min_replies is {minimum}: {cause}"
         )
     if current.rejected:
+        if sampler.is_secret:
+            cause = f"at least one client was left out: {min(current.rejected.values())}"
         logging.getLogger("fedalign").warning("Round %d: %s", current.number, cause)
 
 

@@ -81,6 +81,15 @@ def test_the_noise_has_its_variance_even_without_clients(settings, deviation):
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.01
 
 
+def test_secret_noise_repeats_only_on_the_same_sum():
+    nothing, little = torch.zeros(3, 10_000), torch.full((3, 10_000), 1e-6)
+    first, again, other = (
+        released(mechanism(public_data=False), [delta], size=10_000)[0] for delta in (nothing, nothing, little)
+    )
+    assert first.equal(again)
+    assert abs(np.corrcoef(first, other)[0, 1]) < 0.05
+
+
 @given(st.lists(st.integers(-30, 30), min_size=1, max_size=5), st.floats(1e-3, 1e3), st.integers(0, 99))
 def test_no_client_moves_the_sum_by_more_than_the_clip(powers, clip, seed):
     generator = torch.Generator().manual_seed(seed)

@@ -14,6 +14,7 @@ from fedalign.errors import InputError
 from fedalign.models.checkpoints.files import description_with
 from fedalign.simulation.launch import check
 from tests import tables, texts, toys
+from tests.models.first_weights import with_first_weights
 from tests.privacy.parts import PRIVATE, SECRET
 
 pytest.importorskip("dp_accounting")
@@ -43,7 +44,7 @@ BUILT_IN = dict(zip(COVERED, (STRATEGIES, AGGREGATORS, LOCAL_METHODS, RESETS), s
 
 
 def checked(*changes):
-    return check(toys.config(PRIVATE, *changes))
+    return check(with_first_weights(toys.config(PRIVATE, *changes)))
 
 
 def assert_refused(words, *changes):
@@ -155,6 +156,28 @@ def test_figures_of_clients_need_public_data(key, value):
     checked({key: value})
     with pytest.raises(InputError, match=rf"{key} would write .* privacy\.public_data"):
         check(toys.config(SECRET, {key: value}))
+
+
+def test_no_round_is_timed_for_weights_and_biases():
+    pytest.importorskip("wandb")
+    checked({"output.wandb": True})
+    with pytest.raises(InputError, match=r"output\.wandb would send"):
+        check(toys.config(SECRET, {"output.wandb": True}))
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split", "ignore:.*texts were cut")
+def test_no_client_decides_the_classes_or_the_length_of_the_inputs(tmp_path):
+    rows = [f"{'ab' * (1 + at % 5)},{'xyz'[at % 3]}\n" for at in range(30)]
+    for name, lines in (("train.csv", rows), ("test.csv", rows[:2])):
+        (tmp_path / name).write_text("text,label\n" + "".join(lines))
+    table = {"data.name": "table", "data.root": str(tmp_path), "data.text_column": "text", "data.alphabet": "ab"}
+    table |= texts.GPT
+    with pytest.raises(InputError, match=r"(?s)list them in data\.classes.*set data\.context"):
+        check(toys.config(SECRET, table))
+    check(toys.config(SECRET, table, {"data.classes": ["x", "y", "z"], "data.context": 8}))
+    # Now the public test file names every class.
+    (tmp_path / "test.csv").write_text("text,label\n" + "".join(rows[:3]))
+    check(toys.config(SECRET, table, {"data.context": 8}))
 
 
 @pytest.mark.filterwarnings("ignore:the data has no test split")

@@ -17,7 +17,7 @@ from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies import FedPFN
 from fedalign.strategies.privacy.mechanism import PoissonSampler, epsilon
-from tests import toys
+from tests import texts, toys
 from tests.privacy.parts import ADAPTIVE, PRIVATE, SECRET
 from tests.strategies import plain_loop
 
@@ -69,7 +69,6 @@ def test_contract(tmp_path, case):
         assert torch.equal(toys.bits(before[name]) == toys.bits(after[name]), frozen)
 
 
-@pytest.mark.filterwarnings("ignore:model.lora_rank freezes")
 @pytest.mark.parametrize("settings", [CASES["adaptive"], CASES["uploads"], LORA], ids=["adaptive", "uploads", "lora"])
 def test_one_client_moves_a_whole_round_by_just_the_clip(tmp_path, monkeypatch, settings):
     """It would be more if that client's presence changed another's steps, dropout, batches or upload."""
@@ -110,7 +109,7 @@ def test_captured_lanes_give_an_eager_steps_bytes(tmp_path, card):
         torch.testing.assert_close(toys.weights(captured), toys.weights(on_cpu), rtol=1e-3, atol=1e-4)
 
 
-def test_rounds_without_a_good_reply_all_look_alike(tmp_path, monkeypatch):
+def test_rounds_without_a_good_reply_all_look_alike(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("secrets.token_bytes", bytes)
     # FedACG's look-ahead and the server's momentum must go on too.
     common = SECRET | {"strategy.aggregator": "fedavgm", "local.name": ["fedacg", f"{PARTS}:Broken"]}
@@ -123,6 +122,7 @@ def test_rounds_without_a_good_reply_all_look_alike(tmp_path, monkeypatch):
     assert all(line["update_norm"] > 0.2 and line["epsilon"] for line in empty.metrics)
     toys.assert_same(empty, not_finite)
     assert empty.summary == not_finite.summary
+    assert "Round 1: at least one client was left out: its update is not finite" in caplog.messages
     # On public data nothing is hidden, so the run says that it diverged.
     assert "barrier" not in with_cohort([], PRIVATE, {"barrier.every": 1}).metrics[-1]
     with pytest.raises(DivergedError):
@@ -150,14 +150,37 @@ def test_a_secret_run_logs_only_what_the_guarantee_covers(tmp_path):
     assert all(line.keys() == covered | {"loss", "accuracy", "ema_loss", "ema_accuracy"} for line in result.metrics)
     assert not (result.path / "partition.json").exists() and "lanes" not in result.summary["hardware"]
 
-    # These test rows are cut from the clients' own file.
-    rows = "".join(f"{who},{at / 7},{at % 2}\n" for who in ("alice", "bob", "carol") for at in range(10))
-    (tmp_path / "rows.csv").write_text(f"client,a,label\n{rows}")
-    table = {"data.name": "table", "data.root": str(tmp_path / "rows.csv"), "partition.name": "natural"}
-    config = {key: value for key, value in toys.BASE.items() if not key.startswith("partition.")}
-    result = fedalign.run(fedalign.load_config(config | SECRET | table), out=tmp_path / "table")
-    assert all(line.keys() == covered for line in result.metrics)
-    assert not any(b"alice" in file.read_bytes() for file in result.path.iterdir() if file.is_file())
+    # Random labels are scored on the training examples.
+    result = toys.run(tmp_path / "stream", SECRET, {"stream.name": "random-label", "rounds": 1})
+    assert result.metrics[0].keys() == covered | {"task", "task_end"}
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split", "ignore:.*texts were cut")
+@pytest.mark.parametrize("kind", ["classes", "regression", "text"])
+def test_a_secret_runs_files_tell_of_the_clients_only_through_the_model(tmp_path, monkeypatch, kind):
+    # With no client in any round and one secret, the model is the same, so every other file must be too.
+    monkeypatch.setattr("secrets.token_bytes", bytes)
+    monkeypatch.setattr(PoissonSampler, "sample", lambda *_: [])
+    config = {key: value for key, value in toys.BASE.items() if not key.startswith(("partition.", "barrier."))}
+    config |= {"data.name": "table", "data.root": str(tmp_path / "rows.csv"), "partition.name": "natural"}
+    config |= {"data.task": "regression"} if kind == "regression" else {"data.classes": [0, 1]}
+    config |= SECRET | {"rounds": 1, "output.report": kind == "classes"}
+    if kind == "text":
+        config |= texts.GPT | {"data.text_column": "a", "data.alphabet": "0123456789.", "data.context": 4}
+        del config["data.normalize"]
+
+    def files(names, rows, scale):
+        lines = [f"{who},{scale * at / 7},{at % scale % 2}\n" for who in names for at in range(rows)]
+        (tmp_path / "rows.csv").write_text("client,a,label\n" + "".join(lines))
+        folder = fedalign.run(fedalign.load_config(config), out=tmp_path / "run").path
+        found = {file.name: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        shutil.rmtree(folder)
+        del found["checkpoint.safetensors"]
+        return found
+
+    first = files(["alice", "bob", "carol"], 10, 2)
+    assert first.keys() >= {"config.toml", "metrics.jsonl", "summary.json", "model.json", "model.safetensors"}
+    assert first == files(["dave", "erin", "frank"], 17, 3)
 
 
 def test_secret_noise_is_never_used_again_on_another_partition(tmp_path, monkeypatch):

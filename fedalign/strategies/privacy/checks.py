@@ -42,7 +42,7 @@ def check_privacy(experiment: Experiment, strategy: FedAvg, resets: "Resets | No
     found = [*_settings(experiment), *_first_weights(experiment), *_parts(experiment, strategy, resets)]
     found += [*_data(experiment), *_model(experiment)]
     if config.privacy.hides_clients:
-        found += _measurements(config, strategy)
+        found += [*_measurements(config, strategy), *_description(experiment)]
     if found:
         raise InputError("\n- ".join(["[privacy] could not vouch for its ε, because", *found]))
     if config.privacy.hides_clients and config.barrier.every and config.barrier != type(config.barrier)():
@@ -54,10 +54,13 @@ def check_privacy(experiment: Experiment, strategy: FedAvg, resets: "Resets | No
         )
 
 
-def has_public_test_set(experiment: Experiment) -> bool:
-    """Whether the test examples are no client's: those of a published data set, or a test file without clients."""
-    config = experiment.config
-    return config.data.name in _PUBLISHED or not (experiment.data.holds_out_test or config.partition.name == "natural")
+def has_public_scores(experiment: Experiment) -> bool:
+    """Whether the run's scores are on examples that are no client's."""
+    return _has_public_test_set(experiment) and not experiment.config.scores_training_set
+
+
+def _has_public_test_set(experiment: Experiment) -> bool:
+    return not (experiment.data.holds_out_test or experiment.config.partition.name == "natural")
 
 
 def _measurements(config: Config, strategy: FedAvg) -> Iterator[str]:
@@ -70,6 +73,24 @@ def _measurements(config: Config, strategy: FedAvg) -> Iterator[str]:
     }
     for key in filter(asked.get, asked):
         yield f"{key} would write figures of clients without noise; on public data, set privacy.public_data = true"
+    if config.output.wandb:
+        yield "output.wandb would send out each round's time, which tells who joined; use output.tensorboard"
+
+
+def _description(experiment: Experiment) -> Iterator[str]:
+    """The model's shape and `model.json` get no noise, so no single client may decide them."""
+    settings, data, kept = experiment.config.data, experiment.data, init_description(experiment.config)
+    if settings.name in _PUBLISHED:
+        return
+    if not (data.is_regression or data.predicts_tokens or settings.classes or (kept and kept.classes == data.classes)):
+        tested = set(data.examples("test").labels.tolist()) if _has_public_test_set(experiment) else set()
+        if len(tested) < len(data.classes):
+            yield "the classes are read from the clients' labels; list them in data.classes"
+    if data.tokens and data.tokens.longest and data.input_shape[0] < data.tokens.longest:
+        yield (
+            "the inputs are as long as the clients' longest text; set data.context to a round number that some texts "
+            "reach"
+        )
 
 
 def _settings(experiment: Experiment) -> Iterator[str]:

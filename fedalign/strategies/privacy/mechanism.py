@@ -18,10 +18,11 @@ import torch
 from fedalign.clients.messages import State
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
+from fedalign.models.backbone import weights_fingerprint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies.parts import CohortRequest, RoundPart, Sampler, UpdateStep
-from fedalign.strategies.privacy.checks import check_privacy, has_public_test_set
+from fedalign.strategies.privacy.checks import check_privacy, has_public_scores
 from fedalign.strategies.updates import Round, ServerState, Update
 from fedalign.util.formats import rounded_up
 from fedalign.util.imports import require
@@ -196,7 +197,7 @@ class GaussianNoise(UpdateStep):
 
     def check_run(self, experiment: Experiment, strategy: Any, resets: Any) -> None:
         check_privacy(experiment, strategy, resets)
-        self._published = _COVERED | _TEST_SCORES if has_public_test_set(experiment) else _COVERED
+        self._published = _COVERED | _TEST_SCORES if has_public_scores(experiment) else _COVERED
         partition = repr(experiment.federation.class_counts(0).tolist())
         self._data_digest = hashlib.sha256((experiment.fingerprint + partition).encode()).digest()
 
@@ -212,12 +213,15 @@ class GaussianNoise(UpdateStep):
                 f"cannot resume {folder}: its noise multiplier was {last['noise_multiplier']}, and the accountant now "
                 f"gives {self.noise_multiplier}; install the releases of fedalign and dp-accounting that it began with"
             )
-        # The same secret noise on other data would cancel out, and the folder's other files may not describe the data.
+        # The folder has no partition.json to check this against.
         if self._config.privacy.hides_clients and _stored_bytes(self, "data") != self._data_digest:
             raise InputError(f"cannot resume {folder}: the data or the partition has changed since the run began")
 
     def release(self, current: Round) -> Round:
-        rng, sums = _generator(self, self._config, "privacy noise", current.number), current.change_sum
+        sums = current.change_sum
+        # A copy of a run may play this round again with other updates, and the same noise on both sums would cancel.
+        this_sum = [weights_fingerprint(sums)] if self._config.privacy.hides_clients else []
+        rng = _generator(self, self._config, "privacy noise", current.number, *this_sum)
         sizes = [sums[name].numel() for name in current.parameters]
         noise = torch.from_numpy(rng.normal(0, self._sum_multiplier * self._clipping.clip, sum(sizes)))
         noise = noise.to(sums[current.parameters[0]].device)

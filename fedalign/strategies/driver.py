@@ -3,7 +3,6 @@
 A subclass may override both, so the round's record follows what was really sent, and nothing sent may go unread.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +14,6 @@ from fedalign.clients import messages
 from fedalign.clients.messages import State, decode
 from fedalign.clients.uploads import FREE_ONLY
 from fedalign.config.base import squash
-from fedalign.config.training import ClientSettings
 from fedalign.errors import RunError
 from fedalign.masks import Mask, drawn
 from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
@@ -28,9 +26,6 @@ Send = Callable[[Iterable[Message]], Iterable[Message]]
 
 _OBEYED = {*COUNTS, "lr", "proximal-mu", "server-round", "client", messages.MOMENT_EXAMPLES}
 _OBEYED |= {f"mask-{part}" for part in ("seed", "ratio", "layers", "reverses", "bits")}
-# An entry with one of these names, in any spelling, is plainly meant to change how a client trains.
-_SETTINGS = {*ClientSettings.model_fields, *_OBEYED, "learning-rate", "local-lr", "local-steps", "num-steps"}
-_SETTINGS |= {"max-steps", "num-epochs", "local-batch-size", "prox-mu", "mu", "feddyn-alpha", "clipping-norm"}
 
 
 def train_round(
@@ -131,12 +126,14 @@ def _narrow_frozen(current: Round, mask: Mask | None) -> None:
 
 
 def _check_obeyed(current: Round, read: Collection[str]) -> None:
-    """Refuse a training setting that was sent and neither obeyed nor `read`, and warn of any other such entry."""
+    """Refuse a config entry that was sent and neither obeyed nor `read`."""
     sent = {id(entries): entries for entries in current.sent.values()}.values()
-    for key in sorted({key for entries in sent for key in entries} - _OBEYED - set(read)):
-        unread = f"round {current.number} sent clients config[{key!r}], which nothing reads"
+    if unread := {key for entries in sent for key in entries} - _OBEYED - set(read):
+        key = min(unread)
+        remedy = (
+            'clients obey "lr", "steps", "epochs", "batch-size" and "proximal-mu", and a local method or client mod '
+            "must read any other entry in each round that sends it"
+        )
         if squash(key) == "clippingnorm":
-            raise RunError(f"{unread}: {NEEDS_A_MOD}")
-        if squash(key) in map(squash, _SETTINGS):
-            raise RunError(f'{unread}; they obey "lr", "steps", "epochs", "batch-size" and "proximal-mu"')
-        warnings.warn(f"clients are sent config[{key!r}], which no local method or client mod has read", stacklevel=1)
+            remedy = NEEDS_A_MOD
+        raise RunError(f"round {current.number} sent clients config[{key!r}], which nothing reads: {remedy}")

@@ -5,8 +5,9 @@ so a retry, a resume or a round sat out needs nothing more.
 """
 
 import inspect
-import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from types import CodeType
 from typing import Any
 
@@ -19,7 +20,6 @@ from fedalign.strategies.parts import RoundPart
 from fedalign.strategies.updates import Round, Update
 
 _SERVER = "server"
-_CLIENT_HOOKS = ("begin", "batch", "logits", "loss", "gradients", "end_phase", "end")
 
 
 class ServerHalf(RoundPart):
@@ -41,7 +41,7 @@ class ServerHalf(RoundPart):
     ) -> None:
         self.method, self.storage_key, self._shares, self.entries = method, storage_key, shares, dict(entries or {})
         self._round, self._server = Round(0, {}, [], [], []), ServerContext(0, {}, {}, {})
-        self._attributes: dict[str, Any] | None = None
+        self._attributes = {key: _contents(value) for key, value in vars(method).items()}
         codes = list(
             _nested(code for name, code in _functions(method).items() if name != "configure" and _reads_config(code))
         )
@@ -54,7 +54,6 @@ class ServerHalf(RoundPart):
         self.memory[_SERVER] = state = in_model_order(self.memory.get(_SERVER, {}), weights)
         reverses = bool(current.mask and current.mask.reverses)
         self._round, self._server = current, ServerContext(current.number, weights, current.frozen, state, reverses)
-        self._check_attributes()
 
     def prepare(self, current: Round) -> State:
         """Return the model that the `current` round should start from."""
@@ -103,7 +102,9 @@ class ServerHalf(RoundPart):
             self.memory[owner] = state
 
     def finish(self, state: State) -> State:
-        return self._whole_model("finish", state) if self.method.overrides("finish") else state
+        state = self._whole_model("finish", state) if self.method.overrides("finish") else state
+        self._check_attributes()
+        return state
 
     def forget(self, entries: State) -> None:
         if not self.method.keeps_models:
@@ -117,15 +118,22 @@ class ServerHalf(RoundPart):
         return {name: made[name].detach().clone() for name in state}
 
     def _check_attributes(self) -> None:
-        """An attribute that a server hook assigns reaches neither the clients nor a checkpoint."""
-        before, self._attributes = self._attributes, dict(vars(self.method))
-        for key, value in self._attributes.items():
-            if before is None or before.get(key) is value:
-                continue
-            assigns = f"{type(self.method).__name__} assigns self.{key} on the server"
-            if key in _names_used_on_clients(self.method):
-                raise RunError(f"{assigns}, where its clients do not see it; send it with `configure` or `broadcast`")
-            warnings.warn(f"{assigns}, which a resume loses; keep it in server.state", stacklevel=1)
+        """Refuse an attribute that a server hook has assigned or edited."""
+        for key, value in vars(self.method).items():
+            before, now = self._attributes.get(key, []), _contents(value)
+            is_cache = isinstance(getattr(type(self.method), key, None), cached_property)
+            if not is_cache and list(map(id, before)) != list(map(id, now)):
+                raise RunError(
+                    f"{type(self.method).__name__} changes self.{key} on the server, where neither its clients nor a "
+                    "checkpoint see it; keep it in server.state, and send it with `configure` or `broadcast`"
+                )
+
+
+def _contents(value: Any) -> list[Any]:
+    """Return `value`, followed by its items if it is a container that can be edited."""
+    if isinstance(value, dict):
+        return [value, *value.values()]
+    return [value, *value] if isinstance(value, list | set | deque) else [value]
 
 
 def _functions(method: LocalMethod) -> dict[str, CodeType]:
@@ -141,14 +149,3 @@ def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
 
 def _reads_config(code: CodeType) -> bool:
     return any("config" in inner.co_names for inner in _nested([code]))
-
-
-def _names_used_on_clients(method: LocalMethod) -> set[str]:
-    """The attributes that the client hooks of `method` name, directly or through its other functions."""
-    functions, names, waiting = _functions(method), set[str](), list(_CLIENT_HOOKS)
-    while waiting:
-        if code := functions.pop(waiting.pop(), None):
-            used = {name for inner in _nested([code]) for name in inner.co_names}
-            names |= used
-            waiting += used
-    return names

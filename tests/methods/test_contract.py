@@ -72,7 +72,6 @@ def test_a_neutral_setting_equals_fedavg(tmp_path, name):
         assert toys.run(tmp_path / "active", common, settings).model_path.read_bytes() != plain
 
 
-@pytest.mark.filterwarnings("ignore:model.lora_rank freezes")
 class TestFederatedLora:
     """The same promises, on a model with adapters. The methods that turn an adapter refuse a mask on it."""
 

@@ -16,7 +16,6 @@ from fedalign.strategies.updates import Round
 from tests import toys
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore:model.lora_rank freezes")
 
 A, B = "fc.lora_A.default.weight", "fc.lora_B.default.weight"
 LORA = {"model.lora_rank": 2, "client.lr": 0.1, "output.keep_clients": True}

@@ -249,11 +249,6 @@ class Assigning(LocalMethod):
     def end(self, client):
         return {"log_counts": torch.zeros(3).log()}
 
-    def finish(self, server, weights):
-        if self.what == "self":
-            self.last = server.round
-        return weights
-
 
 def test_an_assignment_takes_effect_or_is_named(tmp_path):
     def run(what):
@@ -263,8 +258,6 @@ def test_an_assignment_takes_effect_or_is_named(tmp_path):
     toys.assert_same(run("gradients"), doubled)
     with pytest.raises(RunError, match="cannot assign to field 'steps'"):
         run("steps")
-    with pytest.warns(UserWarning, match="assigns self.last on the server"):
-        run("self")
 
 
 class Noisy(LocalMethod):

@@ -64,19 +64,15 @@ class Reads(LocalMethod):
         return {name: client.config["momentum"] * one for name, one in client.state.items()}
 
 
-@pytest.mark.parametrize("key", ["momentum", "learning_rate", "batch_size", "local_epochs", "clipping_norm"])
-def test_a_training_setting_that_nothing_reads_is_refused(tmp_path, key):
+@pytest.mark.parametrize("key", ["momentum", "learning_rate", "batch_size", "local_epochs", "clipping_norm", "colour"])
+def test_an_entry_that_nothing_reads_is_refused(tmp_path, key):
     with pytest.raises(RunError, match=rf"config\['{key}'\], which nothing reads"):
         toys.run(tmp_path, using(Sends, entries={key: 1}))
 
 
-def test_an_entry_that_a_method_reads_passes_and_any_other_is_named(tmp_path):
-    settings = using(Sends, entries={"momentum": 0.5, "shade": "dark", "colour": "red"}) | {
-        "local.name": f"{__name__}:Reads"
-    }
-    with pytest.warns(UserWarning, match="which no local method") as caught:
-        toys.run(tmp_path, settings, {"rounds": 1, "engine.workers": 1})
-    assert ["'colour'" in str(warning.message) for warning in caught if "no local" in str(warning.message)] == [True]
+def test_an_entry_that_a_method_reads_passes(tmp_path):
+    settings = using(Sends, entries={"momentum": 0.5, "shade": "dark"}) | {"local.name": f"{__name__}:Reads"}
+    assert toys.run(tmp_path, settings, {"rounds": 1, "engine.workers": 1}).summary["status"] == "completed"
 
 
 class Repeats(FedAvg):
@@ -222,9 +218,28 @@ class DecaysOnTheServer(LocalMethod):
         return weights
 
 
-def test_a_server_side_assignment_that_clients_would_miss_is_refused(tmp_path):
-    with pytest.raises(RunError, match=r"assigns self\.strength on the server, where its clients do not see it"):
-        toys.run(tmp_path, {"local.name": f"{__name__}:DecaysOnTheServer"})
+class KeepsTheFirstModel(LocalMethod):
+    def finish(self, server, weights):
+        if server.round == 1:
+            self.first = weights
+        return weights
+
+
+class CountsTurns(LocalMethod):
+    def __init__(self):
+        self.turns = {}
+
+    def configure(self, server, task):
+        self.turns[task.client] = self.turns.get(task.client, 0) + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("DecaysOnTheServer", "strength"), ("KeepsTheFirstModel", "first"), ("CountsTurns", "turns")]
+)
+def test_an_attribute_that_clients_or_a_resume_would_miss_is_refused_before_any_checkpoint(tmp_path, kind, key):
+    with pytest.raises(RunError, match=rf"changes self\.{key} on the server"):
+        toys.run(tmp_path, {"local.name": f"{__name__}:{kind}", "rounds": 1})
+    assert not (tmp_path / "checkpoint.safetensors").exists()
 
 
 @pytest.mark.parametrize("model", ["normalised_convnet", "Awkward"])

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,8 @@ class Data:
         self.holds_out_test = stored.test is None
         self.columns = list(stored.columns)
         """The names of what the source says of each example, besides its image."""
-        self._read_column = cache(lambda name: read_column(stored.columns[name]))
+        columns = stored.columns  # the function below must not keep a table's raw values alive
+        self._read_column = cache(lambda name: read_column(columns[name]))
         keys = ["classes", "train_size", "validation", *(["test_share"] if self.holds_out_test else [])]
         self.selected_by = [f"data.{key}" for key in keys if getattr(settings, key)]
         """The settings that leave some of the source's training examples out of the "train" split."""
@@ -116,7 +118,7 @@ class Data:
         trained, own_test = self._splits["train"].rows, stored.test or stored.train
         if schema.features:
             if not schema.mean:
-                fills = any(np.isnan(values).any() for values in (*stored.train.features, *own_test.features))
+                fills = any(np.isnan(values).any() for values in chain(stored.train.features, own_test.features))
                 schema = schema.fitted(stored.train.features, trained, normalize=normalize, fills=fills)
             train = Images(schema.standardised(stored.train.features))
             images = train, train, Images(schema.standardised(stored.test.features)) if stored.test else train

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fedalign.config import load_config
 from fedalign.config.data import DataSettings, with_client_column
 from fedalign.data import Federation, load_data
-from fedalign.data.tables import delimited
+from fedalign.data.tables import delimited, spool
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.source import new_rows, read_new_rows
 from fedalign.errors import InputError
@@ -142,6 +142,9 @@ def test_files_as_people_save_them(tmp_path, text, settings):
         ("", "", {"augment": "flip"}, "data.augment is for images"),
         ("2,b", "2,é", {"encoding": "ascii"}, "is not ascii.*data.encoding"),
         ("yes", "no", {}, "only one class"),
+        (PLAIN, PLAIN + ",TOTAL,4\n", {}, "row 6: 'kind' is 'TOTAL', so the row seems to add up"),
+        (PLAIN, "text,label\na,0\nb,1\nc,1\nTotal,2\n", {"text_column": "text"}, "row 5: 'text' is 'Total'"),
+        (PLAIN, "town,label\na,1\nb,3\nGrand total:,4\n", {"task": "regression"}, "row 4: .* add up"),
     ],
 )
 def test_a_fault_is_named_with_its_row(tmp_path, old, new, settings, message):
@@ -377,6 +380,7 @@ def test_a_mark_that_could_separate_thousands_needs_a_setting(tmp_path, mark, de
     [
         ("patient", np.arange(40) + 1001),
         ("case", np.arange(40) ** 2),
+        ("record", np.r_[np.arange(20) * 7 + 900, np.arange(20) * 9]),
         ("line", np.arange(40) % 20),
         ("shuffled", np.random.default_rng(0).permutation(40)),
         ("patientId", np.arange(40) // 2 * 7),
@@ -405,6 +409,15 @@ def test_a_row_number_under_any_name_is_left_out(tmp_path, name, numbers):
 def test_labels_that_differ_in_case_spaces_or_a_stop_are_one_class(tmp_path, labels, settings, classes):
     write_csv(tmp_path / "a.csv", {"x": [0.5, 1.5] * len(labels), "label": labels * 2})
     assert load(tmp_path, **settings).classes == classes
+
+
+def test_a_total_that_is_a_category_is_data(tmp_path):
+    assert load(text_file(tmp_path, "loss,label\ntotal,1\npartial,0\npartial,0\ntotal,1\n")).source_size == 4
+
+
+def test_any_space_separates_thousands(tmp_path):
+    path = text_file(tmp_path, "income,label\n1 234,a\n12\xa0500,b\n1\u202f000\u202f000,a\n")
+    assert values_of(load(path, thousands=" ", normalize=False))[:, 0].tolist() == [1234, 12500, 1e6]
 
 
 def test_a_row_of_data_that_equals_the_header_is_kept(tmp_path):
@@ -449,8 +462,9 @@ def test_the_size_of_a_block_changes_nothing(tmp_path, monkeypatch, suffix):
     frame.to_csv(path, index=False) if suffix == "csv" else frame.to_json(path, orient="records", lines=True)
     whole = load(path)
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 1)
-    monkeypatch.setattr(delimited, "_BLOCK_LINES", 2)
-    assert load(path).fingerprint == whole.fingerprint
+    monkeypatch.setattr(delimited, "_BLOCK_LINES", 1)
+    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1)
+    assert (again := load(path)).fingerprint == whole.fingerprint and np.array_equal(values_of(again), values_of(whole))
     blocks = list(read_new_rows(path, whole.schema, DataSettings()))
     assert len(blocks) > 10 and np.array_equal(features_in(blocks), values_of(whole))
     assert [number for rows in blocks for number in rows.numbers] == list(np.arange(40) + 1 + (suffix == "csv"))

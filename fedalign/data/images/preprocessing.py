@@ -15,7 +15,7 @@ from fedalign.data.images.resizing import Crop, filter_matrix, resized_axes
 from fedalign.data.text.tokens import TokenBatcher
 from fedalign.errors import InputError
 
-_FOR_IMAGES = (
+IMAGE_KEYS = (
     "augment",
     "resize",
     "interpolation",
@@ -32,7 +32,7 @@ _FOR_IMAGES = (
 def batcher_for(stored: Stored, settings: DataSettings) -> Batcher:
     """The batcher that makes a model's inputs of `stored` images or tokens, as `settings` ask."""
     if stored.tokens:
-        for key in (*_FOR_IMAGES, "classes") if stored.tokens.has_targets else _FOR_IMAGES:
+        for key in (*IMAGE_KEYS, "classes") if stored.tokens.has_targets else IMAGE_KEYS:
             if getattr(settings, key):
                 raise InputError(f"data.{key} cannot apply to text")
         return TokenBatcher(stored.train.images.shape[-1], stored.tokens)

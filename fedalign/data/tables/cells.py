@@ -26,6 +26,7 @@ _LIKE_NAME = r"\d(st|nd|rd|th|[A-Z+])$"
 _FEW_NAMES, _FEWEST_NUMBERS = 20, 3
 _WHOLE_WITH_POINT = re.compile(r"[+-]?\d{1,30}(\.\d+|,00?|(\.\d+)?[eE]\+\d\d?)|\+[1-9]", re.ASCII)
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -62,7 +63,7 @@ def numbers(sheet: Sheet, column: str) -> NDArray[np.float64]:
         cells, width = _flattened(sheet, column)
     elif not _is_numeric(cells):
         cells = cells if pa.types.is_string(cells.type) else _trimmed(sheet, column)
-        # The numbers take the place of their text, which frees its memory.
+        # The numbers take the place of their text, which is then parsed only once.
         cells = sheet.cells[column] = _parsed(sheet, column, cells)
     values = cells.cast(pa.float64(), safe=False).to_numpy().reshape(len(sheet), width)
     if (huge := (np.abs(values) > _LARGEST).any(axis=1)).any():
@@ -109,6 +110,18 @@ def refuse_spreadsheet_errors(sheet: Sheet, column: str, cells: list[str], place
         if _SPREADSHEET_ERROR.fullmatch(cell) and cell not in sheet.settings.missing:
             row = int((places == place).argmax())
             raise InputError(f"{sheet.place(row)}: {column!r} is {cell}, which is a spreadsheet's error")
+
+
+def refuse_row_of_totals(sheet: Sheet) -> None:
+    """Refuse a last row that begins with a word such as "Total", unless the rows above use that word too."""
+    for column, cells in sheet.cells.items():
+        if last := str(cells[-1].as_py() or "").strip():
+            if _TOTAL.fullmatch(last) and pc.sum(pc.equal(_trimmed(sheet, column), last)).as_py() == 1:
+                raise InputError(
+                    f"{sheet.place(-1)}: {column!r} is {last!r}, so the row seems to add up the others. Remove it, or "
+                    "if it is an example, move it up"
+                )
+            return
 
 
 def refuse_missing(sheet: Sheet, column: str, missing: Any, reason: str = "") -> NoReturn:
@@ -160,6 +173,8 @@ def _parsed(sheet: Sheet, column: str, written: Any) -> Any:
 def _in_plain_notation(written: Any, decimal: str, thousands: str | None) -> Any:
     """The numbers `written` with these marks, as texts that Arrow can cast."""
     plain = pc.replace_substring(written, "−", "-")
+    if thousands == " ":
+        plain = pc.replace_substring_regex(plain, r"[\x{a0}\x{202f}]", " ")  # as spreadsheets write the space
     if thousands:
         is_grouped = pc.match_substring_regex(plain, rf"^[+-]?\d{{1,3}}([{thousands}]\d{{3}})+([{decimal}]\d*)?$")
         plain = pc.if_else(is_grouped, pc.replace_substring(plain, thousands, ""), plain)

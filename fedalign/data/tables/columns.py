@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fedalign.data import limits
 from fedalign.data.readers.classes import joined_names, plain_name
 from fedalign.data.readers.split_names import first_labelled
 from fedalign.data.tables import cells
-from fedalign.data.tables.schema import MISSING_CATEGORY, UNKNOWN_CATEGORY, Feature, FeatureValues, TableSchema
+from fedalign.data.tables.schema import MISSING_CATEGORY, UNKNOWN_CATEGORY, Feature, TableSchema
 from fedalign.data.tables.sheets import Sheet
 from fedalign.errors import InputError
 
@@ -59,16 +59,15 @@ def choose_features(train: Sequence[Sheet], others: Collection[str]) -> list[Fea
     return features
 
 
-def feature_values(sheets: Sequence[Sheet], schema: TableSchema) -> FeatureValues:
+def feature_values(sheets: Sequence[Sheet], schema: TableSchema) -> Iterator[NDArray[Any]]:
     """The values of each feature of `schema` in the rows of `sheets`."""
-    values, can_fill = [], schema.can_fill
+    can_fill = schema.can_fill
     for feature in schema.features:
         parts = [
             _numbers(sheet, feature, can_fill=can_fill) if feature.categories is None else _places(sheet, feature)
             for sheet in sheets
         ]
-        values.append(parts[0] if len(parts) == 1 else np.concatenate(parts))
-    return values
+        yield np.concatenate(parts)
 
 
 def _numbers_rows(places: Sequence[tuple[Sheet, str]], is_number: bool, is_only_column: bool) -> bool:
@@ -89,10 +88,11 @@ def _numbers_rows(places: Sequence[tuple[Sheet, str]], is_number: bool, is_only_
     if len(values) < _FEWEST_COUNTED or (values != np.floor(values)).any():
         return False
     steps = np.diff(values)
-    # The count may have gaps where rows were removed, start again with each site, or be shuffled.
+    # The count may have gaps where rows were removed, start again with each site or class, or be shuffled.
     if (steps > 0).all() or (steps < 0).all() or np.mean(steps == 1) >= 0.9:
         return True
-    return len(values) >= max(_FEWEST_SHUFFLED, 0.8 * np.ptp(values)) and len(np.unique(values)) == len(values)
+    is_dense_or_rising = len(values) >= 0.8 * np.ptp(values) or np.mean(steps > 0) >= 0.9
+    return bool(is_dense_or_rising and len(values) >= _FEWEST_SHUFFLED and len(np.unique(values)) == len(values))
 
 
 def _categorical(places: Sequence[tuple[Sheet, str]]) -> Feature:

@@ -9,21 +9,10 @@ import numpy as np
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices
 from fedalign.data.cache import Stored, StoredSplit
+from fedalign.data.images.preprocessing import IMAGE_KEYS
 from fedalign.data.tables.schema import Feature, TableSchema
 from fedalign.errors import InputError
 
-_FOR_IMAGES = (
-    "augment",
-    "resize",
-    "interpolation",
-    "centre_crop",
-    "keep_aspect",
-    "crop_rounding",
-    "bgr",
-    "channels",
-    "mean",
-    "std",
-)
 _RANGES = 10
 
 
@@ -31,7 +20,7 @@ class RowBatcher(Batcher):
     """Makes float32 batches of (examples, features) from rows that are standardised already."""
 
     def __init__(self, features: int, settings: DataSettings) -> None:
-        if key := next((key for key in _FOR_IMAGES if getattr(settings, key)), None):
+        if key := next((key for key in IMAGE_KEYS if getattr(settings, key)), None):
             raise InputError(f"data.{key} is for images, and cannot apply to rows of numbers")
         super().__init__((1, 1, features), [0], [1])
         self.input_shape = (features,)
@@ -48,7 +37,7 @@ class TensorBatcher(RowBatcher):
 
     def __init__(self, shape: tuple[int, ...], settings: DataSettings) -> None:
         # In regression, `normalize` standardises the label.
-        refused = _FOR_IMAGES if settings.is_regression else ("normalize", *_FOR_IMAGES)
+        refused = IMAGE_KEYS if settings.is_regression else ("normalize", *IMAGE_KEYS)
         if key := next((key for key in refused if getattr(settings, key)), None):
             raise InputError(f"data.{key} is for images, and tensors of shape {shape} reach the model as they are")
         super().__init__(math.prod(shape), settings)

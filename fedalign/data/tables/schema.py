@@ -1,6 +1,6 @@
 """What a table's columns mean to a model, so that new rows can be read as the training rows were."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fedalign.data.batching import Indices
 
-FeatureValues = Sequence[NDArray[Any]]
+FeatureValues = Collection[NDArray[Any]]
 """For each feature: its numbers as (rows, width), with NaN if missing, or each row's place among its categories."""
 UNKNOWN_CATEGORY, MISSING_CATEGORY = -2, -1
 _VALUES_AT_ONCE, _FEWEST_ROWS_AT_ONCE = 2**20, 64
@@ -89,11 +89,12 @@ class TableSchema(BaseModel):
 
     def raw_blocks(self, values: FeatureValues) -> Iterator[NDArray[np.float64]]:
         """`values` as (rows, inputs), neither filled nor standardised. They come in blocks, which bounds the memory."""
-        count, inputs = len(values[0]), self.inputs
+        columns = list(values)
+        count, inputs = len(columns[0]), self.inputs
         step = max(_FEWEST_ROWS_AT_ONCE, _VALUES_AT_ONCE // inputs)
         for first in range(0, count, step):
             block, start = np.zeros((min(step, count - first), inputs)), 0
-            for feature, column in zip(self.features, values, strict=True):
+            for feature, column in zip(self.features, columns, strict=True):
                 part, end = column[first : first + step], start + feature.width
                 is_number = feature.categories is None
                 block[:, start:end] = part if is_number else part[:, None] == np.arange(feature.width)
@@ -112,11 +113,17 @@ class TableSchema(BaseModel):
             yield block.astype(np.float32)
 
     def standardised(self, values: FeatureValues) -> NDArray[np.float32]:
-        """All the `input_blocks` in one array."""
-        rows, start = np.empty((len(values[0]), self.inputs), np.float32), 0
-        for block in self.input_blocks(values):
-            rows[start : start + len(block)] = block
-            start += len(block)
+        """All the `input_blocks` in one array. Only one feature of `values` is in memory at a time."""
+        rows, start = np.empty((len(next(iter(values))), self.inputs), np.float32), 0
+        for feature, column in zip(self.features, values, strict=True):
+            inputs, first = slice(start, start + feature.inputs), 0
+            alone = TableSchema(
+                features=[feature], mean=self.mean[inputs], std=self.std[inputs], fill=self.fill[inputs]
+            )
+            for block in alone.input_blocks([column]):
+                rows[first : first + len(block), inputs] = block
+                first += len(block)
+            start = inputs.stop
         return rows
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -21,11 +21,12 @@ from fedalign.data.columns import declared_features
 from fedalign.data.readers.classes import clean_name
 from fedalign.data.readers.tree import reading
 from fedalign.data.tables.delimited import NO_HEADER_HINT, read_delimited, text_blocks
+from fedalign.data.tables.spool import SpooledDict
 from fedalign.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".gz", ".npy", ".npz", ".pkl", ".arff", ".jpg", ".png")
-# A file is held as cells, as numbers in double precision, and as a model's inputs.
+# How much more memory than a file its content may take, as numbers in double precision or as Python's texts.
 _COPIES = 4
 _PARQUET_ROWS, _BLOCKS_JOINED, _COLUMNS_LISTED = 2**14, 16, 12
 
@@ -43,7 +44,7 @@ class Sheet:
     """
 
     name: str
-    cells: dict[str, Any]
+    cells: MutableMapping[str, Any]
     numbers: Indices
     describe: Callable[[int], str] = "row {}".format
     settings: DataSettings = field(default_factory=DataSettings)
@@ -59,7 +60,7 @@ class Sheet:
     def where(self, kept: Any) -> "Sheet":
         """The rows for which `kept` is true."""
         mask = pa.array(kept)
-        cells = {name: column.filter(mask) for name, column in self.cells.items()}
+        cells = SpooledDict((name, column.filter(mask)) for name, column in self.cells.items())
         return replace(self, cells=cells, numbers=self.numbers[kept])
 
     def find(self, name: str) -> str | None:
@@ -93,14 +94,21 @@ def read_sheet(path: Path, settings: DataSettings, wanted: Collection[str]) -> S
     """The whole table in the file at `path`. The arguments are those of `read_blocks`."""
     with reading(path):
         limits.check_memory(_COPIES * _unpacked_size(path), path)
-        blocks, groups = read_blocks(path, settings, wanted), []
-        # Arrow's allocator can reuse a column's memory only if the column is in large pieces.
+        blocks, parts = read_blocks(path, settings, wanted), SpooledDict()
+        numbers: list[Indices] = []
         while group := list(islice(blocks, _BLOCKS_JOINED)):
-            groups.append(_stacked(group, combine=True))
-        sheet = _stacked(groups, combine=False)
-    # Spreadsheets leave empty columns with no name.
-    unused = {name for name, column in sheet.cells.items() if name.startswith("Unnamed: ") and not _is_filled(column)}
-    return replace(sheet, cells={name: column for name, column in sheet.cells.items() if name not in unused})
+            last = group[-1]
+            for name in last.cells:
+                column = _joined([(block.cells.get(name), len(block)) for block in group])
+                parts[len(numbers), name] = pa.chunked_array([column.combine_chunks()])
+            numbers.append(np.concatenate([block.numbers for block in group]))
+        cells = SpooledDict()
+        for name in last.cells:
+            column = _joined([(parts.get((place, name)), len(rows)) for place, rows in enumerate(numbers)])
+            # Spreadsheets leave empty columns with no name.
+            if not name.startswith("Unnamed: ") or _is_filled(column):
+                cells[name] = column
+    return replace(last, cells=cells, numbers=np.concatenate(numbers))
 
 
 def read_blocks(path: Path, settings: DataSettings, wanted: Collection[str]) -> Iterator[Sheet]:
@@ -200,20 +208,12 @@ def _record(line: str, number: int, path: Path) -> Any:
         raise InputError(f"{path}, line {number}, is not one whole JSON object: {cause}") from None
 
 
-def _stacked(blocks: Sequence[Sheet], *, combine: bool) -> Sheet:
-    """One sheet of a file's `blocks`. With `combine`, each column is copied into one piece of memory."""
-    if len(blocks) == 1:
-        return blocks[0]
-    cells = {}
-    for name in blocks[-1].cells:
-        # In JSON, a block may lack a column, or give it another type.
-        parts = [block.cells[name] if name in block.cells else arrow_column([None] * len(block)) for block in blocks]
-        if len({part.type for part in parts}) > 1:
-            cells[name] = arrow_column([value for part in parts for value in part.to_pylist()])
-        else:
-            chunks = [chunk for part in parts for chunk in part.chunks]
-            cells[name] = pa.chunked_array([pa.concat_arrays(chunks)] if combine else chunks)
-    return replace(blocks[0], cells=cells, numbers=np.concatenate([block.numbers for block in blocks]))
+def _joined(parts: Sequence[tuple[Any, int]]) -> Any:
+    """One column of its `parts`, each given with its length. In JSON, a part may be None, or of another type."""
+    columns = [arrow_column([None] * length) if column is None else column for column, length in parts]
+    if len({column.type for column in columns}) > 1:
+        return arrow_column([value for column in columns for value in column.to_pylist()])
+    return pa.chunked_array([chunk for column in columns for chunk in column.chunks])
 
 
 def _is_filled(column: Any) -> bool:

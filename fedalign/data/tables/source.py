@@ -26,6 +26,7 @@ from fedalign.data.tables.delimited import text_blocks
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import Sheet, arrow_column, named_columns, read_blocks
 from fedalign.data.tables.splits import read_splits
+from fedalign.data.tables.spool import SpooledDict
 from fedalign.data.text.tokenising import tokenised
 from fedalign.errors import InputError
 
@@ -84,7 +85,10 @@ def stored_rows(
         splits = [StoredSplit(ids[rows], labels[rows]) for _, rows in parts]
     else:
         limits.check_memory(len(labels) * schema.inputs * np.float32().itemsize, train[0].name)
-        splits = [StoredSplit.of_features(feature_values(sheets, schema), labels[rows]) for sheets, rows in parts]
+        splits = [
+            StoredSplit.of_features(SpooledDict(enumerate(feature_values(sheets, schema))).values(), labels[rows])
+            for sheets, rows in parts
+        ]
         pa.default_memory_pool().release_unused()  # what the cells' text took
         content = hashlib.sha256()
         for block in (block for split in splits for block in schema.raw_blocks(split.features)):
@@ -180,7 +184,7 @@ def _new_rows(sheet: Sheet, schema: TableSchema) -> Iterator[NewRows]:
             yield NewRows(None, [texts[rows] for texts in columns], sheet.numbers[rows].tolist())
         return
     start = 0
-    for block in schema.input_blocks(feature_values([sheet], schema)):
+    for block in schema.input_blocks(list(feature_values([sheet], schema))):
         yield NewRows(block, None, sheet.numbers[start : start + len(block)].tolist())
         start += len(block)
 

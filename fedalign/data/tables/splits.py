@@ -14,7 +14,7 @@ from fedalign.data.columns import CLIENT_COLUMNS
 from fedalign.data.images.folders import TRAIN_NAMES
 from fedalign.data.readers.split_names import SPLIT_NAMES, splits_of, whole_shards
 from fedalign.data.readers.tree import Node, on_disk
-from fedalign.data.tables.cells import names
+from fedalign.data.tables.cells import names, refuse_row_of_totals
 from fedalign.data.tables.sheets import JSON_SUFFIXES, Sheet, read_sheet
 from fedalign.errors import InputError
 
@@ -36,6 +36,8 @@ def read_splits(
 
     def read(files: list[Node]) -> list[Sheet]:
         sheets = [read_sheet(Path(file.path), settings, wanted) for file in files]
+        for sheet in sheets:
+            refuse_row_of_totals(sheet)
         return [_with_file_as_client(sheet, root) for sheet in sheets] if files_are_clients else sheets
 
     train_files, tests = _named_files(root, settings) if settings.train_files else _found_files(on_disk(root))
@@ -101,7 +103,8 @@ def _with_file_as_client(sheet: Sheet, root: Path) -> Sheet:
     if any(map(sheet.find, CLIENT_COLUMNS)):
         return sheet
     client = pa.repeat(Path(sheet.name).relative_to(root).as_posix(), len(sheet))
-    return replace(sheet, cells=sheet.cells | {"client": pa.chunked_array([client])})
+    sheet.cells["client"] = pa.chunked_array([client])
+    return replace(sheet)  # which looks its columns' names up afresh
 
 
 def _named_after_splits(folder: Node, suffixes: tuple[str, ...]) -> dict[str, list[Node]]:
@@ -140,7 +143,7 @@ def _by_split_column(sheet: Sheet, settings: DataSettings) -> dict[str, Sheet]:
         return {}
     if (unknown := ~np.isin(splits, SPLIT_NAMES)).any():
         raise InputError(f"{sheet.place(int(unknown.argmax()))}: {column!r} should be one of {', '.join(SPLIT_NAMES)}")
-    sheet = replace(sheet, cells={name: cells for name, cells in sheet.cells.items() if name != column})
+    del sheet.cells[column]
     parts = {split: sheet.where(splits == split) for split in SPLIT_NAMES if split in splits}
     if unused := [split for split in _TEST_NAMES if split in parts][1:]:
         warnings.warn(f"{sheet.name}: the {unused[0]} rows are not used; see data.validation", stacklevel=1)

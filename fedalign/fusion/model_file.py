@@ -1,10 +1,9 @@
-"""The file that `fuse` and `star` write: weights, with the description and the config that are needed to use them."""
+"""What `fuse`, `star` and `export` record in a file of weights: the description and config needed to use them."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
 from fedalign.config import Config, Overrides, dump_config, load_config
@@ -12,11 +11,10 @@ from fedalign.config.loading import parse_config
 from fedalign.config.model import ModelSettings
 from fedalign.data.description import METADATA_KEY, Description, parse_description
 from fedalign.errors import InputError
-from fedalign.fusion.states import State
 
 
-def model_file_bytes(state: State, config: Config, description: Description) -> bytes:
-    """A safetensors file of `state`, whose tensors must be contiguous, on the CPU and not shared."""
+def model_metadata(config: Config, description: Description) -> dict[str, str]:
+    """The metadata of a safetensors file, which says how its model is built and what the model reads."""
     # Merged weights have their adapters folded in, and no longer need the weights that they started from.
     model = ModelSettings(
         **config.model.model_dump(exclude={"lora_rank", "lora_alpha", "lora_layers", "init", "new_head"})
@@ -25,11 +23,11 @@ def model_file_bytes(state: State, config: Config, description: Description) -> 
     config = Config(model=model, **kept)
     # One entry holds both, since safetensors writes several in an order that changes from run to run.
     entry = json.loads(description.to_json()) | {"config": dump_config(config)}
-    return safetensors.torch.save(state, {METADATA_KEY: json.dumps(entry)})
+    return {METADATA_KEY: json.dumps(entry)}
 
 
 def config_in(path: Path) -> Config | None:
-    """The config that `model_file_bytes` stored in the file at `path`, or None for any other file."""
+    """The config in the `model_metadata` of the file at `path`, or None for any other file."""
     text = None
     with suppress(SafetensorError, OSError, ValueError, AttributeError), safe_open(path, "pt") as file:
         text = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")).get("config")

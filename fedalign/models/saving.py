@@ -29,9 +29,19 @@ _LOADING_ERRORS = (ValueError, TypeError, LookupError, RuntimeError)
 
 
 def save_model(
-    model: Any, settings: ModelSettings, description: Description, folder: Path, final: Path, *, merge: bool
+    model: Any,
+    settings: ModelSettings,
+    description: Description,
+    folder: Path,
+    final: Path,
+    metadata: dict[str, str],
+    *,
+    merge: bool,
 ) -> str:
-    """Write `model`, which is used up, into `folder`, and say what was written. `folder` will be renamed `final`."""
+    """Write `model`, which is used up, into `folder`, and say what was written. `folder` will be renamed `final`.
+
+    A plain state dict gets the `metadata`, since no library's config says how its model is built.
+    """
     (folder / DESCRIPTION_FILE).write_text(description.to_json(), encoding="utf-8")
     remark = ""
     if description.tokens and description.tokens.tokenizer:
@@ -49,14 +59,13 @@ def save_model(
     if settings.lora_rank:
         del unloaded(model, merge=merge).peft_config
     if adapter is None:
-        check.compare(
-            _saved_and_reloaded(model, folder, settings, description), "the exported model", "nothing was written"
-        )
+        reloaded = _saved_and_reloaded(model, folder, settings, description, metadata)
+        check.compare(reloaded, "the exported model", "nothing was written")
         return f"the model, with its adapters merged in{remark}" if settings.lora_rank else f"the model{remark}"
     if found := adapter.pretrained_base(model, settings, folder / BASE_FOLDER):
         base, name, revision = found
     else:
-        base = _saved_and_reloaded(model, folder / BASE_FOLDER, settings, description)
+        base = _saved_and_reloaded(model, folder / BASE_FOLDER, settings, description, metadata)
         name, revision = str(final / BASE_FOLDER), None
     check.compare(adapter.saved_and_reloaded(model, folder, base, name, revision), "peft's adapter", _USE_MERGE)
     return f"a peft adapter for {name}{remark}"
@@ -81,7 +90,9 @@ class _LogitsCheck:
         return self._objective.logits(model.eval()(self._inputs.clone()))
 
 
-def _saved_and_reloaded(model: Any, folder: Path, settings: ModelSettings, description: Description) -> nn.Module:
+def _saved_and_reloaded(
+    model: Any, folder: Path, settings: ModelSettings, description: Description, metadata: dict[str, str]
+) -> nn.Module:
     """Write `model`, which has no adapters, as transformers or timm would, or else as a state dict. Then load it."""
     folder.mkdir(exist_ok=True)
     try:
@@ -90,7 +101,7 @@ def _saved_and_reloaded(model: Any, folder: Path, settings: ModelSettings, descr
                 return _through_transformers(model, folder, description)
             if settings.name == "timm":
                 return _through_timm(model, folder, settings, description)
-            return _through_state_dict(model, folder, settings, description)
+            return _through_state_dict(model, folder, settings, description, metadata)
     except InputError:
         raise
     except _LOADING_ERRORS as error:
@@ -140,9 +151,11 @@ def _through_timm(model: Any, folder: Path, settings: ModelSettings, description
     return reloaded
 
 
-def _through_state_dict(model: nn.Module, folder: Path, settings: ModelSettings, description: Description) -> nn.Module:
+def _through_state_dict(
+    model: nn.Module, folder: Path, settings: ModelSettings, description: Description, metadata: dict[str, str]
+) -> nn.Module:
     state = {name: one.clone(memory_format=torch.contiguous_format) for name, one in model.state_dict().items()}
-    safetensors.torch.save_file(state, folder / "model.safetensors")
+    safetensors.torch.save_file(state, folder / "model.safetensors", metadata)
     reloaded = build_model(
         settings.model_copy(update={"lora_rank": None}),
         description.input_shape,

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from fedalign.errors import InputError
+from fedalign.fusion.model_file import model_metadata
 from fedalign.models.saving import save_model
 from fedalign.runs.trained import Trained
 
@@ -27,10 +28,11 @@ def export(trained: Trained, out: Path, *, merge: bool) -> str:
             "the run trained on a permuted stream, so its model cannot read inputs as they are; "
             "its weights are in its model.safetensors"
         )
-    out = out.resolve()
+    out, settings, description = out.resolve(), trained.config.model, trained.description
+    metadata = model_metadata(trained.config, description)
     try:
         with _scratch_for(out) as scratch:
-            written = save_model(trained.model, trained.config.model, trained.description, scratch, out, merge=merge)
+            written = save_model(trained.model, settings, description, scratch, out, metadata, merge=merge)
             check_free(out)
             scratch.replace(out)
     except Timeout:

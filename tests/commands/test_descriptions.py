@@ -127,6 +127,30 @@ def test_an_architecture_that_is_only_spelt_differently_is_accepted(command):
         command("barrier a c --config a --json")
 
 
+@pytest.mark.parametrize("adapters", [{}, {"model.lora_rank": 2, "model.init": "a"}])
+def test_an_export_keeps_its_activation(command, adapters):
+    if adapters:
+        pytest.importorskip("peft")
+    toys.run("a", ONE_CLIENT, {"model.activation": "tanh"})
+    run = toys.run("b", ONE_CLIENT, {"model.activation": "tanh"}, adapters)
+    command("export b --out exported")
+    found = json.loads(command("barrier exported a --config a --json"))["models"][0]
+    assert found["loss"] == pytest.approx(run.metrics[-1]["loss"], abs=1e-5)
+    with pytest.raises(InputError, match=r"exported was trained with model.activation = tanh, not relu"):
+        command("barrier exported a --config a --set model.activation=relu --json")
+
+
+def test_vectors_that_were_scaled_as_a_whole_are_not_read_column_by_column(command):
+    rows, labels = np.random.default_rng(0).normal([0, 50], [1, 9], (40, 2)), np.arange(40) % 2
+    np.savez("rows.npz", x_train=rows, y_train=labels, x_test=rows, y_test=labels)
+    data = {"data.name": "npz", "data.root": "rows.npz"}
+    toys.run("a", ONE_CLIENT, data)
+    toys.run("b", ONE_CLIENT, data, {"data.mean": [25.0], "data.std": [25.0]})
+    for line in ("a b --config a", "a b --config b", "b a --config a"):
+        with pytest.raises(InputError, match=r"scaled one by one.*data\.mean"):
+            command(f"barrier {line} --json")
+
+
 def language_model(folder, words, *, lower=False, **changes):
     """The same function of text in any order of `words`, saved as transformers saves it."""
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")

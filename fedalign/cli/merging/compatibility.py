@@ -18,7 +18,8 @@ from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.fusion.model_file import config_in
 from fedalign.fusion.states import State
-from fedalign.models.checkpoints.files import description_with, run_folder_of
+from fedalign.models.checkpoints.files import checkpoint_file, description_with, run_folder_of
+from fedalign.models.checkpoints.loading import BASE_FOLDER
 from fedalign.models.libraries import loading
 from fedalign.models.origin import probe
 from fedalign.models.pretrained import data_settings
@@ -44,7 +45,7 @@ class SavedModel:
     Attributes:
         description: What its inputs and logits stand for. The parts that are not recorded are empty.
         run: The folder of the run that trained it.
-        config: The config of that run, or the one in a fused model's file.
+        config: The config of that run, or the config that a fused file or an exported state dict records.
         library_folder: Its folder, if transformers or timm saved it with their own config.
     """
 
@@ -62,7 +63,10 @@ class SavedModel:
         if run and (path.is_dir() or path.name == "model.safetensors"):
             check_model_files(read_run(run))
         folder = path.parent if path.name.startswith(("model.", "pytorch_model.")) else path
-        config = load_moved(run or path) if run or (path / CONFIG_FILE).is_file() else config_in(path)
+        if run or (path / CONFIG_FILE).is_file():
+            config: Config | None = load_moved(run or path)
+        else:
+            config = config_in(checkpoint_file(path)) or config_in(checkpoint_file(path / BASE_FOLDER))
         library_folder = folder if (folder / "config.json").is_file() else None
         return cls(printable(str(given)), path, description_with(path) or Description(), run, config, library_folder)
 
@@ -72,6 +76,11 @@ def check_inputs(saved: SavedModel, config: Config, shared: Description) -> None
     theirs = saved.description
     if saved.config and (stream := _stream_of(saved.config)) != _stream_of(config):
         raise InputError(f"{saved.name} was trained with {stream}, but is read with {_stream_of(config)}")
+    if theirs.input_shape and _inputs_of(theirs) != _inputs_of(shared):
+        raise InputError(
+            f"{saved.name} was trained on {_inputs_of(theirs)}, but is read with {_inputs_of(shared)}; train and read "
+            "all the models with the same data.name, data.mean and data.std"
+        )
     if theirs.images and shared.images:
         # `converted` deals with the means and deviations. A `resize` or `channels` may leave the shape as it is.
         ours, own = _IMAGE_DEFAULTS | shared.images.settings, _IMAGE_DEFAULTS | theirs.images.settings
@@ -157,6 +166,13 @@ def _stream_of(config: Config) -> str:
     if config.stream.name in ("none", "noisy"):
         return "stream.name = none"
     return f"stream.name = {config.stream.name} and seed = {config.seed}"
+
+
+def _inputs_of(description: Description) -> str:
+    """The kind of the inputs. An array of vectors is scaled as a table is, or under `data.mean` as images are."""
+    if description.table and description.table.features:
+        return "columns that are scaled one by one"
+    return "tokens" if description.tokens else "arrays or images that are scaled as a whole"
 
 
 def _is_pretrained(folder: Path, settings: ModelSettings) -> bool:

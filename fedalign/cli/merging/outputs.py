@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from fedalign.config import Config
 from fedalign.data.batching import Passes
 from fedalign.data.description import Description
 from fedalign.errors import InputError
-from fedalign.fusion.model_file import model_file_bytes
+from fedalign.fusion.model_file import model_metadata
 from fedalign.fusion.scoring import Batch, Batches
 from fedalign.fusion.states import State
 from fedalign.report.terminal import print_table
@@ -112,7 +113,7 @@ def save_model(state: State, path: Path, config: Config, description: Descriptio
         if path.suffix.lower() in TORCH_SUFFIXES:
             torch.save(tensors, file)
         else:
-            file.write(model_file_bytes(tensors, config, description))
+            file.write(safetensors.torch.save(tensors, model_metadata(config, description)))
 
 
 def write_page(path: Path, html: str, terminal: Terminal) -> None:

@@ -97,8 +97,8 @@ def _training_sets(models: ModelSet) -> Iterator[Examples]:
         if saved.run and saved.config:
             yield _data_of_run(saved.run, saved.config, member.data, loaded).examples("train")
             earlier += _ancestors(saved)
-        elif saved.path.is_file() and saved.config and _selection(saved.config) != _selection(member.data.config):
-            raise InputError(f"{saved.name} was made with other data settings; name its parents' run folders instead")
+        elif saved.config and _selection(saved.config) != _selection(member.data.config):
+            raise InputError(f"{saved.name} was made with other data settings; name the run folders that it came from")
         else:
             # A file with no record is read as its config says, in this as in its preprocessing.
             yield member.data.data.examples("train")

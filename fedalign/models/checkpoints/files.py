@@ -52,7 +52,7 @@ def read_weights(file: Path) -> Mapping[str, Tensor] | list[Tensor]:
     for load in dict.fromkeys([loaders.get(file.suffix.lower(), _load_pytorch), *loaders.values(), _load_pytorch]):
         try:
             return load(file)
-        except InputError:
+        except (InputError, MemoryError):
             raise
         except Exception:  # damaged files fail in many ways
             continue

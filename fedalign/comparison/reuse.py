@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fedalign.comparison.folder import CELLS_FOLDER, TABLE_FILE, Outcomes, check_usable, is_comparison, read_plan
 from fedalign.comparison.plan import CELL_NAME, Plan
-from fedalign.config import Config
+from fedalign.config import Config, load_config
 from fedalign.config.identity import signature
 from fedalign.errors import InputError
 from fedalign.report.text import counted
@@ -31,12 +31,14 @@ class Placement:
         plan: The plan, with the names that the cells have in `folder`.
         cells: Each cell's config, by that name.
         changes: For each cell that `folder` holds but that cannot be reused, the reason.
+        rescored: The runs in `folder` that the plan repeats only to score them by client.
     """
 
     folder: Path
     plan: Plan
     cells: dict[str, Config]
     changes: dict[str, Change]
+    rescored: set[str]
 
     def notes(self) -> list[str]:
         """A sentence for each reason why some cells must be trained again."""
@@ -89,7 +91,10 @@ def _place(folder: Path, plan: Plan, cells: Mapping[str, Config], fingerprints: 
         path = folder / CELLS_FOLDER / name
         if found := find_flaws(path, config) or find_changes(path, config, fingerprints):
             changes[name] = found[0]
-    return Placement(folder, plan.renamed(names), renamed, changes)
+    by_client = {name: config for name, config in cells.items() if plan.by_client and config.eval.clients}
+    unscored = {name: load_config(config, {"eval.clients": False}) for name, config in by_client.items()}
+    rescored = set(_names_in(folder, unscored, fingerprints).values()) if unscored else set()
+    return Placement(folder, plan.renamed(names), renamed, changes, rescored)
 
 
 def _names_in(folder: Path, cells: Mapping[str, Config], fingerprints: Fingerprints) -> dict[str, str]:
@@ -144,9 +149,9 @@ def _missing_result(placement: Placement) -> str | None:
         for candidate in row.candidates:
             label = row.candidate_label(candidate)
             for seed, name in zip(earlier.seeds, candidate.reported, strict=True):
-                if name not in planned and has_result(name):
+                if name not in planned and name not in placement.rescored and has_result(name):
                     return f"its run of {label}, seed {seed}"
-            is_tuned_again = any(name in placement.cells for name in candidate.tuning)
+            is_tuned_again = any(name in placement.cells or name in placement.rescored for name in candidate.tuning)
             is_kept = is_tuned_again or earlier.signatures.get(candidate.reported[0]) in signatures
             if not is_kept and any(map(has_result, candidate.tuning)):
                 return f"its candidate {label}"

@@ -38,6 +38,20 @@ def test_a_different_comparison_is_refused_a_folder_with_tables_and_a_larger_one
     assert len(scripted.trained()) == 3 * (3 + 3)
 
 
+def test_an_arm_that_keeps_layers_local_joins_a_finished_comparison(scripted):
+    def by_client(config):
+        means = {"client_accuracy": {"mean": 0.6}, "client_validation_accuracy": {"mean": config.client.lr}}
+        return flat(0.5, validation_accuracy=config.client.lr, **means)
+
+    options = {"tune": FIRST["tune"], "seeds": 1}
+    scripted(script, vary=FIRST["vary"], **options)
+    (scripted.out / "table.csv").write_text("mine")
+    with pytest.raises(InputError, match="lacks its candidate fedpnu"):
+        scripted(by_client, vary={"strategy.name": ["fedavg", "fedper"]}, **options)
+    larger = scripted(by_client, vary={"strategy.name": ["fedavg", "fedpnu", "fedper"]}, **options)
+    assert [arm.values["accuracy"] for arm in larger.arms] == [[0.6]] * 3
+
+
 def test_by_default_each_comparison_finds_its_own_folder(scripted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scripted.out = None

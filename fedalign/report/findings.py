@@ -8,7 +8,7 @@ from fedalign.report.partition import label_skew
 from fedalign.report.series import Window, by_round, final, guarantee, keeps_local, last_row_with, latest, withheld_note
 from fedalign.report.text import counted, printable
 from fedalign.runs.metrics import METRICS, SCORES, client_metrics, lookup, main_score
-from fedalign.runs.record import PARTITION_FILE, RunRecord
+from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, STATE_FOLDER, RunRecord
 from fedalign.util.formats import decimal, percent
 
 _FEW_UNITS = 0.01
@@ -177,6 +177,10 @@ def closing_lines(run: RunRecord) -> list[str]:
         lines.append(others)
     if spent := guarantee(run):
         lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
+        if run.config.privacy.public_data:
+            lines.append("With privacy.public_data the noise follows from the seed, so this ε protects nobody")
+        else:
+            lines.append(f"Keep {CHECKPOINT_FILE} and {STATE_FOLDER}/ secret: with them the noise can be subtracted")
     if (averaged := f"ema_{score.path}") in last:
         lines.append(f"{score.label} of its moving average: {with_mean(averaged)}")
     if by_client := listed({one.name: one.noun for one in client_metrics(score)}):

@@ -24,6 +24,7 @@ def test_a_run_states_its_guarantee(tmp_path, undrawn):
     assert result.metrics[0].keys() >= {"epsilon", "clip", "clipped"}
     # 4.3772, rounded up.
     assert "Privacy: ε = 4.38 at δ = 1e-05, with a noise multiplier of 1" in closing_lines(result)
+    assert closing_lines(result)[-1].endswith("this ε protects nobody")
     build_page([result]).write(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "ε = 4.38 at δ = 1e-05" in page and "Accuracy against ε" in page

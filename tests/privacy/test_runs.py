@@ -12,6 +12,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fedalign
 from fedalign.data import Federation
 from fedalign.errors import DivergedError, InputError
+from fedalign.report.findings import closing_lines
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
@@ -153,6 +154,7 @@ def test_a_secret_run_logs_only_what_the_guarantee_covers(tmp_path):
     # Random labels are scored on the training examples.
     result = toys.run(tmp_path / "stream", SECRET, {"stream.name": "random-label", "rounds": 1})
     assert result.metrics[0].keys() == covered | {"task", "task_end"}
+    assert closing_lines(result)[-1].startswith("Keep checkpoint.safetensors and state/ secret")
 
 
 @pytest.mark.filterwarnings("ignore:the data has no test split", "ignore:.*texts were cut")

@@ -26,6 +26,7 @@ STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
+DEFAULT_CONTEXT = 128
 
 _FOR_TABLE = used_with("name", "table")
 _FOR_OWN_FILES = used_with("name", "folder", "huggingface", *TEXTS, *TABLES)
@@ -118,9 +119,9 @@ class DataSettings(Section):
     normalize: Annotated[bool, UsedIf("name", lambda data: not data.is_text or data.is_regression)] = True
     """Standardise each channel or column. If false, images lie in [0, 1] and other numbers stay as they are."""
     mean: Annotated[_Means | None, used_if_set("normalize")] = None
-    """Channel means, on the [0, 1] scale. Unset: those of the training images, less any held out."""
+    """Channel means, on the [0, 1] scale. Unset: those of the training images, less any held out for testing."""
     std: Annotated[_Deviations | None, used_if_set("normalize")] = None
-    """Channel standard deviations. Unset: those of the training images, less any held out."""
+    """Channel standard deviations. Unset: those of the training images, less any held out for testing."""
     resize: Int | None = Field(None, ge=1, le=MAX_IMAGE_SIDE)
     """Resize images to a square of this side."""
     interpolation: Annotated[str, OneOf(_FILTERS)] | None = None

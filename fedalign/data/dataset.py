@@ -44,7 +44,10 @@ def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Dat
 
 
 def _batcher(stored: Stored, settings: DataSettings, not_held_out: Indices) -> Batcher:
-    """The batcher for `stored`. Images are normalised by the training rows that are `not_held_out`."""
+    """The batcher for `stored`. Images are normalised by the training rows that are `not_held_out` for testing.
+
+    The chosen classes, size and validation split play no part, so that all runs on one source can be merged.
+    """
     if stored.schema and stored.schema.features:
         return RowBatcher(stored.schema.inputs, settings)
     if (shape := tensor_shape(settings.name)) is not None:

@@ -89,7 +89,7 @@ def _class_index(names: list[str], entry: int | str) -> int:
 def divided(
     stored: Stored, label_of: Indices, settings: DataSettings, clients: Indices | None
 ) -> tuple[dict[str, Examples], Indices]:
-    """The three splits, and the rows of `stored.train` that are held out for neither testing nor validation.
+    """The three splits, and the rows of `stored.train` that are not held out for testing.
 
     If `clients` gives each source row's client, every client keeps a row to train on.
     """
@@ -100,9 +100,8 @@ def divided(
     is_held = np.zeros(len(train), bool)
     is_held[_held_out(backwards, count, None if clients is None else clients[train.rows], "data.validation")] = True
     test = test if stored.test else replace(test, images=train.images)
-    not_held_out = train_split.labels >= 0
-    not_held_out[train.rows[is_held]] = False
-    return dict(zip(SPLITS, (train[~is_held], train[is_held], test), strict=True)), np.flatnonzero(not_held_out)
+    splits = dict(zip(SPLITS, (train[~is_held], train[is_held], test), strict=True))
+    return splits, np.flatnonzero(train_split.labels >= 0)
 
 
 def _hold_out(whole: StoredSplit, settings: DataSettings, clients: Indices | None) -> tuple[StoredSplit, StoredSplit]:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from fedalign.config import Config
-from fedalign.config.data import TABLES, TEXTS, DataSettings, with_client_column
+from fedalign.config.data import DEFAULT_CONTEXT, TABLES, TEXTS, DataSettings, with_client_column
 from fedalign.config.model import HUBS, ModelSettings
-from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading, quiet_transformers, source_args
 from fedalign.models.origin import attach_origin

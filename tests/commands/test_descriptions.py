@@ -118,6 +118,14 @@ def test_a_padded_convolution_takes_the_first_models_scaling_and_refuses_another
         command("barrier a b --config b --json")
 
 
+def test_padded_convolutions_with_other_classes_and_validation_examples_merge(command):
+    for name, classes in (("a", [0, 1]), ("b", [1, 2])):
+        model = {"model.name": f"{__name__}:padded", "model.width": None}
+        toys.run(name, ONE_CLIENT, model, {"data.classes": classes, "data.validation": 0.2})
+    command("fuse a b --config a --data a --data b --method ties --density 1 --scale 0.5,1 --out both.safetensors")
+    assert len(load_file("both.safetensors")["2.bias"]) == 3
+
+
 def test_an_architecture_that_is_only_spelt_differently_is_accepted(command):
     run = toys.run("a", ONE_CLIENT, {"model.norm": "none"})
     toys.run("b", ONE_CLIENT, {"model.depth": 2, "data.interpolation": "bilinear"})

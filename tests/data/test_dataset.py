@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from fedalign.config.data import DATA_SETS, DataSettings
 from fedalign.data import load_data
@@ -43,14 +44,24 @@ def test_validation_comes_out_of_training_and_every_load_gives_the_same_splits(t
         np.testing.assert_array_equal(first.examples(split).rows, second.examples(split).rows)
 
 
-def test_default_statistics_are_those_of_the_training_images_not_held_out(tmp_path):
+def test_default_statistics_are_those_of_the_training_images_whatever_is_selected(tmp_path):
     path, pixels = npz(tmp_path / "a.npz"), TRAIN[0] / 255
     data = load("npz", path, train_size=16, validation=2)
-    known = np.delete(pixels, data.examples("validation").rows, axis=0)
-    expected = ((pixels - known.mean((0, 1, 2))) / known.std((0, 1, 2)))[data.examples("train").rows]
+    expected = ((pixels - pixels.mean((0, 1, 2))) / pixels.std((0, 1, 2)))[data.examples("train").rows]
     np.testing.assert_allclose(next(data.batches("train", 16))[0].permute(0, 2, 3, 1), expected, atol=1e-6)
     subset, whole = load("npz", path, train_size=16), load("npz", path)
     assert torch.equal(next(subset.batches("test", 9))[0], next(whole.batches("test", 9))[0])
+
+
+def test_images_that_are_held_out_for_testing_are_not_in_the_statistics(tmp_path):
+    greys = 2 ** np.arange(8)
+    for place, grey in enumerate(greys):
+        (folder := tmp_path / str(place % 2)).mkdir(exist_ok=True)
+        Image.new("L", (2, 2), int(grey)).save(folder / f"{place}.png")
+    with pytest.warns(UserWarning, match="no test split"):
+        data = load("folder", tmp_path, layout="class", test_share=0.5, validation=2)
+    kept = np.delete(np.r_[greys[::2], greys[1::2]], data.examples("test").rows)
+    assert data.batcher.recipe["mean"] == pytest.approx([kept.mean() / 255])
 
 
 def test_a_constant_channel_stays_finite(tmp_path):

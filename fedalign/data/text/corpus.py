@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedalign.config.data import DataSettings
+from fedalign.config.data import DEFAULT_CONTEXT, DataSettings
 from fedalign.data.batching import Indices
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.catalog import SHAKESPEARE
@@ -17,7 +17,7 @@ from fedalign.data.columns import CodedColumn
 from fedalign.data.limits import check_memory
 from fedalign.data.sources import data_root
 from fedalign.data.text.tokenising import Characters, Ids, Tokeniser, reader_for
-from fedalign.data.text.tokens import DEFAULT_CONTEXT, IGNORED, Tokens, digest_of, id_type
+from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, id_type
 from fedalign.errors import InputError
 
 _SPEECH = re.compile(r"(?:\A|(?<=\n\n))(?=[^\n]+:\n)")

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedalign.config.data import DataSettings
+from fedalign.config.data import DEFAULT_CONTEXT, DataSettings
 from fedalign.data.limits import check_memory
-from fedalign.data.text.tokens import DEFAULT_CONTEXT, Tokens, digest_of, id_type
+from fedalign.data.text.tokens import Tokens, digest_of, id_type
 from fedalign.errors import InputError
 from fedalign.util.imports import require
 

@@ -12,7 +12,6 @@ from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices, se
 
 IGNORED = -100
 """The target of a position that counts towards no loss, as in PyTorch and Hugging Face."""
-DEFAULT_CONTEXT = 128
 _VALUES_AT_ONCE = 2**16
 
 

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from fedalign.data.description import METADATA_KEY, Description, parse_description, read_description
 from fedalign.errors import InputError
-from fedalign.runs.migrations.descriptions import known_of_old_run
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net")
 _LISTED = 4
@@ -169,6 +168,9 @@ def description_with(path: Path) -> Description | None:
         if text := (file.metadata() or {}).get(METADATA_KEY):
             return parse_description(text, path)
     if run := run_folder_of(path):
+        # Imported late, since the migrations build on this package.
+        from fedalign.runs.migrations.descriptions import known_of_old_run
+
         return read_description(run) or known_of_old_run(run)
     if not path.is_dir() and not path.name.startswith(("model.", "pytorch_model.", "adapter_")):
         return None

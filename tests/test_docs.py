@@ -37,7 +37,7 @@ def page(tmp_path, monkeypatch):
 
 
 def succeed(arguments, *more):
-    has_own_model = any(re.match(r"model\.name=.*:", word) for word in arguments)
+    has_own_model = any(re.match(r"model\.(name=.*:|pretrained)", word) for word in (*arguments, *more))
     short = [setting for setting in SHORT if not (has_own_model and setting.startswith("model."))]
     with pytest.raises(SystemExit) as stop:
         main([*arguments, *(word for setting in (*short, *more) for word in ("--set", setting))])
@@ -109,13 +109,9 @@ def test_the_text_recipes(page, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:model.width does nothing")
 def test_the_pretrained_recipes(page):
-    pytest.importorskip("timm"), pytest.importorskip("peft")
-    tiny = [
-        "model.pretrained=test_resnet.r160_in1k",
-        "model.args.pretrained=false",
-        "data.resize=16",
-        "barrier.every=0",
-    ]
+    timm, _ = pytest.importorskip("timm"), pytest.importorskip("peft")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet.r160_in1k"), "resnet", safe_serialization=True)
+    tiny = ["model.pretrained=local-dir:resnet", "data.resize=16", "barrier.every=0"]
     for command in (one for one in page("pretrained.md") if "finetune.toml" in one):
         succeed(command, *tiny)
     assert load_run("runs/lora").metrics[0]["bytes_up"] < load_run("runs/whole").metrics[0]["bytes_up"] / 10

@@ -10,7 +10,8 @@ from typing import Any
 
 from benchmarks.processes import REPOSITORY, contained, failure, peak_memory_until, start
 
-FEDALIGN = (sys.executable, "-m", "fedalign.cli")
+# This form also starts the checkout of an earlier commit.
+FEDALIGN = (sys.executable, "-c", "from fedalign.cli import main; main()")
 # Training alone. The last round is always scored, so the test set is tiny.
 _BASE = {
     "data.name": "cifar10",

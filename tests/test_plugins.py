@@ -2,12 +2,14 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
 import fedalign
 from fedalign.comparison import compare
 from fedalign.errors import InputError, RunError
+from fedalign.runs.experiment import Experiment
 from fedalign.runs.plugins import forget_edited_plugins, plugin_digests
 from tests import toys
 from tests.processes import family
@@ -200,3 +202,17 @@ def test_an_edit_to_a_packages_init_is_noticed(tmp_path, monkeypatch):
         forget_edited_plugins()
         digests.append(plugin_digests(toys.config({"model.name": "own_package.nets:Linear"}))["own_package"])
     assert digests[0] != digests[1]
+
+
+def test_a_global_that_a_script_sets_is_not_lost_in_a_worker_that_imports_the_module_afresh(edit, monkeypatch):
+    Path("own_reader.py").write_text(READER)
+    config = toys.config({"local.name": "own_reader:Scaled"})
+    monkeypatch.setattr("fedalign.runs.plugins._first_globals", {})
+    monkeypatch.setattr(Experiment, "_resident", None)
+    as_imported = Experiment(config).entries
+    with monkeypatch.context() as patch:
+        patch.setattr("own_reader.SCALE", 2)
+        as_set = Experiment(config).entries
+    assert Experiment.from_entries(as_imported).token == as_imported["token"]
+    with pytest.raises(InputError, match=r"own_reader\.SCALE has another value in a worker"):
+        Experiment.from_entries(as_set)

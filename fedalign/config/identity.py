@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from fedalign.config.data import DEFAULT_CONTEXT, TABLES
 from fedalign.config.keys import flatten
 from fedalign.config.loading import PATH_KEYS
+from fedalign.config.model import HUBS
 from fedalign.config.schema import Config
 from fedalign.config.training import PERSONALISED, PRESETS
 from fedalign.config.usage import unused
@@ -66,6 +68,9 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
     if config.strategy.name in (*PRESETS, *PERSONALISED):
         settings |= {"strategy.name": "fedavg", "strategy.keep_local": config.strategy.kept_local}
     settings["local.name"] = list(config.methods) or ["none"]
+    if not (config.model.name in HUBS and config.data.name in TABLES):
+        # Only a pretrained model's texts to classify have another default.
+        defaults["data.context"] = DEFAULT_CONTEXT
     return {
         key: value
         for key, value in sorted(settings.items())

@@ -17,7 +17,7 @@ from fedalign.errors import InputError
 from fedalign.models.backbone import Backbone, keeps_backbone_local
 from fedalign.models.build import data_for, init_description, model_for
 from fedalign.models.checkpoints.loading import initial_weights
-from fedalign.runs.plugins import changed_plugins, plugin_digests
+from fedalign.runs.plugins import changed_plugins, check_globals, plugin_digests, plugin_globals
 from fedalign.seeding import seeded_globals
 
 
@@ -35,6 +35,8 @@ class Experiment:
     def __init__(self, config: Config, token: str | None = None, kept: Description | None = None) -> None:
         self.plugins = plugin_digests(config)
         self.data = data_for(config, kept or init_description(config))
+        # After the data, whose factory may set a global, and before any model is built.
+        self.plugin_globals = plugin_globals(config)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
         pooled = config.strategy.name == "centralised"
         self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
@@ -54,7 +56,7 @@ class Experiment:
         entries = {"experiment": dump_config(self.config), "token": self.token, "fingerprint": self.fingerprint}
         # A node need not be able to read `model.init`, whose alphabet or columns the data takes.
         entries |= {"description": self.description.model_dump_json()} if self.config.model.init else {}
-        return entries | {"plugins": json.dumps(self.plugins)}
+        return entries | {"plugins": json.dumps(self.plugins), "globals": json.dumps(self.plugin_globals)}
 
     @classmethod
     def from_entries(cls, entries: dict[str, str], data_root: str | None = None) -> "Experiment":
@@ -67,6 +69,7 @@ class Experiment:
                 raise InputError(f"this node's {config.data.name} or split file differs from the server's")
             if changed := changed_plugins(json.loads(entries["plugins"]), experiment.plugins):
                 raise InputError(f"the code of {changed} was edited during the run, or differs on this node")
+            check_globals(json.loads(entries["globals"]), config)
             cls._resident = experiment
         return cls._resident
 

@@ -225,7 +225,9 @@ class RunFolder:
             # The run stopped after its last checkpoint, perhaps before it wrote the model.
             self._write_model(checkpoint, checkpoint.parts.get("scored", checkpoint.parts["model"]))
         if config.output.tensorboard:
-            self._loggers.append(TensorBoardLog(path / "tensorboard", first_round=done + 1))
+            self._loggers.append(
+                TensorBoardLog(path / "tensorboard", done + 1, is_timed=not config.privacy.hides_clients)
+            )
         if config.output.wandb:
             self._loggers.append(WandbLog(path, config, first_round=done + 1))
 
@@ -258,10 +260,12 @@ class RunFolder:
         if edits := edits + [{"after_round": done, "modules": change} for change in allowed]:
             facts["code_changes"] = edits
         # The run goes on from its checkpoint, so these stay as they were when it began.
-        for key in (*WEIGHT_FACTS, *_MODEL_FACTS, *([] if allowed else ["plugin_inputs"])):
+        for key in (*WEIGHT_FACTS, *_MODEL_FACTS):
             facts.pop(key, None)
             if summary.get(key):
                 facts[key] = summary[key]
+        if "plugin_inputs" in summary and not allowed:
+            facts["plugin_inputs"] = summary["plugin_inputs"]
         if summary.get("status") == "completed":
             facts["extends_round"] = facts["model_round"] = done
         if "extends_round" in facts and not self.already_complete and damaged_files(path, summary):

@@ -24,7 +24,7 @@ from fedalign.models.checkpoints.loading import initial_weights
 from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_private_facts
-from fedalign.runs.migrations.descriptions import init_of_old_run
+from fedalign.runs.migrations.descriptions import migrated_facts
 from fedalign.runs.migrations.faults import training_faults
 from fedalign.runs.object_digests import UNREADABLE
 from fedalign.runs.plugins import changed_plugins, plugin_digests, plugin_inputs
@@ -76,7 +76,7 @@ class Fingerprints:
             "pretrained_fingerprint": self.pretrained(config),
             "first_weights": self.first_weights(config),
             "plugins": plugin_digests(config),
-            "plugin_inputs": plugin_inputs(config) or None,
+            "plugin_inputs": plugin_inputs(config),
         }
         return {key: value for key, value in facts.items() if value is not None}
 
@@ -87,7 +87,6 @@ class Fingerprints:
 
     def init(self, config: Config) -> str | None:
         """A digest of the weights in `model.init`, if it is set."""
-
         key = _model_key(config)
         if config.model.init and key not in self._init:
             self._init[key] = weights_fingerprint(initial_weights(config.model, self._model(config)))
@@ -163,18 +162,19 @@ def check_same_run(folder: Path, config: Config, fingerprints: Fingerprints, *, 
 
 def find_flaws(folder: Path, config: Config) -> list[Change]:
     """Why the run in `folder` cannot stand for `config` in a comparison, even if nothing has changed since."""
-    edits = read_json(folder / SUMMARY_FILE).get("code_changes", []) if (folder / SUMMARY_FILE).is_file() else []
+    if not (folder / SUMMARY_FILE).is_file():
+        return []
+    summary = read_json(folder / SUMMARY_FILE)
+    edits = summary.get("code_changes", [])
     flaws = [Change("code", f"it was resumed in spite of a change ({edit['modules']})") for edit in edits]
+    if "plugin_inputs" not in summary and (inputs := plugin_inputs(config)):
+        flaws.append(Change("code", f"it has no record of what your code read, such as {min(inputs)}", False))
     return flaws + [Change("training", fault) for fault in training_faults(folder, config)]
 
 
 def recorded_facts(folder: Path) -> dict[str, Any]:
     """The summary of the run in `folder`, with the entries that only its checkpoint holds."""
-    facts = read_json(folder / SUMMARY_FILE)
-    facts |= read_private_facts(folder / CHECKPOINT_FILE)
-    if "init_fingerprint" not in facts and (saved := saved_config(folder)).model.init:
-        facts["init_fingerprint"] = init_of_old_run(folder, saved)
-    return facts
+    return migrated_facts(read_json(folder / SUMMARY_FILE) | read_private_facts(folder / CHECKPOINT_FILE), folder)
 
 
 def _code_changes(facts: Mapping[str, Any], config: Config) -> Iterator[Change]:

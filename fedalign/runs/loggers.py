@@ -18,10 +18,13 @@ _EXIT_CODES = {"completed": 0, "interrupted": 255}
 
 
 class TensorBoardLog:
-    """A scalar for each number in a line of metrics, described by its label and by which direction is better."""
+    """A scalar for each number in a line of metrics, described by its label and by which direction is better.
 
-    def __init__(self, folder: Path, first_round: int) -> None:
-        self._folder, self._first_round = folder, first_round
+    Unless `is_timed`, the scalars have no time, since the length of a private run's round tells the size of its cohort.
+    """
+
+    def __init__(self, folder: Path, first_round: int, *, is_timed: bool) -> None:
+        self._folder, self._first_round, self._is_timed = folder, first_round, is_timed
         self._writer: Any = None
 
     def add(self, line: dict[str, Any]) -> None:
@@ -34,7 +37,7 @@ class TensorBoardLog:
             if metric := BY_PATH.get(tag.replace("/", ".")):
                 direction = f" {metric.better.capitalize()} is better." if metric.better else ""
                 scalar.value[0].metadata.summary_description = f"{metric.label}.{direction}"
-            self._writer.file_writer.add_summary(scalar, line["round"])
+            self._writer.file_writer.add_summary(scalar, line["round"], walltime=None if self._is_timed else 0)
 
     def close(self, outcome: dict[str, Any] | None = None) -> None:
         if self._writer is not None:

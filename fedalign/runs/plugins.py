@@ -11,18 +11,25 @@ from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from fedalign.config import Config
 from fedalign.config.base import as_list
 from fedalign.config.identity import effective_settings
+from fedalign.errors import InputError
 from fedalign.runs.object_digests import Dependencies, is_library
 from fedalign.util import objects
 from fedalign.util.imports import load_object
 
 Digests = dict[str, str]
+_DATA = (bool, int, float, str, tuple, list, dict, set, np.ndarray, np.generic, torch.Tensor)
 
 # For each plug-in, its modules' files and digests as they were when this process imported it.
 _loaded: dict[str, dict[str, tuple[Path, str]]] = {}
 _keeps_loaded_code = False
+# The digest that each global had when this worker first looked. The runs that it trains may change them later.
+_first_globals: Digests = {}
 
 
 def plugin_digests(config: Config) -> Digests:
@@ -67,6 +74,28 @@ def plugin_inputs(config: Config) -> Digests:
         arguments = [value for key, value in effective_settings(config).items() if "args." in key]
         inputs |= Dependencies(arguments).outside_inputs()
     return dict(sorted(inputs.items()))
+
+
+def plugin_globals(config: Config) -> Digests:
+    """A digest of each global that the user's code in `config` reads. Of other values than data, only the type counts."""
+    digests = {}
+    for key, path in import_paths(config):
+        for name, value in Dependencies(load_object(path, key)).constants.items() if key != "data.name" else ():
+            kept = value if isinstance(value, _DATA) else type(value).__name__
+            digests[name.replace("__mp_main__", "__main__")] = Dependencies(kept, with_code=False).digest
+    # A worker has a command line of its own.
+    digests.pop("sys.argv", None)
+    return digests
+
+
+def check_globals(expected: Mapping[str, str], config: Config) -> None:
+    """Refuse to train in this process if its `plugin_globals` differ from those `expected` by the one that started it."""
+    for name, digest in plugin_globals(config).items() if expected else ():
+        if _first_globals.setdefault(name, digest) != expected.get(name, _first_globals[name]):
+            raise InputError(
+                f"{name} has another value in a worker, which imports its module afresh and misses what a script has "
+                "set. Pass the value as an argument, as in local.args or model.args"
+            )
 
 
 def outside_inputs(found: Dependencies) -> Digests:

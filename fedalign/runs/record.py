@@ -8,8 +8,8 @@ from typing import Any
 
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
-from fedalign.runs.metrics import BY_PATH
-from fedalign.runs.migrations.metrics import migrated_metrics
+from fedalign.runs.metrics import BY_PATH, main_score
+from fedalign.runs.migrations.metrics import migrated_metrics, migrated_summary
 from fedalign.runs.migrations.settings import as_recorded
 from fedalign.util.imports import require
 
@@ -67,15 +67,16 @@ class RunRecord:
 
 
 def read_run(path: str | os.PathLike[str]) -> RunRecord:
-    """Read the run folder at `path`. Raises InputError if it is not one, or has another format version."""
+    """Read the run folder at `path`. Raises InputError if it is not one, or has a later format."""
     folder = Path(path).expanduser()
     if not (folder / SUMMARY_FILE).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")
     summary = read_json(folder / SUMMARY_FILE)
     check_format(summary.get("format"), folder)
-    return RunRecord(
-        folder, saved_config(folder), migrated_metrics(read_metrics(folder / METRICS_FILE), folder), summary
-    )
+    config, lines = saved_config(folder), migrated_metrics(read_metrics(folder / METRICS_FILE), folder)
+    if summary["format"] != FORMAT:
+        summary = migrated_summary(summary, lines, main_score(config).name)
+    return RunRecord(folder, config, lines, summary)
 
 
 def saved_config(folder: Path) -> Config:

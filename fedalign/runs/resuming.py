@@ -9,6 +9,7 @@ from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.identity import all_settings, digest, effective_settings, settings_changes
 from fedalign.config.loading import PATH_KEYS, find_config
 from fedalign.errors import InputError
+from fedalign.runs.migrations.settings import check_noise_was_secret
 from fedalign.runs.record import (
     CHECKPOINT_FILE,
     CONFIG_FILE,
@@ -102,6 +103,8 @@ def check_folder(path: Path, config: Config, *, resume: bool) -> None:
         check_format(summary.get("format"), path)
     elif any(file.name not in (CONFIG_FILE, LOCK_FILE) and not is_partial(file) for file in path.iterdir()):
         raise InputError(f"{path} is not a run folder: it has no {SUMMARY_FILE}")
+    if config.privacy.hides_clients:
+        check_noise_was_secret(path)
     if changes := settings_changes(saved_config(path), config):
         raise InputError(f"cannot resume {path}: {changes}. Set it back, or start a new run with another --out")
 

@@ -34,13 +34,17 @@ class Totals:
         self._seconds += line.get("seconds", 0.0)
 
     def figures(self) -> dict[str, Any]:
-        """The rounds and seconds so far, the last round's scores, and the `means`."""
+        """The rounds, seconds and ε so far, and the `scores`."""
         last = self._last[-1] if self._last else {"round": 0}
         # A private run logs no times.
         seconds = {"seconds": round(self._seconds, 4)} if "seconds" in last else {}
         epsilon = {"epsilon": last["epsilon"]} if "epsilon" in last else {}
-        scores = {key: last.get(key) for key in self._keys()}
-        return {"rounds": last["round"]} | seconds | scores | self.means() | epsilon
+        return {"rounds": last["round"]} | seconds | self.scores() | epsilon
+
+    def scores(self) -> dict[str, Any]:
+        """The last round's scores, and the `means`."""
+        last = self._last[-1] if self._last else {}
+        return {key: last.get(key) for key in self._keys()} | self.means()
 
     def means(self) -> dict[str, Any]:
         """Each score's closing mean, with the number of rounds that it covers, and its mean over the last five."""

@@ -1,5 +1,6 @@
 """The one ServerApp, with its progress bar. Every engine runs this app, and only carries its messages."""
 
+import json
 import logging
 import shlex
 import time
@@ -21,6 +22,7 @@ from fedalign.runs.folder import RunFolder
 from fedalign.runs.identity import Fingerprints
 from fedalign.runs.metrics import METRICS, SCORES, lookup
 from fedalign.runs.migrations.faults import check_extendable
+from fedalign.runs.plugins import check_globals
 from fedalign.runs.record import REPORT_FILE, STATE_FOLDER, read_run
 from fedalign.runs.resuming import has_rounds, place_run
 from fedalign.simulation.exchange import Exchange
@@ -68,9 +70,10 @@ def main(grid: Grid, context: Context) -> None:
         check_ignored(config, source, overrides)
         logging.getLogger("flwr").info("Run folder: %s", out.resolve())
     with single_threaded():
-        if resume:
-            check_extendable(out, config)
         experiment = Experiment(config)
+        check_globals(json.loads(request.get("plugin-globals", "{}")), config)
+        if resume:
+            check_extendable(out, experiment)
         fingerprints = Fingerprints()
         fingerprints.use_data(experiment.config, experiment.data)
         # Before the server builds its model, so that two large models are never in memory together.

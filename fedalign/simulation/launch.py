@@ -1,5 +1,6 @@
 """Start a run on the engine that its config names."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -88,7 +89,7 @@ def _run(
 
         # Bad input is refused before Ray starts, and any download happens here.
         experiment = check(settings, resumes=resume and has_rounds(folder))
-        request["resolved"] = dump_config(experiment.config)
+        request |= {"resolved": dump_config(experiment.config), "plugin-globals": json.dumps(experiment.plugin_globals)}
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
     return folder

@@ -1,6 +1,6 @@
-"""Record what a release is held to. Write its `cases.py`, put that release first on the path, and name it:
+"""Record what a release is held to. In a checkout of that release, write its `cases.py` and name it:
 
-PYTHONPATH=RELEASE:. python -P -m tests.released.recording COMMIT
+python -m tests.released.recording COMMIT
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import fedalign
 from fedalign.comparison import compare
+from fedalign.runs.model_files import file_digest
 from fedalign.training.hardware import describe
 from tests import toys
 from tests.released.predicting import outputs_of
@@ -80,8 +81,8 @@ def record(release):
         tensors = {f"{case}|{name}": one for case, run in runs.items() for name, one in models_of(run).items()}
         save_file(tensors, "models.safetensors")
         compare(toys.config(cases.COMPARED), **cases.COMPARISON, out="comparison")
-        for name, source in cases.CARRIED_ON.items():
-            fedalign.run(shutil.copytree(ROOT / "fd8f702" / source, name), {"rounds": 3}, resume=True)
+        for name, source in getattr(cases, "CARRIED_ON", {}).items():
+            fedalign.run(shutil.copytree(ROOT / source, name), {"rounds": 3}, resume=True)
     lines = {case: toys.without_times(run.metrics)[-1] for case, run in runs.items()}
     machine = {"arithmetic": arithmetic(), "dropout": dropout_draws(), "libraries": libraries()}
     _write_lines(folder / "metrics.json", machine | {"last": lines})
@@ -92,6 +93,9 @@ def record(release):
         file.write_text(file.read_text().replace(str(folder), ".."))
     for file in folder.glob("*/model.json"):
         file.write_text(file.read_text().replace(f"{folder}/", ""))
+        summary = json.loads(file.with_name("summary.json").read_bytes())
+        summary["model_digests"][file.name] = file_digest(file)
+        file.with_name("summary.json").write_text(json.dumps(summary, indent=2) + "\n")
 
 
 def stored_runs(release):

@@ -13,7 +13,6 @@ import fedalign
 from fedalign.comparison import compare, load_comparison
 from fedalign.comparison.export import write_results
 from fedalign.config.training import PERSONALISED
-from fedalign.data import load_data
 from fedalign.errors import InputError
 from fedalign.report import write_run_report
 from fedalign.runs.migrations.settings import migrated_config, old_defaults
@@ -115,12 +114,7 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, monkeypatch, re
     skip_if_dropout_differs(settings)
     required(case)
     monkeypatch.chdir(ROOT / release)
-    stated = {}
-    if "data.validation" in settings:
-        # The releases counted held-out examples in the normalisation.
-        whole = load_data(toys.config(in_todays_keys(settings), {"data.validation": 0}).data).batcher.recipe
-        stated = {"data.mean": whole["mean"], "data.std": whole["std"]}
-    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings), stated), release, case, settings)
+    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings)), release, case, settings)
 
 
 @pytest.mark.parametrize("name", RELEASES[FIRST].FOLDERS)
@@ -197,7 +191,7 @@ def test_a_run_that_was_trained_wrongly_is_not_extended(tmp_path, monkeypatch, r
 
 @pytest.mark.parametrize("name", ["bgr-vit", "lora-llama"])
 def test_a_new_run_of_a_wrongly_trained_runs_config_is_right(tmp_path, monkeypatch, name):
-    carried = {source: folder for folder, source in RELEASES[THIRD].CARRIED_ON.items()}[name]
+    carried = {source: folder for folder, source in RELEASES[THIRD].CARRIED_ON.items()}[f"{SECOND}/{name}"]
     copied(THIRD, carried, tmp_path, monkeypatch)
     again = fedalign.run(carried, {"rounds": 2}, out="again")
     right = toys.run("right", in_todays_keys(RELEASES[SECOND].FOLDERS[name]), {"rounds": 2})
@@ -228,7 +222,7 @@ def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, r
     extended = compare(config, **plan, out=folder)
     assert [arm.values["accuracy"][:seeds] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
     assert [len(arm.runs) for arm in extended.arms] == [seeds + 1] * 2
-    # Runs whose code is unknown, or whose normalisation counted the validation split, are set aside and trained again.
+    # Runs whose code is unknown are set aside and trained again.
     kept = {file.read_bytes() for file in folder.glob("*/*/*") if file.is_file()}
     assert set(before.values()) <= kept
     reused = [run for arm in opened.arms for run in arm.runs if read_json(run.path / "summary.json")["format"] == 1]

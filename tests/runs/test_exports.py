@@ -81,3 +81,11 @@ def test_weights_and_biases_hears_of_every_bad_end_and_gets_its_own_variables(
     assert (given["settings"].console, given["settings"].silent) == ("wrap", False)
     with pytest.raises(InputError, match="WANDB_RUN_ID"):
         compare(toys.config({"output.wandb": True}), out=tmp_path / "comparison")
+
+
+def test_tensorboard_is_not_told_how_long_a_private_runs_rounds_took(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    toys.run(tmp_path, {"privacy.noise_multiplier": 1.0, "data.normalize": False, "output.tensorboard": True})
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("epsilon")
+    assert [(event.step, event.wall_time) for event in events] == [(1, 0), (2, 0), (3, 0)]

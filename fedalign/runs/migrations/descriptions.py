@@ -8,11 +8,13 @@ import torch
 
 from fedalign.config import Config, load_config
 from fedalign.config.data import DataSettings, PartitionSettings
+from fedalign.config.identity import digest
 from fedalign.config.local import CORRECTIONS, REGULARIZERS
 from fedalign.config.model import HUBS
 from fedalign.config.training import STRATEGIES
 from fedalign.data import Federation, load_data
 from fedalign.data.description import Description, read_description
+from fedalign.data.limits import cache_folder
 from fedalign.data.registry import open_source
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
@@ -20,7 +22,7 @@ from fedalign.models.libraries import loading
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
-from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, SUMMARY_FILE, read_json
+from fedalign.runs.record import CHECKPOINT_FILE, FORMAT, PARTITION_FILE, SUMMARY_FILE, read_json
 from fedalign.runs.resuming import load_moved
 
 PLAIN_RESIZING: dict[str, Any] = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
@@ -45,7 +47,12 @@ def describe_run(folder: Path, config: Config) -> Description:
 
 def _from_data(folder: Path, config: Config, last_round: int | None) -> Description:
     settings = data_settings(_as_trained(config, folder)).model_copy(update={"join_names": False})
-    data = load_data(_with_old_normalisation(settings))
+    try:
+        data = load_data(_with_old_normalisation(settings))
+    except InputError as error:
+        if "is in both the train and the" not in str(error):
+            raise
+        data = load_data(_with_old_normalisation(_with_overlapping_splits(settings)))
     trained_on = sum(map(sum, read_json(folder / PARTITION_FILE)["counts"]))
     follows_data = data.batcher.recipe and settings.normalize and settings.mean is None
     uses_every_example = config.stream.name == "none" and config.partition.name in _WHOLE_PARTITIONS
@@ -77,6 +84,16 @@ def _as_trained(config: Config, folder: Path) -> Config:
     return load_config(config, {f"data.{key}": value for key, value in used.items() if getattr(data, key) is None})
 
 
+def _with_overlapping_splits(data: DataSettings) -> DataSettings:
+    """`data`, read from a copy in which a file is in every split that its name mentions, as it was then."""
+    from datasets import load_dataset
+
+    copy = cache_folder() / "overlapping" / digest(data.model_dump(include={"dataset", "subset", "root"}))[:16]
+    splits = load_dataset(data.dataset or data.root, data.subset, cache_dir=data.root if data.dataset else None)
+    splits.save_to_disk(copy)
+    return data.model_copy(update={"dataset": None, "subset": None, "root": str(copy)})
+
+
 def _with_old_normalisation(data: DataSettings) -> DataSettings:
     """Images and arrays were normalised by channel, over the whole source and so with any held-out examples."""
     if data.is_text or data.tokens or (data.mean and data.std):
@@ -106,7 +123,17 @@ def _old_image_settings(hub: str, pretrained: str | None) -> dict[str, Any]:
     return {"resize": side, "channels": channels, "mean": list(mean), "std": list(std)}
 
 
-def init_of_old_run(folder: Path, saved: Config) -> str | None:
+def migrated_facts(facts: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The `facts` of the summary in `folder`, with digests that can be compared with today's."""
+    if "init_fingerprint" not in facts and (saved := load_config(folder)).model.init:
+        facts = facts | {"init_fingerprint": _first_weights_digest(folder, saved)}
+    if facts.get("format") != FORMAT and any(name.startswith("the object ") for name in facts.get("plugins", {})):
+        # Objects were digested in another way.
+        facts = {key: value for key, value in facts.items() if key != "plugins"}
+    return facts
+
+
+def _first_weights_digest(folder: Path, saved: Config) -> str | None:
     """The digest of the checkpoint's first weights, unless the config `saved` changed them before round 1."""
     if saved.strategy.name in STRATEGIES and not saved.strategy.prune and saved.methods.keys() <= _UNTOUCHING:
         # A finished run needs no checkpoint.

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedalign.config import Config
+from fedalign.config.data import TABLES
 from fedalign.config.model import HUBS
 from fedalign.data.text.tokenising import Tokeniser
 from fedalign.errors import InputError
@@ -22,6 +24,8 @@ from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, known_of_old_r
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
 from fedalign.runs.record import CHECKPOINT_FILE, METRICS_FILE, SUMMARY_FILE, read_json, read_metrics
 
+_SKIPPED = {"skipped": "no activation counts"}
+
 
 def training_faults(folder: Path, config: Config) -> list[str]:
     """What was wrong with the training of the run in `folder`, as clauses. `config` is the run's, in today's keys."""
@@ -29,17 +33,19 @@ def training_faults(folder: Path, config: Config) -> list[str]:
         return []
     experiment = Experiment(config)
     model = experiment.seeded_model()
-    faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model), *_trimming_faults(folder, config)]
+    faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model), *_round_faults(folder, config)]
     if began_before_4f246c3(folder):
         faults += [*_text_faults(experiment, model), *_weight_faults(folder, experiment, model)]
     return faults
 
 
-def check_extendable(folder: Path, config: Config) -> None:
+def check_extendable(folder: Path, experiment: Experiment) -> None:
     """Refuse to add rounds to a run whose earlier rounds were trained wrongly."""
     summary = read_json(folder / SUMMARY_FILE) if (folder / SUMMARY_FILE).is_file() else {}
-    is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", config.rounds)
-    if not is_complete and (faults := training_faults(folder, config)):
+    is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", experiment.config.rounds)
+    if is_complete and summary.get("data_fingerprint") == experiment.fingerprint:
+        return
+    if faults := training_faults(folder, experiment.config):
         raise InputError(
             f"cannot carry {folder} on, since an earlier release trained it wrongly: {'; '.join(faults)}. "
             f"`fedalign run {folder} --out NEW` trains it again"
@@ -56,10 +62,12 @@ def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
         used["keep_aspect"] = right["keep_aspect"]
     if kept and (wrong := [f"data.{key} = {right[key]}" for key in PLAIN_RESIZING if used[key] != right[key]]):
         yield f"its images were not prepared as the model's library does, with {', '.join(wrong)}"
+    elif has_changed and experiment.description.table and experiment.config.data.name not in TABLES:
+        yield "its rows of numbers were misread as images, with one scale for all columns"
     elif has_changed:
         yield "unless its files have changed since, its data was misread or divided wrongly, as CHANGELOG.md lists"
     elif not all(np.allclose(used[key], right[key], rtol=1e-6, atol=0) for key in used.keys() & {"mean", "std"}):
-        yield "its images were normalised wrongly, as when held-out examples were counted"
+        yield "its images were normalised wrongly, as when those held out for testing were counted"
 
 
 def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
@@ -78,11 +86,22 @@ def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
             yield "centre rewrote its pretrained weights"
 
 
-def _trimming_faults(folder: Path, config: Config) -> Iterator[str]:
+def _round_faults(folder: Path, config: Config) -> Iterator[str]:
+    """The faults that the run's metrics show."""
+    lines = read_metrics(folder / METRICS_FILE)
     if config.strategy.aggregator == "trimmed-mean":
-        trim, cohorts = config.strategy.trim, {line["clients"] for line in read_metrics(folder / METRICS_FILE)}
+        trim, cohorts = config.strategy.trim, {line["clients"] for line in lines}
         if any(int(trim * count) < min(int(trim * count + 0.5), (count - 1) // 2) for count in cohorts):
             yield "the trimmed mean cut one reply too few from each end"
+    if diverged := [line["round"] for line in lines if _most_diverged(line)]:
+        yield f"it went on after most of its clients diverged in round {diverged[0]}"
+    if skipped := [line["round"] for line in lines if _SKIPPED in line.get("reset", {}).get("details", {}).values()]:
+        yield f"it skipped a reset in round {skipped[0]}"
+
+
+def _most_diverged(line: dict[str, Any]) -> bool:
+    reasons = [reply["reason"] for reply in line.get("rejected", [])]
+    return reasons.count("its update is not finite") > line["clients"]
 
 
 def _text_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:

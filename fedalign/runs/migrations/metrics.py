@@ -1,10 +1,12 @@
-"""Lines of metrics of format 1, some of whose keys meant something else."""
+"""Metrics and summaries of format 1, some of whose keys meant something else."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from fedalign.runs.migrations.settings import saved_settings
+from fedalign.runs.summary import Totals
+from fedalign.util.secrets import redacted
 
 Line = dict[str, Any]
 
@@ -18,6 +20,14 @@ def migrated_metrics(lines: list[Line], folder: Path) -> list[Line]:
     if saved and (saved.get("strategy.keep_local") or saved["strategy.name"] in ("fedbn", "fedper", "local")):
         return list(map(_scored_by_client, lines))
     return lines
+
+
+def migrated_summary(summary: Line, lines: list[Line], score: str) -> Line:
+    """`summary`, with its scores worked out from the migrated `lines`. `score` names the run's main score."""
+    totals = Totals(score)
+    for line in lines[: summary.get("rounds", 0)]:
+        totals.add(line)
+    return summary | totals.scores() | {"error": summary.get("error") and redacted(summary["error"])}
 
 
 def beside_new_metrics(lines: list[Line], folder: Path) -> list[Line]:

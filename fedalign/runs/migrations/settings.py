@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fedalign.errors import InputError
 from fedalign.util.secrets import is_secret
 
 Settings = dict[str, Any]
@@ -58,6 +59,16 @@ def as_recorded(folder: Path) -> Settings:
     saved = saved_settings(folder) or {}
     # Its noise followed from the seed.
     return {"privacy.public_data": True} if saved.keys() & {"privacy.epsilon", "privacy.noise_multiplier"} else {}
+
+
+def check_noise_was_secret(folder: Path) -> None:
+    """Refuse to carry on, as a private run, the run in `folder` if its noise followed from its seed."""
+    if as_recorded(folder):
+        raise InputError(
+            f"cannot carry {folder} on as a private run, since an earlier release drew its noise from its seed, and "
+            f"anyone can subtract it. `fedalign run {folder} --out NEW` trains it again; on public data, "
+            "`--set privacy.public_data=true` carries it on"
+        )
 
 
 def saved_settings(folder: Path) -> Settings | None:

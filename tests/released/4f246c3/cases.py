@@ -40,7 +40,11 @@ FOLDERS = {
 }
 FOLDERS = {name: BASE | settings for name, settings in FOLDERS.items()}
 # Folders of release fd8f702 that this release trained for a third round, which put `data.legacy` in their configs.
-CARRIED_ON = {"carried-llama": "lora-llama", "carried-vit": "bgr-vit", "carried-own-code": "own-code"}
+CARRIED_ON = {
+    "carried-llama": "fd8f702/lora-llama",
+    "carried-vit": "fd8f702/bgr-vit",
+    "carried-own-code": "fd8f702/own-code",
+}
 NEEDS = {
     **{name: ["dp_accounting"] for name in ("private", "private-adaptive", "private-adam")},
     **{name: ["peft"] for name in ("rolora", "flexlora", "lora-llama", "lora-notes", "carried-llama")},

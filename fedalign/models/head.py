@@ -52,7 +52,7 @@ def last_layer(model: nn.Module, inputs: Tensor, width: int | None = None) -> st
 def match_labels(theirs: Sequence[str] | None, ours: Sequence[str] | None) -> tuple[list[int] | None, list[str]]:
     """Match two lists of class names. Case and separators are ignored, unless that confuses two names.
 
-    Classes that are merely numbered keep their places.
+    Classes that are merely numbered keep their places, unless the other list's names are numbers too, as digits are.
 
     Returns:
         The place in `theirs` of each name in `ours`, or None if no class moves; and the names that `theirs` lacks.
@@ -63,7 +63,8 @@ def match_labels(theirs: Sequence[str] | None, ours: Sequence[str] | None) -> tu
     spelt = squash if is_clear else str
     places = {spelt(name): place for place, name in enumerate(theirs)}
     found = [places.pop(spelt(name), None) for name in ours]
-    if None in found and any(map(_is_numbered, (theirs, ours))):
+    are_numbers = all(name.removeprefix("-").isdecimal() for name in (*theirs, *ours))
+    if None in found and not are_numbers and any(map(_is_numbered, (theirs, ours))):
         return None, []
     spare = iter(sorted(set(range(len(ours))) - set(found)))
     order = [next(spare) if place is None else place for place in found]

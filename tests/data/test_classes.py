@@ -104,3 +104,11 @@ def test_a_factory_whose_test_folder_lacks_a_class(tmp_path, monkeypatch, mended
     monkeypatch.setitem(sys.modules, "fish", type(sys)("fish"))
     sys.modules["fish"].make = lambda: (ImageFolder(root / "train"), test)
     assert named(load("fish:make", tmp_path), "test") == ["ant", "cod"]
+
+
+def test_an_array_s_names_that_differ_in_case_are_one_class(tmp_path):
+    images = np.stack([IMAGE] * 2)
+    path = npz(tmp_path / "a.npz", (images, np.array(["ant", "bee"])), (images, np.array(["Bee", "ant."])))
+    with pytest.warns(UserWarning, match="join_names"):
+        data = load("npz", path)
+    assert (data.classes, named(data, "test")) == (["ant", "bee"], ["bee", "ant"])

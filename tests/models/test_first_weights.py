@@ -23,6 +23,17 @@ def first_weights(*settings):
     return experiment.initial_state(experiment.seeded_model())
 
 
+def test_a_model_of_some_digits_is_not_taken_for_a_model_of_others(tmp_path):
+    def digits(*names):
+        return zoo.BASE | zoo.photos(tmp_path / "".join(names), names)[0] | {"model.width": 4}
+
+    run = toys.run(tmp_path / "earlier", digits("0", "1"))
+    earlier = {"model.init": str(run.path)}
+    with pytest.raises(InputError, match=r"has none called '2'.*model\.new_head"):
+        first_weights(digits("1", "2"), earlier)
+    torch.testing.assert_close(first_weights(digits("no", "yes"), earlier), toys.weights(run))
+
+
 @pytest.mark.parametrize("classes", [["ant", "bee", "night"], ["ant", "bee"]])
 def test_other_classes_are_refused_until_the_head_is_new(tmp_path, classes):
     earlier = toys.run(tmp_path / "earlier", zoo.BASE, zoo.photos(tmp_path / "old")[0], {"model.width": 4})

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedalign.data import limits
-from fedalign.data.readers.base import Chunk, Decoded, Wanted
-from fedalign.data.readers.classes import label_classes
+from fedalign.data.readers.base import Chunk, Decoded
+from fedalign.data.readers.classes import sorted_names
 from fedalign.data.readers.pickles import as_text
 from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
@@ -104,8 +104,8 @@ def _numbered(
     if any(labels.dtype.kind not in "SU" or labels.ndim != 1 for labels in splits):
         return classes, splits
     names = [[as_text(label) for label in labels.tolist()] for labels in splits]
-    classes = classes or label_classes(list(set(names[0])), Wanted("npz"), path, numbered=False)[0]
+    classes = classes or sorted_names(list({*names[0], *names[1]}))
     label_of = {name: label for label, name in enumerate(classes)}
     if unknown := sorted({*names[0], *names[1]} - set(classes)):
-        raise InputError(f"{path}: label {unknown[0]!r} is not one of the training classes")
+        raise InputError(f"{path}: label {unknown[0]!r} is not in its array of classes")
     return classes, [np.array([label_of[name] for name in split], np.int64) for split in names]

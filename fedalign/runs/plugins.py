@@ -77,7 +77,7 @@ def plugin_inputs(config: Config) -> Digests:
 
 
 def plugin_globals(config: Config) -> Digests:
-    """A digest of each global that the user's code in `config` reads. Of other values than data, only the type counts."""
+    """A digest of each global that the user's code in `config` reads: of its value if it is data, else of its type."""
     digests = {}
     for key, path in import_paths(config):
         for name, value in Dependencies(load_object(path, key)).constants.items() if key != "data.name" else ():
@@ -89,7 +89,7 @@ def plugin_globals(config: Config) -> Digests:
 
 
 def check_globals(expected: Mapping[str, str], config: Config) -> None:
-    """Refuse to train in this process if its `plugin_globals` differ from those `expected` by the one that started it."""
+    """Refuse to train in this worker if its `plugin_globals` are not those `expected`, which are its parent's."""
     for name, digest in plugin_globals(config).items() if expected else ():
         if _first_globals.setdefault(name, digest) != expected.get(name, _first_globals[name]):
             raise InputError(

@@ -1,4 +1,4 @@
-"""Stored runs that need more than their keys renamed. Most are copies of a released run, edited as it would have been."""
+"""Stored runs that need more than their keys renamed. Most are edited copies of a released run."""
 
 import json
 import shutil

@@ -19,7 +19,9 @@ def model_metadata(config: Config, description: Description) -> dict[str, str]:
     model = ModelSettings(
         **config.model.model_dump(exclude={"lora_rank", "lora_alpha", "lora_layers", "init", "new_head"})
     )
-    kept = {key: getattr(config, key) for key in ("seed", "rounds", "data", "partition", "stream")}
+    # Only a stream needs the seed, from which a private run's noise may have followed.
+    keys = ["rounds", "data", "partition", "stream", *(["seed"] if config.stream.name != "none" else [])]
+    kept = {key: getattr(config, key) for key in keys}
     config = Config(model=model, **kept)
     # One entry holds both, since safetensors writes several in an order that changes from run to run.
     entry = json.loads(description.to_json()) | {"config": dump_config(config)}

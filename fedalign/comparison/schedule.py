@@ -42,6 +42,8 @@ class CellJob:
     cores: int
     plugins: dict[str, str] | None = None
     """The digests of the user's code as the comparison began."""
+    plugin_globals: dict[str, str] = field(default_factory=dict)
+    """The digests of the globals that this code reads, which a worker that is not forked may see otherwise."""
     script: str | None = field(default_factory=lambda: getattr(sys.modules["__main__"], "__file__", None))
 
 
@@ -133,13 +135,13 @@ def usable_cores(config: Config) -> int:
 
 def cell_job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> CellJob:
     """The job that trains a cell on `cores` cores. A cell that runs `alone` keeps its engine's own workers."""
-    from fedalign.runs.plugins import plugin_digests
+    from fedalign.runs.plugins import plugin_digests, plugin_globals
 
     # A timeout needs a worker process to end, even for a cell with one core.
     own_workers = cores if cores > 1 or config.strategy.has_timeout else 0
     workers = config.engine.workers if alone else own_workers
     config = load_config(config, {"engine.workers": workers, "output.report": False})
-    return CellJob(name, config, path, cores, plugin_digests(config))
+    return CellJob(name, config, path, cores, plugin_digests(config), plugin_globals(config))
 
 
 def record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, progress: Progress) -> None:
@@ -197,7 +199,7 @@ def train_on(job: CellJob, worker: "WorkerProcess") -> str | None:
 
 
 def _train(job: CellJob) -> str | None:
-    from fedalign.runs.plugins import changed_plugins, keep_loaded_plugins, plugin_digests
+    from fedalign.runs.plugins import changed_plugins, check_globals, keep_loaded_plugins, plugin_digests
     from fedalign.simulation.launch import run
 
     signal.signal(signal.SIGTERM, _interrupt_once)
@@ -212,6 +214,7 @@ def _train(job: CellJob) -> str | None:
             import_main_path(job.script)
         if job.plugins and (changed := changed_plugins(job.plugins, plugin_digests(job.config))):
             return f"the code of {changed} was edited during the comparison"
+        check_globals(job.plugin_globals, job.config)
         run(job.config, out=job.path, resume=True)
     except DivergedError:
         return None

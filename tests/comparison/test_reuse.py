@@ -1,11 +1,14 @@
 """What a comparison does with the folder and the cells of an earlier one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from fedalign.comparison import load_comparison
+from fedalign import load_config
+from fedalign.comparison import load_comparison, schedule
 from fedalign.errors import InputError
+from fedalign.methods import LocalMethod
 from tests.comparison.conftest import TINY, flat
 
 FIRST = {"vary": {"strategy.name": ["fedavg", "fedpnu"]}, "tune": {"client.lr": [0.1, 0.2]}, "seeds": 2}
@@ -91,3 +94,23 @@ def test_a_secret_in_a_stored_plan_is_not_shown(scripted):
     file.write_text(json.dumps(plan))
     opened = load_comparison(scripted.out)
     assert "hunter2" not in opened.plan.model_dump_json() and opened.arms[0].row.arm == "model.args.token=***"
+
+
+SCALE = 1
+
+
+class Scaled(LocalMethod):
+    def loss(self, step, loss):
+        return SCALE * loss
+
+
+def test_a_cell_fails_where_its_worker_sees_another_value_of_a_global(scripted, monkeypatch):
+    train = schedule.train_on
+    monkeypatch.setattr(schedule, "train_on", lambda job, worker: train(replace(job, plugin_globals=other), worker))
+    monkeypatch.setattr("fedalign.runs.plugins._first_globals", {})
+    config = load_config(TINY, {"local.name": f"{__name__}:Scaled"})
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "SCALE", 2)
+        other = schedule.cell_job("cell", config, scripted.out, 1).plugin_globals
+    [warning] = scripted(script, config, seeds=1).warnings()
+    assert "SCALE has another value in a worker" in warning and not scripted.trained()

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import importlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -72,6 +73,8 @@ def _write_lines(file, entries):
 def record(release):
     folder, cases = ROOT / release, cases_of(release)
     torch.set_num_threads(1)
+    # A factory's run would save it as its root.
+    os.environ.pop("FEDALIGN_DATA", None)
     importlib.import_module(f"tests.released.{release}.make_inputs").write(folder / "inputs")
     with contextlib.chdir(folder), tempfile.TemporaryDirectory() as scratch:
         runs = {case: toys.run(Path(scratch, case), settings) for case, settings in cases.CASES.items()}

@@ -71,9 +71,10 @@ def _data_faults(folder: Path, experiment: Experiment) -> Iterator[str]:
 
 
 def _method_faults(experiment: Experiment, model: nn.Module) -> Iterator[str]:
-    config, example = experiment.config, (model, experiment.example_inputs())
+    config = experiment.config
     if config.methods.keys().isdisjoint({"centre", "fednova"}):
         return
+    example = model, experiment.example_inputs()
     for method in configured_methods(config, example, make_model=experiment.make_model).values():
         if isinstance(method, FedNova) and (method.nesterov or method.mu):
             yield "fednova did not allow for its proximal term or for Nesterov's momentum"
@@ -139,6 +140,7 @@ def _weight_faults(folder: Path, experiment: Experiment, model: nn.Module) -> It
         loaded = [name for name in initial.keys() & right.keys() if name not in origin.fresh and ".lora_" not in name]
         if moved := [name for name in loaded if not torch.equal(initial[name], right[name])]:
             yield f"it began with other values of {min(moved)} than it should have loaded"
-    local = kept_names(config.strategy.kept_local, model, experiment.example_inputs())
-    if odd := parts.get("kept/start", {}).keys() ^ (initial.keys() & local):
-        yield f"it kept other weights local than it should, as {min(odd)} shows"
+    if config.strategy.kept_local:
+        local = kept_names(config.strategy.kept_local, model, experiment.example_inputs())
+        if odd := parts.get("kept/start", {}).keys() ^ (initial.keys() & local):
+            yield f"it kept other weights local than it should, as {min(odd)} shows"

@@ -51,6 +51,9 @@ def migrated_config(tables: Mapping[str, Any], folder: Path) -> Mapping[str, Any
     if settings["barrier.calibration_split"] == "train":
         # It was the default, and made up barriers between models that had memorised their examples.
         del settings["barrier.calibration_split"]
+    if settings["partition.name"].startswith("flwr_datasets.") and "Dirichlet" not in settings["partition.name"]:
+        # It did nothing, and is now refused.
+        del settings["partition.alpha"]
     return {key: value for key, value in settings.items() if key not in REMOVED_KEYS and not is_secret(key, value)}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedalign.comparison.columns import untuned_note
 from fedalign.comparison.launch import compare
-from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.results import ArmResult, ComparisonResults
 from fedalign.config import Overrides, ready_configs
 from fedalign.errors import RunError
 from fedalign.report.chart import Chart, colour, dash
@@ -70,7 +70,7 @@ def _skew_line(arm: ArmResult) -> str:
     return f"{text}."
 
 
-def _barrier_chart(comparison: Comparison) -> Chart:
+def _barrier_chart(comparison: ComparisonResults) -> Chart:
     def path(run: RunRecord) -> dict[float, float]:
         curves = (run.metrics[-1].get("barrier") or {}).get("curves", [])
         pairs = [dict(zip(one["alphas"], one["accuracy"], strict=True)) for one in curves if one["kind"] == "pair"]
@@ -83,7 +83,7 @@ def _barrier_chart(comparison: Comparison) -> Chart:
     return chart
 
 
-def _skew_chart(comparison: Comparison) -> Chart:
+def _skew_chart(comparison: ComparisonResults) -> Chart:
     caption = f"The combination is logit adjustment, centred weights and server momentum. {_BANDS}"
     chart = Chart(
         _SKEW, caption, "Round", comparison.score.label, percent=comparison.score.format.is_share, whole_x=True

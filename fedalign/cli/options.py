@@ -55,7 +55,7 @@ def config_from_options(source: str, settings: Sequence[str] | None, align: str 
     """Load the config that `--config`, `--set` and `--align` give."""
     from fedalign.config.base import OneOf
     from fedalign.config.schema import ALIGNMENTS
-    from fedalign.runs.resuming import load_moved
+    from fedalign.runs.moved import load_moved
 
     try:
         chosen = [] if align is None else [f"barrier.align={OneOf(ALIGNMENTS).match(align)}"]

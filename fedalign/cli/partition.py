@@ -20,7 +20,7 @@ _LARGEST_CLASSES = 4
 def command(config: ConfigArgument, settings: SetOption = None, out: PageOption = None) -> None:
     """Print and draw which client holds which examples, without training."""
     from fedalign.config.loading import find_config
-    from fedalign.runs.resuming import load_moved
+    from fedalign.runs.moved import load_moved
 
     experiment, name = load_moved(config, settings or []), find_config(config).stem
     path = page_path(out, Path("runs", f"{name}-partition.html"))

@@ -1,13 +1,13 @@
 """What a comparison found, in a few sentences."""
 
 from fedalign.comparison.columns import by_client_note, difference_column, untuned_note
-from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.results import ArmResult, ComparisonResults
 from fedalign.report.text import counted
 
 _MOST_GROUPS = 4
 
 
-def answer(comparison: Comparison) -> list[str]:
+def answer(comparison: ComparisonResults) -> list[str]:
     """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline.
 
     A last paragraph says if the arms were judged by client, or were not tuned.
@@ -25,7 +25,7 @@ def answer(comparison: Comparison) -> list[str]:
     return paragraphs
 
 
-def _sentences(comparison: Comparison, arms: list[ArmResult]) -> list[str]:
+def _sentences(comparison: ComparisonResults, arms: list[ArmResult]) -> list[str]:
     score = comparison.score
     rivals = [arm for arm in arms if not arm.problem and not arm.is_centralised]
     means = [(estimate.mean, arm) for arm in rivals if (estimate := arm.estimate())]

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter
 
 from fedalign.comparison.columns import interval_words
 from fedalign.comparison.plan import Sweep
-from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.results import ArmResult, ComparisonResults
 from fedalign.comparison.tables import uploaded, uploads_differ
 from fedalign.report.chart import GREY, Chart, colour, dash, marker
 from fedalign.report.panels import MAX_POINTS, PANELS, Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
@@ -35,7 +35,7 @@ MAX_ARMS_DRAWN = 40
 _LONGEST_TICK = 48
 
 
-def curve_charts(comparison: Comparison, arms: Sequence[ArmResult]) -> dict[str, Chart]:
+def curve_charts(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> dict[str, Chart]:
     """By file name, the charts of one setting's `arms`, with a line for each arm."""
     score = comparison.score
     series = [Series(_legend(arm), arm.judged_runs) for arm in arms]
@@ -78,7 +78,7 @@ def _bytes_and_score(run: RunRecord, score: Metric) -> dict[int, tuple[float, fl
     return {step: (total, scores[step]) for step, total in zip(rounds, totals, strict=True) if step in scores}
 
 
-def difference_chart(comparison: Comparison) -> Chart | None:
+def difference_chart(comparison: ComparisonResults) -> Chart | None:
     """Each arm's difference from its baseline, with the interval. None if there is no interval to draw."""
     paired = [
         (arm, difference, colour(index))
@@ -146,7 +146,7 @@ def _legend(arm: ArmResult) -> str:
     return f"{label} ({arm.problem})" if arm.problem else label
 
 
-def sweep_charts(comparison: Comparison, sweep: Sweep) -> dict[str, Chart]:
+def sweep_charts(comparison: ComparisonResults, sweep: Sweep) -> dict[str, Chart]:
     """By file name, a chart of each measure that some run of `comparison` has, against the key of `sweep`."""
     lines = dict(itertools.islice(comparison.along(sweep).items(), MAX_ARMS_DRAWN))
     cells = [cell for line in lines.values() for cell in line]
@@ -172,7 +172,9 @@ def sweep_charts(comparison: Comparison, sweep: Sweep) -> dict[str, Chart]:
     return charts | _against_epsilon(comparison, sweep, list(lines.values()))
 
 
-def _against_epsilon(comparison: Comparison, sweep: Sweep, lines: Sequence[Sequence[ArmResult]]) -> dict[str, Chart]:
+def _against_epsilon(
+    comparison: ComparisonResults, sweep: Sweep, lines: Sequence[Sequence[ArmResult]]
+) -> dict[str, Chart]:
     """For a sweep that changes ε by another key, such as the noise multiplier: the score against each run's final ε."""
     score, spent = comparison.score, [[cell.estimate("epsilon") for cell in line] for line in lines]
     if sweep.key == "privacy.epsilon" or all(len({one.mean for one in line if one}) < 2 for line in spent):

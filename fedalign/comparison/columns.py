@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fedalign.comparison.results import ArmResult, Comparison
+from fedalign.comparison.results import ArmResult, ComparisonResults
 from fedalign.report.text import TextTable, counted
 from fedalign.runs.metrics import METRICS, Metric
 from fedalign.util.formats import MISSING
@@ -19,7 +19,7 @@ class Column:
     cell: Callable[[ArmResult], str]
 
 
-def arm_table(comparison: Comparison, title: str, columns: Sequence[Column], caption: str) -> TextTable:
+def arm_table(comparison: ComparisonResults, title: str, columns: Sequence[Column], caption: str) -> TextTable:
     arms, sweep = comparison.arms, comparison.sweep
     if sweep:
         # Cells that diverged would fill a sweep's tables with rows of dashes.
@@ -80,7 +80,7 @@ def partial_note(cells: Iterable[str]) -> str:
     return ""
 
 
-def interval_words(comparison: Comparison, name: str = "") -> str:
+def interval_words(comparison: ComparisonResults, name: str = "") -> str:
     """What the intervals of the measure `name` are, as in "95% t-intervals, corrected for 3 comparisons"."""
     count = max((found.comparisons for arm in comparison.arms if (found := arm.difference(name))), default=1)
     if count == 1:
@@ -88,7 +88,7 @@ def interval_words(comparison: Comparison, name: str = "") -> str:
     return f"95% t-intervals, corrected for {counted(count, 'comparison')} by Bonferroni's method"
 
 
-def by_client_note(comparison: Comparison) -> str:
+def by_client_note(comparison: ComparisonResults) -> str:
     if not comparison.by_client:
         return ""
     return (
@@ -97,7 +97,7 @@ def by_client_note(comparison: Comparison) -> str:
     )
 
 
-def untuned_note(comparison: Comparison) -> str:
+def untuned_note(comparison: ComparisonResults) -> str:
     """A sentence that names the arms which were not tuned, if there is anything to compare."""
     labels = dict.fromkeys(arm.row.arm for arm in comparison.arms)
     untuned = list(dict.fromkeys(arm.row.arm for arm in comparison.arms if len(arm.row.candidates) == 1))
@@ -108,7 +108,7 @@ def untuned_note(comparison: Comparison) -> str:
     return " No arm was tuned, so a difference may only show which arm these settings suit."
 
 
-def privacy_note(comparison: Comparison) -> str:
+def privacy_note(comparison: ComparisonResults) -> str:
     """A sentence with the guarantee of each private arm."""
     having = defaultdict(list)
     for arm in filter(epsilon_spent, comparison.arms):

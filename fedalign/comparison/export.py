@@ -8,7 +8,7 @@ import rich.console
 from fedalign.comparison.answer import answer
 from fedalign.comparison.folder import TABLE_FILE
 from fedalign.comparison.paper import paper_tables
-from fedalign.comparison.results import Comparison
+from fedalign.comparison.results import ComparisonResults
 from fedalign.comparison.tables import make_tables
 from fedalign.report.formats import comma_separated, latex, markdown
 from fedalign.report.terminal import print_table
@@ -17,7 +17,7 @@ from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE
 from fedalign.util.files import write_text
 
 
-def print_comparison(comparison: Comparison) -> None:
+def print_comparison(comparison: ComparisonResults) -> None:
     console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print()
     for table in make_tables(comparison):
@@ -28,7 +28,7 @@ def print_comparison(comparison: Comparison) -> None:
         console.print(f"warning: {printable(warning)}", style="yellow")
 
 
-def write_results(comparison: Comparison) -> None:
+def write_results(comparison: ComparisonResults) -> None:
     # Imported late, since Matplotlib takes a second.
     from fedalign.comparison.charts import SWEPT
     from fedalign.comparison.page import build_page
@@ -62,7 +62,7 @@ def write_results(comparison: Comparison) -> None:
         chart.write_pdf(folder / PLOTS_FOLDER / f"{name}.pdf")
 
 
-def _arm_records(comparison: Comparison) -> Iterator[dict[str, object]]:
+def _arm_records(comparison: ComparisonResults) -> Iterator[dict[str, object]]:
     names = dict.fromkeys(name for arm in comparison.arms for name in arm.values)
     for arm in comparison.arms:
         record: dict[str, object] = {

@@ -11,12 +11,11 @@ from pydantic import ValidationError
 from fedalign.comparison.plan import Plan
 from fedalign.config.identity import signature
 from fedalign.errors import InputError
-from fedalign.runs.migrations.comparisons import migrated_signatures
+from fedalign.runs.migrations.comparisons import migrated_signatures, without_secrets
 from fedalign.runs.migrations.metrics import beside_new_metrics
 from fedalign.runs.record import FORMAT, SUMMARY_FILE, check_format, read_json
 from fedalign.simulation.result import Run, load_run
 from fedalign.util.files import write_text
-from fedalign.util.secrets import is_secret, redacted
 
 PLAN_FILE = "comparison.json"
 TABLE_FILE = "table.csv"
@@ -39,23 +38,12 @@ def read_plan(folder: Path) -> Plan:
     if "format" in content:
         check_format(content["format"], path)
     try:
-        plan = Plan.model_validate(content)
+        plan = Plan.model_validate(content if content.get("format") == FORMAT else without_secrets(content))
     except ValidationError:
         raise InputError(f"{path} is damaged, or was not written by fedalign compare") from None
     if plan.format != FORMAT:
         plan.signatures = migrated_signatures(plan.signatures, folder / CELLS_FOLDER, signature)
-        _redact(plan)
     return plan
-
-
-def _redact(plan: Plan) -> None:
-    """Hide any secret among the settings that `plan` quotes."""
-    plan.notes = list(map(redacted, plan.notes))
-    plan.failures = {name: redacted(error) for name, error in plan.failures.items()}
-    for row in plan.rows:
-        row.arm, row.group = redacted(row.arm), redacted(row.group)
-        for candidate in row.candidates:
-            candidate.values = {key: "***" if is_secret(key, one) else one for key, one in candidate.values.items()}
 
 
 def write_plan(folder: Path, plan: Plan) -> None:

@@ -4,15 +4,17 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedalign.comparison.cluster.cells import cluster_address, hardware_notes, joined
 from fedalign.comparison.export import write_results
 from fedalign.comparison.folder import Outcomes, check_usable, claim, write_plan
+from fedalign.comparison.page import build_page
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import GridSource, make_plan, read_grid
-from fedalign.comparison.results import Comparison, load_comparison
+from fedalign.comparison.results import ComparisonResults, read_results
 from fedalign.comparison.schedule import Progress, run_cells, usable_cores, waiting_cells
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
@@ -23,6 +25,24 @@ from fedalign.util.objects import lending
 
 if TYPE_CHECKING:
     from fedalign.comparison.reuse import Placement
+
+
+class Comparison(ComparisonResults):
+    """A comparison, as `compare` and `load_comparison` return it. A notebook shows it as its page.
+
+    Attributes:
+        path: Its folder.
+        arms: An `ArmResult` for each arm in each setting.
+    """
+
+    def _repr_html_(self) -> str:
+        return build_page(self)[0].embedded()
+
+
+def load_comparison(path: str | os.PathLike[str]) -> Comparison:
+    """Read the comparison in the folder `path`, working its results out afresh from its runs."""
+    results = read_results(path)
+    return Comparison(**{field.name: getattr(results, field.name) for field in fields(results)})
 
 
 def compare(

@@ -9,13 +9,13 @@ from fedalign.report.text import describe, show
 from fedalign.runs.record import RunRecord
 
 if TYPE_CHECKING:
-    from fedalign.comparison.results import ArmResult, Comparison
+    from fedalign.comparison.results import ArmResult, ComparisonResults
 
 # A gain is steep if it is a point of accuracy or 1% of an error, and would close the gap within ten such spans.
 _LEAST_GAIN, _SPANS = 0.01, 10
 
 
-def warnings_of(comparison: "Comparison") -> list[str]:
+def warnings_of(comparison: "ComparisonResults") -> list[str]:
     warnings, sweep = list(comparison.plan.notes), comparison.sweep
     unscored = [arm.row.label for arm in comparison.arms if arm.runs and arm.score.name not in arm.values]
     if comparison.by_client and unscored:

@@ -3,7 +3,7 @@
 from fedalign.comparison.answer import answer
 from fedalign.comparison.charts import MAX_ARMS_DRAWN, curve_charts, difference_chart, sweep_charts
 from fedalign.comparison.columns import by_client_note
-from fedalign.comparison.results import Comparison
+from fedalign.comparison.results import ComparisonResults
 from fedalign.comparison.tables import make_tables, sweep_tables
 from fedalign.report.chart import Chart
 from fedalign.report.page import Page
@@ -13,7 +13,7 @@ from fedalign.report.text import counted
 MAX_GROUPS_DRAWN = 12
 
 
-def build_page(comparison: Comparison) -> tuple[Page, dict[str, Chart]]:
+def build_page(comparison: ComparisonResults) -> tuple[Page, dict[str, Chart]]:
     """The page, and its charts by file name."""
     plan = comparison.plan
     finished = [arm for arm in comparison.arms if arm.runs]

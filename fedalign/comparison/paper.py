@@ -11,7 +11,7 @@ from fedalign.comparison.columns import (
     privacy_note,
     untuned_note,
 )
-from fedalign.comparison.results import Comparison
+from fedalign.comparison.results import ComparisonResults
 from fedalign.report.text import TextTable, counted
 from fedalign.runs.metrics import client_metrics
 from fedalign.util.formats import MISSING
@@ -28,7 +28,7 @@ _WORDS = {
 }
 
 
-def paper_tables(comparison: Comparison) -> list[TextTable]:
+def paper_tables(comparison: ComparisonResults) -> list[TextTable]:
     """With several settings, a table for each metric. With one, the metrics are the columns of a single table."""
     score, groups = comparison.score, list(comparison.groups())
     mean, worst, *_ = client_metrics(score)
@@ -61,11 +61,11 @@ def _heading(group: str) -> str:
     return ", ".join(worded(*part.split("=", 1)) if "=" in part else part for part in group.split(", "))
 
 
-def _scores_training_set(comparison: Comparison) -> list[bool]:
+def _scores_training_set(comparison: ComparisonResults) -> list[bool]:
     return sorted({run.config.scores_training_set for arm in comparison.arms for run in arm.runs})
 
 
-def _table(comparison: Comparison, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> TextTable:
+def _table(comparison: ComparisonResults, subject: str, suffix: str, columns: dict[str, tuple[str, str]]) -> TextTable:
     score, arms = comparison.score, {(arm.row.arm, arm.row.group): arm for arm in comparison.arms}
     labels, seeds = list(dict.fromkeys(label for label, _ in arms)), len(comparison.plan.seeds)
     header, rows, bold = ["Method"], [[label] for label in labels], set()

@@ -140,8 +140,8 @@ def _same_model(first: Run, second: Run) -> bool:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """The results of a comparison, as `compare` and `load_comparison` return them.
+class ComparisonResults:
+    """The results of a comparison.
 
     Attributes:
         path: The folder.
@@ -156,11 +156,6 @@ class Comparison:
     window: Window = field(repr=False)
     arms: list[ArmResult] = field(repr=False)
     by_client: bool = field(repr=False)
-
-    def _repr_html_(self) -> str:
-        from fedalign.comparison.page import build_page
-
-        return build_page(self)[0].embedded()
 
     @property
     def score(self) -> Metric:
@@ -212,7 +207,7 @@ class Comparison:
         return warnings_of(self)
 
 
-def load_comparison(path: str | os.PathLike[str]) -> Comparison:
+def read_results(path: str | os.PathLike[str]) -> ComparisonResults:
     """Read the comparison folder at `path`, finished or not, and compute each arm's results from its runs."""
     folder = Path(path).expanduser()
     plan = read_plan(folder)
@@ -228,7 +223,7 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
         arm.judged_runs = [as_judged(run, by_client=by_client) for run in arm.runs]
         arm.by_moving_average = any(averaged in line for run in arm.runs for line in run.metrics)
     window = Window.common_to([run for arm in arms for run in arm.judged_runs])
-    comparison = Comparison(folder, plan, window, arms, by_client)
+    comparison = ComparisonResults(folder, plan, window, arms, by_client)
     for group in comparison.groups().values():
         baseline = next((arm for arm in group if arm.row.baseline), group[0])
         target = None if window.tasks else plan.target or _default_target(baseline, window)
@@ -240,7 +235,7 @@ def load_comparison(path: str | os.PathLike[str]) -> Comparison:
     return comparison
 
 
-def _values(arm: ArmResult, comparison: Comparison) -> dict[str, list[float | None]]:
+def _values(arm: ArmResult, comparison: ComparisonResults) -> dict[str, list[float | None]]:
     measured = {}
     for run, judged in zip(arm.runs, arm.judged_runs, strict=True):
         measured[run.path] = _measures(judged, comparison.window, arm.target)

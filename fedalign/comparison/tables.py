@@ -15,7 +15,7 @@ from fedalign.comparison.columns import (
     partial_note,
     untuned_note,
 )
-from fedalign.comparison.results import MOVED_IN, ArmResult, Comparison
+from fedalign.comparison.results import MOVED_IN, ArmResult, ComparisonResults
 from fedalign.report.series import by_round, final, last_row_with, moved_notes
 from fedalign.report.text import TextTable, counted, describe, printable, show
 from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics
@@ -29,7 +29,7 @@ _MOST_LAYERS = 12
 _LEAST_UPLOAD_RATIO = 1.1
 
 
-def make_tables(comparison: Comparison) -> list[TextTable]:
+def make_tables(comparison: ComparisonResults) -> list[TextTable]:
     """All the tables, without the columns that no run measured or the tables that would be empty."""
     course = _tasks if comparison.window.tasks else _cost
     scores = (_main_score, _other_scores, _text, _by_client, course, _uploads)
@@ -38,7 +38,7 @@ def make_tables(comparison: Comparison) -> list[TextTable]:
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
-def sweep_tables(comparison: Comparison) -> list[TextTable]:
+def sweep_tables(comparison: ComparisonResults) -> list[TextTable]:
     """For a sweep, its main score and units moved at a glance: a row for each arm and a column for each value."""
     if (sweep := comparison.sweep) is None:
         return []
@@ -65,7 +65,7 @@ def sweep_tables(comparison: Comparison) -> list[TextTable]:
     return tables
 
 
-def _main_score(comparison: Comparison) -> TextTable:
+def _main_score(comparison: ComparisonResults) -> TextTable:
     score, seeds = comparison.score, len(comparison.plan.seeds)
     means = mean_column(score, f"{score.label}, {comparison.window.name()}")
     columns = [
@@ -100,7 +100,7 @@ def _main_score(comparison: Comparison) -> TextTable:
     return arm_table(comparison, score.label, columns, caption)
 
 
-def _other_scores(comparison: Comparison) -> TextTable:
+def _other_scores(comparison: ComparisonResults) -> TextTable:
     others = SCORES[comparison.score.name][1:]
     columns = [column for one in others for column in (mean_column(one), difference_column(one.name))]
     directions = " ".join(f"A {one.better} {one.label} is better." for one in others)
@@ -108,7 +108,7 @@ def _other_scores(comparison: Comparison) -> TextTable:
     return arm_table(comparison, title, columns, f"In the {comparison.window.name()}. {directions}")
 
 
-def _text(comparison: Comparison) -> TextTable:
+def _text(comparison: ComparisonResults) -> TextTable:
     window = comparison.window
     columns = [
         mean_column("first_tasks_token_loss", f"Loss, {window.name('first')}"),
@@ -120,7 +120,7 @@ def _text(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Text", columns, caption)
 
 
-def _by_client(comparison: Comparison) -> TextTable:
+def _by_client(comparison: ComparisonResults) -> TextTable:
     score = comparison.score
     mean, worst, tail, spread = client_metrics(score)
     # Where the mean is the main score, the first table has it.
@@ -145,7 +145,7 @@ def _tuned(arm: ArmResult) -> str:
     return values + AT_EDGE if arm.tuning.edges() else values or MISSING
 
 
-def _cost(comparison: Comparison) -> TextTable:
+def _cost(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column(f"best_{comparison.score.name}"),
         Column("Target", lambda arm: comparison.score.format.text(arm.target)),
@@ -156,7 +156,7 @@ def _cost(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Speed and cost", columns, caption)
 
 
-def _tasks(comparison: Comparison) -> TextTable:
+def _tasks(comparison: ComparisonResults) -> TextTable:
     score, window = comparison.score, comparison.window
     columns = [
         mean_column(f"first_tasks_{score.name}", window.name("first").capitalize()),
@@ -173,7 +173,7 @@ def _tasks(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Tasks", columns, caption)
 
 
-def _uploads(comparison: Comparison) -> TextTable:
+def _uploads(comparison: ComparisonResults) -> TextTable:
     """Empty unless the arms upload different amounts."""
 
     def total(arm: ArmResult) -> str:
@@ -201,13 +201,13 @@ def uploads_differ(arms: Sequence[ArmResult]) -> bool:
     return bool(totals) and max(totals) > _LEAST_UPLOAD_RATIO * min(totals)
 
 
-def _epsilon_column(comparison: Comparison) -> Column:
+def _epsilon_column(comparison: ComparisonResults) -> Column:
     """Each arm's ε after its last round. Beside a private arm, an arm without privacy has ∞."""
     is_compared = any(map(epsilon_spent, comparison.arms))
     return Column("ε", lambda arm: epsilon_spent(arm) or ("∞" if is_compared and arm.runs else MISSING))
 
 
-def _privacy(comparison: Comparison) -> TextTable:
+def _privacy(comparison: ComparisonResults) -> TextTable:
     def noise(arm: ArmResult) -> str:
         return show(final(arm.runs[0], "noise_multiplier")) if epsilon_spent(arm) else MISSING
 
@@ -225,7 +225,7 @@ def _privacy(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Privacy", columns, caption)
 
 
-def _fusion(comparison: Comparison) -> TextTable:
+def _fusion(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column("fusion_loss_barrier", "Loss barrier"),
         mean_column("calibrated_fusion_loss_barrier", "Calibrated"),
@@ -244,7 +244,7 @@ def _fusion(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Fusion barrier", columns, caption)
 
 
-def _pairs(comparison: Comparison) -> TextTable:
+def _pairs(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column("pair_loss_barrier", "Loss barrier"),
         difference_column("pair_loss_barrier"),
@@ -259,7 +259,7 @@ def _pairs(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Barrier between pairs of clients", columns, caption)
 
 
-def _alignment(comparison: Comparison) -> TextTable:
+def _alignment(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column("units_moved"),
         mean_column("calibrated_loss_barrier"),
@@ -278,7 +278,7 @@ def _alignment(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Alignment between pairs of clients", columns, caption.strip())
 
 
-def _layers(comparison: Comparison) -> TextTable:
+def _layers(comparison: ComparisonResults) -> TextTable:
     """Empty if no unit moved anywhere."""
     moved = any(any(arm.values.get("units_moved", [])) for arm in comparison.arms)
     names = list(dict.fromkeys(name for arm in comparison.arms for name in arm.values if name.startswith(MOVED_IN)))
@@ -290,7 +290,7 @@ def _layers(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Units moved by layer", columns[:_MOST_LAYERS], caption)
 
 
-def _aligned(comparison: Comparison) -> TextTable:
+def _aligned(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column("aligned_loss_barrier", "Loss barrier"),
         difference_column("aligned_loss_barrier"),
@@ -301,12 +301,12 @@ def _aligned(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Barrier after alignment", columns, caption)
 
 
-def _lora(comparison: Comparison) -> TextTable:
+def _lora(comparison: ComparisonResults) -> TextTable:
     caption = "The adapters' distance from the clients' mean product, over the round's change. The mean of all rounds."
     return arm_table(comparison, "Averaging adapters", [mean_column("lora_error")], caption)
 
 
-def _diagnostics(comparison: Comparison) -> TextTable:
+def _diagnostics(comparison: ComparisonResults) -> TextTable:
     columns = [
         *([] if comparison.window.tasks else [mean_column("dead_share")]),
         mean_column("dormant_share"),
@@ -318,7 +318,7 @@ def _diagnostics(comparison: Comparison) -> TextTable:
     return arm_table(comparison, "Diagnostics", columns, "As last measured. Units reset are summed over the run.")
 
 
-def _tuning(comparison: Comparison) -> TextTable:
+def _tuning(comparison: ComparisonResults) -> TextTable:
     rows = [
         [
             arm.row.label if trial is arm.tuning.trials[0] else "",

@@ -26,10 +26,10 @@ from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_private_facts
 from fedalign.runs.migrations.descriptions import migrated_facts
 from fedalign.runs.migrations.faults import training_faults
+from fedalign.runs.moved import moved_with
 from fedalign.runs.object_digests import UNREADABLE
 from fedalign.runs.plugins import changed_plugins, plugin_digests, plugin_inputs
 from fedalign.runs.record import CHECKPOINT_FILE, SUMMARY_FILE, read_json, saved_config
-from fedalign.runs.resuming import moved_with
 from fedalign.seeding import seeded_globals
 from fedalign.util.objects import PREFIX
 

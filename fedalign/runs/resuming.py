@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fedalign.config import Config, ConfigSource, Overrides, load_config
-from fedalign.config.identity import all_settings, digest, effective_settings, settings_changes
-from fedalign.config.loading import PATH_KEYS, find_config
+from fedalign.config import Config, ConfigSource, Overrides
+from fedalign.config.identity import digest, effective_settings, settings_changes
 from fedalign.errors import InputError
 from fedalign.runs.migrations.settings import check_noise_was_secret
+from fedalign.runs.moved import load_moved, run_named_by
 from fedalign.runs.record import (
     CHECKPOINT_FILE,
     CONFIG_FILE,
@@ -33,29 +33,8 @@ def place_run(
     config = load_moved(source, overrides)
     if out is not None:
         return config, Path(out).expanduser()
-    own = _run_folder(source) if resume else None
+    own = run_named_by(source) if resume else None
     return config, own or default_folder(config, resume=resume)
-
-
-def load_moved(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    """`load_config`. If `source` is a run's folder, inputs that moved along with it are taken from where they are."""
-    config = load_config(source, overrides)
-    if (own := _run_folder(source)) is None:
-        return config
-    before, now = all_settings(load_config(source)), all_settings(config)
-    kept = [key for key in PATH_KEYS if key in before and before[key] == now.get(key)]
-    return load_config(config, {key: moved_with(own, before[key]) for key in kept})
-
-
-def moved_with(folder: Path, path: str) -> str:
-    """Where the input at `path` now is, if it went along when a folder above the run's `folder` was moved or renamed.
-
-    That is the longest end of `path` that exists beside the run or further up; failing that, `path` itself.
-    """
-    parts = Path(path).parts
-    ends = [Path(*parts[start:]) for start in range(1, len(parts))]
-    places = (str(above / end) for end in ends for above in folder.resolve().parents[:-1])
-    return path if os.path.exists(path) else next(filter(os.path.exists, places), path)  # noqa: PTH110  (never raises)
 
 
 def default_folder(config: Config, *, resume: bool) -> Path:
@@ -109,12 +88,6 @@ def check_folder(path: Path, config: Config, *, resume: bool) -> None:
         raise InputError(f"cannot resume {path}: {changes}. Set it back, or start a new run with another --out")
 
 
-def _run_folder(source: ConfigSource) -> Path | None:
-    """The run that `source` names, by its folder or by its config file."""
-    file = find_config(source) if isinstance(source, str | os.PathLike) else None
-    return file.parent if file and file.name == CONFIG_FILE and file.with_name(SUMMARY_FILE).is_file() else None
-
-
 def _find_renamed(config: Config, kind: str) -> Path | None:
     """The newest run of `config` under another name, as it has after one of its inputs has moved."""
     # Imported late: PyTorch takes seconds, and a bad request is refused at once.
@@ -123,6 +96,6 @@ def _find_renamed(config: Config, kind: str) -> Path | None:
     fingerprints, files = Fingerprints(), Path("runs").glob(f"{kind}-*/{CONFIG_FILE}")
     for file in sorted(files, key=lambda file: (file.stat().st_mtime, file), reverse=True):
         with suppress(InputError):
-            if _run_folder(file) and not find_changes(file.parent, config, fingerprints):
+            if run_named_by(file) and not find_changes(file.parent, config, fingerprints):
                 return file.parent
     return None

@@ -33,8 +33,8 @@ from fedalign.models.origin import origin_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.migrations.descriptions import describe_run
 from fedalign.runs.model_files import check_model_files
+from fedalign.runs.moved import load_moved
 from fedalign.runs.record import CONFIG_FILE, read_run
-from fedalign.runs.resuming import load_moved
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
 

@@ -10,7 +10,7 @@ import pytest
 import fedalign
 from fedalign.errors import InputError, RunError
 from fedalign.runs.model_files import check_model_files
-from fedalign.runs.resuming import load_moved
+from fedalign.runs.moved import load_moved
 from fedalign.simulation.server import Server
 from tests import toys
 

@@ -26,8 +26,8 @@ from fedalign.models.pretrained import data_settings
 from fedalign.neurons.permuting import outputs_of
 from fedalign.report.text import printable, show
 from fedalign.runs.model_files import check_model_files
+from fedalign.runs.moved import load_moved
 from fedalign.runs.record import CONFIG_FILE, read_run
-from fedalign.runs.resuming import load_moved
 from fedalign.util.objects import PREFIX
 
 _TRAINING_ONLY = {"init", "new_head", "dropout", "lora_rank", "lora_alpha", "lora_layers"}

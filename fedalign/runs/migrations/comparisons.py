@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from fedalign.config import Config, load_config
 from fedalign.config.identity import digest
@@ -15,6 +16,7 @@ from fedalign.runs.migrations.settings import (
     old_methods,
     saved_settings,
 )
+from fedalign.util.secrets import is_secret, redacted
 
 _NEVER_SIGNED = (
     *("engine.name", "engine.workers", "engine.lanes", "engine.capture", "engine.state_mb", "output."),
@@ -31,6 +33,17 @@ def migrated_signatures(signatures: Mapping[str, str], cells: Path, sign: Callab
         if (saved := saved_settings(cells / name)) and _old_signature(old_defaults() | saved) == planned:
             migrated[name] = sign(load_config(cells / name, as_recorded(cells / name)))
     return migrated
+
+
+def without_secrets(stored: Any, key: str = "") -> Any:
+    """The content of a stored plan, with any secret hidden among the settings and errors that it quotes."""
+    if isinstance(stored, dict):
+        return {name: without_secrets(value, name) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [without_secrets(item, key) for item in stored]
+    if isinstance(stored, str) and (hidden := redacted(stored)) != stored:
+        return hidden
+    return "***" if is_secret(key, stored) else stored
 
 
 def _old_signature(saved: Settings) -> str:

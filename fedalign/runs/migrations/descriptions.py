@@ -22,8 +22,8 @@ from fedalign.models.libraries import loading
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
+from fedalign.runs.moved import load_moved
 from fedalign.runs.record import CHECKPOINT_FILE, FORMAT, PARTITION_FILE, SUMMARY_FILE, read_json
-from fedalign.runs.resuming import load_moved
 
 PLAIN_RESIZING: dict[str, Any] = {"interpolation": "bilinear", "bgr": False, "centre_crop": 1.0, "keep_aspect": False}
 """How the first two releases resized images, and what a description means when it leaves these keys out."""

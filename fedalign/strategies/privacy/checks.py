@@ -20,7 +20,7 @@ from fedalign.models.checkpoints.files import run_folder_of
 from fedalign.models.pretrained import data_settings
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.identity import recorded_facts
-from fedalign.runs.resuming import load_moved
+from fedalign.runs.moved import load_moved
 from fedalign.seeding import seeded_globals
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.fedavg import FedAvg

@@ -1,7 +1,7 @@
 """How much worse a mixture of models is than the models (Li et al., arXiv 2402.01342), and where that arises."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,11 +85,6 @@ def path_alphas(points: int) -> list[float]:
     if points < 2:
         raise InputError(f"a path needs at least 2 points, not {points}")
     return sorted({index / (points - 1) for index in range(points)} | {0.5})
-
-
-def sample_curve(score_at: Callable[[float], Score], points: int) -> Curve:
-    alphas = path_alphas(points)
-    return _curve(alphas, [score_at(alpha) for alpha in alphas])
 
 
 def _curve(alphas: list[float], scores: Sequence[Score]) -> Curve:

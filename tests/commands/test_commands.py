@@ -179,8 +179,13 @@ def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch)
         return result
 
     monkeypatch.setattr("fedalign.fusion.mixing.score", watched)
-    printed = fedalign("fuse a b.pt c.safetensors --soup --out soup.pt --set data.validation=100")
-    assert sizes == {100} and "which the config says that a, b.pt, c.safetensors did not train on" in printed.out
+    command = "fuse {} b.pt c.safetensors --soup --out soup.pt --set data.validation=100"
+    # The config beside this model says that it trained on those examples.
+    with pytest.raises(InputError, match="a was made with other data settings"):
+        fedalign(command.format("a"))
+    torch.save(models.states[0], "a.pt")
+    printed = fedalign(command.format("a.pt"))
+    assert sizes == {100} and "which the config says that a.pt, b.pt, c.safetensors did not train on" in printed.out
     soup = torch.load("soup.pt")
     assert any(torch.equal(soup["head.bias"], state["head.bias"]) for state in models.states)
     assert models.accuracy(soup) > models.accuracy(average(models.states))

@@ -78,7 +78,7 @@ def test_held_out_images_play_no_part_in_the_normalisation(tmp_path):
     images, labels = examples(12, 3, (4, 4, 3))
     root = layouts.class_folders(tmp_path, NAMES, (images, labels), ([IMAGE], [0]))
     with pytest.warns(UserWarning, match="no test split"):
-        data = load("folder", root / "train", layout="class", test_share=0.25, validation=3)
+        data = load("folder", root / "train", layout="class", test_share=0.25)
     inputs, _ = next(data.batches("train", 12))
     np.testing.assert_allclose(inputs.mean((0, 2, 3)), 0, atol=1e-5)
     np.testing.assert_allclose(inputs.std((0, 2, 3), correction=0), 1, atol=1e-5)

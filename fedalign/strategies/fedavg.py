@@ -72,8 +72,10 @@ class FedAvg(Part, Strategy):
         aggregator: What makes the next model, in place of the mean: an `Aggregator` or any Flower strategy.
         parameter_names: The arrays that train. By default, those of a floating type but for BatchNorm's statistics.
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
-        local_methods, kept, client_setup: For fedalign's own ClientApp. They are made from the config.
-        flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
+        local_methods: The servers' halves of the local methods. Only fedalign's own ClientApp runs them.
+        kept: The weights that stay on the clients, for fedalign's own ClientApp.
+        client_setup: What fedalign's own ClientApp is told of the run.
+        **flower: The other arguments of Flower's own FedAvg, such as `fraction_train` and `evaluate_metrics_aggr_fn`.
     """
 
     needs = Needs(private=True)

@@ -1,11 +1,13 @@
 """An experiment's whole configuration."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedalign.config.base import Float, Int, OneOf, Section, UsedIf, or_word, used_if_set
+from fedalign.config.base import Float, Int, OneOf, Section, used_if_set
 from fedalign.config.data import TEXTS, DataSettings, PartitionSettings, StreamSettings
+from fedalign.config.engine import EngineSettings
+from fedalign.config.evaluation import EvalSettings
 from fedalign.config.local import LocalSettings
 from fedalign.config.model import ModelSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
@@ -15,18 +17,7 @@ from fedalign.config.uploads import AttackSettings, StragglerSettings, UploadSet
 
 ALIGNMENTS = ("none", "weight", "activation", "ste", "anneal", "rotation", "learned")
 
-Workers = Annotated[Annotated[Int, Field(ge=0, le=1_024)] | Literal["auto"], or_word("auto", "a count from 0 to 1024")]
-Lanes = Annotated[Annotated[Int, Field(ge=1, le=256)] | Literal["auto"], or_word("auto", "a count from 1 to 256")]
 _MEASURED = used_if_set("every", swappable=True)
-
-
-class EvalSettings(Section):
-    every: Int = Field(1, ge=0)
-    """Score the global model every this many rounds. The last round, and a task's last, are scored even with 0."""
-    ema: Float | None = Field(None, ge=0, lt=1)
-    """Also score, and save, a moving average of the global model with this decay a round. Training is unchanged."""
-    clients: bool = False
-    """Also score each client on its own test examples. It is always done under `strategy.keep_local`."""
 
 
 class BarrierSettings(Section):
@@ -49,29 +40,6 @@ class BarrierSettings(Section):
     calibration_split: Annotated[Annotated[str, OneOf(("test", "train", "validation"))] | None, _MEASURED] = None
     """Where the examples for calibrating logits come from. Unset: `split`, after the scored examples; if too few are
     left, each half of the scored examples calibrates the other. `train` is refused unless `split` is `train` too."""
-
-
-class EngineSettings(Section):
-    name: Annotated[str, OneOf(("local", "flower"))] = "local"
-    """`local` is the embedded engine; `flower` is Flower's simulation runtime on Ray."""
-    workers: Workers = "auto"
-    """Worker processes. 0 trains in the server's process. `auto` is one per core, 0 with one CUDA GPU, or else one
-    per GPU."""
-    lanes: Lanes = "auto"
-    """Clients in flight in one process. `auto` is 1 on a CPU, and on a CUDA GPU as many as fit, up to 32. The result
-    does not depend on it."""
-    device: Annotated[str, OneOf(("auto", "cpu", "cuda", "mps"))] = "auto"
-    """Where clients compute. `auto` is `cuda` if present, else `cpu`."""
-    precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
-    """The type of training's forward pass. On recent NVIDIA GPUs `float32` convolutions train in TF32. Weights and
-    scoring are true float32."""
-    deterministic: Annotated[bool, UsedIf("device", lambda engine: engine.device != "cpu", swappable=True)] = True
-    """If false, a GPU may use faster kernels, whose sums can differ between runs."""
-    capture: bool = True
-    """If false, a GPU runs every step from Python, not as a CUDA graph. That is slower, with the same result."""
-    state_mb: Float = Field(256.0, ge=0)
-    """Megabytes of clients' state that a method may hold in memory. Past that it lives in the run's `state/` folder.
-    The result does not depend on it."""
 
 
 class OutputSettings(Section):

@@ -46,7 +46,7 @@ def apply_mask(
 
 
 def answer_roll_call(app: ClientApp) -> None:
-    """Let the server ask each node of `app` for its `partition-id`, so that sampling clients is repeatable."""
+    """Let a strategy with `roll_call=True` ask each node of `app` for its `partition-id`, so that cohorts repeat."""
 
     @app.query(ROLL_CALL)
     def roll_call(message: Message, context: Context) -> Message:

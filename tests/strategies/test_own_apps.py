@@ -7,6 +7,7 @@ import pytest
 import torch
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import strategy as flower
 from torch import nn
 
@@ -66,6 +67,9 @@ class ShufflingGrid:
 
     def get_node_ids(self):
         return list(self.partitions)
+
+    def get_nodes(self):
+        return [NodeInfo(node_id=node, registered_at=f"2026-01-0{1 + at}") for node, at in self.partitions.items()]
 
     def send_and_receive(self, messages, *, timeout=None):
         assert all(task.metadata.dst_node_id in self.partitions for task in messages)

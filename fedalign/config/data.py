@@ -22,7 +22,13 @@ DATA_SETS = (
     *TABLES,
 )
 PARTITIONS = ("dirichlet", "iid", "shards", "labels", "quantity", "shared", "file", "natural")
+TASKS = ("classification", "regression", "multi-label", "segmentation", "generation")
 STREAMS = ("none", "permuted", "shuffled", "random-label", "noisy", "class-pairs")
+_GROUPED_BY = {
+    "regression": "the range in which an example's label lies",
+    "multi-label": "an example's rarest label",
+    "segmentation": "the class that is most over-represented in an example's mask",
+}
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
@@ -86,8 +92,12 @@ class DataSettings(Section):
     join_names: bool = True
     """Classes, and a table's categories and clients, are joined if their names differ only in case, spaces, leading
     zeros or a final full stop."""
-    task: Annotated[str, OneOf(("classification", "regression"))] = "classification"
-    """Whether a label is a class, or a number to predict."""
+    task: Annotated[str, OneOf(TASKS)] = "classification"
+    """What a label is: a class, a number, a 0 or 1 for each of several labels, a class for each pixel, or a text."""
+    label_columns: Annotated[list[str], BeforeValidator(_names), _FOR_TABLE, used_with("task", "multi-label")] = []
+    """For a `multi-label` table: the columns of 0 or 1, one for each label. Empty: `label_column` holds lists."""
+    ignore_label: Annotated[Int | None, used_with("task", "segmentation")] = None
+    """For `segmentation`: the value, often 255, of the pixels that count towards no loss and no metric."""
     header: Annotated[bool, _FOR_TABLE] = True
     """For `table`: a row of a text file names the columns. If false, they are called `0`, `1` and so on."""
     separator: Annotated[str | None, _FOR_TABLE] = Field(None, pattern=r"^[\t !#-~]$")
@@ -140,7 +150,8 @@ class DataSettings(Section):
     channels: Int | None = Field(None, ge=1, le=4)
     """Repeat grey images to this many channels, for a colour model. Unset: the data's own."""
     classes: list[Int | str] | None = None
-    """Keep only these classes, by name or number. Unset: all."""
+    """Keep only these classes or, in multi-label, labels, by name or number. In segmentation the pixels of other
+    classes are ignored. Unset: all."""
     context: Annotated[Int | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = Field(None, ge=1, le=1_000_000)
     """For `shakespeare` and `text`: the tokens in a window, which is one example. For a table's texts: the most
     tokens that a text keeps. Unset: 128, or for texts to classify a pretrained model's own length."""
@@ -168,6 +179,16 @@ class DataSettings(Section):
     def is_regression(self) -> bool:
         return self.task == "regression"
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the task gives each example one class."""
+        return self.task == "classification"
+
+    @property
+    def grouped_by(self) -> str | None:
+        """What stands for an example's class in splits and partitions, in a task that has labels of another kind."""
+        return _GROUPED_BY.get(self.task)
+
 
 class PartitionSettings(Section):
     name: Annotated[str, OneOf(PARTITIONS, importable=True)] = "dirichlet"
@@ -176,7 +197,9 @@ class PartitionSettings(Section):
     clients: Annotated[Int, UsedIf("name", lambda split: split.name != "natural")] = Field(20, ge=1, le=MAX_CLIENTS)
     """The number of clients."""
     alpha: Annotated[Float, used_with("name", "dirichlet", "quantity", PATH, swappable=True)] = Field(0.5, gt=0)
-    """Concentration for `dirichlet` and `quantity`; smaller is more skewed."""
+    """Concentration for `dirichlet` and `quantity`; smaller is more skewed. `dirichlet` skews by class; in regression by
+    ranges of the label, in multi-label by an example's rarest label, and in segmentation by the class that is most
+    over-represented in its mask."""
     balanced: Annotated[bool, used_with("name", "dirichlet", swappable=True)] = False
     """With `dirichlet`, give no more to a client that already holds an even share."""
     shards_per_client: Annotated[Int, used_with("name", "shards", swappable=True)] = Field(2, ge=1)

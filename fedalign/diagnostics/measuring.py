@@ -15,7 +15,6 @@ from fedalign.neurons.tracing import follow
 from fedalign.neurons.watching import in_mode
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
-from fedalign.training.objectives import count_targets
 
 MAX_CURVATURE_PARAMETERS = 2_000
 _BATCH = 128
@@ -79,7 +78,7 @@ def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tenso
     with differentiating(model, parameters):
         for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
             total += gradient(objective_of(model)(model, batch, answers, "sum"), parameters)
-    return float(total.norm()) / int(count_targets(labels))
+    return float(total.norm()) / max(1, int(objective_of(model).count(labels)))
 
 
 def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from fedalign.config import Config
+from fedalign.config.evaluation import asked_metrics, judging_score
 from fedalign.util.formats import Format, bound, duration, size
 
 NUMBER, SHARE, COUNT = Format(3), Format(1, is_share=True), Format(0)
@@ -61,11 +63,46 @@ PERPLEXITY = Metric("perplexity", "perplexity", "Perplexity", Format(2), "lower"
 
 SCORES = {"accuracy": [ACCURACY], "rmse": [RMSE, MAE, R2]}
 """For each main score, the scores that a run's summary gives."""
+_LOGGED = {one.name: one for one in (ACCURACY, RMSE, MAE, R2, PERPLEXITY)}
+_LOGGED["loss"] = replace(LOSS, summary="last", per_task="end")
+_NAMED = {
+    "auroc": ("AUROC", NUMBER),
+    "average-precision": ("Average precision", NUMBER),
+    "f1": ("F1", SHARE),
+    "precision": ("Precision", SHARE),
+    "recall": ("Recall", SHARE),
+    "specificity": ("Specificity", SHARE),
+    "balanced-accuracy": ("Balanced accuracy", SHARE),
+    "mcc": ("MCC", NUMBER),
+    "top-5": ("Top-5 accuracy", SHARE),
+    "dice": ("Dice", SHARE),
+    "iou": ("IoU", SHARE),
+    "rouge-l": ("ROUGE-L", SHARE),
+    "bleu": ("BLEU", SHARE),
+    "chrf": ("chrF", SHARE),
+}
 
 
 def main_score(config: Config) -> Metric:
     """The metric by which a run of `config` is judged, tuned and compared."""
-    return RMSE if config.data.is_regression else ACCURACY
+    name = judging_score(config.eval, config.data.task)
+    return _LOGGED.get(name) or next(score for score in asked_scores(config) if score.name == name)
+
+
+def asked_scores(config: Config) -> list[Metric]:
+    """The scores that torchmetrics computes for a run of `config`."""
+    scores = []
+    for name, entry in asked_metrics(config.eval, config.data.task).items():
+        label, written = _NAMED.get(entry, (name, Format(4)))
+        is_lower = ":" in entry and name in config.eval.lower_is_better
+        scores.append(Metric(name, name, label, written, "lower" if is_lower else "higher", "last", per_task="end"))
+    return scores
+
+
+def scores_of(config: Config) -> list[Metric]:
+    """The scores that the summary of a run of `config` gives, with the main score first."""
+    usual = [RMSE, MAE, R2] if config.data.is_regression else [ACCURACY]
+    return list(dict.fromkeys([main_score(config), *usual, *asked_scores(config)]))
 
 
 def client_metrics(score: Metric, split: str = "") -> list[Metric]:
@@ -104,9 +141,29 @@ def _over_the_run(score: Metric) -> list[Metric]:
 
 def _other_splits_and_models(metric: Metric) -> Iterator[Metric]:
     kinds = {"validation_": "validation", "ema_": "moving average", "ema_validation_": "moving average, validation"}
+    kinds |= {"seen_": "seen clients", "unseen_": "unseen clients"}
     for prefix, words in kinds.items():
         path = prefix + metric.path
         yield replace(metric, name=path, path=path, label=f"{metric.label}, {words}", summary=None)
+
+
+def _on_paths(score: Metric) -> Iterator[Metric]:
+    """What a round's barrier holds for one of the `asked_scores`. A barrier is in the score's own units."""
+    name, noun = score.name, score.noun
+    barriers: list[tuple[str, str, str, Any, Any]] = [
+        (f"fusion_{name}_barrier", f"fusion.{name}", f"Fusion {noun} barrier", None, "latest"),
+        (f"client_{name}", f"clients.{name}", f"Local models' {noun}", score.better, "latest"),
+        (f"mean_model_{name}", f"mean_model.{name}", f"Averaged model's {noun}", score.better, None),
+        (f"global_model_{name}", f"global_model.{name}", f"Global model's {noun}", score.better, None),
+        (f"global_{name}_barrier", f"to_global.{name}", f"{score.label} barrier to global", "lower", None),
+        (f"pair_{name}_barrier", f"pairs.{name}", f"Pair {noun} barrier", "lower", "latest"),
+        (f"pair_end_{name}", f"pairs.end_{name}", f"End {noun}", score.better, "latest"),
+        (f"pair_midpoint_{name}", f"pairs.midpoint_{name}", f"Midpoint {noun}", score.better, "latest"),
+        (f"aligned_{name}_barrier", f"aligned.{name}", f"Aligned {noun} barrier", "lower", "latest"),
+        (f"aligned_midpoint_{name}", f"aligned.midpoint_{name}", f"Aligned midpoint {noun}", score.better, "latest"),
+    ]
+    for key, path, label, better, summary in barriers:
+        yield Metric(key, f"barrier.{path}", label, score.format, better, summary)
 
 
 # In the order of the CSV files' columns.
@@ -186,6 +243,25 @@ _TABLE = (
 METRICS = {metric.name: metric for metric in _TABLE}
 BY_PATH = {metric.path: metric for metric in reversed(_TABLE) if metric.path}
 """For each path, the metric that is logged there. Metrics worked out from it share the path, and are left out."""
+
+
+def metrics_of(config: Config) -> dict[str, Metric]:
+    """`METRICS`, and before them all that a run of `config` logs or is summed up by for its own choice of scores."""
+    return _table_with(main_score(config), tuple(asked_scores(config)))
+
+
+@lru_cache(maxsize=32)
+def _table_with(main: Metric, asked: tuple[Metric, ...]) -> dict[str, Metric]:
+    own = [] if main in (ACCURACY, RMSE) else [main, *_over_the_run(main)]
+    for score in asked if main in (ACCURACY, RMSE) else (main, *asked):
+        own += [score, *client_metrics(score), *client_metrics(score, "validation_"), *_other_splits_and_models(score)]
+    table = {metric.name: metric for metric in (*own, *(one for score in asked for one in _on_paths(score)))}
+    return table | {name: metric for name, metric in METRICS.items() if name not in table}
+
+
+def by_path(config: Config) -> dict[str, Metric]:
+    """For each path, the metric that a run of `config` logs there. Metrics worked out from it are left out."""
+    return {metric.path: metric for metric in reversed(metrics_of(config).values()) if metric.path}
 
 
 def lookup(record: Any, path: str) -> float | None:

@@ -29,12 +29,14 @@ _GROUPED_BY = {
     "multi-label": "an example's rarest label",
     "segmentation": "the class that is most over-represented in an example's mask",
 }
+_PROMPT_FORMATS = ("chat", "plain", "encoder-decoder")
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_CLIENTS = 1_000_000
 MAX_IMAGE_SIDE = 1024
 DEFAULT_CONTEXT = 128
 
 _FOR_TABLE = used_with("name", "table")
+_FOR_GENERATION = used_with("task", "generation")
 _FOR_OWN_FILES = used_with("name", "folder", "huggingface", *TEXTS, *TABLES)
 _FOR_TEXT_OR_TABLE = used_with("name", *TEXTS, *TABLES)
 _WITH_TEXTS = UsedIf("text_column", lambda data: data.name != "table" or data.is_text)
@@ -72,9 +74,10 @@ class DataSettings(Section):
     """For parquet and `huggingface`: the column of images. Unset: `img`, `image`, or the only one of images."""
     label_column: Annotated[_Column | None, used_with("name", "folder", "huggingface", "table")] = None
     """For those and `table`: the column of labels. Unset: `label` or `labels`; with images also `fine_label`, or the
-    only one of classes."""
+    only one of classes. In `generation`, the answers."""
     text_column: Annotated[list[str], BeforeValidator(_names), Field(max_length=2), used_with("name", *TABLES)] = []
-    """For `table`: the column of texts, or a pair of them. Empty: the other columns are features."""
+    """For `table`: the column of texts, or a pair of them. Empty: the other columns are features. In `generation`,
+    the prompts; a second column is added to the first."""
     client_column: Annotated[_Column | None, _FOR_OWN_FILES] = None
     """The column that names an example's client; `auto` is whichever of `client`, `client_id`, `user_id` and
     `writer_id` the data has. It is no feature, and each client keeps a training example. Unset: the partition's."""
@@ -154,12 +157,19 @@ class DataSettings(Section):
     classes are ignored. Unset: all."""
     context: Annotated[Int | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = Field(None, ge=1, le=1_000_000)
     """For `shakespeare` and `text`: the tokens in a window, which is one example. For a table's texts: the most
-    tokens that a text keeps. Unset: 128, or for texts to classify a pretrained model's own length."""
+    tokens that a text keeps. Unset: 128, or for texts to classify a pretrained model's own length. For `generation`:
+    the most tokens that a prompt keeps, with its template; unset, 512 or what the model has room for."""
     tokenizer: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None
     """For those too: a Hugging Face tokeniser's name or folder. Unset: characters, or a pretrained model's own."""
     alphabet: Annotated[str | None, _FOR_TEXT_OR_TABLE, _WITH_TEXTS] = None
     """For text as characters: all the characters, in the order of their ids. Unset: those of the `model.init` run, else
     the text's own, sorted."""
+    prompt_format: Annotated[Annotated[str, OneOf(_PROMPT_FORMATS)] | None, _FOR_GENERATION] = None
+    """For `generation`: `chat` uses the tokeniser's chat template; `plain` is the prompt, a line break, the answer and
+    the end token; `encoder-decoder` keeps the two apart. Unset: whichever suits the pretrained model or tokeniser."""
+    answer_tokens: Annotated[Int | None, _FOR_GENERATION] = Field(None, ge=1, le=1_000_000)
+    """For `generation`: the most tokens in an answer, given or generated. A longer answer in the table is refused, and
+    never cut. Unset: 256, or half of a pretrained model's positions if that is fewer."""
     tokens: Annotated[bool, used_with("name", PATH)] = False
     """The factory's examples are sequences of token ids, not images."""
     vocabulary: Annotated[Int | None, UsedIf("tokens", lambda data: data.is_text or data.name == "leaf")] = Field(
@@ -197,8 +207,8 @@ class PartitionSettings(Section):
     clients: Annotated[Int, UsedIf("name", lambda split: split.name != "natural")] = Field(20, ge=1, le=MAX_CLIENTS)
     """The number of clients."""
     alpha: Annotated[Float, used_with("name", "dirichlet", "quantity", PATH, swappable=True)] = Field(0.5, gt=0)
-    """Concentration for `dirichlet` and `quantity`; smaller is more skewed. `dirichlet` skews by class; in regression by
-    ranges of the label, in multi-label by an example's rarest label, and in segmentation by the class that is most
+    """Concentration for `dirichlet` and `quantity`; smaller is more skewed. `dirichlet` skews by class; in regression
+    by ranges of the label, in multi-label by an example's rarest label, and in segmentation by the class that is most
     over-represented in its mask."""
     balanced: Annotated[bool, used_with("name", "dirichlet", swappable=True)] = False
     """With `dirichlet`, give no more to a client that already holds an even share."""

@@ -15,6 +15,8 @@ _STREAMS = ("shuffled", "random-label", "noisy", "class-pairs")
 def check_task(config: Config) -> None:
     """Refuse, by name, whatever in `config` cannot apply to its task."""
     data = config.data
+    if data.task == "generation":
+        _check_generation(config)
     if data.task not in _SOURCES:
         return
     if setting := next(_needing_classes(config), None):
@@ -32,6 +34,22 @@ def needs_classes(setting: str, data: DataSettings) -> InputError:
     """The error for a `setting` that works only where each example has one class."""
     needed = "classes" if data.is_regression else "one class for each example"
     return InputError(f'{setting} needs {needed}, so it cannot apply to data.task = "{data.task}"')
+
+
+def _check_generation(config: Config) -> None:
+    data = config.data
+    if data.name != "table":
+        raise InputError(f'data.task = "generation" needs a table of prompts and answers, not "{data.name}"')
+    if not data.text_column:
+        raise InputError('data.task = "generation" needs data.text_column, to name the column of prompts')
+    refused = {
+        "data.alphabet": data.alphabet,
+        "data.classes": data.classes is not None,
+        f'stream.name = "{config.stream.name}"': config.stream.name != "none",
+        "model.new_head": config.model.new_head,
+    }
+    if setting := next(filter(refused.get, refused), None):
+        raise InputError(f'{setting} cannot apply to data.task = "generation"')
 
 
 def _needing_classes(config: Config) -> Iterator[str]:

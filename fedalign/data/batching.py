@@ -89,6 +89,9 @@ class Examples:
 class Batcher:
     """Makes float32 (N, C, H, W) batches whose values are (stored − offset) / scale, per channel."""
 
+    positions = 1
+    """The most positions of a text that have logits."""
+
     def __init__(
         self,
         input_shape: tuple[int, int, int],

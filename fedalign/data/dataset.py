@@ -35,7 +35,7 @@ def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Dat
     """
     stored, root = open_source(settings, schema)
     data = Data(with_ranges(stored) if settings.is_regression else stored, settings, root)
-    if data.holds_out_test and not data.predicts_tokens:
+    if data.holds_out_test and not data.is_plain_text:
         warnings.warn(
             f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
             stacklevel=1,

@@ -39,7 +39,8 @@ class Federation:
         if data.predicts_tokens and partition.name in _BY_CLASS:
             raise InputError(
                 f'partition.name = "{partition.name}" needs classes, which this text lacks; '
-                "use natural, iid, quantity, shared or file"
+                "use natural, iid, quantity, shared or file or, to skew by a column, a Flower Datasets partitioner "
+                "with partition.column"
             )
         self._stream = make_stream(data, stream, seed)
         self._labels = len(self._stream.class_names(0))
@@ -48,6 +49,7 @@ class Federation:
         if data.is_regression:
             self.num_classes = 1
         self._examples = lru_cache(_RECENT_VIEWS)(self._stream.examples)
+        self._unseen = lru_cache(2)(self._find_unseen)
         self._divided = lru_cache(2)(self._divide)
         self._pool = lru_cache(2)(self._pool_of)
         self._owners = lru_cache(2)(self._divide_held_out)
@@ -134,6 +136,17 @@ class Federation:
         examples = self._examples("train", task)[self._training_shares(task).of(client)]
         return self.data.batcher.shuffled(examples, batch_size, steps, rng, device, channels_last)
 
+    def examples(self, split: str, task: int) -> Examples:
+        """The examples of the task's `split`."""
+        return self._examples(split, task)
+
+    def unseen_clients(self, task: int) -> tuple[list[str], Indices]:
+        """The names of the clients that have test examples but do not train, under a natural partition.
+
+        Also, for each of the task's test examples, its client's place among those names, or −1.
+        """
+        return self._unseen(task)
+
     def size(self, split: str, task: int) -> int:
         """The number of examples in the task's `split`."""
         return len(self._examples(split, task))
@@ -169,6 +182,12 @@ class Federation:
             places = (np.arange(len(rows)) + rng.random()) * held[-1, label] / max(1, len(rows))
             owners[rows] = np.searchsorted(held[:, label], places, side="right")
         return Shares.of_owners(owners, len(held))
+
+    def _find_unseen(self, task: int) -> tuple[list[str], Indices]:
+        examples = self._examples("test", task)
+        if not self._natural or self._stream.scores_training_set:
+            return [], np.full(len(examples), -1)
+        return self._natural.unseen(examples)
 
     def _training_shares(self, task: int) -> Shares:
         return self._pool(task) if self._pooled else self._shares(task)

@@ -236,7 +236,7 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
     for module, training in modes:
         module.training = training
     shape = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-    wanted = (2, *input_shape, num_classes) if tokens and tokens.has_targets else (2, num_classes)
+    wanted = (2, inputs.shape[-1], num_classes) if tokens and tokens.has_targets else (2, num_classes)
     # A language model may have spare logits beyond its tokeniser's ids.
     is_wider = len(wanted) == 3 and isinstance(shape, tuple) and shape[:-1] == wanted[:-1] and shape[-1] > num_classes
     if shape != wanted and not is_wider:

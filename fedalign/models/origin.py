@@ -22,6 +22,7 @@ class Origin:
         labels: The names that the library has for the logits of a head that it loaded, in its own order.
         classes: What the logits stand for in the run, if their names are known.
         input_shape, ids: One input's shape and, for text, some ids that the model accepts.
+        probe_shape: The shape of a made-up input, if it is not `input_shape`.
         end: The id that the model needs at the end of a sequence, if any.
         tokens: For text, the data's `Tokens`.
         is_alphabet_given: The config states the alphabet, which was not merely taken from the text.
@@ -38,6 +39,7 @@ class Origin:
     labels: list[str] | None = None
     classes: list[str] | None = None
     input_shape: tuple[int, ...] = ()
+    probe_shape: tuple[int, ...] = ()
     ids: list[int] = field(default_factory=list)
     end: int | None = None
     tokens: Tokens | None = None
@@ -61,7 +63,7 @@ def attach_origin(model: nn.Module) -> Origin:
 def probe(model: nn.Module) -> Tensor:
     """Two made-up inputs for a model from `build_model`, always the same."""
     origin, generator = origin_of(model), torch.Generator().manual_seed(0)
-    shape, device = (2, *origin.input_shape), next(model.parameters()).device
+    shape, device = (2, *(origin.probe_shape or origin.input_shape)), next(model.parameters()).device
     if not origin.ids:
         return torch.randn(shape, generator=generator, device="cpu").to(device)
     inputs = torch.tensor(origin.ids)[torch.randint(len(origin.ids), shape, generator=generator)]

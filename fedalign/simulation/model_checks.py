@@ -136,6 +136,8 @@ def _check_gradients(trial: _Trial) -> None:
 
 def _check_causal(trial: _Trial, name: str | None) -> None:
     inputs, labels = trial.inputs, trial.labels
+    if inputs.ndim == 3:  # an encoder-decoder, whose decoder is causal by design
+        return
     counted = (labels[:, :-1] != IGNORED) & (labels[:, 1:] != IGNORED)
     # Other targets, such as tags, may well depend on what follows.
     if inputs.shape[1] < 2 or not torch.equal(labels[:, :-1][counted], inputs[:, 1:][counted]):

@@ -89,6 +89,10 @@ class Objective:
         """The number of targets in `labels` that count towards the loss."""
         return (labels != IGNORED).sum() if labels.ndim > 1 and not labels.is_floating_point() else len(labels)
 
+    def trimmed(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch without padding that none of its examples needs. It may read back, so it is not for the step."""
+        return inputs, labels
+
     def rows(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """`logits` as a table with a column for each class, and its rows' `labels`. Ignored targets are left out."""
         if not _are_masks(labels) and not by_position(logits, labels):

@@ -42,6 +42,13 @@ class NaturalClients:
         """The client of each of these `examples` of `split`, or −1 if that client takes no part."""
         return self._client_of[self._data.column(self._column, split, examples.rows)[0]]
 
+    def unseen(self, examples: Examples) -> tuple[list[str], Indices]:
+        """The clients of these test `examples` that take no part, and each example's place among them, or −1."""
+        codes, names = self._data.column(self._column, "test", examples.rows)
+        is_unseen = (codes >= 0) & (self._client_of[codes] < 0)
+        unseen = np.unique(codes[is_unseen])
+        return [str(names[code]) for code in unseen], np.where(is_unseen, np.searchsorted(unseen, codes), -1)
+
 
 def client_column(data: Data, settings: PartitionSettings) -> str:
     """The column of `data` that names each example's client."""

@@ -14,7 +14,8 @@ from fedalign.config.model import Patterns
 PERSONALISED = ("fedbn", "fedper", "local")
 PRESETS = (*CORRECTIONS, "fedacg")
 """The strategies that are FedAvg with the local method of the same name."""
-STRATEGIES = ("fedavg", "fedpfn", "fedpnu", *PRESETS, *PERSONALISED, "centralised")
+MASKED = ("fedpfn", "fedpnu")
+STRATEGIES = ("fedavg", *MASKED, *PRESETS, *PERSONALISED, "centralised")
 _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
 # Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
 # None in place of the keys means that it takes `strategy.aggregator_args`, as a user's aggregator does.
@@ -143,8 +144,11 @@ class ClientSettings(Section):
     batch_size: Int = Field(64, ge=1)
     """Examples per step; an epoch's last batch may be smaller."""
     optimizer: Annotated[str, OneOf(("sgd", "adam", "adamw"), importable=True)] = "sgd"
-    """The local optimiser, fresh each round. An import path, such as `torch.optim:RMSprop`, also gets whichever of
-    `momentum` and `weight_decay` it names."""
+    """The local optimiser. An import path, such as `torch.optim:RMSprop`, also gets whichever of `momentum` and
+    `weight_decay` it names."""
+    keep_optimizer: Annotated[bool, UsedIf("momentum", lambda client: client.has_state)] = False
+    """Each client keeps its optimiser's state, such as the momentum, from round to round. A frozen weight's state
+    stands still, and a reset clears it. Otherwise the optimiser is fresh each round, and in each half of `fedpnu`."""
     lr: Float = Field(0.03, gt=0)
     """The learning rate that the schedule starts from. The default is SGD's: `adam` and `adamw` get 0.001, and
     [other optimisers](methods.md#optimisers-and-schedules) their own."""
@@ -173,6 +177,11 @@ class ClientSettings(Section):
     `flwr.clientapp.mod:fixedclipping_mod`."""
     mod_args: Annotated[dict[str, Any], used_if_set("mods")] = {}
     """Keyword arguments for the mods that are classes. Each gets those that it takes."""
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the optimiser may have state. Plain SGD has none."""
+        return self.optimizer != "sgd" or self.momentum > 0
 
     @property
     def from_optimizer(self) -> set[str]:

@@ -12,16 +12,18 @@ from fedalign.config import Config
 from fedalign.config.base import nearest
 from fedalign.config.local import METHOD_CLASSES, REGULARIZERS
 from fedalign.config.model import BUILT_IN_MODELS
-from fedalign.config.training import ClientSettings
+from fedalign.config.training import MASKED, ClientSettings
 from fedalign.errors import InputError
 from fedalign.methods import Centre, FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
+from fedalign.methods.kept_optimizer import OWN_OPTIMIZER, KeptOptimizer
 from fedalign.seeding import seeded_globals
-from fedalign.training.needs import method_class
+from fedalign.training.needs import aggregator_factory, method_class
 from fedalign.training.optimizers import build_optimizer
 from fedalign.util.imports import accepted_arguments, construct
 
 # How alike a function's name must be to a hook's, from 0 to 1, to count as a misspelling whatever its arguments.
 _MISSPELLING = 0.85
+_KEPT_OPTIMIZER = "optimizer"
 
 
 def configured_methods(
@@ -30,7 +32,7 @@ def configured_methods(
     *,
     make_model: Callable[[], nn.Module] | None = None,
 ) -> dict[str, LocalMethod]:
-    """The methods of `config` in their order, by name.
+    """The methods of `config` in their order, by name. Under `client.keep_optimizer`, a last method does that.
 
     Args:
         example: A model and a few inputs, to set the methods up on.
@@ -51,12 +53,27 @@ def configured_methods(
             method.loaded = _loaded_weights(config, example[0], make_model)
     if (paths := [name for name in made if name not in METHOD_CLASSES]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
+    if config.client.keep_optimizer and config.client.has_state:
+        _check_kept_optimizer(config, made)
+        made[_KEPT_OPTIMIZER] = KeptOptimizer()
     if example:
         for name, method in made.items():
             if isinstance(method, FedNova):
                 _describe_steps_to(method, config.client, example[0], made.values())
             _set_up(config, name, method, example)
     return made
+
+
+def _check_kept_optimizer(config: Config, methods: dict[str, LocalMethod]) -> None:
+    strategy = config.strategy
+    if ":" in config.client.optimizer and (config.reset.chosen or strategy.name in MASKED):
+        raise InputError(OWN_OPTIMIZER.format("a reset" if config.reset.chosen else f"the mask of {strategy.name}"))
+    if any(isinstance(method, FedNova) for method in methods.values()):
+        raise InputError("fednova counts a client's steps from a fresh optimiser, which client.keep_optimizer is not")
+    moving = [name for name, method in methods.items() if getattr(method, "mixes_ranks", False)]
+    moving += [strategy.aggregator] if getattr(aggregator_factory(config), "reorders_units", False) else []
+    if moving:
+        raise InputError(f"{moving[0]} rearranges the weights, which client.keep_optimizer's state would not follow")
 
 
 def _loaded_weights(config: Config, model: nn.Module, make_model: Callable[[], nn.Module] | None) -> set[str]:
@@ -87,7 +104,7 @@ def _describe_steps_to(
 
 def storage_keys(config: Config) -> dict[str, str]:
     """For each method, the key of its records in a message and of its part of a checkpoint."""
-    return {name: f"local.{index}" for index, name in enumerate(config.methods)}
+    return {name: f"local.{index}" for index, name in enumerate(config.methods)} | {_KEPT_OPTIMIZER: "optimizer"}
 
 
 def with_proximal_term(listed: dict[str, LocalMethod], mu: float) -> dict[str, LocalMethod]:

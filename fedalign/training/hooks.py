@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedalign.config.training import ClientSettings
 from fedalign.training.needs import Needs, Part
+from fedalign.training.optimizers import LocalOptimizer
 from fedalign.training.schedules import workload
 from fedalign.training.step import Step
 
@@ -17,7 +18,7 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class ClientContext:
-    """One client in one round, as `begin`, `end_phase` and `end` see it. Tensors are on the training device."""
+    """One client in one round, as the hooks outside a step see it. Tensors are on the training device."""
 
     id: int
     round: int
@@ -41,6 +42,8 @@ class ClientContext:
     """For each masked weight, 1 where it trains in the present phase and 0 where it is frozen."""
     generator: torch.Generator
     """Seeded from the run's seed, the round and the client."""
+    optimizer: LocalOptimizer
+    """It starts afresh in each phase."""
     batches: Callable[[int], Iterator[tuple[Tensor, Tensor]]]
     """`batches(n)` gives the first n of the client's batches, as (inputs, labels), and goes on past the round's."""
     count_classes: Callable[[], Tensor] = field(repr=False)
@@ -185,6 +188,9 @@ class LocalMethod(Part):
     def begin(self, client: ClientContext) -> Mapping[str, Any] | None:
         """Once a client and round. Returns tensors, or dicts of them, which are copied into `step.context`."""
         return None
+
+    def begin_phase(self, client: ClientContext) -> None:
+        """Before the steps under one mask, `client.free`, with a fresh `client.optimizer`. See `end_phase`."""
 
     def batch(self, step: Step, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Before the forward pass. Returns the inputs and labels to train on. Labels may become class probabilities."""

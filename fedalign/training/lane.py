@@ -95,6 +95,9 @@ class Lane:
         batches, tally, eager_before = task.batches(task.steps), Tally(step.objective), self.graphs.eager_steps
         for phase, steps in enumerate(step.phases(task.steps)):
             variant = phase, task.count_activations
+            for method, client in methods:
+                if method.overrides("begin_phase"):
+                    self._outside_step(method, "begin_phase", replace(client, free=step.free))
             if step.may_edit_model:
                 self.graphs.follow_model(variant)
             for inputs, labels in islice(batches, steps):
@@ -188,6 +191,7 @@ class Lane:
             received=_map(torch.clone, sent.received),
             free=step.freezer.unfrozen if step.freezer else {},
             generator=step.generator,
+            optimizer=step.optimizer,
             batches=task.batches,
             count_classes=task.class_counts,
         )

@@ -1,7 +1,8 @@
 """The clients' optimisers."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from fedalign.config.training import ClientSettings
 from fedalign.errors import InputError
-from fedalign.training.foreach import by_dtype
+from fedalign.training.foreach import by_dtype, copy_all
 from fedalign.util.imports import accepted_arguments, construct, load_object
 
 _CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+# Marks an entry of an optimiser's state that is a Python number.
+_NUMBER = "#"
 
 
 def build_optimizer(weights: Iterable[Tensor], settings: ClientSettings) -> torch.optim.Optimizer:
@@ -95,7 +98,12 @@ class LocalOptimizer:
         is_adam = settings.optimizer in ("adam", "adamw")
         self._moments = [torch.zeros_like(weight) for weight in weights if self.is_built_in]
         self._squares = [torch.zeros_like(weight) for weight in weights if is_adam]
-        self._counts = [torch.zeros((), device=weight.device) for weight in weights if is_adam]
+        # Where the state lasts, masks and resets give the entries of one tensor different ages.
+        self._counts = [
+            torch.zeros(weight.shape if settings.keep_optimizer else (), device=weight.device)
+            for weight in weights
+            if is_adam
+        ]
         self._by_type = by_dtype(weights)
         self._imported: torch.optim.Optimizer | None = None
 
@@ -107,6 +115,22 @@ class LocalOptimizer:
             self._imported = build_optimizer(self._weights, self._settings)
             # A factory may give some of its groups a multiple of the rate.
             self._scales = [group["lr"] / self._settings.lr for group in self._imported.param_groups]
+            self._groups = _group_options(self._imported) if self._settings.keep_optimizer else ""
+
+    def state(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """The live state, under keys such as "momentum/fc1.weight". `names` are the weights', in their order."""
+        if self._imported is not None:
+            return _imported_state(self._imported, dict(zip(names, self._weights, strict=True)), self._groups)
+        kinds = {"momentum": self._moments, "squares": self._squares, "steps": self._counts}
+        return {f"{kind}/{name}": one for kind in kinds for name, one in zip(names, kinds[kind], strict=False)}
+
+    def load(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
+        """After `clear`, carry on from a copy of what `state(names)` once gave. An empty `state` changes nothing."""
+        if self._imported is not None:
+            _load_imported(self._imported, dict(zip(names, self._weights, strict=True)), state)
+        elif state:
+            live = self.state(names)
+            copy_all(list(live.values()), [state[key] for key in live])
 
     def step(self, lr: float | Tensor) -> None:
         """Update the weights that have a gradient, at the learning rate `lr`. Call it under `torch.no_grad()`."""
@@ -135,4 +159,58 @@ class LocalOptimizer:
                 squares, counts = ([tensors[index] for index in stepped] for tensors in (self._squares, self._counts))
                 torch._foreach_add_(counts, 1)
                 adam = torch._fused_adamw_ if settings.optimizer == "adamw" else torch._fused_adam_
-                adam(weights, gradients, moments, squares, [], counts, **options | _ADAM)
+                if settings.keep_optimizer:
+                    for tensors in zip(weights, gradients, moments, squares, counts, strict=True):
+                        _adam_by_entry(settings, lr, *tensors)
+                else:
+                    adam(weights, gradients, moments, squares, [], counts, **options | _ADAM)
+
+
+def _adam_by_entry(settings: ClientSettings, lr: float | Tensor, *tensors: Tensor) -> None:
+    """A step of Adam or AdamW that corrects each entry's bias by that entry's own count of steps."""
+    weight, gradient, moment, square, count = tensors
+    if settings.optimizer == "adamw":
+        weight.mul_(1 - lr * settings.weight_decay)
+    elif settings.weight_decay:
+        gradient = gradient.add(weight, alpha=settings.weight_decay)
+    moment.lerp_(gradient, 1 - _ADAM["beta1"])
+    square.mul_(_ADAM["beta2"]).addcmul_(gradient, gradient, value=1 - _ADAM["beta2"])
+    first, second = ((count * math.log(_ADAM[beta])).expm1_().neg_() for beta in ("beta1", "beta2"))
+    weight.addcdiv_((moment / first).mul_(lr), (square / second).sqrt_().add_(_ADAM["eps"]), value=-1)
+
+
+def _group_options(optimizer: torch.optim.Optimizer) -> str:
+    return repr([{key: group[key] for key in group if key not in ("params", "lr")} for group in optimizer.param_groups])
+
+
+def _imported_state(optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor], groups: str) -> dict[str, Tensor]:
+    """The state of an optimiser given by path. Its `groups`, as they were before it stepped, must not have changed."""
+    refusal = f"client.keep_optimizer keeps tensors and numbers for each weight, but {type(optimizer).__name__} keeps"
+    if _group_options(optimizer) != groups or not all(isinstance(owner, Tensor) for owner in optimizer.state):
+        raise InputError(f"{refusal} state that belongs to no weight")
+    state = {}
+    for name, weight in weights.items():
+        for kind, value in optimizer.state.get(weight, {}).items():
+            if isinstance(value, Tensor):
+                state[f"{kind}/{name}"] = value
+            elif isinstance(value, int | float):
+                dtype = torch.float64 if isinstance(value, float) else None
+                state[f"{_NUMBER}{kind}/{name}"] = torch.tensor(value, dtype=dtype)
+            elif value is not None:
+                raise InputError(f"{refusal} {kind!r} as a {type(value).__name__}")
+    return state
+
+
+def _load_imported(
+    optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]
+) -> None:
+    for key, tensor in state.items():
+        kind, _, name = key.partition("/")
+        weight = weights[name]
+        if kind.startswith(_NUMBER):
+            optimizer.state[weight][kind.removeprefix(_NUMBER)] = tensor.item()
+        elif tensor.shape == weight.shape:
+            # PyTorch's fused optimisers take their state to be laid out as the weight is.
+            optimizer.state[weight][kind] = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+        else:
+            optimizer.state[weight][kind] = tensor.clone()

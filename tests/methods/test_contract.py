@@ -17,6 +17,8 @@ METHODS = {
     "ntd": ({"local.name": "ntd"}, {"local.ntd.beta": 0}),
     "sam": ({"local.name": "sam"}, {"local.sam.rho": 0}),
     "fedacg": ({"local.name": "fedacg"}, {"local.fedacg.momentum": 0, "local.fedacg.mu": 0}),
+    "kept-momentum": ({"client.keep_optimizer": True}, None),
+    "kept-adam": ({"client.keep_optimizer": True, "client.optimizer": "adamw"}, None),
     "ema": ({"eval.ema": 0.7}, {}),
     "matched": ({"strategy.aggregator": "matched"}, {}),
     "regmean": ({"strategy.aggregator": "regmean"}, None),

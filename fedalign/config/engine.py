@@ -24,6 +24,9 @@ class EngineSettings(Section):
     precision: Annotated[str, OneOf(("float32", "bfloat16"))] = "float32"
     """The type of training's forward pass. On recent NVIDIA GPUs `float32` convolutions train in TF32. Weights and
     scoring are true float32."""
+    kernels: Annotated[str, OneOf(("auto", "pytorch"))] = "auto"
+    """`auto` trains the built-in CNN and LeNet on faster C kernels, on a CPU in float32, if there is a C compiler.
+    They round differently from PyTorch's, so a resumed run keeps the kernels that it began with."""
     deterministic: Annotated[bool, UsedIf("device", lambda engine: engine.device != "cpu", swappable=True)] = True
     """If false, a GPU may use faster kernels, whose sums can differ between runs."""
     capture: bool = True

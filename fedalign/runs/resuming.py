@@ -4,11 +4,12 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedalign.config import Config, ConfigSource, Overrides
 from fedalign.config.identity import digest, effective_settings, settings_changes
 from fedalign.errors import InputError
-from fedalign.runs.migrations.settings import check_noise_was_secret
+from fedalign.runs.migrations.settings import check_noise_was_secret, recorded_kernels
 from fedalign.runs.moved import load_moved, run_named_by
 from fedalign.runs.record import (
     CHECKPOINT_FILE,
@@ -19,6 +20,9 @@ from fedalign.runs.record import (
     read_json,
     saved_config,
 )
+
+if TYPE_CHECKING:
+    from fedalign.runs.experiment import Experiment
 
 LOCK_FILE = ".lock"
 
@@ -86,6 +90,20 @@ def check_folder(path: Path, config: Config, *, resume: bool) -> None:
         check_noise_was_secret(path)
     if changes := settings_changes(saved_config(path), config):
         raise InputError(f"cannot resume {path}: {changes}. Set it back, or start a new run with another --out")
+
+
+def settle_kernels(folder: Path, experiment: "Experiment", *, resume: bool) -> None:
+    """Choose the kernels of the run in `folder`, for its messages to name. A resumed run keeps those it began with."""
+    # Imported late: PyTorch takes seconds, and a bad request is refused at once.
+    from fedalign.training.cpu import kernels_for
+
+    config, settled = experiment.config, None
+    if resume and has_rounds(folder) and (folder / SUMMARY_FILE).is_file():
+        summary = read_json(folder / SUMMARY_FILE)
+        is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", config.rounds)
+        # A finished run trains nothing, so it needs no compiler.
+        settled = "pytorch" if is_complete else recorded_kernels(summary)
+    experiment.entries["kernels"] = kernels_for(config, experiment.seeded_model, experiment.data.input_shape, settled)
 
 
 def _find_renamed(config: Config, kind: str) -> Path | None:

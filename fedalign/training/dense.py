@@ -14,6 +14,11 @@ _GLOBAL_HOOKS = [
 ]
 
 
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules, so that no module's call may be left out."""
+    return any(_GLOBAL_HOOKS)
+
+
 class DenseBackprop:
     """Computes the gradients of `model`, a flatten followed by linear layers with ReLUs between them."""
 
@@ -26,7 +31,7 @@ class DenseBackprop:
         """Whether `model` has that form. Ask only of a built-in model: a user's may have hooks or tied weights."""
         kinds = [type(layer) for layer in model.children()]
         is_plain = kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
-        return is_plain and not any(_GLOBAL_HOOKS)
+        return is_plain and not has_global_hooks()
 
     def __call__(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Set each weight's `grad` for the mean cross-entropy. Returns the logits and each ReLU's output.

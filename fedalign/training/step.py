@@ -14,6 +14,7 @@ from fedalign.errors import RunError
 from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
+from fedalign.training.cpu.models import using, with_rectified
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import Tally, objective_of
@@ -43,7 +44,13 @@ class Step:
     logits: Tensor
 
     def __init__(
-        self, model: nn.Module, settings: ClientSettings, *, bfloat16: bool = False, dense: DenseBackprop | None = None
+        self,
+        model: nn.Module,
+        settings: ClientSettings,
+        *,
+        bfloat16: bool = False,
+        dense: DenseBackprop | None = None,
+        kernels: str = "pytorch",
     ) -> None:
         self.model, self.objective = model, objective_of(model)
         self.weights: dict[str, Tensor] = {name: one for name, one in model.named_parameters() if one.requires_grad}
@@ -57,7 +64,7 @@ class Step:
         self.optimizer = LocalOptimizer(list(self.weights.values()), settings)
         self.freezer: Freezer | None = None
         self.counter: ActivationCounter | None = None
-        self._clip, self._bfloat16, self._dense = settings.clip, bfloat16, dense
+        self._clip, self._bfloat16, self._dense, self._kernels = settings.clip, bfloat16, dense, kernels
         self._tap = _FeatureTap(model)
         self.attach([])
 
@@ -115,7 +122,8 @@ class Step:
         if training:
             state |= {name: state.get(name, buffer).clone() for name, buffer in self.model.named_buffers()}
         mode = nullcontext() if training else in_mode(self.model, training=False)
-        with mode, self._precision(), _lone_example(self.model) if len(inputs) == 1 else nullcontext():
+        alone = _lone_example(self.model) if len(inputs) == 1 else nullcontext()
+        with mode, self._precision(), alone, using(self._kernels, self.model):
             return call_with(self.model, state, inputs)
 
     def compute_gradients(self) -> dict[str, Tensor]:
@@ -214,12 +222,23 @@ class Step:
         with torch.enable_grad():
             alone = _lone_example(self.model) if len(self.labels) == 1 else nullcontext()
             with self._precision(), alone, self._catching():
-                output, activations = counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
+                output, activations = self._observe()
             self._loss(output).backward()
         self.logits = self.logits.detach()
         if self._tap.caught is not None:
             self._tap.caught = self._tap.caught.detach()
         return activations
+
+    def _observe(self) -> tuple[Any, list[Tensor]]:
+        """The model's output for the batch, and the activations that any counter wants."""
+        counter = self.counter
+        if self._kernels == "pytorch":
+            return counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
+        output, rectified = with_rectified(self.model, self.inputs)
+        if not counter:
+            return output, []
+        per_unit = [one.detach().mean((2, 3)) if one.ndim == 4 else one.detach() for one in rectified]
+        return output, counter.observe_rectified(per_unit)
 
     def _catching(self) -> AbstractContextManager[None]:
         self._has_run = True

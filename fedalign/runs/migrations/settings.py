@@ -64,6 +64,11 @@ def as_recorded(folder: Path) -> Settings:
     return {"privacy.public_data": True} if saved.keys() & {"privacy.epsilon", "privacy.noise_multiplier"} else {}
 
 
+def recorded_kernels(summary: Mapping[str, Any]) -> str:
+    """The kernels that trained the run with this `summary`. The releases that recorded none had only PyTorch's."""
+    return summary.get("kernels", "pytorch")
+
+
 def check_noise_was_secret(folder: Path) -> None:
     """Refuse to carry on, as a private run, the run in `folder` if its noise followed from its seed."""
     if as_recorded(folder):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.data.text.tokens import Tokens
+from fedalign.models.generation import prepare_for_answers
 from fedalign.models.libraries import is_transformers
 from fedalign.models.origin import attach_origin, probe
 from fedalign.neurons.permuting import same_outputs
@@ -46,6 +47,9 @@ class Unpack:
 
 def unpack_for(model: nn.Module, tokens: Tokens, *, is_causal: bool) -> Unpack | None:
     """Register the `Unpack` hook on `model`, if it needs that. A causal model needs no mask for padding at the end."""
+    if tokens.prompt_format:
+        prepare_for_answers(model, tokens)
+        return None
     takes = set() if isinstance(model, torch.jit.ScriptModule) else set(inspect.signature(model.forward).parameters)
     hook = Unpack(tokens, frozenset(takes - {"attention_mask"} if is_causal else takes))
     if is_transformers(model) and not tokens.has_targets:

@@ -11,6 +11,7 @@ from torch import nn
 from fedalign.config import Config
 from fedalign.config.data import DEFAULT_CONTEXT, TABLES, TEXTS, DataSettings, with_client_column
 from fedalign.config.model import HUBS, ModelSettings
+from fedalign.data.text.prompts import ANSWER_TOKENS, PROMPT_TOKENS
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 from fedalign.models.libraries import loading, quiet_transformers, source_args
@@ -35,13 +36,13 @@ def data_settings(config: Config) -> DataSettings:
         return data
     own: dict[str, Any] = {}
     if data.is_text or (data.name == "leaf" and _reads_text(model)):
-        own = _text_settings(model, is_running_text=data.name in TEXTS) if model.name == "huggingface" else {}
+        own = _text_settings(model, data) if model.name == "huggingface" else {}
     elif data.name not in TABLES or data.name == "leaf":
         own = image_settings(model, data.resize)
     return data.model_copy(update={key: value for key, value in own.items() if getattr(data, key) is None})
 
 
-def _text_settings(settings: ModelSettings, *, is_running_text: bool) -> dict[str, Any]:
+def _text_settings(settings: ModelSettings, data: DataSettings) -> dict[str, Any]:
     """The `data` keys that read a text as a Hugging Face model expects."""
     config, source, name = _config_of(settings), source_args(settings), str(settings.pretrained)
     if Path(name).is_dir():
@@ -50,13 +51,18 @@ def _text_settings(settings: ModelSettings, *, is_running_text: bool) -> dict[st
         name += "".join(
             f"{mark}{source[key]}" for mark, key in (("@", "revision"), (":", "subfolder")) if source.get(key)
         )
-    longest = _longest_text(config)
-    # Windows lose no text, and their logits take memory by the position, so they stay short.
-    context = min(longest, DEFAULT_CONTEXT) if is_running_text else longest
-    return {"tokenizer": name, "vocabulary": getattr(config.get_text_config(), "vocab_size", None), "context": context}
+    longest = longest_text(config)
+    own = {"tokenizer": name, "vocabulary": getattr(config.get_text_config(), "vocab_size", None)}
+    if data.task != "generation":
+        # Windows lose no text, and their logits take memory by the position, so they stay short.
+        return own | {"context": min(longest, DEFAULT_CONTEXT) if data.name in TEXTS else longest}
+    own["answer_tokens"] = answer = data.answer_tokens or min(ANSWER_TOKENS, longest // 2)
+    if config.is_encoder_decoder:
+        return own | {"context": min(PROMPT_TOKENS, longest), "prompt_format": "encoder-decoder"}
+    return own | {"context": max(1, min(PROMPT_TOKENS, longest - answer))}
 
 
-def _longest_text(config: Any) -> int:
+def longest_text(config: Any) -> int:
     """The most tokens that a model has positions for. Its tokeniser may state a lower limit."""
     from transformers import MODEL_MAPPING, AutoModel
 
@@ -105,7 +111,8 @@ def _from_transformers(name: str, settings: ModelSettings, num_classes: int, tok
 
     options: dict[str, Any] = {"trust_remote_code": False, "dtype": torch.float32}
     if tokens and tokens.has_targets:
-        auto = transformers.AutoModelForCausalLM
+        has_encoder = tokens.prompt_format and _config_of(settings).is_encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     else:
         auto = (
             transformers.AutoModelForSequenceClassification if tokens else transformers.AutoModelForImageClassification

@@ -1,6 +1,7 @@
 """Have a model's own library write it, with its labels and preprocessing, and check what the library reads back."""
 
 import copy
+import json
 import re
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from fedalign.data.text.tokenising import Tokeniser, reader_of
 from fedalign.errors import InputError
 from fedalign.models.build import build_model
 from fedalign.models.checkpoints.loading import BASE_FOLDER
+from fedalign.models.generation import pair_arguments
 from fedalign.models.libraries import is_transformers, quiet_transformers, source_args
 from fedalign.models.lora import ADAPTER, adapted_layers, unloaded
 from fedalign.models.origin import origin_of, probe
@@ -23,8 +25,12 @@ from fedalign.models.processors import processor_like, repeats
 from fedalign.neurons.permuting import same_outputs
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
+from fedalign.training.generation import end_tokens, prompt_reader
 
 _USE_MERGE = "export it with --merge"
+_PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.content }}{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"
+)
 _LOADING_ERRORS = (ValueError, TypeError, LookupError, RuntimeError)
 
 
@@ -85,6 +91,8 @@ class _LogitsCheck:
 
     @torch.no_grad()
     def _logits(self, model: Any) -> Tensor:
+        if self._tokens and self._tokens.is_encoder_decoder:
+            return model.eval()(**pair_arguments(self._inputs)).logits
         if self._tokens:
             return model.eval()(input_ids=self._inputs % self._tokens.vocabulary).logits
         return self._objective.logits(model.eval()(self._inputs.clone()))
@@ -177,6 +185,10 @@ def _save_tokeniser(model: Any, folder: Path, description: Description) -> None:
         tokeniser.padding_side = "left" if origin_of(model).pads_left else "right"
         if (pad := model.config.get_text_config().pad_token_id) in range(len(tokeniser)):
             tokeniser.pad_token = tokeniser.convert_ids_to_tokens(pad)
+    if description.tokens.prompt_format == "plain":
+        # Chat tools then write a prompt as the run did, and not by a template that it never used.
+        opening = "".join(tokeniser.convert_ids_to_tokens(list(reader.opening)))
+        tokeniser.chat_template = f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}{_PLAIN_TEMPLATE}"
     tokeniser.save_pretrained(folder)
 
 
@@ -193,6 +205,9 @@ def _complete_config(model: Any, description: Description) -> None:
         config.label2id = {name: label for label, name in enumerate(description.classes)}
     if not (description.tokens and description.tokens.has_targets):
         config.problem_type = "single_label_classification" if description.classes else "regression"
+    elif description.tokens.prompt_format:
+        model.generation_config.eos_token_id = end_tokens(model, prompt_reader(description.tokens).end)
+        model.generation_config.use_cache = True
 
 
 class _Adapter:
@@ -214,7 +229,9 @@ class _Adapter:
         self._config.target_modules = set(layers) if is_clear else "|".join(map(re.escape, layers))
         self._config.modules_to_save = list(self._whole) or None
         if is_transformers(model) and description.tokens:
-            self._config.task_type = "CAUSAL_LM" if description.tokens.has_targets else "SEQ_CLS"
+            self._config.task_type = "SEQ_CLS"
+            if description.tokens.has_targets:
+                self._config.task_type = "SEQ_2_SEQ_LM" if description.tokens.is_encoder_decoder else "CAUSAL_LM"
 
     def pretrained_base(self, plain: Any, settings: ModelSettings, folder: Path) -> tuple[Any, str, str | None] | None:
         """The library's own copy of the pretrained model, with its name and revision, if `plain` still equals it.

@@ -39,7 +39,7 @@ def is_nested(sheet: Sheet, column: str) -> bool:
 def holds_numbers(sheet: Sheet, column: str) -> bool | None:
     """Whether half of the column's cells, or of its distinct values, are meant as numbers. None if all are missing."""
     cells = sheet.cells[column]
-    if _is_list(cells):
+    if is_list(cells):
         return True
     if _is_numeric(cells):
         return None if pc.all(pc.is_null(cells, nan_is_null=True)).as_py() else True
@@ -59,7 +59,7 @@ def holds_numbers(sheet: Sheet, column: str) -> bool | None:
 def numbers(sheet: Sheet, column: str) -> NDArray[np.float64]:
     """The column as (rows, 1), or as (rows, length) if its cells are lists. A missing number is NaN."""
     cells, width = sheet.cells[column], 1
-    if _is_list(cells):
+    if is_list(cells):
         cells, width = _flattened(sheet, column)
     elif not _is_numeric(cells):
         cells = cells if pa.types.is_string(cells.type) else _trimmed(sheet, column)
@@ -97,11 +97,11 @@ def names(sheet: Sheet, column: str, *, required: bool = True) -> list[Any]:
     return np.array(spellings, object)[places].tolist()
 
 
-def texts(sheet: Sheet, column: str) -> list[str]:
-    """The column's texts as they are written. "NA" is a text like any other."""
-    if (empty := pc.equal(_trimmed(sheet, column), "").to_numpy()).any():
+def texts(sheet: Sheet, column: str, *, required: bool = True) -> list[str]:
+    """The column's texts as they are written, and empty only if not `required`. "NA" is a text like any other."""
+    if (empty := pc.equal(_trimmed(sheet, column), "").to_numpy()).any() and required:
         refuse_missing(sheet, column, empty)
-    return sheet.cells[column].cast(pa.large_string()).to_pylist()
+    return sheet.cells[column].cast(pa.large_string()).fill_null("").to_pylist()
 
 
 def refuse_spreadsheet_errors(sheet: Sheet, column: str, cells: list[str], places: NDArray[np.int32]) -> None:
@@ -248,5 +248,6 @@ def _is_numeric(cells: Any) -> bool:
     return pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
 
 
-def _is_list(cells: Any) -> bool:
+def is_list(cells: Any) -> bool:
+    """Whether each of the `cells` is a list."""
     return isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

@@ -154,13 +154,16 @@ def _places(sheet: Sheet, feature: Feature) -> NDArray[Any]:
 
 def labelled_split(candidates: Iterable[list[Sheet]], column: str, train: Sequence[Sheet]) -> list[Sheet]:
     """The first of `candidates` that has labels, or none. Benchmarks withhold labels as −1, or leave them out."""
-    withheld = {None} if "-1" in cells.names(train[0], column, required=False) else {None, "-1"}
 
-    def has_labels(sheet: Sheet) -> bool:
-        found = sheet.find(column)
-        return bool(found and set(cells.names(sheet, found, required=False)) - withheld)
+    def labels(sheet: Sheet) -> set[Any]:
+        if not (found := sheet.find(column)):
+            return set()
+        if cells.is_list(lists := sheet.cells[found]):
+            return {str(item) for items in lists.to_pylist() for item in items or ()}
+        return set(cells.names(sheet, found, required=False))
 
-    return first_labelled(candidates, has_labels)
+    withheld = {None} if "-1" in labels(train[0]) else {None, "-1"}
+    return first_labelled(candidates, lambda sheet: bool(labels(sheet) - withheld))
 
 
 def targets_of(sheets: Sequence[Sheet], column: str) -> NDArray[np.float64]:

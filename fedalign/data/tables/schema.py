@@ -45,6 +45,7 @@ class TableSchema(BaseModel):
         mean, std: For each input. Empty until the training rows are known.
         fill: For each input, the value of a missing number. Empty if that is the `mean`.
         text_columns: The column of texts, or a pair.
+        answer_column: In generation, the column of answers. The second column of a pair of prompts may then be empty.
         classes: The name of each output. Empty in regression.
         target: In regression, the mean and standard deviation by which labels are standardised.
     """
@@ -56,6 +57,7 @@ class TableSchema(BaseModel):
     std: list[float] = []
     fill: list[float] = []
     text_columns: list[str] = []
+    answer_column: str | None = None
     classes: list[str] = []
     target: tuple[float, float] | None = None
 

@@ -23,11 +23,14 @@ from fedalign.data.readers.tree import reading
 from fedalign.data.tables import cells
 from fedalign.data.tables.columns import choose_features, classes_of, feature_values, labelled_split, targets_of
 from fedalign.data.tables.delimited import text_blocks
+from fedalign.data.tables.multilabel import labels_in_columns, labels_in_lists
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import Sheet, arrow_column, named_columns, read_blocks
 from fedalign.data.tables.splits import read_splits
 from fedalign.data.tables.spool import SpooledDict
-from fedalign.data.text.tokenising import tokenised
+from fedalign.data.text.prompts import tokenised_answers
+from fedalign.data.text.tokenising import Ids, tokenised
+from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 
 _TEXTS_AT_ONCE = 2**14
@@ -35,53 +38,64 @@ _TEXTS_AT_ONCE = 2**14
 
 def read_table(root: Path, settings: DataSettings, kept: TableSchema | None = None) -> Stored:
     """The table at `root`. With `kept`, the schema of an earlier run, its columns are read as they were in that run."""
-    labels = [settings.label_column] if settings.label_column else ["label", "labels"]
-    train, tests = read_splits(root, settings, [*labels, *settings.text_column])
-    first = train[0]
-    label = first.column(next(filter(first.find, labels), labels[0]), "Name the column of labels in data.label_column.")
+    wanted = settings.label_columns or ([settings.label_column] if settings.label_column else ["label", "labels"])
+    train, tests = read_splits(root, settings, [*wanted, *settings.text_column])
+    first, kind = train[0], "answers" if settings.task == "generation" else "labels"
+    labels = [first.column(name, "Check data.label_columns.") for name in settings.label_columns] or [
+        first.column(next(filter(first.find, wanted), wanted[0]), f"Name the column of {kind} in data.label_column.")
+    ]
     texts = [first.column(name, "Check data.text_column.") for name in settings.text_column]
     ignored = [first.column(name, "Check data.ignore_columns.") for name in settings.ignore_columns]
-    clients = [found for name in CLIENT_COLUMNS if (found := first.find(name)) and found not in (label, *texts)]
+    clients = [found for name in CLIENT_COLUMNS if (found := first.find(name)) and found not in (*labels, *texts)]
     if settings.client_column not in (None, "auto"):
         clients = [first.column(str(settings.client_column), "Check partition.column or data.client_column."), *clients]
-    if label in texts:
-        raise InputError(f"data.text_column: {label!r} is the column of labels")
-    test = labelled_split(tests, label, train)
+    if both := [name for name in texts if name in labels]:
+        raise InputError(f"data.text_column: {both[0]!r} is the column of {kind}")
+    test = labelled_split(tests, labels[0], train)
     _check_columns([*train[1:], *test], first, are_all_read=not texts)
     if texts:
         schema = TableSchema(text_columns=texts)
-        others = [name for name in first.cells if name not in (label, *texts)]
+        others = [name for name in first.cells if name not in (*labels, *texts)]
     else:
-        schema = kept or TableSchema(features=choose_features(train, {label, *clients, *ignored}))
+        schema = kept or TableSchema(features=choose_features(train, {*labels, *clients, *ignored}))
         others = [feature.column for feature in schema.features if feature.categories] + ignored
     # Any column of names may divide the rows among clients.
     plain = [name for name in clients + others if first.find(name) and not cells.is_nested(first, first.column(name))]
     in_use = clients[0] if clients and settings.client_column else None
-    columns = {name: _column(train, test, name, names_clients=name == in_use) for name in plain if name != label}
+    columns = {name: _column(train, test, name, names_clients=name == in_use) for name in plain if name not in labels}
     schema = schema.model_copy(update={"target": kept.target if kept else None})
     if settings.is_regression:
-        return stored_rows(train, test, schema, targets_of([*train, *test], label), columns, settings)
-    classes, names = classes_of(train, test, label, kept.classes if kept and not settings.classes else ())
-    return stored_rows(train, test, schema.model_copy(update={"classes": classes}), names, columns, settings)
+        return stored_rows(train, test, schema, targets_of([*train, *test], labels[0]), columns, settings)
+    if settings.task == "generation":
+        schema = schema.model_copy(update={"answer_column": labels[0], "classes": ["text"]})
+        return stored_rows(train, test, schema, np.zeros(sum(map(len, train + test)), np.int64), columns, settings)
+    known = kept.classes if kept and not settings.classes else ()
+    answers: Sequence[str] | NDArray[Any]
+    if settings.label_columns:
+        classes, answers = labels_in_columns([*train, *test], labels, known)
+    else:
+        read = labels_in_lists if settings.task == "multi-label" else classes_of
+        classes, answers = read(train, test, labels[0], known)
+    return stored_rows(train, test, schema.model_copy(update={"classes": classes}), answers, columns, settings)
 
 
 def stored_rows(
     train: Sequence[Sheet],
     test: Sequence[Sheet],
     schema: TableSchema,
-    answers: Sequence[str] | NDArray[np.float64],
+    answers: Sequence[str] | NDArray[Any],
     columns: Mapping[str, CodedColumn],
     settings: DataSettings,
 ) -> Stored:
-    """The data set of the `train` and `test` rows. `answers` are their classes or, in regression, their numbers."""
+    """The data set of the `train` and `test` rows. `answers` are the names of their classes, or an array to keep."""
     label_of = {name: label for label, name in enumerate(schema.classes)}
-    labels = np.asarray(answers if settings.is_regression else [label_of[name] for name in answers])
+    labels = np.asarray(answers if isinstance(answers, np.ndarray) else [label_of[name] for name in answers])
     count, tokens = sum(map(len, train)), None
     if count < 2 and not test:
         raise InputError(f"{train[0].name} has one row, which is too few to train and test on")
     parts = [(train, slice(count)), (test, slice(count, None))] if test else [(train, slice(count))]
     if schema.text_columns:
-        ids, tokens, digest = tokenised(_texts([*train, *test], schema), settings)
+        ids, tokens, digest = _tokenised([*train, *test], schema, settings)
         splits = [StoredSplit(ids[rows], labels[rows]) for _, rows in parts]
     else:
         limits.check_memory(len(labels) * schema.inputs * np.float32().itemsize, train[0].name)
@@ -218,7 +232,17 @@ def _lines(path: Path, column: str, encoding: str) -> Iterator[Sheet]:
 
 
 def _texts(sheets: Sequence[Sheet], schema: TableSchema) -> list[list[str]]:
-    return [
-        [text for sheet in sheets for text in cells.texts(sheet, sheet.column(column, "The model reads it."))]
-        for column in schema.text_columns
-    ]
+    def read(sheet: Sheet, column: str) -> list[str]:
+        is_optional = schema.answer_column is not None and column != schema.text_columns[0]
+        return cells.texts(sheet, sheet.column(column, "The model reads it."), required=not is_optional)
+
+    return [[text for sheet in sheets for text in read(sheet, column)] for column in schema.text_columns]
+
+
+def _tokenised(sheets: Sequence[Sheet], schema: TableSchema, settings: DataSettings) -> tuple[Ids, Tokens, str]:
+    """The ids of the texts in `sheets`, or of the prompts and answers, with what they mean and their digest."""
+    if (column := schema.answer_column) is None:
+        return tokenised(_texts(sheets, schema), settings)
+    answers = [text for sheet in sheets for text in cells.texts(sheet, sheet.column(column))]
+    places = [(sheet, row) for sheet in sheets for row in range(len(sheet))]
+    return tokenised_answers(_texts(sheets, schema), answers, lambda row: Sheet.place(*places[row]), settings)

@@ -76,7 +76,7 @@ class Tokeniser:
         place = {key: value for key, value in on_hub.groupdict().items() if value} if on_hub else {}
         try:
             self.library = AutoTokenizer.from_pretrained(place.pop("name", name), trust_remote_code=False, **place)
-            plain, whole = self._plain("a"), self.library("a")["input_ids"]
+            plain, whole = self.plain("a"), self.library("a")["input_ids"]
             start = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
         except Exception as error:
             raise InputError(f"data.tokenizer: cannot load {name}: {error}") from error
@@ -118,20 +118,21 @@ class Tokeniser:
     def spell(self, token: int) -> str:
         return self.library.decode([token])
 
+    def plain(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens put around them."""
+        return self.library(text, add_special_tokens=False, verbose=False)["input_ids"]
+
     def _after(self, before: str, text: str) -> list[int]:
-        return self._plain(before + text)[len(self._plain(before)) :]
+        return self.plain(before + text)[len(self.plain(before)) :]
 
     def _safe_cut(self, text: str) -> int:
         """The end of a word, late in `text`, that no token spans; 0 if none is found."""
         ends = _WORD_END.finditer(text, max(_OVERLAP, len(text) - 8 * _OVERLAP), max(0, len(text) - _OVERLAP))
         for cut in (end.start() for end in islice(ends, _CUTS_TRIED)):
-            left = self._plain(text[cut - _OVERLAP : cut])
-            if self._plain(text[cut - _OVERLAP : cut + _OVERLAP])[: len(left)] == left:
+            left = self.plain(text[cut - _OVERLAP : cut])
+            if self.plain(text[cut - _OVERLAP : cut + _OVERLAP])[: len(left)] == left:
                 return cut
         return 0
-
-    def _plain(self, text: str) -> list[int]:
-        return self.library(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def reader_for(texts: Iterable[str], settings: DataSettings) -> Characters | Tokeniser:

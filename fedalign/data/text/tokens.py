@@ -28,7 +28,8 @@ class Tokens:
         alphabet, tokenizer: For text, the characters in the order of their ids, or else the tokeniser's name.
         words: A digest of that tokeniser's vocabulary.
         in_windows: The examples are windows of running text. A short window's last target is stored as an input too.
-        longest: For texts to classify, the number of tokens that they are cut to.
+        longest: For texts to classify and for prompts, the number of tokens that they are cut to.
+        longest_answer, prompt_format: For prompts and answers, `data.answer_tokens` and `data.prompt_format`.
     """
 
     vocabulary: int
@@ -41,6 +42,13 @@ class Tokens:
     words: str | None = None
     in_windows: bool = False
     longest: int | None = None
+    longest_answer: int | None = None
+    prompt_format: str | None = None
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether a prompt and its answer are two sequences, and not one."""
+        return self.prompt_format == "encoder-decoder"
 
 
 def id_type(count: int) -> np.dtype[np.signedinteger]:
@@ -82,7 +90,7 @@ class TokenBatcher(Batcher):
 
     def __init__(self, length: int, tokens: Tokens | None = None) -> None:
         super().__init__((1, 1, length), [0], [1])
-        self.input_shape = (length,)
+        self.input_shape, self.positions = (length,), length
         self._in_windows = bool(tokens and tokens.in_windows)
 
     def _cut(

@@ -212,7 +212,8 @@ class Step:
                     raise TypeError(f"{hook.__qualname__} must return the inputs and as many labels, as two tensors")
         # A hook that looks for adversarial inputs may have run a backward pass.
         self._gradients.clear()
-        return [self.labels.argmax(-1) if has_classes and self.labels.is_floating_point() else self.labels]
+        classes = 1 if self.labels.ndim == 4 else -1
+        return [self.labels.argmax(classes) if has_classes and self.labels.is_floating_point() else self.labels]
 
     def _backpropagate(self) -> list[Tensor]:
         counter = self.counter
@@ -329,6 +330,9 @@ class _FeatureTap:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
+        if type(model) is nn.Sequential and isinstance(model[-1], nn.Linear):
+            # A hook on an earlier layer would take that layer off the C kernels.
+            self._layers = [model[-1]]
         self._last: Any = None
         self.caught: Tensor | None = None
 

@@ -102,10 +102,11 @@ def assert_as_recorded(result, release, case, settings):
     assert {key: without_additions(line[key], released[key]) for key in same} == {key: released[key] for key in same}
 
 
-def in_todays_keys(settings):
+def in_todays_keys(settings, kernels=None):
     """`settings` as their release would have saved them, migrated."""
     public = {"privacy.public_data": True} if "privacy.noise_multiplier" in settings else {}
-    return migrated_config(old_defaults() | toys.BASE | settings, ROOT) | public
+    kernels = {"engine.kernels": kernels} if kernels else {}
+    return migrated_config(old_defaults() | toys.BASE | settings, ROOT) | public | kernels
 
 
 @pytest.mark.parametrize(("release", "case"), [(name, case) for name in RELEASES for case in RELEASES[name].CASES])
@@ -114,7 +115,7 @@ def test_a_config_gives_the_released_model_and_metrics(tmp_path, monkeypatch, re
     skip_if_dropout_differs(settings)
     required(case)
     monkeypatch.chdir(ROOT / release)
-    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings)), release, case, settings)
+    assert_as_recorded(toys.run(tmp_path, in_todays_keys(settings, "pytorch")), release, case, settings)
 
 
 @pytest.mark.parametrize("name", RELEASES[FIRST].FOLDERS)
@@ -125,7 +126,7 @@ def test_a_released_run_extends_with_its_clients_state(tmp_path, name):
     extended = fedalign.run(old.path, {"rounds": 4}, out=old.path, resume=True, allow_changed_code=True)
     assert uncalibrated(extended.metrics[:2]) == uncalibrated(old.metrics)
     skip_if_dropout_differs(settings)
-    fresh = toys.run(tmp_path / "fresh", in_todays_keys(settings), {"rounds": 4})
+    fresh = toys.run(tmp_path / "fresh", in_todays_keys(settings, "pytorch"), {"rounds": 4})
     assert_agree(toys.weights(extended), toys.weights(fresh), settings, rounds_alike(FIRST))
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fedalign.runs.migrations.settings import saved_settings
+from fedalign.runs.migrations.settings import recorded_kernels, saved_settings
 from fedalign.runs.summary import Totals
 from fedalign.util.secrets import redacted
 
@@ -27,7 +27,8 @@ def migrated_summary(summary: Line, lines: list[Line], score: str) -> Line:
     totals = Totals(score)
     for line in lines[: summary.get("rounds", 0)]:
         totals.add(line)
-    return summary | totals.scores() | {"error": summary.get("error") and redacted(summary["error"])}
+    error = summary.get("error") and redacted(summary["error"])
+    return summary | totals.scores() | {"error": error, "kernels": recorded_kernels(summary)}
 
 
 def beside_new_metrics(lines: list[Line], folder: Path) -> list[Line]:

@@ -18,7 +18,9 @@ from fedalign.training.needs import method_class
 _MODELS = ("cnn", "lenet")
 
 
-def kernels_for(config: Config, make_model: Callable[[], nn.Module], input_shape: Sequence[int], settled: str | None = None) -> str:
+def kernels_for(
+    config: Config, make_model: Callable[[], nn.Module], input_shape: Sequence[int], settled: str | None = None
+) -> str:
     """Which kernels train a run's model in this process: "c" or "pytorch".
 
     Args:

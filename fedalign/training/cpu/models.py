@@ -37,9 +37,9 @@ def stages(model: nn.Module) -> list[Stage]:
     layers, found = list(model.children()), []
     while layers:
         match layers:
-            case [nn.Conv2d(), nn.MaxPool2d(), nn.ReLU(), *_]:
+            case [nn.Conv2d(stride=(1, 1), padding=(0, 0)), nn.MaxPool2d(kernel_size=2), nn.ReLU(), *_]:
                 found.append(Stage(layers[:3], pool=2))
-            case [nn.Conv2d(), nn.ReLU(), *_]:
+            case [nn.Conv2d(stride=(1, 1), padding=(0, 0)), nn.ReLU(), *_]:
                 found.append(Stage(layers[:2], pool=1))
             case _:
                 found.append(Stage(layers[:1]))

@@ -22,7 +22,8 @@ def has_global_hooks() -> bool:
 class DenseBackprop:
     """Computes the gradients of `model`, a flatten followed by linear layers with ReLUs between them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, kernels: str = "pytorch") -> None:
+        self._kernels = kernels
         self._layers = [(layer.weight, layer.bias) for layer in model.children() if isinstance(layer, nn.Linear)]
         self._gradients = [(torch.empty_like(weight), torch.empty_like(bias)) for weight, bias in self._layers]
 

@@ -41,7 +41,7 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
             return _scored(bench, batches)
         case "barrier-score":
             raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
-            return asdict(raw) | ({"calibrated": asdict(calibrated)} if calibrated else {})
+            return _record(raw) | ({"calibrated": _record(calibrated)} if calibrated else {})
         case "path" if path_end is not None:
             return _path(bench, job, _on_device(bench, state), _on_device(bench, path_end))
         case "diagnose":
@@ -67,12 +67,12 @@ def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
     """Score the model on `batches`. A regression also gets its RMSE and MAE, in the label's units."""
     schema = bench.experiment.data.schema
     if schema is None or schema.target is None:
-        return asdict(fusion.score(bench.model, batches))
+        return _record(fusion.score(bench.model, batches))
     with evaluating(bench.model):
         pairs = list(logits_of(bench.model, batches))
     errors = torch.cat([logits.flatten() - labels for logits, labels in pairs]).cpu().double() * schema.target[1]
     found = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
-    return asdict(score_logits(objective_of(bench.model), pairs)) | found
+    return _record(score_logits(objective_of(bench.model), pairs)) | found
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
@@ -130,3 +130,7 @@ def _training_sample(bench: Workbench, task: int) -> Passes:
 
 def _on_device(bench: Workbench, state: State) -> State:
     return {name: tensor.to(bench.device, copy=True) for name, tensor in bench.backbone.whole(state).items()}
+
+
+def _record(score: Score) -> dict[str, Any]:
+    return score.figures | {"examples": score.examples}

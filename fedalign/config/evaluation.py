@@ -16,7 +16,6 @@ CLASS_METRICS = (
     "recall",
     "specificity",
     "balanced-accuracy",
-    "mcc",
     "top-5",
     "dice",
     "iou",
@@ -59,6 +58,8 @@ class EvalSettings(Section):
     """Also score, and save, a moving average of the global model with this decay a round. Training is unchanged."""
     clients: bool = False
     """Also score each client on its own test examples. It is always done under `strategy.keep_local`."""
+    for_tuning: bool = False
+    """Score only what tuning reads: the validation split, in the closing rounds. `compare` sets it for tuning runs."""
 
     @field_validator("metrics")
     @classmethod

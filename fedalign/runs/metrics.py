@@ -32,6 +32,7 @@ class Metric:
             the metric is left out of comparisons' tables.
         needs: The metric is drawn and compared only for runs that log this path.
         per_task: How a chart by task reduces a task's rounds to one value.
+        proper_name: A first word of the label that keeps its capital within a sentence.
     """
 
     name: str
@@ -42,11 +43,13 @@ class Metric:
     summary: Summary | None = None
     needs: str = ""
     per_task: Literal["end", "mean", "sum"] = "mean"
+    proper_name: str = ""
 
     @property
     def noun(self) -> str:
         """The label as it is written within a sentence."""
-        return self.label.lower() if self.label[1:].islower() else self.label
+        is_proper = self.label.partition(",")[0].partition(" ")[0] == self.proper_name
+        return self.label.lower() if self.label[1:].islower() and not is_proper else self.label
 
     @property
     def sign(self) -> int:
@@ -73,7 +76,6 @@ _NAMED = {
     "recall": ("Recall", SHARE),
     "specificity": ("Specificity", SHARE),
     "balanced-accuracy": ("Balanced accuracy", SHARE),
-    "mcc": ("MCC", NUMBER),
     "top-5": ("Top-5 accuracy", SHARE),
     "dice": ("Dice", SHARE),
     "iou": ("IoU", SHARE),
@@ -94,8 +96,9 @@ def asked_scores(config: Config) -> list[Metric]:
     scores = []
     for name, entry in asked_metrics(config.eval, config.data.task).items():
         label, written = _NAMED.get(entry, (name, Format(4)))
-        is_lower = ":" in entry and name in config.eval.lower_is_better
-        scores.append(Metric(name, name, label, written, "lower" if is_lower else "higher", "last", per_task="end"))
+        better: Any = "lower" if ":" in entry and name in config.eval.lower_is_better else "higher"
+        proper_name = label if ":" in entry or name == "dice" else ""
+        scores.append(Metric(name, name, label, written, better, "last", per_task="end", proper_name=proper_name))
     return scores
 
 
@@ -141,10 +144,10 @@ def _over_the_run(score: Metric) -> list[Metric]:
 
 def _other_splits_and_models(metric: Metric) -> Iterator[Metric]:
     kinds = {"validation_": "validation", "ema_": "moving average", "ema_validation_": "moving average, validation"}
-    kinds |= {"seen_": "seen clients", "unseen_": "unseen clients"}
-    for prefix, words in kinds.items():
-        path = prefix + metric.path
-        yield replace(metric, name=path, path=path, label=f"{metric.label}, {words}", summary=None)
+    compared = {"seen_": "seen clients", "unseen_": "unseen clients", "average_": "averaged model"}
+    for prefix, words in (kinds | compared).items():
+        path, summary = prefix + metric.path, metric.summary if prefix in compared else None
+        yield replace(metric, name=path, path=path, label=f"{metric.label}, {words}", summary=summary)
 
 
 def _on_paths(score: Metric) -> Iterator[Metric]:
@@ -236,6 +239,11 @@ _TABLE = (
     Metric("train_loss", "train_loss", "Clients' training loss", NUMBER, "lower"),
     Metric("update_norm", "update_norm", "Update norm"),
     Metric("lora_error", "lora_error", "LoRA averaging error", NUMBER, "lower", "mean"),
+    Metric("time_to_target", "", "Time to target", Format(with_unit=duration), "lower"),
+    Metric("clock", "clock", "Simulated time", Format(with_unit=duration), "lower", "latest", per_task="end"),
+    Metric("staleness", "staleness", "Staleness", Format(1), "lower", "mean"),
+    Metric("max_staleness", "max_staleness", "Largest staleness", COUNT, "lower"),
+    Metric("node_distance", "node_distance", "Nodes' distance from their average", NUMBER, None, "latest"),
     Metric("bytes_sent", "", "Sent", Format(with_unit=size), "lower"),
     Metric("seconds", "seconds", "Time", Format(with_unit=duration), "lower"),
 )  # fmt: skip

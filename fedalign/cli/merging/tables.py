@@ -93,7 +93,9 @@ def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: st
 
 def as_json(study: BarrierStudy) -> dict[str, Any]:
     """`study` as JSON values. The top-level figures are those of the last stage, averaged over the pairs."""
-    models = [{"path": member.name, **asdict(member.score)} for member in study.members]
+    models = [
+        {"path": member.name, **member.score.figures, "examples": member.score.examples} for member in study.members
+    ]
     pairs = [
         {
             "models": [pair.first, pair.second],

@@ -108,6 +108,7 @@ class RunFolder:
             **fingerprints.facts(self._config),
             "versions": {"fedalign": VERSION, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "flwr", "numpy")},
+            "kernels": experiment.entries["kernels"],
             # The clients' replies tell the device.
             "hardware": hardware.describe(torch.device("cpu")) | {"device": None},
         }
@@ -149,6 +150,9 @@ class RunFolder:
     def note_hardware(self, figures: dict[str, Any]) -> None:
         """Add what the clients report of their hardware to the summary."""
         self._facts["hardware"] |= figures
+        # The server may lack the GPU that its clients have.
+        if "cpu" not in figures.get("device", "cpu"):
+            self._facts["kernels"] = "pytorch"
 
     def log(self, line: dict[str, Any]) -> None:
         """Record a round's metrics."""

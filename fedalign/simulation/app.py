@@ -24,7 +24,7 @@ from fedalign.runs.metrics import METRICS, SCORES, lookup
 from fedalign.runs.migrations.faults import check_extendable
 from fedalign.runs.plugins import check_globals
 from fedalign.runs.record import REPORT_FILE, STATE_FOLDER, read_run
-from fedalign.runs.resuming import has_rounds, place_run
+from fedalign.runs.resuming import has_rounds, place_run, settle_kernels
 from fedalign.simulation.exchange import Exchange
 from fedalign.simulation.server import Server
 from fedalign.strategies.updates import Update
@@ -79,6 +79,7 @@ def main(grid: Grid, context: Context) -> None:
         # Before the server builds its model, so that two large models are never in memory together.
         fingerprints.pretrained(experiment.config)
         server = Server(experiment, resumes=resume and has_rounds(out))
+        settle_kernels(out, experiment, resume=resume)
         folder = RunFolder(
             out,
             experiment,

@@ -30,30 +30,34 @@ extra_css: [site.css]
 nav:
   - Start: index.md
   - tutorial.md
-  - Guides:
+  - findings.md
+  - Experiments:
       - python.md
+      - compare.md
+      - reports.md
+      - metrics.md
+      - fusion.md
+      - export.md
+  - Data and models:
       - data.md
+      - tasks.md
       - text.md
       - pretrained.md
-      - export.md
-      - compare.md
-      - clusters.md
-      - reports.md
-      - fusion.md
+  - Federations:
+      - methods.md
+      - protocols.md
       - personalisation.md
       - privacy.md
       - uploads.md
       - continual.md
+  - Your own code:
       - local-methods.md
       - extending.md
-      - gpu.md
       - flower.md
+  - Machines:
+      - gpu.md
+      - clusters.md
   - Reference:
       - config.md
-      - methods.md
       - api.md
       - run-folder.md
-      - architecture.md
-  - Results:
-      - results.md
-      - performance.md

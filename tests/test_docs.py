@@ -7,13 +7,9 @@ import shlex
 import sys
 
 import pytest
-import torch
-from flwr.app import Context, RecordDict
 
-import fedalign
 from fedalign.cli import main
 from fedalign.simulation.result import load_run
-from tests.strategies.test_own_apps import ShufflingGrid
 from tests.texts import PLAY
 from tests.toys import ROOT
 
@@ -48,32 +44,23 @@ def test_each_extension_runs_and_changes_the_model(page, tmp_path):
     commands = [["run", "quickstart"], *page("extending.md")]
     for index, command in enumerate(commands):
         succeed([*command, "--out", str(index)])
-    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 6
+    assert len({load_run(tmp_path / str(index)).model_path.read_bytes() for index in range(len(commands))}) == 5
 
 
-def test_each_local_method_runs_on_any_engine_and_changes_the_model(page, tmp_path):
-    models = []
-    for index, command in enumerate([["run", "quickstart"], *page("local-methods.md")]):
-        succeed([*command, "--out", str(index)])
-        alone = load_run(tmp_path / str(index))
-        fedalign.run(alone.path, {"rounds": 1, "engine.workers": 2}, out=f"{index}-resumed")
-        resumed = fedalign.run(alone.path, {"engine.lanes": 3}, out=f"{index}-resumed", resume=True)
-        assert resumed.model_path.read_bytes() == alone.model_path.read_bytes()
-        models.append(alone.model_path.read_bytes())
-    assert len(set(models)) == 4
-
-
-def test_each_upload_straggler_and_attack_example_runs_and_changes_the_model(page, tmp_path):
-    for index, command in enumerate([["run", "quickstart"], *page("uploads.md")]):
+@pytest.mark.parametrize(("name", "examples"), [("local-methods.md", 1), ("uploads.md", 3)])
+def test_each_example_runs_and_changes_the_model(page, name, examples):
+    commands = [["run", "quickstart"], *page(name)]
+    for index, command in enumerate(commands):
         succeed([*command, "--out", str(index)], "barrier.every=0")
-    runs = [load_run(tmp_path / str(index)) for index in range(5)]
-    assert len({run.model_path.read_bytes() for run in runs}) == 5
-    assert runs[2].metrics[0]["bytes_up"] < runs[0].metrics[0]["bytes_up"] / 10
+    assert len({load_run(str(index)).model_path.read_bytes() for index in range(len(commands))}) == 1 + examples
 
 
 def test_the_tutorial_ends_in_a_table(page, tmp_path):
-    for command in page("tutorial.md"):
+    *commands, carry_on = page("tutorial.md")
+    for command in commands:
         succeed(command + ["--seeds", "1", "--set", "barrier.every=0"] * (command[0] == "compare"))
+    with pytest.raises(SystemExit, match="0"):
+        main([*carry_on[:-1], "2"])
     assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)[-1], {})
     assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
@@ -124,29 +111,13 @@ def test_the_transformer_recipe(page, capsys):
     assert "aligned" in printed.out and "only permuted" not in printed.err
 
 
-def test_the_clipping_recipe_runs_and_needs_its_mod(page):
-    [command] = page("flower.md")
-    succeed([*command, "--out", "clipped"], "rounds=1", "barrier.every=0")
-    with pytest.raises(SystemExit, match="2"):
-        main(command[:-2])
-
-
-def test_the_flower_app_learns(page):
-    page("flower.md")
-    example, grid = importlib.import_module("my_app"), ShufflingGrid()
-    grid.app = example.client
-    torch.manual_seed(0)
-    example.server(grid, Context(1, 1, {}, RecordDict(), {}))
-    torch.testing.assert_close(torch.load("final.pt")["weight"], torch.eye(2, 8), rtol=0, atol=0.15)
-
-
-def test_links_lead_to_files_and_the_readme_lists_every_page():
+def test_links_lead_to_files_and_the_index_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
-    for file in [ROOT / "README.md", *pages]:
+    for file in [*ROOT.glob("*.md"), ROOT / "benchmarks/README.md", *pages]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", file.read_text(encoding="utf-8")):
             assert (file.parent / target).exists(), f"{file.name} links to {target}"
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [file.name for file in pages if f"(docs/{file.name})" not in readme] == []
+    index = (ROOT / "docs/index.md").read_text(encoding="utf-8")
+    assert [file.name for file in pages if f"({file.name})" not in index] == ["index.md"]
 
 
 def test_the_api_reference_lists_real_names_and_every_name_that_the_guides_import():

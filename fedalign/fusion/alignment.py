@@ -116,6 +116,9 @@ def align(
 ) -> Alignment:
     """Permute the hidden units of `other` to match `reference`, without changing its function.
 
+    Weight matching departs from Git Re-Basin (arXiv 2209.04836) by descending twice and keeping the closer result: from
+    the present order, as published, and from a pass through the layers, which recovers permutations in residual nets.
+
     Args:
         model: The architecture. Neither it nor the states are changed.
         reference: The state to match.

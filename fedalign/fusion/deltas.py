@@ -158,7 +158,8 @@ def ties(
 ) -> State:
     """Trim each delta to its largest entries, elect each entry's sign by their sum, and average those that agree.
 
-    This is TIES (Yadav et al., arXiv 2306.01708).
+    This is TIES (Yadav et al., arXiv 2306.01708). Each tensor is trimmed on its own, as in mergekit, where FusionBench
+    trims the whole model and sums. Entries as large as the last that is kept all stay, and a tied vote gives zero.
     `density` is the share of each tensor's entries that is kept. `base`, `states`, `weights` and `scale` are as in
     `merge_deltas`, but no weight may be negative.
 
@@ -203,7 +204,7 @@ def dare(
 ) -> State:
     """Keep each entry of each delta with the chance `density`, divide it by that chance, and add up the deltas.
 
-    This is DARE (Yu et al., arXiv 2311.03099).
+    This is DARE (Yu et al., arXiv 2311.03099); mergekit restores the L1 norm instead of dividing.
     With `elect_signs`, those that agree in sign are averaged instead, as in `ties`. `base`, `states`, `weights`,
     `scale` and `seed` are as in `merge_deltas`.
 

@@ -49,6 +49,10 @@ def merge(
 ) -> State:
     """Average states into one that is ready to use: `average`, then optionally REPAIR and new BatchNorm statistics.
 
+    REPAIR (Jordan et al., arXiv 2211.08403) is folded into the weights. So a layer with no bias gets only the
+    deviation, and each branch of a residual sum is corrected on its own. The classifier, transposed convolutions and
+    layers that are used twice stay as averaged.
+
     Args:
         model: The architecture. It is not changed.
         states: The states to average, which should be aligned first.

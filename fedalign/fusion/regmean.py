@@ -21,7 +21,9 @@ def regmean(
 ) -> State:
     """Give each layer the weights that best repeat every model's outputs of that layer, on that model's own inputs.
 
-    W = W̄ + Σpᵢ(Wᵢ − W̄)Gᵢ·(ΣpᵢGᵢ + r·I)⁻¹, where W̄ is the weighted mean. Tensors with no moment are averaged.
+    W = W̄ + Σpᵢ(Wᵢ − W̄)Gᵢ·(ΣpᵢGᵢ + r·I)⁻¹, where W̄ is the weighted mean. The ridge, which pulls towards W̄, is our
+    addition to Jin et al. (arXiv 2212.09849). Tensors with no moment are averaged: norms, embeddings, transposed
+    convolutions and recurrent layers. A text's padding counts among a layer's inputs.
 
     Args:
         states: The models, which should be aligned first.

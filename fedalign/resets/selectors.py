@@ -60,6 +60,7 @@ class Silent(Selector):
     """Round-level SNR: units silent for a examples, with (1−p)^a ≤ η (Farias and Jozefiak, arXiv 2410.20098).
 
     A silence is counted in whole rounds on all clients; p is the firing rate in the window before it began.
+    Counted example by example, silences reset healthy units; with large rounds η hardly matters.
     With `percentile`, the unit's last silences set the threshold instead, those of no rounds included.
     """
 
@@ -140,7 +141,8 @@ class PastThreshold(Selector):
 class Mature(Selector):
     """Continual Backprop: a share of the mature units, by running utility (Dohare et al., Nature 632).
 
-    u ← d·u + (1−d)·mean|h|·mean|w_out|, and units are ranked by u / (1 − d^age).
+    u ← d·u + (1−d)·mean|h|·mean|w_out|, and units are ranked by u / (1 − d^age). The paper counts in steps, and the
+    defaults for rounds are ours. As in the authors' code, no mean is added to the next layer's bias by default.
     """
 
     settings: CbpSettings

@@ -91,7 +91,10 @@ class ResetStep:
         return {name: tensor.to(self.state[name]) for name, tensor in self._draw().items()}
 
     def activity(self, group: str) -> Activity:
-        """The activation statistics of the group named `group` in this round's training, over all clients."""
+        """The activation statistics of the group named `group` in this round's training, over all clients.
+
+        They are the `examples`, and for each unit `fired`, its mean `magnitude` and ReDo's `score`.
+        """
         return Activity.of(self._activations, group)
 
     def mark(self, units: Units) -> None:
@@ -109,6 +112,7 @@ class ResetStep:
         """Reinitialise and `mark` `units` (indices by group name).
 
         Their incoming weights and normalisation are redrawn, and their biases and outgoing weights are zeroed.
+        For a dead unit that leaves the function unchanged, unless GroupNorm or LayerNorm lets the unit affect others.
         """
         self.mark(units)
         for axis, chosen in axes_of(self.neurons, units, "incoming", "scale", "shift", "mean", "variance"):

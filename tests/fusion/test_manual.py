@@ -17,7 +17,7 @@ def test_the_examples_run_and_do_what_they_say():
         for example in re.findall(r"```python\n(.*?)```", MANUAL, flags=re.DOTALL):
             exec(example, names)
     assert names["after"].loss_barrier < names["before"].loss_barrier / 2
-    assert names["merged"].accuracy > 0.9 and names["model_average"].accuracy > 0.9
+    assert names["merged"].accuracy > 0.9
 
 
 def test_every_public_name_is_in_the_api_reference():

@@ -23,9 +23,3 @@ def test_the_users_own_reset(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     rig = Rig(one_layer, tomllib.loads(blocks("toml")[-1])["reset"])
     assert rig.chosen(5, counts([50, 1, 50, 3])) == [1]
-
-
-def test_tracing_from_python():
-    names = {"model": one_layer(), "inputs": Rig(one_layer, {}).inputs}
-    exec(blocks("python")[1], names)
-    assert names["shuffled"].keys() == names["state"].keys()

@@ -25,18 +25,19 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
     experiment, name = load_moved(config, settings or []), find_config(config).stem
     path = page_path(out, Path("runs", f"{name}-partition.html"))
 
-    from fedalign.data import Federation, load_data
-    from fedalign.models.pretrained import data_settings
     from fedalign.report.page import Page
     from fedalign.report.partition import add_partition, partition_facts
     from fedalign.report.terminal import print_table
     from fedalign.report.text import TextTable, printable
+    from fedalign.runs.experiment import load_federation
 
-    data = load_data(data_settings(experiment))
-    federation = Federation(data, experiment.partition, experiment.stream, experiment.seed)
+    federation = load_federation(experiment)
+    data = federation.data
     counts, classes = federation.class_counts(0), federation.class_names(0)
     header, rows = _holdings(counts, classes)
     rest = f"The first {len(rows)} of {len(counts):,} clients." if len(rows) < len(counts) else ""
+    if experiment.data.grouped_by:
+        rest = f"Here a class stands for {experiment.data.grouped_by}. {rest}".strip()
     print_table(TextTable("Training examples of each client", header, rows, rest))
     for fact, value in partition_facts(counts).items():
         print(f"{fact}: {value}")

@@ -13,6 +13,8 @@ Indices = NDArray[np.int64]
 Batch = tuple[Tensor, Tensor]
 Device = torch.device | str | None
 
+IGNORED = -100
+"""The target of a token or pixel that counts towards no loss, as in PyTorch and Hugging Face."""
 CROP_PADDING = 4
 _OFFSETS = 2 * CROP_PADDING + 1
 # Values prepared at once: on a CPU few enough to stay in its cache, elsewhere enough to hide kernel launches.
@@ -68,10 +70,13 @@ class Examples:
     images: Images
     rows: Indices
     labels: Indices
+    """Each example's class or, if it has `targets` or `masks`, its group."""
     pixel_order: Indices | None = None
     token_order: Indices | None = None
     targets: NDArray[np.float32] | None = None
-    """In regression, the numbers to predict."""
+    """In regression, the numbers to predict. In multi-label, a 0 or 1 for each label."""
+    masks: Images | None = None
+    """In segmentation, a mask for each stored image: 0 for a pixel that is ignored, else 1 + its class."""
 
     @property
     def answers(self) -> NDArray[Any]:
@@ -83,7 +88,8 @@ class Examples:
 
     def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
         targets = None if self.targets is None else self.targets[which]
-        return Examples(self.images, self.rows[which], self.labels[which], self.pixel_order, self.token_order, targets)
+        rows, labels = self.rows[which], self.labels[which]
+        return Examples(self.images, rows, labels, self.pixel_order, self.token_order, targets, self.masks)
 
 
 class Batcher:
@@ -108,7 +114,7 @@ class Batcher:
         self._crop, self._flip = "crop" in augment, "flip" in augment
         self._zero_padded = self._crop and pad_mode == "zeros"
         self._tiled: dict[tuple[torch.device, bool], tuple[Tensor, ...]] = {}
-        self._augmenters: dict[torch.device, _Augmenter] = {}
+        self._augmenters: dict[tuple[torch.device, int], _Augmenter] = {}
 
     def in_order(
         self, examples: Examples, batch_size: int, device: Device, channels_last: bool = False
@@ -150,10 +156,6 @@ class Batcher:
         channels, height, width = self.stored_shape
         images = examples.images.on(device)
         rows, labels = send(examples.rows, device), send(examples.answers, device)
-        if moves is not None and device not in self._augmenters:
-            self._augmenters[device] = _Augmenter(
-                self.stored_shape, "constant" if self._zero_padded else "reflect", device
-            )
         windows = None if moves is None else send(np.stack([moves[:, 0], moves[:, 1] + moves[:, 2] * _OFFSETS]), device)
         scramble = None
         if examples.pixel_order is not None:
@@ -162,17 +164,29 @@ class Batcher:
         piece_size = batch_size * max(1, budget // (batch_size * channels * height * width))
         for start in range(0, len(examples), piece_size):
             piece = slice(start, start + piece_size)
-            if windows is None:
-                flat = images.flatten(1).index_select(0, rows[piece])
-            else:
-                flat = self._augmenters[device].gather(images, rows[piece], windows[0, piece], windows[1, piece])
+            chosen = rows[piece], None if windows is None else windows[:, piece]
+            flat = self._gather(images, channels, *chosen)
             if scramble is not None:
                 flat = flat.gather(1, scramble.expand(len(flat), -1))
             inputs = self._normalise(flat, channels_last)
+            answers = labels if len(examples) <= batch_size else labels[piece]
+            if examples.masks is not None:
+                # Zero padding thus gives pixels that are ignored.
+                codes = self._gather(examples.masks.on(device), 1, *chosen).view(-1, height, width).long()
+                answers = torch.where(codes == 0, IGNORED, codes - 1)
             if len(examples) <= batch_size:
-                yield inputs, labels
+                yield inputs, answers
             else:
-                yield from zip(inputs.split(batch_size), labels[piece].split(batch_size), strict=True)
+                yield from zip(inputs.split(batch_size), answers.split(batch_size), strict=True)
+
+    def _gather(self, stored: Tensor, channels: int, rows: Tensor, windows: Tensor | None) -> Tensor:
+        """These `rows` of the `stored` images or masks, flat, and cropped and flipped as any `windows` say."""
+        if windows is None:
+            return stored.flatten(1).index_select(0, rows)
+        if (key := (stored.device, channels)) not in self._augmenters:
+            shape = (channels, *self.stored_shape[1:])
+            self._augmenters[key] = _Augmenter(shape, "constant" if self._zero_padded else "reflect", stored.device)
+        return self._augmenters[key].gather(stored, rows, windows[0], windows[1])
 
     def _normalise(self, flat: Tensor, channels_last: bool) -> Tensor:
         channels, height, width = self.stored_shape

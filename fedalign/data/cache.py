@@ -24,7 +24,7 @@ from fedalign.data.tables.schema import FeatureValues, TableSchema
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
 
-FORMAT = 5  # raise it when a reader's output changes
+FORMAT = 6  # raise it when a reader's output changes
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,13 @@ class StoredSplit:
 
     images: NDArray[Any]
     labels: Indices
-    targets: NDArray[np.float64] | None = None
-    """In regression, the numbers to predict."""
+    """As the reader gives them. After `with_targets`, one class or group for each example."""
+    targets: NDArray[Any] | None = None
+    """In regression, the numbers to predict. In multi-label, a 0 or 1 for each label."""
     features: FeatureValues = ()
     """A table's values. `images` is then empty, since the inputs depend on which rows train."""
+    masks: NDArray[Any] | None = None
+    """In segmentation, as in `Examples.masks`."""
 
     @classmethod
     def of_features(cls, features: FeatureValues, labels: Indices) -> "StoredSplit":
@@ -57,6 +60,10 @@ class Stored:
     columns: Mapping[str, Path | CodedColumn] = field(default_factory=dict)
     tokens: Tokens | None = None
     schema: TableSchema | None = None
+    outputs: list[str] = field(default_factory=list)
+    """The names of the logits, if `classes` names groups."""
+    mask_values: list[int] = field(default_factory=list)
+    """In segmentation, the value of each class in the source's masks."""
 
 
 def open_cached(source: Source, settings: DataSettings) -> Stored:
@@ -111,7 +118,7 @@ def _decode(source: Source, settings: DataSettings, folder: Path, **options: Any
     """Decode `source` into `folder`, and start again in a larger form if the images differ in depth or size."""
     try:
         with ExitStack() as resources:
-            decoded = replace(source.read(resources), is_regression=settings.is_regression)
+            decoded = replace(source.read(resources), task=settings.task)
             resizing: dict[str, Any] = {
                 "interpolation": settings.interpolation or "bilinear",
                 "crop": Crop.of(settings),
@@ -137,8 +144,8 @@ def _read(entry: Path) -> Stored:
     for split, count in about["sizes"].items():
         # Copy-on-write, because PyTorch has no read-only tensors. Nothing writes, so the pages stay shared.
         images = np.memmap(entry / f"{split}-images", about["dtype"], "c", shape=(count, *about["shape"]))
-        labels = np.fromfile(entry / f"{split}-labels", "<i8" if about["classes"] else "<f8")
-        splits[split] = StoredSplit(images, labels.reshape(count))
+        labels = np.memmap(entry / f"{split}-labels", about["label_dtype"], "c", shape=(count, *about["label_shape"]))
+        splits[split] = StoredSplit(images, labels if labels.ndim > 1 else np.array(labels))
     columns = {name: (entry / f"column-{place}").resolve(strict=True) for place, name in enumerate(about["columns"])}
     facts = about["classes"], about["mean"], about["std"], about["digest"]
     return Stored(splits["train"], splits.get("test"), *facts, columns)

@@ -20,11 +20,13 @@ from fedalign.data.images.preprocessing import batcher_for
 from fedalign.data.readers.factory import tensor_shape
 from fedalign.data.registry import open_source
 from fedalign.data.selection import SPLITS, check_classes_are_trained, divided, kept_classes
-from fedalign.data.tables.rows import RowBatcher, TensorBatcher, with_ranges
+from fedalign.data.tables.rows import RowBatcher, TensorBatcher
 from fedalign.data.tables.schema import TableSchema, moments
+from fedalign.data.targets import pixel_counts, with_targets
 from fedalign.errors import InputError
 
 _MOST_LOGITS = 2**25
+_MOST_PIXELS = 2**18
 
 
 def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Data":
@@ -34,13 +36,18 @@ def load_data(settings: DataSettings, schema: TableSchema | None = None) -> "Dat
     run's, a table's rows are read and standardised as they were in that run.
     """
     stored, root = open_source(settings, schema)
-    data = Data(with_ranges(stored) if settings.is_regression else stored, settings, root)
+    data = Data(with_targets(stored, settings), settings, root)
     if data.holds_out_test and not data.is_plain_text:
         warnings.warn(
             f"the data has no test split, so {settings.test_share * 100:g}% of it is held out as one (data.test_share)",
             stacklevel=1,
         )
     return data
+
+
+def images_at_once(shape: tuple[int, ...], classes: int) -> int:
+    """How many images of `shape` to segment in one batch, so that their activations and logits take little memory."""
+    return max(1, min(_MOST_PIXELS, _MOST_LOGITS // classes) // (shape[1] * shape[2]))
 
 
 def _batcher(stored: Stored, settings: DataSettings, not_held_out: Indices) -> Batcher:
@@ -71,13 +78,16 @@ class Data:
     """
 
     def __init__(self, stored: Stored, settings: DataSettings, root: str | None) -> None:
-        kept = kept_classes(stored.classes, settings.classes)
+        kept = kept_classes(stored.classes, None if stored.outputs else settings.classes)
         self.root = root
         self.tokens = stored.tokens
         """For text, its vocabulary and kind of target; else None."""
-        self.classes = [stored.classes[index] for index in kept]
-        """The name of each label. In regression, ranges of the number to predict."""
-        self.is_regression = settings.is_regression
+        self.groups = [stored.classes[index] for index in kept]
+        """What splits keep in proportion and partitions skew: the classes, or what stands for them in another task."""
+        self.classes = stored.outputs or self.groups
+        """The name of each class or label. In regression, ranges of the number to predict."""
+        self.mask_values = stored.mask_values
+        self.task, self.is_regression = settings.task, settings.is_regression
         self.is_plain_text = settings.name in TEXTS
         self.source_size = len(stored.train.labels)
         self.holds_out_test = stored.test is None
@@ -85,7 +95,8 @@ class Data:
         """The names of what the source says of each example, besides its image."""
         columns = stored.columns  # the function below must not keep a table's raw values alive
         self._read_column = cache(lambda name: read_column(columns[name]))
-        keys = ["classes", "train_size", "validation", *(["test_share"] if self.holds_out_test else [])]
+        keys = [] if stored.outputs else ["classes"]
+        keys += ["train_size", "validation", *(["test_share"] if self.holds_out_test else [])]
         self.selected_by = [f"data.{key}" for key in keys if getattr(settings, key)]
         """The settings that leave some of the source's training examples out of the "train" split."""
 
@@ -108,13 +119,25 @@ class Data:
             if not np.array_equal(plain, self._splits["train"].rows):
                 selection += hashlib.sha256(clients.tobytes()).hexdigest()
         self.fingerprint = hashlib.sha256(selection.encode()).hexdigest()[:16]
-        if not settings.is_regression:
+        if settings.has_classes:
             check_classes_are_trained(stored, kept, self._splits["train"].labels)
+        self._attach_targets(stored)
         self.batcher = _batcher(stored, settings, not_held_out)
         self.input_shape = self.batcher.input_shape
         """One input's (channels, height, width), for text (positions,), or for a table's rows (features,)."""
         self.schema = stored.schema and self._standardise(stored, stored.schema, normalize=settings.normalize)
         """For a table or a regression: its columns, and how its values are standardised. Else None."""
+
+    def _attach_targets(self, stored: Stored) -> None:
+        """Give each split its masks, or its several labels."""
+        train_masks = None if stored.train.masks is None else Images(stored.train.masks)
+        for name, examples in self._splits.items():
+            source = stored.test if name == "test" and stored.test else stored.train
+            if source.masks is not None:
+                masks = train_masks if source is stored.train else Images(source.masks)
+                self._splits[name] = replace(examples, masks=masks)
+            elif source.targets is not None and not self.is_regression:
+                self._splits[name] = replace(examples, targets=source.targets[examples.rows].astype(np.float32))
 
     def _standardise(self, stored: Stored, schema: TableSchema, *, normalize: bool) -> TableSchema:
         """Standardise features and targets by the "train" split alone, unless `schema` already says how."""
@@ -128,7 +151,7 @@ class Data:
             self._splits = {
                 name: replace(self._splits[name], images=one) for name, one in zip(SPLITS, images, strict=True)
             }
-        if stored.train.targets is None or own_test.targets is None:
+        if not self.is_regression or stored.train.targets is None or own_test.targets is None:
             return schema.model_copy(update={"classes": self.classes})
         mean, std = schema.target or (moments(stored.train.targets[trained]) if normalize else (0, 1))
         for name, examples in self._splits.items():
@@ -143,13 +166,24 @@ class Data:
 
     def at_most(self, examples: int) -> int:
         """`examples`, or fewer if their logits would take too much memory at once."""
+        if self.task == "segmentation":
+            return min(examples, images_at_once(self.input_shape, len(self.classes)))
         if self.tokens is None or not self.tokens.has_targets:
             return examples
-        return max(1, min(examples, _MOST_LOGITS // (self.input_shape[0] * self.tokens.vocabulary)))
+        return max(1, min(examples, _MOST_LOGITS // (self.batcher.positions * self.tokens.vocabulary)))
 
     def examples(self, split: str) -> Examples:
         """The examples of `split`: "train", "validation" or "test"."""
         return self._splits[split]
+
+    def class_totals(self, examples: Examples) -> Indices:
+        """For each class: how many of `examples` have it or, in segmentation, how many of their pixels."""
+        if examples.masks is not None:
+            masks = examples.masks.on(torch.device("cpu")).numpy()
+            return pixel_counts(masks, examples.rows, len(self.classes)).sum(axis=0)
+        if examples.targets is not None and not self.is_regression:
+            return np.count_nonzero(examples.targets, axis=0)
+        return np.bincount(examples.labels, minlength=len(self.classes))
 
     def example_digests(self) -> set[bytes]:
         """A digest of each input of the "train" split, before augmentation, by which two data sets' overlap shows."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from fedalign.data.federation import Federation
 from fedalign.data.tables.schema import TableSchema
@@ -28,18 +28,27 @@ class Description(BaseModel, defer_build=True):
 
     Attributes:
         fedalign: The version of this format.
+        task: The run's `data.task`.
         classes: The name of each logit, in the run's last task. Empty if they are tokens or a number.
         outputs, input_shape: The number of logits, and the shape of one input.
+        mask_values: In segmentation, the value of each class in the training masks.
         tokens, images, table: Whichever apply to the data.
     """
 
     fedalign: Literal[1] = 1
+    task: str = "classification"
     classes: list[str] = []
     outputs: int = 0
     input_shape: tuple[int, ...] = ()
+    mask_values: list[int] | None = None
     tokens: Tokens | None = None
     images: StoredImages | None = None
     table: TableSchema | None = None
+
+    @model_validator(mode="after")
+    def _one_output_is_a_number(self) -> "Description":
+        self.task = "regression" if self.outputs == 1 and not (self.tokens and self.tokens.has_targets) else self.task
+        return self
 
     @classmethod
     def of(cls, federation: Federation, rounds: int) -> "Description":
@@ -49,10 +58,14 @@ class Description(BaseModel, defer_build=True):
             are_bytes = data.examples("train").images.are_bytes
             images = StoredImages(shape=data.batcher.stored_shape, are_bytes=are_bytes, settings=recipe)
         has_classes = not data.predicts_tokens and federation.num_classes > 1
+        # The groups of multi-label and segmentation begin with the classes.
+        names = federation.class_names(federation.task_of(rounds))
         return cls(
-            classes=federation.class_names(federation.task_of(rounds)) if has_classes else [],
+            task=data.task,
+            classes=names[: federation.num_classes] if has_classes else [],
             outputs=federation.num_classes,
             input_shape=data.input_shape,
+            mask_values=data.mask_values or None,
             tokens=data.tokens,
             images=images,
             table=data.schema,

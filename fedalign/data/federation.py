@@ -46,8 +46,9 @@ class Federation:
         self._labels = len(self._stream.class_names(0))
         self.num_classes = data.tokens.vocabulary if data.tokens and data.predicts_tokens else self._labels
         """The number of logits. In regression, 1."""
-        if data.is_regression:
-            self.num_classes = 1
+        self._has_groups = data.task in ("multi-label", "segmentation")
+        if data.is_regression or self._has_groups:
+            self.num_classes = 1 if data.is_regression else len(data.classes)
         self._examples = lru_cache(_RECENT_VIEWS)(self._stream.examples)
         self._unseen = lru_cache(2)(self._find_unseen)
         self._divided = lru_cache(2)(self._divide)
@@ -84,10 +85,12 @@ class Federation:
         return int(self._training_shares(task).sizes[client])
 
     def client_class_counts(self, client: int, task: int) -> Indices:
-        """One client's row of `class_counts`, or for next-token prediction how often each token is its target."""
+        """How many of the client's targets are of each class, be they examples, labels, pixels or tokens."""
         examples = self._examples("train", task)[self._training_shares(task).of(client)]
         if self.data.predicts_tokens:
             return target_counts(examples, self.num_classes)
+        if self._has_groups:
+            return self.data.class_totals(examples)
         return np.bincount(examples.labels, minlength=self._labels)
 
     def client_test_examples(self, client: int, task: int, split: str = "test") -> Examples:
@@ -108,11 +111,11 @@ class Federation:
         return self._natural.names if self._natural else None
 
     def class_names(self, task: int) -> list[str]:
-        """The name of each label in `task`."""
+        """The name of each class in `task` or, where an example has no one class, of each of `Data.groups`."""
         return self._stream.class_names(task)
 
     def class_counts(self, task: int) -> Indices:
-        """How many training examples of each class each client holds, as (clients, classes)."""
+        """How many training examples of each of `class_names` each client holds, as (clients, classes)."""
         labels, shares = self._examples("train", task).labels, self._shares(task)
         clients = len(shares.sizes)
         if self._partition.name == "shared":

@@ -37,14 +37,19 @@ def _decoded(find: Callable[[DataSettings, Wanted], Source]) -> Opener:
             image_column=settings.image_column,
             label_column=settings.label_column,
             interpolation=settings.interpolation or "bilinear",
+            task=settings.task,
         )
         source = find(settings, wanted)
         stored = open_cached(source, settings)
-        if not settings.is_regression:
+        if settings.has_classes:
             stored = with_joined_classes(stored, settings)
         are_arrays = settings.name == "npz" or (":" in settings.name and tensor_shape(settings.name) is None)
         # With a mean or a deviation of the user's own, all columns are scaled alike.
-        if are_arrays and holds_vectors(stored) and not (settings.mean or settings.std):
+        if (
+            are_arrays
+            and holds_vectors(stored)
+            and not (settings.mean or settings.std or settings.task == "segmentation")
+        ):
             stored = as_table(stored, kept)
         return stored, source.root
 

@@ -31,14 +31,16 @@ def sample_source(settings: DataSettings, wanted: Wanted) -> Source:
 def factory_source(settings: DataSettings, wanted: Wanted) -> Source:
     """The Datasets that the factory `data.name` returns."""
     path, root = settings.name, factory_root(settings)
-    return Source(path, f"{path} in {Path.cwd()}", root, None, lambda stack: read_factory(path, root, stack))
+    return Source(
+        path, f"{path} in {Path.cwd()}", root, None, lambda stack: read_factory(path, root, stack, wanted.task)
+    )
 
 
 def npz_source(settings: DataSettings, wanted: Wanted) -> Source:
     """The .npz file that `data.root` is, or holds."""
     root = data_root(settings)
     path = _only_npz(on_disk(root))
-    return Source(settings.name, path, str(root), [path], lambda _: read_npz(path))
+    return Source(settings.name, path, str(root), [path], lambda _: read_npz(path, wanted.task))
 
 
 def folder_source(settings: DataSettings, wanted: Wanted) -> Source:

@@ -39,7 +39,7 @@ class TaskStream:
         return self.data.examples("train")
 
     def class_names(self, task: int) -> list[str]:
-        return list(self.data.classes)
+        return list(self.data.groups)
 
     def mix_of(self, task: int) -> int:
         """A key for the partition's draws. Tasks with the same key give each client the same mix of classes."""

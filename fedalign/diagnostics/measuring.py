@@ -103,13 +103,17 @@ def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float)
 
 
 def _features(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Tensor:
-    """What the classifier reads, a row for each example, or for each position that has a target."""
+    """What the classifier reads, a row for each example, or for each token or pixel that has a target."""
     rows: list[Tensor] = []
     for batch in inputs.split(_BATCH):
         with Watch([neurons.layers[-1].inputs], lambda _, values: rows.append(values.clone())):
             model(batch)
     values = torch.cat(rows)
-    return values.flatten(1) if labels.ndim == 1 else values.movedim(1, -1).flatten(0, -2)[labels.flatten() >= 0]
+    if labels.ndim == 1 or labels.is_floating_point():
+        return values.flatten(1)
+    values = values.movedim(1, -1).flatten(0, -2)
+    # A segmenter may enlarge its logits after its classifier.
+    return values[labels.flatten() >= 0] if len(values) == labels.numel() else values
 
 
 def _curvature_rank(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Rank | None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.config import Config
+from fedalign.config.tasks import needs_classes
 from fedalign.errors import InputError
 from fedalign.fusion.scoring import Batch, Batches, Score, evaluating, logits_of, score_logits
 from fedalign.training import Objective, objective_of
@@ -155,6 +156,8 @@ def check_barrier_splits(config: Config, size_of: Callable[[str], int]) -> None:
     for key, split in (("split", settings.split), ("calibration_split", settings.calibration_split)):
         if split and not size_of(split):
             raise InputError(f'barrier.{key} = "{split}" has no examples; set data.validation')
+    if settings.calibration_split and not config.data.has_classes:
+        raise needs_classes("barrier.calibration_split", config.data)
     if settings.calibration_split == "train" != settings.split and not config.scores_training_set:
         raise InputError(
             'barrier.calibration_split = "train" would calibrate on examples that the models may have memorised, '

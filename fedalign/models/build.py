@@ -27,7 +27,7 @@ from fedalign.models.pretrained import data_settings, load_pretrained
 from fedalign.models.sequences import gpt, lstm, vit
 from fedalign.seeding import seeded_globals
 from fedalign.training import Objective, objective_of
-from fedalign.training.objectives import SquaredError
+from fedalign.training.objectives import MultiLabel, OneLogit, Segmentation, SquaredError
 from fedalign.util.imports import accepted_arguments, load_object
 
 _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
@@ -41,6 +41,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "gpt": (gpt, "layer"),
     "lstm": (lstm, "none"),
 }
+_OBJECTIVES: dict[str, type[Objective]] = {"multi-label": MultiLabel, "segmentation": Segmentation}
 _FOR_TEXT = ("gpt", "lstm")
 _PROBE_IDS = 8
 _STREAMS_THAT_KEEP_CLASSES = ("none", "permuted", "noisy")
@@ -54,6 +55,7 @@ def build_model(
     *,
     classes: Sequence[str] | None = None,
     adapters: Collection[str] = (),
+    task: str = "classification",
 ) -> nn.Module:
     """Build a freshly initialised model. It draws from the global generator: call it inside `seeded_globals`.
 
@@ -64,34 +66,47 @@ def build_model(
         tokens: For text, the data's `tokens`.
         classes: The names of the logits. A head that is loaded, now or from a checkpoint, is put in their order.
         adapters: Under LoRA, the layers that get adapters, in place of those that `settings` choose.
+        task: The config's `data.task`, which decides the model's objective and the shape of its logits.
 
     Examples:
         >>> model = build_model(ModelSettings(name="mlp", width=16), (1, 28, 28), num_classes=10)
         >>> model(torch.zeros(5, 1, 28, 28)).shape
         torch.Size([5, 10])
     """
-    _check_kind(settings.name, input_shape, tokens)
+    _check_kind(settings.name, input_shape, tokens, task)
     make = partial(_construct, settings, input_shape, num_classes, tokens)
     model, name = make(), settings.pretrained if settings.name in HUBS else settings.name
-    if (
-        num_classes == 1
-        and not (tokens and tokens.has_targets)
-        and not isinstance(getattr(model, "objective", None), Objective)
-    ):
-        model.objective = SquaredError()  # type: ignore[assignment]
+    if not (tokens and tokens.has_targets):
+        _attach_objective(model, task, num_classes, input_shape)
     origin = _record_origin(model, settings, input_shape, tokens)
+    origin.task = task
     origin.classes = None if classes is None else list(classes)
     is_causal = bool(tokens and tokens.has_targets and settings.name in HUBS)
     hook = unpack_for(model, tokens, is_causal=is_causal) if tokens else None
     if settings.name not in _BUILT_IN:
         # This also gives lazy layers their weights, while the generator is still seeded.
-        _check_fit(model, name, input_shape, num_classes, tokens)
+        _check_fit(model, name, input_shape, num_classes, tokens, may_have_one_logit=settings.name not in HUBS)
         if hook and is_transformers(model) and not hook.tokens.has_targets:
             settle_padding(model, hook)
         follow_classes(model)
     if settings.lora_rank:
         _add_lora(model, settings, None if tokens and tokens.has_targets else num_classes, make, adapters)
     return model
+
+
+def _attach_objective(model: Any, task: str, num_classes: int, input_shape: Shape) -> None:
+    """Give `model` the objective of `task`, unless it carries its own."""
+    needed = _OBJECTIVES.get(task)
+    if isinstance(own := getattr(model, "objective", None), Objective):
+        if needed and not isinstance(own, needed):
+            raise InputError(
+                f'data.task = "{task}" needs an objective that derives from fedalign.training.{needed.__name__}, '
+                f"and the model carries a {type(own).__name__}"
+            )
+    elif needed or num_classes == 1:
+        model.objective = (needed or SquaredError)()
+    if task == "segmentation" and is_transformers(model):
+        model.objective.size = tuple(input_shape[1:])
 
 
 def _construct(settings: ModelSettings, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> nn.Module:
@@ -147,7 +162,9 @@ def _add_lora(
         head = _classifier(model, classes) if classes else None
     else:
         if classes and not origin.head:
-            last = last_layer(model, probe(model), classes)
+            # With two classes, the head may have one logit.
+            is_two = classes == 2 and isinstance(objective_of(model), OneLogit | Segmentation)
+            last = last_layer(model, probe(model), None if is_two else classes)
             head = _classifier(model, classes) if last is None else model.get_submodule(last)
         if settings.name not in HUBS:
             fresh = _drawn_at_random(model, make)
@@ -196,7 +213,12 @@ def _from_factory(settings: ModelSettings, input_shape: Shape, num_classes: int,
     return model
 
 
-def _check_kind(name: str, input_shape: Shape, tokens: Tokens | None) -> None:
+def _check_kind(name: str, input_shape: Shape, tokens: Tokens | None, task: str) -> None:
+    if task == "segmentation" and name in (*_BUILT_IN, *HUBS):
+        raise InputError(
+            f'model.name = "{name}" gives no logits for each pixel, so it cannot apply to data.task = "segmentation"; '
+            'name a factory, such as "torchvision.models.segmentation:lraspp_mobilenet_v3_large" or your own U-Net'
+        )
     if tokens and (name in _BUILT_IN or name == "timm") and name not in _FOR_TEXT:
         raise InputError(f'model.name = "{name}" cannot apply to text; use gpt, lstm, huggingface or a factory')
     if not tokens and name in _FOR_TEXT:
@@ -212,7 +234,16 @@ def _check_kind(name: str, input_shape: Shape, tokens: Tokens | None) -> None:
         raise InputError(f'model.name = "{name}" needs (channels, height, width) images, not the shape {input_shape}')
 
 
-def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_classes: int, tokens: Tokens | None) -> None:
+def _check_fit(
+    model: nn.Module,
+    name: str | None,
+    input_shape: Shape,
+    num_classes: int,
+    tokens: Tokens | None,
+    *,
+    may_have_one_logit: bool,
+) -> None:
+    """Refuse a model that does not turn the data's inputs into its logits. One logit may stand for two classes."""
     modes = [(module, module.training) for module in model.modules()]
     first = next(model.parameters(), None)
     if first is None:
@@ -237,6 +268,12 @@ def _check_fit(model: nn.Module, name: str | None, input_shape: Shape, num_class
         module.training = training
     shape = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
     wanted = (2, inputs.shape[-1], num_classes) if tokens and tokens.has_targets else (2, num_classes)
+    if origin_of(model).task == "segmentation":
+        wanted = (2, num_classes, *input_shape[1:])
+    has_own = isinstance(getattr(model, "objective", None), Objective)
+    if wanted == (2, 2) and shape in ((2,), (2, 1)) and may_have_one_logit and not has_own:
+        model.objective = OneLogit()  # type: ignore[assignment]
+        return
     # A language model may have spare logits beyond its tokeniser's ids.
     is_wider = len(wanted) == 3 and isinstance(shape, tuple) and shape[:-1] == wanted[:-1] and shape[-1] > num_classes
     if shape != wanted and not is_wider:
@@ -263,6 +300,8 @@ def model_for(config: Config, federation: Federation) -> nn.Module:
     """The model of `config` for the data of `federation`, with fresh weights from the global generator."""
     data = federation.data
     classes = data.classes if config.stream.name in _STREAMS_THAT_KEEP_CLASSES and not data.predicts_tokens else None
-    model = build_model(config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes)
+    model = build_model(
+        config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes, task=data.task
+    )
     origin_of(model).is_alphabet_given = bool(config.data.alphabet)
     return model

@@ -12,8 +12,9 @@ from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
 from fedalign.models.libraries import is_transformers
 from fedalign.models.origin import origin_of, probe
-from fedalign.neurons.permuting import call_with, same_outputs, tensors_in
+from fedalign.neurons.permuting import call_with, same_outputs
 from fedalign.neurons.watching import in_mode
+from fedalign.training import objective_of
 
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -78,8 +79,7 @@ def in_class_order(model: nn.Module, state: Mapping[str, Tensor], order: Sequenc
 
     def logits(weights: Mapping[str, Tensor]) -> Tensor:
         with torch.no_grad(), in_mode(model, training=False):
-            output: Any = call_with(model, weights, inputs)
-        return tensors_in(output["logits"] if isinstance(output, Mapping) else output)[0]
+            return objective_of(model).logits(call_with(model, weights, inputs))
 
     wanted, last = logits(state)[:, order], last_layer(model, inputs, len(order))
     per_class = [name for name, tensor in state.items() if tensor.shape[:1] == (len(order),) and ".lora_A." not in name]

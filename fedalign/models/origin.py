@@ -21,6 +21,7 @@ class Origin:
         is_random: Under LoRA: no weights were loaded at all.
         labels: The names that the library has for the logits of a head that it loaded, in its own order.
         classes: What the logits stand for in the run, if their names are known.
+        task: The run's `data.task`.
         input_shape, ids: One input's shape and, for text, some ids that the model accepts.
         probe_shape: The shape of a made-up input, if it is not `input_shape`.
         end: The id that the model needs at the end of a sequence, if any.
@@ -38,6 +39,7 @@ class Origin:
     is_random: bool = False
     labels: list[str] | None = None
     classes: list[str] | None = None
+    task: str = "classification"
     input_shape: tuple[int, ...] = ()
     probe_shape: tuple[int, ...] = ()
     ids: list[int] = field(default_factory=list)

@@ -8,15 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fedalign.config import Config, dump_config, load_config
+from fedalign.config import Config, ConfigSource, Overrides, dump_config, load_config
 from fedalign.config.loading import parse_config
-from fedalign.data import Federation
+from fedalign.data import Data, Federation
 from fedalign.data.description import Description
 from fedalign.data.partitions.external import with_split_digest
 from fedalign.errors import InputError
 from fedalign.models.backbone import Backbone, keeps_backbone_local
 from fedalign.models.build import data_for, init_description, model_for
 from fedalign.models.checkpoints.loading import initial_weights
+from fedalign.runs.moved import load_moved
 from fedalign.runs.plugins import changed_plugins, check_globals, plugin_digests, plugin_globals
 from fedalign.seeding import seeded_globals
 
@@ -38,8 +39,7 @@ class Experiment:
         # After the data, whose factory may set a global, and before any model is built.
         self.plugin_globals = plugin_globals(config)
         self.config = load_config(config, {"data.root": self.data.root} if self.data.root else {})
-        pooled = config.strategy.name == "centralised"
-        self.federation = Federation(self.data, config.partition, config.stream, config.seed, pooled=pooled)
+        self.federation = _federation_of(config, self.data)
         self.fingerprint = with_split_digest(self.data.fingerprint, config.partition, self.data)
         self.token = token or uuid.uuid4().hex
         self.workbench: Any = None
@@ -102,6 +102,24 @@ class Experiment:
     def example_inputs(self, device: torch.device | None = None) -> Tensor:
         """A batch of up to four training inputs."""
         return next(iter(self.federation.batches("train", 0, 4, stop=4, device=device)))[0]
+
+
+def load_federation(config: ConfigSource, overrides: Overrides = ()) -> Federation:
+    """Load the data and its division among the clients, exactly as a run of `config` does.
+
+    Args:
+        config: A TOML file, a ready experiment's name, a run folder, a mapping or a `Config`.
+        overrides: "key=value" strings, or a mapping from dotted keys.
+
+    Returns:
+        The federation. Its `data` is the whole data set.
+    """
+    config = load_moved(config, overrides)
+    return _federation_of(config, data_for(config, init_description(config)))
+
+
+def _federation_of(config: Config, data: Data) -> Federation:
+    return Federation(data, config.partition, config.stream, config.seed, pooled=config.strategy.name == "centralised")
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:

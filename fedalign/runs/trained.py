@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from torch import Tensor
 from fedalign.config import Overrides
 from fedalign.config.data import TABLES
 from fedalign.config.loading import read_overrides
+from fedalign.data.dataset import images_at_once
 from fedalign.data.images.new_images import ImagePreparer, image_files, read_array
 from fedalign.data.readers.tree import on_disk
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import JSON_SUFFIXES
-from fedalign.data.tables.source import new_rows, read_new_rows
+from fedalign.data.tables.source import NewRows, new_rows, read_new_rows
 from fedalign.data.text.tokenising import prompts_like, tokenised_like
 from fedalign.errors import InputError
 from fedalign.fusion.model_file import read_model_file
@@ -37,6 +38,8 @@ from fedalign.runs.moved import load_moved
 from fedalign.runs.record import CONFIG_FILE, read_run
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
+from fedalign.training.generation import Generation
+from fedalign.training.hardware import true_float32
 
 # Where things are, and how a new file is written. Any other setting would make it another model.
 _CHANGEABLE = (
@@ -50,9 +53,12 @@ _Batches = Iterator[tuple[Tensor, Sequence[str | int]]]
 
 @dataclass(frozen=True)
 class Predictions:
-    """The `outputs` for a batch of inputs. `places` names each input by its "file", "row" or "index", the `kind`."""
+    """The `outputs` for a batch of inputs. `places` names each input by its "file", "row" or "index", the `kind`.
 
-    outputs: Tensor
+    The outputs are logits, numbers in regression, or texts in generation.
+    """
+
+    outputs: Any
     kind: str
     places: Sequence[str | int]
 
@@ -81,7 +87,9 @@ class Trained:
         weights = read_weights(file)
         adapters = adapter_ranks(weights) if isinstance(weights, dict) else {}
         with seeded_globals(config.seed, "init"):
-            self.model = build_model(config.model, kept.input_shape, kept.outputs, kept.tokens, adapters=adapters)
+            self.model = build_model(
+                config.model, kept.input_shape, kept.outputs, kept.tokens, adapters=adapters, task=config.data.task
+            )
         try:
             self.model.load_state_dict(fit_state(weights, self.model, file))
         except InputError as error:
@@ -89,20 +97,29 @@ class Trained:
         self.model.eval()
 
     def predict(self, inputs: Any) -> Predictions:
-        """The logits for all of `inputs`, as in `Run.predict`."""
+        """The outputs for all of `inputs`, as in `Run.predict`."""
         batches = list(self.predict_in_batches(inputs))
         places = [place for batch in batches for place in batch.places]
-        return Predictions(torch.cat([batch.outputs for batch in batches]), batches[0].kind, places)
+        outputs = [batch.outputs for batch in batches]
+        joined = torch.cat(outputs) if isinstance(outputs[0], Tensor) else [*chain.from_iterable(outputs)]
+        return Predictions(joined, batches[0].kind, places)
 
     def predict_in_batches(self, inputs: Any) -> Iterator[Predictions]:
         """`predict`, a batch at a time. A file is read as it is needed, so memory does not grow with its length."""
         if self.config.stream.name == "permuted":
             raise InputError("the run trained on a permuted stream, so its model cannot read inputs as they are")
-        kind, batches = self._read(self._checked(inputs))
+        inputs, objective = self._checked(inputs), objective_of(self.model)
+        if isinstance(objective, Generation):
+            for rows in self._new_rows(inputs):
+                with true_float32():
+                    answers = objective.answer(self.model, rows.texts or [], rows.numbers)
+                yield Predictions(answers, "row" if isinstance(inputs, Path) else "index", rows.numbers)
+            return
+        kind, batches = self._read(inputs)
         target = self.description.table and self.description.table.target
         with evaluating(self.model):
             for batch, places in batches:
-                logits = objective_of(self.model).logits(self.model(batch.to(device_of(self.model))))
+                logits = objective.logits(self.model(batch.to(device_of(self.model))))
                 outputs = (logits[:, -1] if logits.ndim == 3 else logits).to("cpu", copy=True)
                 yield Predictions(outputs.double() * target[1] + target[0] if target else outputs, kind, places)
 
@@ -151,7 +168,10 @@ class Trained:
         else:
             images = preparer.arrays(np.asarray(inputs), name)
         places: Iterator[str | int] = iter(paths) if paths else count()
-        batches = ((batch, list(islice(places, len(batch)))) for batch in preparer.batches(images, _BATCH_SIZE))
+        kept, size = self.description, _BATCH_SIZE
+        if kept.task == "segmentation":
+            size = min(size, images_at_once(kept.input_shape, kept.outputs))
+        batches = ((batch, list(islice(places, len(batch)))) for batch in preparer.batches(images, size))
         return "file" if paths else "index", batches
 
     def _arrays(self, inputs: Any) -> _Batches:
@@ -176,11 +196,14 @@ class Trained:
                 batch = torch.from_numpy(schema.standardised([batch.numpy(force=True)]))
             yield batch, range(start, start + len(batch))
 
-    def _rows(self, inputs: Any) -> _Batches:
+    def _new_rows(self, inputs: Any) -> Iterator[NewRows]:
         schema, settings = self.description.table or TableSchema(text_columns=["text"]), self.config.data
         if isinstance(inputs, Path) and inputs.suffix.lower() in JSON_SUFFIXES and not self._has_own_encoding:
             settings = settings.model_copy(update={"encoding": "utf-8"})
-        for rows in (read_new_rows if isinstance(inputs, Path) else new_rows)(inputs, schema, settings):
+        return (read_new_rows if isinstance(inputs, Path) else new_rows)(inputs, schema, settings)
+
+    def _rows(self, inputs: Any) -> _Batches:
+        for rows in self._new_rows(inputs):
             batches = (
                 self._texts(rows.texts, rows.numbers) if rows.texts else torch.tensor(rows.features).split(_BATCH_SIZE)
             )

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from fedalign.data.batching import Indices
 from fedalign.data.columns import encode_column
 from fedalign.data.images.resizing import Crop, resize_pixels
 from fedalign.data.readers.base import Chunk, Decoded
+from fedalign.data.readers.labels import MASK_TYPE, checked_labels, describe_shape
 from fedalign.errors import InputError
 
 PIECE_VALUES = 2**20
@@ -47,39 +48,47 @@ def write_decoded(
     """
     writer = _Writer(decoded, resize, folder, deep, enlarge, interpolation, crop)
     with _progress(decoded.examples) as counted:
-        labels = {"train": writer.write("train", counted(decoded.train))}
+        sizes = {"train": writer.write("train", counted(decoded.train))}
         if decoded.test is not None:
-            labels["test"] = writer.write("test", counted(decoded.test))
-    for split, found in labels.items():
-        if not len(found):
+            sizes["test"] = writer.write("test", counted(decoded.test))
+    for split, size in sizes.items():
+        if not size:
             raise InputError(f"{location} holds no {split} examples")
-    classes = _classes(decoded, labels.values(), location)
-    mean, std = writer.statistics(len(labels["train"]))
+    classes = _classes(decoded, writer, location)
+    mean, std = writer.statistics(sizes["train"])
     about = {
         "source": location,
         "classes": classes,
-        "sizes": {split: len(found) for split, found in labels.items()},
+        "sizes": sizes,
         "shape": writer.shape,
         "dtype": writer.dtype,
+        "label_shape": writer.label_shape,
+        "label_dtype": writer.label_dtype,
         "mean": mean,
         "std": std,
         "digest": writer.digest.hexdigest(),
         "columns": list(decoded.columns),
     }
     for place, values in enumerate(decoded.columns.values()):
-        _write(folder / f"column-{place}", [encode_column(*values)])
-    _write(folder / "about.json", [json.dumps(about).encode()])
+        with _written(folder / f"column-{place}") as file:
+            file.write(encode_column(*values))
+    with _written(folder / "about.json") as file:
+        file.write(json.dumps(about).encode())
 
 
-def _classes(decoded: Decoded, labels: Iterable[Indices], location: str) -> list[str]:
-    if decoded.is_regression:
-        if decoded.classes:
-            raise InputError(f'{location} names classes, but data.task = "regression" needs numbers to predict')
-        return []
-    classes = decoded.classes or [str(label) for label in range(1 + max(found.max() for found in labels))]
-    if len(classes) < 2:
+def _classes(decoded: Decoded, writer: "_Writer", location: str) -> list[str]:
+    """The classes' names. Those of masks may be left to `with_targets`, which knows the ignored label."""
+    named = list(decoded.classes or [])
+    if decoded.task == "regression" and named:
+        raise InputError(f'{location} names classes, but data.task = "regression" needs numbers to predict')
+    if decoded.task in ("regression", "segmentation"):
+        return named
+    count = writer.label_shape[0] if decoded.task == "multi-label" else len(named) or 1 + writer.highest_label
+    if named and len(named) != count:
+        raise InputError(f"{location} names {len(named):,} labels, and gives each example {count:,}")
+    if count < 2:
         raise InputError(f"{location} has only one class; a classifier needs at least two")
-    return list(classes)
+    return named or [str(label) for label in range(count)]
 
 
 @contextmanager
@@ -110,36 +119,49 @@ class _Writer:
         interpolation: str,
         crop: Crop | None,
     ) -> None:
-        self._folder, self._resize, self._deep, self._enlarge = folder, resize, deep, enlarge
-        self._interpolation, self._crop, self._is_regression = interpolation, crop, decoded.is_regression
+        self._folder, self._resize, self._deep = folder, resize, deep
+        # A mask is stored at its image's size, and no batch enlarges it.
+        self._enlarge = enlarge or decoded.task == "segmentation"
+        self._interpolation, self._crop, self._task = interpolation, crop, decoded.task
         self._depths: set[str] = set()
         self._num_classes = limits.MAX_CLASSES if decoded.classes is None else len(decoded.classes)
         self._room, self._expected, self._seen = limits.disk_room(), decoded.examples, 0
         self._first = ""
         self._sums: Any = 0
         self.shape: tuple[int, ...] = ()
-        self.dtype = ""
+        self.label_shape: tuple[int, ...] = ()
+        self.dtype = self.label_dtype = ""
+        self.highest_label = 0
         self.digest = hashlib.sha256()
 
-    def write(self, split: str, chunks: Iterable[Chunk]) -> Indices:
-        found = [np.empty(0, np.int64)]
-
-        def pieces() -> Iterator[bytes]:
+    def write(self, split: str, chunks: Iterable[Chunk]) -> int:
+        """Write the images and labels of `split`, and return their number."""
+        before, labels_path = self._seen, self._folder / f"{split}-labels"
+        with _written(self._folder / f"{split}-images") as images_file, _written(labels_path) as labels_file:
             for chunk in chunks:
-                found.append(_checked_labels(chunk, None if self._is_regression else self._num_classes))
+                labels = checked_labels(chunk, self._task, self._num_classes)
                 for images in self._checked_images(chunk):
                     if split == "train":
                         self._sums += _channel_sums(images)
                     self.digest.update(content := images.tobytes())
-                    yield content
+                    images_file.write(content)
+                labels_file.write(self._fitted_labels(labels, chunk.origin).tobytes())
+        with labels_path.open("rb") as file:
+            hashlib.file_digest(file, lambda: self.digest)
+        self.digest.update(repr((self.shape, self.dtype)).encode())
+        return self._seen - before
 
-        _write(self._folder / f"{split}-images", pieces())
-        labels = np.concatenate(found)
-        _write(
-            self._folder / f"{split}-labels",
-            [content := labels.astype("<f8" if self._is_regression else "<i8").tobytes()],
-        )
-        self.digest.update(content + repr((self.shape, self.dtype)).encode())
+    def _fitted_labels(self, labels: NDArray[Any], origin: str) -> NDArray[Any]:
+        """`labels`, with masks at the size of the stored images."""
+        if self._task == "segmentation" and labels.shape[1:] != self.shape[:2] and len(labels):
+            size = self.shape[0], self.shape[1]
+            labels = np.array(
+                [resize_pixels(mask[..., None], size, "nearest")[..., 0] for mask in labels], labels.dtype
+            )
+        if self.label_dtype and labels.shape[1:] != self.label_shape and len(labels):
+            raise InputError(f"{origin} has {labels.shape[1]:,} labels, but {self._first} has {self.label_shape[0]:,}")
+        self.label_shape, self.label_dtype = labels.shape[1:], labels.dtype.str
+        self.highest_label = max(self.highest_label, int(labels.max(initial=0)))
         return labels
 
     def statistics(self, images: int) -> tuple[list[float], list[float]]:
@@ -167,10 +189,11 @@ class _Writer:
         if shape != self.shape:
             hint = "; set data.resize" if shape[:2] != self.shape[:2] else ""
             raise InputError(
-                f"{chunk.origin} is {_describe(shape)}, but {self._first} is {_describe(self.shape)}{hint}"
+                f"{chunk.origin} is {describe_shape(shape)}, but {self._first} is {describe_shape(self.shape)}{hint}"
             )
         self._seen += count
-        size = max(self._seen, self._expected) * math.prod(shape) * dtype.itemsize
+        mask = MASK_TYPE.itemsize if self._task == "segmentation" else 0
+        size = max(self._seen, self._expected) * shape[0] * shape[1] * (channels * dtype.itemsize + mask)
         limits.check_disk(size, self._room, f"the data set of {chunk.origin}")
         step = max(1, PIECE_VALUES // math.prod(shape))
         for start in range(0, count, step):
@@ -197,37 +220,15 @@ def _moments(sums: NDArray[Any], count: int, dtype: str) -> tuple[list[float], l
     return [total / (count * white) for total in totals], std
 
 
-def _checked_labels(chunk: Chunk, num_classes: int | None) -> NDArray[Any]:
-    """The labels of `chunk`: classes, or with no `num_classes` numbers to predict."""
-    labels = chunk.labels
-    if labels.shape != (len(chunk.images),):
-        raise InputError(f"{chunk.origin} has {len(chunk.images):,} images but {_describe(labels.shape) or 1} labels")
-    if labels.dtype.kind not in "biuf":
-        raise InputError(f"{chunk.origin}: labels should be whole numbers, not {labels.dtype}")
-    if num_classes is None:
-        if not (finite := np.isfinite(labels)).all():
-            raise InputError(f"{chunk.origin}: the label at index {finite.argmin()} is {labels[finite.argmin()]}")
-        return labels.astype(np.float64)
-    valid = (labels >= 0) & (labels < np.int64(num_classes)) & (labels == np.floor(labels))
-    if not valid.all():
-        label = labels[~valid][0]
-        hint = '; to predict a number, set data.task = "regression"' if label > np.floor(label) else ""
-        raise InputError(f"{chunk.origin}: label {label} is not a whole number from 0 to {num_classes - 1}{hint}")
-    return labels.astype(np.int64)
-
-
 def _channel_sums(images: NDArray[Any]) -> NDArray[Any]:
     planes = np.moveaxis(images, -1, 0).astype(np.int64 if images.dtype == np.uint8 else np.float64, order="C")
     planes = planes.reshape(len(planes), -1)
     return np.stack([planes.sum(1), np.square(planes).sum(1)])
 
 
-def _describe(shape: tuple[int, ...]) -> str:
-    return "×".join(map(str, shape))
-
-
-def _write(path: Path, pieces: Iterable[bytes]) -> None:
+@contextmanager
+def _written(path: Path) -> Iterator[BinaryIO]:
     with path.open("wb") as file:
-        file.writelines(pieces)
+        yield file
         file.flush()
         os.fsync(file.fileno())

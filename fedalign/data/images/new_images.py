@@ -103,6 +103,13 @@ def image_files(path: Path) -> list[Node]:
     return files
 
 
+def file_size(path: Path) -> tuple[int, ...]:
+    """The height and width of the image at `path`, as it is read."""
+    content = on_disk(path).read()
+    with opened(content, str(path)) as image:
+        return pixels_of(image, content, 1).shape[:2]
+
+
 def read_array(path: Path) -> NDArray[Any]:
     """The array in an .npy file, or the only one in an .npz file."""
     with reading(path):

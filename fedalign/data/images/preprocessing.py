@@ -12,6 +12,7 @@ from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices
 from fedalign.data.cache import Stored
 from fedalign.data.images.resizing import Crop, filter_matrix, resized_axes
+from fedalign.data.text.answers import AnswerBatcher
 from fedalign.data.text.tokens import TokenBatcher
 from fedalign.errors import InputError
 
@@ -35,6 +36,8 @@ def batcher_for(stored: Stored, settings: DataSettings) -> Batcher:
         for key in (*IMAGE_KEYS, "classes") if stored.tokens.has_targets else IMAGE_KEYS:
             if getattr(settings, key):
                 raise InputError(f"data.{key} cannot apply to text")
+        if stored.tokens.prompt_format:
+            return AnswerBatcher(stored.train.images, stored.tokens)
         return TokenBatcher(stored.train.images.shape[-1], stored.tokens)
     _, height, width, own_channels = stored.train.images.shape
     channels = settings.channels or own_channels

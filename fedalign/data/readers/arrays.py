@@ -15,11 +15,11 @@ from fedalign.data.readers.tree import reading
 from fedalign.errors import InputError
 
 MAX_PLAIN_CHANNELS = 4
-_SPELLINGS = {"x": "x|images?|data|inputs", "y": "y|labels?|targets"}
+_SPELLINGS = {"x": "x|images?|data|inputs", "y": "y|labels?|targets|masks?"}
 
 
-def read_npz(path: str) -> Decoded:
-    """The training and test arrays in the file at `path`."""
+def read_npz(path: str, task: str = "classification") -> Decoded:
+    """The training and test arrays in the file at `path`, whose labels are those of `task`."""
     with reading(path), zipfile.ZipFile(path) as archive:
         limits.check_memory(sum(member.file_size for member in archive.infolist()), path)
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -41,7 +41,9 @@ def read_npz(path: str) -> Decoded:
     as_bytes = all(_holds_bytes(array) for array in images)
     images = [to_stored(array.astype(np.uint8, copy=False) if as_bytes else array) for array in images]
     classes = [as_text(name) for name in listed[0].ravel()] if listed else None
-    classes, labels = _numbered([_one_label_each(array) for array in arrays[2:]], classes, path)
+    labels = arrays[2:]
+    if task not in ("multi-label", "segmentation"):
+        classes, labels = _numbered(list(map(_one_label_each, labels)), classes, path)
     train, test = (
         [Chunk(images[index], labels[index], f"{origins[index]} with {keys[2 + index]}")] for index in (0, 1)
     )

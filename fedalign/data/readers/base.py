@@ -26,6 +26,7 @@ class Wanted:
     image_column: str | None = None
     label_column: str | None = None
     interpolation: str = "bilinear"
+    task: str = "classification"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Decoded:
     test: Iterable[Chunk] | None  # None if the source has no test split
     examples: int = 0  # in both splits, if that is known beforehand
     columns: SourceColumns = field(default_factory=dict)
-    is_regression: bool = False  # the labels are any numbers, and there are no classes
+    task: str = "classification"  # what the labels are
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def in_chunks(examples: Iterable[tuple[NDArray[Any], Any, str]]) -> Iterator[Chu
     first = ""
     for image, label, origin in examples:
         alike = bool(images) and (image.shape, image.dtype) == (images[0].shape, images[0].dtype)
+        alike = alike and getattr(label, "shape", ()) == getattr(labels[0], "shape", ())
         if not alike or len(images) * image.nbytes >= CHUNK_BYTES:
             if images:
                 yield Chunk(np.stack(images), np.array(labels), first)

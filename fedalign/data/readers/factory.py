@@ -14,19 +14,32 @@ from fedalign.data.images.pictures import count_channels, deep_pixels, with_chan
 from fedalign.data.readers.arrays import MAX_PLAIN_CHANNELS, as_images, to_stored
 from fedalign.data.readers.base import Decoded, in_chunks
 from fedalign.data.readers.classes import match_classes
+from fedalign.data.readers.labels import task_hint
 from fedalign.errors import InputError
 from fedalign.seeding import seeded_globals
 from fedalign.util.imports import load_object
 from fedalign.util.objects import PREFIX, find
 
 Example = tuple[NDArray[Any], Any, str]
+_WHOLE_ARRAYS = ("multi-label", "segmentation")
+_LABEL_KEYS = ("mask", "label", "labels")
 
 
-def read_factory(path: str, root: str | None, resources: ExitStack) -> Decoded:
-    """The examples of the Datasets that the factory at `path` returns."""
+def read_factory(path: str, root: str | None, resources: ExitStack, task: str) -> Decoded:
+    """The examples of the Datasets that the factory at `path` returns, whose labels are those of `task`."""
     pair, shape, name = called_factory(path, root, resources), tensor_shape(path), path.removeprefix(PREFIX)
-    classes, test = matched_labels(pair, _examples(pair[1], f"{name} (test)", shape), name)
-    return Decoded(classes, in_chunks(_examples(pair[0], f"{name} (train)", shape)), in_chunks(test))
+    if shape is not None and task == "segmentation":
+        raise InputError(
+            f"{name}: segmentation needs images of (channels, height, width), not tensors of shape {shape}"
+        )
+    test: Iterable[Example] = _examples(pair[1], f"{name} (test)", shape, task)
+    if task in _WHOLE_ARRAYS:
+        classes, test_classes = map(_class_names, pair)
+        if classes and test_classes not in (None, classes):
+            raise InputError(f"{name}: the test Dataset should list the training Dataset's classes, in their order")
+    else:
+        classes, test = matched_labels(pair, test, name)
+    return Decoded(classes, in_chunks(_examples(pair[0], f"{name} (train)", shape, task)), in_chunks(test))
 
 
 def tensor_shape(path: str) -> tuple[int, ...] | None:
@@ -97,19 +110,25 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names] if isinstance(names, list | tuple) and names else None
 
 
-def _examples(dataset: Any, name: str, shape: tuple[int, ...] | None = None) -> Iterator[Example]:
+def _examples(dataset: Any, name: str, shape: tuple[int, ...] | None, task: str) -> Iterator[Example]:
+    keys = _LABEL_KEYS if task == "segmentation" else _LABEL_KEYS[1:]
     with _naming_failures(name):
         for item, origin in items_of(dataset, name):
-            if isinstance(item, Mapping) and "label" in item:
-                item = (item.get("image", item.get("img")), item["label"])
+            if isinstance(item, Mapping) and (key := next((key for key in keys if key in item), None)):
+                item = (item.get("image", item.get("img")), item[key])
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise InputError(f"{origin} should be an (image, label) pair, not {type(item).__name__}")
-            label = np.asarray(item[1].cpu() if isinstance(item[1], torch.Tensor) else item[1])
-            if label.size != 1:
-                raise InputError(f"{origin}: the label should be one number, not an array of shape {label.shape}")
+            # A copy, since a Dataset may fill the same buffer for each example.
+            label = np.array(item[1].numpy(force=True) if isinstance(item[1], torch.Tensor) else item[1])
+            if label.size != 1 and task not in _WHOLE_ARRAYS:
+                raise InputError(
+                    f"{origin}: the label should be one number, not an array of shape {label.shape}"
+                    f"{task_hint(label.shape)}"
+                )
             if shape is not None and getattr(item[0], "shape", None) != shape:
                 raise InputError(f"{origin} should be a tensor of shape {shape}, as the first one is")
-            yield _as_array(item[0] if shape is None else item[0].flatten(), origin), label.item(), origin
+            image = _as_array(item[0] if shape is None else item[0].flatten(), origin)
+            yield image, label if task in _WHOLE_ARRAYS else label.item(), origin
 
 
 def _as_array(image: Any, origin: str) -> NDArray[Any]:

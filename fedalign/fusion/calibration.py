@@ -18,6 +18,7 @@ from fedalign.config.tasks import needs_classes
 from fedalign.errors import InputError
 from fedalign.fusion.scoring import Batch, Batches, Score, evaluating, logits_of, score_logits
 from fedalign.training import Objective, objective_of
+from fedalign.training.metrics import Metrics
 
 CalibrationExamples = Batches | Literal["halves"]
 """Batches to fit a calibrator on, or "halves" to fit on each half of the scored examples and score the other."""
@@ -104,11 +105,12 @@ def calibrated_score(model: nn.Module, batches: Batches, calibration: Calibratio
 
 
 def raw_and_calibrated_scores(
-    model: nn.Module, batches: Batches, calibration: CalibrationExamples | None
+    model: nn.Module, batches: Batches, calibration: CalibrationExamples | None, metrics: Metrics | None = None
 ) -> tuple[Score, Score | None]:
-    """`score` and `calibrated_score` of `model` from one pass over `batches`.
+    """`score` and `calibrated_score` of `model` from one pass over `batches`. Only the first has any `metrics`.
 
-    The calibrated score is None if there is nothing to fit on, or the model is no classifier under cross-entropy.
+    The calibrated score is None if there is nothing to fit on, or unless each example has one class and the loss is
+    cross-entropy.
     """
     objective = objective_of(model)
     with evaluating(model):
@@ -117,9 +119,9 @@ def raw_and_calibrated_scores(
         # The fit minimises cross-entropy and returns log-probabilities, which any other loss would misread.
         is_cross_entropy = type(objective).loss is Objective.loss
         if calibration is None or not (is_cross_entropy and scored and _are_class_logits(*scored[0])):
-            return score_logits(objective, chain(scored, unread)), None
+            return score_logits(objective, chain(scored, unread), metrics), None
         scored += unread
-        raw, (logits, labels) = score_logits(objective, scored), _joined(scored)
+        raw, (logits, labels) = score_logits(objective, scored, metrics), _joined(scored)
         if isinstance(calibration, str):
             calibrated = _cross_fitted(logits, labels) if len(labels) > 1 else None
         else:

@@ -35,7 +35,7 @@ from fedalign.models.pretrained import data_settings
 from fedalign.runs.migrations.descriptions import describe_run
 from fedalign.runs.model_files import check_model_files
 from fedalign.runs.moved import load_moved
-from fedalign.runs.record import CONFIG_FILE, read_run
+from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_run
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
 from fedalign.training.generation import Generation
@@ -46,6 +46,8 @@ _CHANGEABLE = (
     *("data.encoding", "data.separator", "data.decimal", "data.thousands", "data.quoted", "data.missing"),
     *("data.root", "data.tokenizer", "model.pretrained", "engine.device"),
 )
+_OWN_MODELS = {"model": "a finished round", "best": "data.validation", "ema": "eval.ema"}
+"""The models in a run's folder, each with what makes the run write it."""
 _BATCH_SIZE = 64
 _Batches = Iterator[tuple[Tensor, Sequence[str | int]]]
 """Batches of inputs, each with its inputs' places."""
@@ -64,7 +66,7 @@ class Predictions:
 
 
 class Trained:
-    """The model at `path`, which is a run's folder or a file that `fuse` or `star` wrote.
+    """The model at `path`, which is a run's folder, a model in that folder, or a file that `fuse` or `star` wrote.
 
     Attributes:
         model: The global model, on the CPU and in evaluation mode.
@@ -75,11 +77,17 @@ class Trained:
         changes = read_overrides(overrides)
         if fixed := [key for key in changes if key not in _CHANGEABLE]:
             raise InputError(f"{fixed[0]} cannot change for a model that is trained; only {', '.join(_CHANGEABLE)} can")
-        if (file := path.expanduser()).is_file() and file.name != CONFIG_FILE:
+        file = path.expanduser()
+        is_runs_own = (
+            file.suffix == ".safetensors" and file.stem in _OWN_MODELS and file.with_name(SUMMARY_FILE).is_file()
+        )
+        if file.is_file() and file.name != CONFIG_FILE and not is_runs_own:
             config, kept = read_model_file(file, changes)
         else:
-            check_model_files(run := read_run(path))
-            file, config = run.model_path, load_moved(run.path, changes)
+            check_model_files(run := read_run(file.parent if is_runs_own else path))
+            if is_runs_own and not file.is_file():
+                raise InputError(f"{run.path} has no {file.name}, which needs {_OWN_MODELS[file.stem]}")
+            file, config = file if is_runs_own else run.model_path, load_moved(run.path, changes)
             kept = describe_run(run.path, config)
         self.config, self.description, self._has_own_encoding = config, kept, "data.encoding" in changes
         if kept.tokens and changes.keys() & {"data.tokenizer", "model.pretrained"}:

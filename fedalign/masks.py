@@ -64,9 +64,45 @@ class ListedMask(Mask):
         return {name: unpacked(bits, tensors[name].shape) for name, bits in listed if name in tensors}
 
 
+@dataclass(frozen=True)
+class Anchors(Mask):
+    """A mask with values. It holds the share `ratio`, and at least two, of each neuron's incoming weights.
+
+    The values are normal draws, and a neuron's have the root-mean-square norm `norm`. Biases are left free, and so is
+    a layer whose neurons have under three inputs.
+    """
+
+    norm: float = 3.0
+
+    def frozen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return super().frozen({name: one for name, one in tensors.items() if math.prod(one.shape[1:]) > 2})
+
+    def placed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A copy of each masked tensor among `tensors`, with the anchors' values in it."""
+        placed = {}
+        for name, frozen in self.frozen(tensors).items():
+            neurons, count, weight = len(frozen), int(frozen[0].sum()), tensors[name].detach()
+            bits = numpy_rng(self.seed, name, "values").bit_generator.random_raw(neurons * count)
+            values = torch.special.ndtri(torch.from_numpy(((bits >> 12) + 0.5) / 2**52)) * self.norm / math.sqrt(count)
+            placed[name] = weight.contiguous().masked_scatter(frozen.to(weight.device), values.to(weight))
+        return placed
+
+    def _draw(self, name: str, shape: torch.Size) -> Tensor:
+        inputs = math.prod(shape[1:])
+        count = min(max(2, round(self.ratio * inputs)), inputs - 1)
+        ranks = numpy_rng(self.seed, name).bit_generator.random_raw((shape[0], inputs))
+        return torch.from_numpy(ranks < np.partition(ranks, count)[:, count, None]).view(shape)
+
+
 def is_seeded(mask: Mask) -> bool:
-    """Whether `mask` keeps the rule of `Mask`, so that a client can draw it from its seed."""
-    return type(mask).frozen is Mask.frozen and type(mask)._draw is Mask._draw
+    """Whether `mask` keeps the rule of `Mask` or of `Anchors`, so that a client can draw it from its seed."""
+    return any(type(mask).frozen is kind.frozen and type(mask)._draw is kind._draw for kind in (Mask, Anchors))
+
+
+def plain(mask: Mask) -> Mask:
+    """A seeded `mask` as an instance of `Mask` or `Anchors` itself, which a message can carry."""
+    fields = mask.seed, mask.ratio, mask.layers, mask.reverses
+    return Anchors(*fields, mask.norm) if isinstance(mask, Anchors) else Mask(*fields)
 
 
 def drawn(mask: Mask, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedalign.clients import messages, scoring, tasks
 from fedalign.clients.own_app import answer_roll_call
+from fedalign.clients.own_models import own_model, training_loss
 from fedalign.clients.uploads import FREE_ONLY, PACKED, RESIDUAL, UploadLayout
 from fedalign.clients.workbench import Workbench, workbench_for
 from fedalign.errors import RunError, explain
@@ -89,7 +90,7 @@ def _train_inside_mods(bench: Workbench, message: Message, context: Context) -> 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    """Do one of the server's scoring jobs, or else score the model on the client's own test examples."""
+    """Do one of the server's scoring jobs, answer a sampler, or score the model on the client's own test examples."""
     entries: dict[str, Any] = dict(message.content.config_records[messages.CONFIG])
     states: dict[str, Any] = {key: messages.decode(record) for key, record in message.content.array_records.items()}
     try:
@@ -99,8 +100,13 @@ def evaluate(message: Message, context: Context) -> Message:
         with single_threaded():
             bench = workbench_for(message, context)
             with seeded_globals(bench.config.seed, "measure", job_text, device=bench.device):
-                state = states[messages.ARRAYS] | states.get(messages.KEPT_LOCAL, {})
-                result = scoring.measure(bench, json.loads(job_text), state, states.get(messages.PATH_END))
+                job, state = json.loads(job_text), states[messages.ARRAYS]
+                if messages.KEPT_LOCAL in states:
+                    state = own_model(bench, job, state, states[messages.KEPT_LOCAL])
+                if entries.get("split") == "train":
+                    result = training_loss(bench, job["round"], job["client"], state)
+                else:
+                    result = scoring.measure(bench, job, state, states.get(messages.PATH_END))
     except Exception as error:
         return _failure(message, error)
     if "job" in entries:

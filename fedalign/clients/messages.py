@@ -12,7 +12,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
-from fedalign.masks import ListedMask, Mask
+from fedalign.masks import Anchors, ListedMask, Mask
 
 State = dict[str, Tensor]
 
@@ -156,15 +156,18 @@ def in_model_order(state: State, model: Mapping[str, Tensor]) -> State:
 
 
 def mask_entries(mask: Mask) -> dict[str, Any]:
-    """What a message's ConfigRecord holds for `mask`, which must be a plain `Mask` or a `ListedMask`."""
-    if type(mask) not in (Mask, ListedMask):
+    """What a message's ConfigRecord holds for `mask`, which must be a plain `Mask`, `Anchors` or a `ListedMask`."""
+    if type(mask) not in (Mask, Anchors, ListedMask):
         raise TypeError(f"a {type(mask).__name__} travels as ListedMask.of(mask.frozen(weights), reverses=...)")
-    return {
+    entries: dict[str, Any] = {
         "mask-seed": mask.seed,
         "mask-ratio": float(mask.ratio),
         "mask-layers": "\n".join(mask.layers),
         "mask-reverses": mask.reverses,
-    } | ({"mask-bits": list(mask.bits)} if isinstance(mask, ListedMask) else {})
+    }
+    if isinstance(mask, Anchors):
+        entries["mask-norm"] = float(mask.norm)
+    return entries | ({"mask-bits": list(mask.bits)} if isinstance(mask, ListedMask) else {})
 
 
 def read_mask(config: Mapping[str, Any]) -> Mask | None:
@@ -177,6 +180,8 @@ def read_mask(config: Mapping[str, Any]) -> Mask | None:
         tuple(config["mask-layers"].splitlines()),
         config["mask-reverses"],
     )
+    if "mask-norm" in config:
+        return Anchors(*fields, config["mask-norm"])
     return ListedMask(*fields, tuple(config["mask-bits"])) if "mask-bits" in config else Mask(*fields)
 
 

@@ -13,13 +13,13 @@ from fedalign.clients.messages import MethodEntries, State, encode, note_reads, 
 from fedalign.clients.workbench import Workbench
 from fedalign.data.batching import send
 from fedalign.fusion.moments import first_examples, input_moments, pack_moments
-from fedalign.masks import Mask
+from fedalign.masks import Anchors, Mask
 from fedalign.methods import LocalMethod, ServerContext
 from fedalign.runs.experiment import trainable
 from fedalign.seeding import numpy_rng
 from fedalign.training.lane import LaneResult, LaneTask, MethodTask
 from fedalign.training.objectives import tally_means
-from fedalign.training.schedules import workload
+from fedalign.training.schedules import epoch_steps, workload
 
 Pack = Callable[[State], ArrayRecord]
 
@@ -44,16 +44,35 @@ def train_all(bench: Workbench, contents: Sequence[RecordDict], pack: Pack = enc
 def _task(
     bench: Workbench, records: dict[str, Any], entries: dict[str, Any], received: Callable[[Any], State]
 ) -> LaneTask:
-    config, federation, methods = bench.config, bench.experiment.federation, bench.methods(entries)
+    number, methods = entries["server-round"], bench.methods(entries)
+    mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
+    if bench.config.client.independent_init and number == 1:
+        weights = _independent_start(bench, entries["client"], mask, methods)
+    else:
+        weights = bench.global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
+    states = messages.CLIENT_STATE, messages.SERVER_STATE
+    return lane_task(
+        bench,
+        MethodEntries(entries) if methods else entries,
+        weights,
+        mask=mask,
+        frozen=frozen,
+        methods=[
+            MethodTask(method, *(received(records.get(part_record(key, state))) for state in states))
+            for key, method in methods.items()
+        ],
+        initial_weights=received(records.get(messages.INITIAL)),
+        count_activations=entries["count-activations"],
+    )
+
+
+def lane_task(bench: Workbench, entries: dict[str, Any], weights: State, **fields: Any) -> LaneTask:
+    """The task, with any further `fields`, of the client and round that `entries` name, starting from `weights`."""
+    config, federation = bench.config, bench.experiment.federation
     number, client = entries["server-round"], entries["client"]
     task = federation.task_of(number)
     examples = federation.client_size(client, task)
     steps, batch_size, lr = workload(config.client, examples, entries)
-    mask, frozen = bench.drawn(sent) if (sent := messages.read_mask(entries)) else (None, {})
-    if config.client.independent_init and number == 1:
-        weights = _independent_start(bench, client, mask, methods)
-    else:
-        weights = bench.global_model(records[messages.ARRAYS], number) | received(records.get(messages.KEPT_LOCAL))
 
     def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         rng, layout = numpy_rng(config.seed, "batches", number, client), bench.channels_last
@@ -68,27 +87,8 @@ def _task(
             counts.append(send(federation.client_class_counts(client, task), bench.device).float())
         return counts[0]
 
-    states = messages.CLIENT_STATE, messages.SERVER_STATE
-    made = LaneTask(
-        config.seed,
-        number,
-        client,
-        examples,
-        weights,
-        batches,
-        class_counts,
-        steps=steps,
-        lr=lr,
-        mask=mask,
-        frozen=frozen,
-        methods=[
-            MethodTask(method, *(received(records.get(part_record(key, state))) for state in states))
-            for key, method in methods.items()
-        ],
-        initial_weights=received(records.get(messages.INITIAL)),
-        count_activations=entries["count-activations"],
-        config=MethodEntries(entries) if methods else entries,
-    )
+    fields |= {"steps": steps, "epoch_steps": epoch_steps(examples, batch_size), "lr": lr, "config": entries}
+    made = LaneTask(config.seed, number, client, examples, weights, batches, class_counts, **fields)
     return with_flipped_labels(made, federation.num_classes) if client in bench.label_flippers else made
 
 
@@ -98,6 +98,8 @@ def _independent_start(bench: Workbench, client: int, mask: Mask | None, methods
     if mask and bench.config.strategy.prune:
         bench.freezer(mask).prune()
     weights = {name: tensor.clone() for name, tensor in bench.model.state_dict().items()}
+    if isinstance(mask, Anchors):
+        weights = messages.retied(weights | mask.placed(trainable(bench.model)), bench.tied)
     frozen = bench.drawn(mask)[1] if mask and not mask.reverses else {}
     for method in methods.values():
         parameters = {name: weights[name] for name in trainable(bench.model)}

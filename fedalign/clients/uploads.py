@@ -19,7 +19,7 @@ from fedalign.codecs.assembly import configured_codec
 from fedalign.config import Config
 from fedalign.data.batching import send
 from fedalign.errors import RunError
-from fedalign.masks import Mask
+from fedalign.masks import Anchors, Mask
 from fedalign.runs.experiment import trainable
 from fedalign.seeding import derive_seed
 
@@ -97,8 +97,9 @@ class Packing:
     def layout(self, entries: Mapping[str, Any], kept_local: Collection[str]) -> UploadLayout:
         """The layout of the upload that answers a message with these `entries`. It omits the `kept_local` weights."""
         mask = messages.read_mask(entries)
-        # Under a mask that reverses every entry trains, and a client's own first weights differ in every entry.
-        if mask and (mask.reverses or (self._config.client.independent_init and entries["server-round"] == 1)):
+        # Under a mask that reverses every entry trains, and a client's own first weights share only any anchors.
+        starts_apart = self._config.client.independent_init and entries["server-round"] == 1
+        if mask and (mask.reverses or (starts_apart and not isinstance(mask, Anchors))):
             mask = None
         return self._layouts(mask, frozenset(kept_local))
 

@@ -17,7 +17,7 @@ from fedalign.masks import Mask
 from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import configured_methods, storage_keys, with_proximal_term
 from fedalign.runs.experiment import Experiment, tied_names, trainable
-from fedalign.training import hardware, streams
+from fedalign.training import cpu, hardware, streams
 from fedalign.training.dense import DenseBackprop
 from fedalign.training.foreach import copy_all
 from fedalign.training.freezing import Freezer
@@ -30,7 +30,7 @@ from fedalign.util.imports import client_mods
 class Workbench:
     """A model to score with, and lanes to train on, for one `experiment`."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, kernels: str | None = None) -> None:
         self.experiment, self.config, engine = experiment, experiment.config, experiment.config.engine
         self.device = hardware.resolve_device(engine.device)
         hardware.prepare_process(self.device, deterministic=engine.deterministic)
@@ -38,6 +38,7 @@ class Workbench:
         size = hardware.scoring_batch_size(self.config, experiment.data, self.device, on_cpu=100)
         self.batch_size = experiment.data.at_most(size)
         self.channels_last = self._try_channels_last()
+        self.kernels = cpu.kernels_for(self.config, lambda: self.model, experiment.data.input_shape, kernels)
         self.backbone = experiment.backbone(self.model)
         inputs = experiment.example_inputs(self.device)
         self.lanes = Lanes(
@@ -151,8 +152,8 @@ class Workbench:
         bfloat16 = self.config.engine.precision == "bfloat16"
         plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
         plain &= type(objective_of(model)) is Objective
-        dense = DenseBackprop(model) if plain and DenseBackprop.fits(model) else None
-        return Step(model, self.config.client, bfloat16=bfloat16, dense=dense)
+        dense = DenseBackprop(model, self.kernels) if plain and DenseBackprop.fits(model) else None
+        return Step(model, self.config.client, bfloat16=bfloat16, dense=dense, kernels=self.kernels)
 
     def _draw(self, mask: Mask) -> tuple[Mask, State]:
         return mask, {name: frozen.to(self.device) for name, frozen in self._frozen_on_cpu(mask).items()}
@@ -191,7 +192,7 @@ def workbench_for(message: Message, context: Context) -> Workbench:
     entries: Any = message.content[CONFIG]
     experiment = Experiment.from_entries(entries, str(context.node_config.get("data-root", "")))
     if experiment.workbench is None:
-        experiment.workbench = Workbench(experiment)
+        experiment.workbench = Workbench(experiment, entries.get("kernels"))
     if "backbone" in entries and entries["backbone"] != experiment.workbench.backbone.digest:
         raise InputError("the frozen weights of this node's model differ from the server's")
     return experiment.workbench

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from fedalign.config.base import PATH, Float, OneOf, Section, as_list, used_with
+from fedalign.config.base import PATH, Float, Int, OneOf, Section, as_list, used_with
 
 # Each built-in method's class in fedalign/methods. Its arguments, if any, are its table in `LocalSettings`.
 METHOD_CLASSES = {
@@ -22,6 +22,10 @@ METHOD_CLASSES = {
     "feddyn": "feddyn:FedDyn",
     "fednova": "fednova:FedNova",
     "moon": "moon:Moon",
+    "ditto": "ditto:Ditto",
+    "fedrep": "fedrep:FedRep",
+    "fedbabu": "fedbabu:FedBABU",
+    "fine-tune": "fedbabu:FineTune",
     "l2": "l2:L2",
     "l2-init": "l2_init:L2Init",
     "wasserstein": "wasserstein:Wasserstein",
@@ -29,6 +33,7 @@ METHOD_CLASSES = {
 LOCAL_METHODS = ("none", *METHOD_CLASSES)
 CORRECTIONS = ("fedprox", "scaffold", "feddyn")
 REGULARIZERS = ("l2", "l2-init", "wasserstein")
+PERSONAL_METHODS = ("ditto", "fedrep", "fedbabu", "fine-tune")
 
 
 class LogitAdjustSettings(Section):
@@ -87,6 +92,23 @@ class MoonSettings(Section):
     """Divides the cosines."""
 
 
+class DittoSettings(Section):
+    strength: Float = Field(1.0, ge=0)
+    """λ, the pull of a client's own model towards the global one. With 0 it trains alone."""
+
+
+class FedRepSettings(Section):
+    head_epochs: Int = Field(1, ge=1)
+    """Passes over a client's data that train its own classifier, before the round's steps train the rest."""
+
+
+class FineTuneSettings(Section):
+    epochs: Int = Field(5, ge=1)
+    """Passes over a client's data that fine-tune the global model, each time that the client is scored."""
+    lr: Float | None = Field(None, gt=0)
+    """The learning rate of that fine-tuning. Unset: `client.lr`."""
+
+
 class PenaltySettings(Section):
     strength: Float = Field(1e-3, ge=0)
     """The penalty's λ."""
@@ -101,6 +123,8 @@ class LocalSettings(Section):
     """A [local method](local-methods.md), or a list of them. They apply in order."""
     args: Annotated[dict[str, Any], used_with("name", PATH)] = {}
     """Keyword arguments for the methods given by path. Each gets those that it takes."""
+    personal: Annotated[bool, used_with("name", PATH)] = False
+    """A method given by path has `personalise` or `keeps_local`, so the run is judged by the clients' own models."""
     logit_adjust: LogitAdjustSettings = Field(default_factory=LogitAdjustSettings)
     centre: CentreSettings = Field(default_factory=CentreSettings)
     ntd: NtdSettings = Field(default_factory=NtdSettings)
@@ -110,6 +134,10 @@ class LocalSettings(Section):
     fedprox: FedProxSettings = Field(default_factory=FedProxSettings)
     feddyn: FedDynSettings = Field(default_factory=FedDynSettings)
     moon: MoonSettings = Field(default_factory=MoonSettings)
+    ditto: DittoSettings = Field(default_factory=DittoSettings)
+    fedrep: FedRepSettings = Field(default_factory=FedRepSettings)
+    fedbabu: FineTuneSettings = Field(default_factory=FineTuneSettings)
+    fine_tune: FineTuneSettings = Field(default_factory=FineTuneSettings)
     l2: PenaltySettings = Field(default_factory=PenaltySettings)
     l2_init: PenaltySettings = Field(default_factory=PenaltySettings)
     wasserstein: PenaltySettings = Field(default_factory=PenaltySettings)
@@ -117,6 +145,11 @@ class LocalSettings(Section):
     @property
     def chosen(self) -> list[str]:
         return [name for name in self.name if name != "none"]
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether a method gives each client a model of its own. A saved run can tell without the user's code."""
+        return any(name in PERSONAL_METHODS or (self.personal and ":" in name) for name in self.name)
 
     @field_validator("name")
     @classmethod

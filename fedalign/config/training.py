@@ -14,7 +14,7 @@ from fedalign.config.model import Patterns
 PERSONALISED = ("fedbn", "fedper", "local")
 PRESETS = (*CORRECTIONS, "fedacg")
 """The strategies that are FedAvg with the local method of the same name."""
-MASKED = ("fedpfn", "fedpnu")
+MASKED = ("fedpfn", "fedpnu", "anchored")
 STRATEGIES = ("fedavg", *MASKED, *PRESETS, *PERSONALISED, "centralised")
 _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_beta2", "tau": "server_tau"}
 # Each built-in aggregator: its class in strategies/aggregators, and the keys of [strategy] that give its arguments.
@@ -22,6 +22,7 @@ _ADAPTIVE = {"lr": "server_lr", "beta1": "server_momentum", "beta2": "server_bet
 AGGREGATOR_CLASSES: dict[str, tuple[str, dict[str, str] | None]] = {
     "mean": ("base:Aggregator", {}),
     "fedavgm": ("optimizers:FedAvgM", {"lr": "server_lr", "momentum": "server_momentum"}),
+    "nesterov": ("optimizers:Nesterov", {"lr": "server_lr", "momentum": "server_momentum"}),
     "fedadam": ("optimizers:FedAdam", _ADAPTIVE),
     "fedyogi": ("optimizers:FedYogi", _ADAPTIVE),
     "median": ("robust:Median", {}),
@@ -36,6 +37,7 @@ _LONGEST_WAIT = 43_200.0
 _FEDERATED = UsedIf("name", lambda strategy: strategy.name != "centralised", swappable=True)
 # Whether a class of the user's takes a mask cannot be told without importing it.
 _MASKED = used_with("name", "fedpfn", "fedpnu", PATH, swappable=True)
+_ANCHORED = used_with("name", "anchored", PATH, swappable=True)
 
 
 def _argument(key: str, *, swappable: bool = False) -> UsedIf:
@@ -44,7 +46,8 @@ def _argument(key: str, *, swappable: bool = False) -> UsedIf:
 
 class StrategySettings(Section):
     name: Annotated[str, OneOf(STRATEGIES, importable=True)] = "fedavg"
-    """The strategy. `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that method at the end of
+    """The strategy. `anchored` fixes a few weights of each hidden neuron at large values that all clients share.
+    `fedprox`, `scaffold`, `feddyn` and `fedacg` are `fedavg` with that method at the end of
     `local.name`. `fedbn`, `fedper` and `local` are `fedavg` with that `keep_local`. With `centralised`, one model
     trains on all clients' examples together."""
     keep_local: Annotated[Patterns, _FEDERATED] = []
@@ -54,12 +57,23 @@ class StrategySettings(Section):
     """The chance that a weight is frozen."""
     mask_every: Annotated[Int, _MASKED] = Field(1, ge=0)
     """Redraw the mask every this many rounds; 0 never does."""
-    mask_layers: Annotated[Patterns, _MASKED] = []
-    """Mask only these layers or parameters, by name or `*` pattern. Empty: all."""
+    mask_layers: Annotated[Patterns, used_with("name", *MASKED, PATH, swappable=True)] = []
+    """Mask only these layers or parameters, by name or `*` pattern. Empty: all, or for `anchored` the hidden linear
+    and convolution layers."""
+    anchor_share: Annotated[Float, _ANCHORED] = Field(0.125, gt=0, lt=1)
+    """The share of each hidden neuron's incoming weights that `anchored` fixes. It fixes at least two."""
+    anchor_norm: Annotated[Float, _ANCHORED] = Field(3.0, gt=0, le=1e6)
+    """The root-mean-square norm of a neuron's fixed weights. A fresh PyTorch neuron's whole norm is 0.58."""
     prune: Annotated[bool, used_with("name", "fedpfn", PATH, swappable=True)] = False
     """The pruning control: frozen weights are zero. Needs `fedpfn` with `mask_every = 0`."""
     fraction: Annotated[Float, _FEDERATED] = Field(1.0, gt=0, le=1)
     """The share of clients sampled each round, rounded to the nearest count and at least one."""
+    sampler: Annotated[str, OneOf(("uniform", "power-of-choice"), importable=True), _FEDERATED] = "uniform"
+    """Who trains. `power-of-choice` takes the candidates with the highest loss. A path names a `Sampler`."""
+    candidates: Annotated[Int | None, used_with("sampler", "power-of-choice", swappable=True)] = Field(None, ge=1)
+    """The clients that `power-of-choice` draws and scores each round. Unset: twice as many as train, or else all."""
+    sampler_args: Annotated[dict[str, Any], used_with("sampler", PATH)] = {}
+    """Keyword arguments for a sampler given by path."""
     dropout: Annotated[Float, _FEDERATED] = Field(0.0, ge=0, lt=1)
     """The chance that a sampled client drops out of a round."""
     min_replies: Int | None = Field(None, ge=1)
@@ -70,9 +84,9 @@ class StrategySettings(Section):
     aggregator: Annotated[str, OneOf(AGGREGATORS, importable=True)] = "mean"
     """How replies become the next model. A path may name any Flower strategy."""
     server_lr: Annotated[Float | None, _argument("server_lr")] = Field(None, gt=0)
-    """The server optimiser's learning rate. Unset: 1 for `fedavgm`, 0.01 for `fedadam` and `fedyogi`."""
+    """The server optimiser's learning rate. Unset: 1 for `fedavgm`, 0.7 for `nesterov`, and otherwise 0.01."""
     server_momentum: Annotated[Float, _argument("server_momentum")] = Field(0.9, ge=0, lt=1)
-    """Momentum of `fedavgm`; β₁ of `fedadam` and `fedyogi`."""
+    """Momentum of `fedavgm` and `nesterov`; β₁ of `fedadam` and `fedyogi`."""
     server_beta2: Annotated[Float, _argument("server_beta2")] = Field(0.99, ge=0, lt=1)
     """β₂ of `fedadam` and `fedyogi`."""
     server_tau: Annotated[Float, _argument("server_tau")] = Field(1e-3, gt=0)
@@ -95,6 +109,11 @@ class StrategySettings(Section):
         """The patterns of `keep_local`, with the pattern that `name` stands for, if any."""
         preset = [self.name] if self.name in PERSONALISED else []
         return list(dict.fromkeys([*self.keep_local, *preset]))
+
+    @property
+    def shares_frozen_values(self) -> bool:
+        """Whether the frozen weights are the same on every client, even from independent starts."""
+        return self.name == "anchored" or self.prune
 
     @property
     def has_timeout(self) -> bool:

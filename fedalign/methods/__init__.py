@@ -1,10 +1,13 @@
 """Local methods, one file each. The built-in ones use the hooks of `LocalMethod` and nothing else."""
 
 from fedalign.methods.centre import Centre
+from fedalign.methods.ditto import Ditto
 from fedalign.methods.fedacg import FedACG
+from fedalign.methods.fedbabu import FedBABU, FineTune
 from fedalign.methods.feddyn import FedDyn
 from fedalign.methods.fednova import FedNova
 from fedalign.methods.fedprox import FedProx
+from fedalign.methods.fedrep import FedRep
 from fedalign.methods.l2 import L2
 from fedalign.methods.l2_init import L2Init
 from fedalign.methods.logit_adjust import LogitAdjust
@@ -26,12 +29,16 @@ __all__ = [
     "Centre",
     "ClientContext",
     "ClientTask",
+    "Ditto",
     "FedACG",
+    "FedBABU",
     "FedDyn",
     "FedNova",
     "FedProx",
+    "FedRep",
     "FedRot",
     "FfaLora",
+    "FineTune",
     "FlexLora",
     "L2Init",
     "LocalMethod",

@@ -12,9 +12,10 @@ from fedalign.config import Config
 from fedalign.config.base import nearest
 from fedalign.config.local import METHOD_CLASSES, REGULARIZERS
 from fedalign.config.model import BUILT_IN_MODELS
+from fedalign.config.tasks import needs_classes
 from fedalign.config.training import MASKED, ClientSettings
 from fedalign.errors import InputError
-from fedalign.methods import Centre, FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
+from fedalign.methods import Centre, FedBABU, FedNova, FedProx, LocalMethod, LogitAdjust, NotTrueDistillation
 from fedalign.methods.kept_optimizer import OWN_OPTIMIZER, KeptOptimizer
 from fedalign.seeding import seeded_globals
 from fedalign.training.needs import aggregator_factory, method_class
@@ -24,6 +25,7 @@ from fedalign.util.imports import accepted_arguments, construct
 # How alike a function's name must be to a hook's, from 0 to 1, to count as a misspelling whatever its arguments.
 _MISSPELLING = 0.85
 _KEPT_OPTIMIZER = "optimizer"
+_WITHOUT_CLASSES = ("regression", "multi-label", "segmentation")
 
 
 def configured_methods(
@@ -41,18 +43,17 @@ def configured_methods(
     made, arguments, taken = {}, config.local.args, set()
     for name, options in config.methods.items():
         kind = _checked_class(name)
-        if config.data.is_regression and issubclass(kind, LogitAdjust | NotTrueDistillation):
-            raise InputError(
-                f'local.name: {kind.__name__} needs classes, so it cannot apply to data.task = "regression"'
-            )
+        if config.data.task in _WITHOUT_CLASSES and issubclass(kind, LogitAdjust | NotTrueDistillation):
+            raise needs_classes(f"local.name: {kind.__name__}", config.data)
         if name not in METHOD_CLASSES:
             options = accepted_arguments(kind, arguments, through_kwargs=arguments)
             taken |= set(options)
         made[name] = method = construct(kind, options, "local.name")
         if example and isinstance(method, Centre) and method.weights is None:
-            method.loaded = _loaded_weights(config, example[0], make_model)
+            method.loaded = loaded_weights(config, example[0], make_model)
     if (paths := [name for name in made if name not in METHOD_CLASSES]) and (unknown := arguments.keys() - taken):
         raise InputError(f"local.args.{min(unknown)} is not an argument of {' or '.join(paths)}")
+    _check_personal(config, made)
     if config.client.keep_optimizer and config.client.has_state:
         _check_kept_optimizer(config, made)
         made[_KEPT_OPTIMIZER] = KeptOptimizer()
@@ -62,6 +63,20 @@ def configured_methods(
                 _describe_steps_to(method, config.client, example[0], made.values())
             _set_up(config, name, method, example)
     return made
+
+
+def _check_personal(config: Config, methods: dict[str, LocalMethod]) -> None:
+    personal = [name for name, method in methods.items() if method.keeps_local or method.overrides("personalise")]
+    if personal and not config.local.is_personal:
+        raise InputError(f"{personal[0]} gives each client a model of its own; set local.personal = true")
+    if config.local.is_personal and not personal:
+        raise InputError("local.personal is set, but no method in local.name has `personalise` or `keeps_local`")
+    if personal[1:]:
+        raise InputError(f"local.name: {' and '.join(personal)} each decide a client's own model; choose one")
+    if personal and config.strategy.name == "centralised":
+        raise InputError(f'{personal[0]} gives each client a model, and strategy.name = "centralised" has no clients')
+    if config.client.independent_init and any(isinstance(method, FedBABU) for method in methods.values()):
+        raise InputError("fedbabu needs one first classifier for all clients, and client.independent_init draws many")
 
 
 def _check_kept_optimizer(config: Config, methods: dict[str, LocalMethod]) -> None:
@@ -76,7 +91,7 @@ def _check_kept_optimizer(config: Config, methods: dict[str, LocalMethod]) -> No
         raise InputError(f"{moving[0]} rearranges the weights, which client.keep_optimizer's state would not follow")
 
 
-def _loaded_weights(config: Config, model: nn.Module, make_model: Callable[[], nn.Module] | None) -> set[str]:
+def loaded_weights(config: Config, model: nn.Module, make_model: Callable[[], nn.Module] | None) -> set[str]:
     """The parameters of `model` that are not known to be drawn at random. Loaded values are alike under any seed."""
     if config.model.name in BUILT_IN_MODELS and not config.model.init:
         return set()

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from fedalign.errors import InputError
 from fedalign.masks import check_layers, select_layers
-from fedalign.neurons.watching import in_mode
+from fedalign.methods.layers import hidden_weights
 from fedalign.training.hooks import LocalMethod, ServerContext, State
 from fedalign.training.needs import Needs
 from fedalign.training.step import Step
-
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Centre(LocalMethod):
@@ -36,21 +34,11 @@ class Centre(LocalMethod):
         self.weights, self.exclude = weights, [exclude] if isinstance(exclude, str) else exclude
 
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
-        called: list[Tensor] = []
-        layers = [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
-        hooks = [layer.register_forward_pre_hook(lambda layer, _: called.append(layer.weight)) for layer in layers]
-        with torch.no_grad(), in_mode(model, training=False):
-            model(inputs)
-        for hook in hooks:
-            hook.remove()
-        # A unit with a single input would be left with none.
-        hidden = {id(weight) for weight in called if weight is not called[-1] and weight[0].numel() > 1}
         weights = dict(model.named_parameters())
         check_layers(list(weights), self.exclude, "local.centre.exclude")
         excluded = select_layers(weights, self.exclude) if self.exclude else []
-        names = [
-            name for name, one in weights.items() if id(one) in hidden and one.requires_grad and ".lora_B." not in name
-        ]
+        # A unit with a single input would be left with none.
+        names = [one for one in hidden_weights(model, inputs) if weights[one][0].numel() > 1 and ".lora_B." not in one]
         if not names:
             raise InputError(
                 "local.name: centre acts on hidden linear and convolution layers, and the model trains none"

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from fedalign.clients.messages import State
 from fedalign.strategies.parts import RoundPart
 from fedalign.strategies.updates import Round, Update
+
+if TYPE_CHECKING:
+    from fedalign.strategies.round import Parts
 
 # What a client holds until it first trains, and the weighted sum of all clients' offsets from that.
 _START, _OFFSET = "start", "offset"
@@ -77,3 +81,10 @@ class KeptLocal(RoundPart):
             # A constant buffer may hold −inf, which no difference survives.
             total.add_(torch.where(new == old, 0, new - old), alpha=self._shares[client])
         self.memory[str(client)] = own
+
+
+def own_tensors(parts: "Parts", client: int) -> State:
+    """What `client` makes its own model from: its kept weights, and the state of any method that personalises."""
+    personal = [half for half in parts.methods if half.method.overrides("personalise")]
+    records = {record: state for half in personal for record, state in half.state_of(client).items()}
+    return parts.kept.of(client) | {f"{key}/{name}": one for key in records for name, one in records[key].items()}

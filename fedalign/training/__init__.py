@@ -1,5 +1,5 @@
 """A client's training in plain PyTorch: the objective, optimisers, schedules, the step and its lanes."""
 
-from fedalign.training.objectives import Objective, SquaredError, objective_of
+from fedalign.training.objectives import MultiLabel, Objective, OneLogit, Segmentation, SquaredError, objective_of
 
-__all__ = ["Objective", "SquaredError", "objective_of"]
+__all__ = ["MultiLabel", "Objective", "OneLogit", "Segmentation", "SquaredError", "objective_of"]

@@ -1,6 +1,6 @@
 """`LocalMethod`, and what its hooks are given outside a step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ class ClientContext:
     round: int
     examples: int
     steps: int
+    epoch_steps: int
+    """The steps in one pass over the client's examples."""
     lr: float
     config: Mapping[str, Any]
     """The entries that the strategy and the `configure` hooks sent."""
@@ -46,13 +48,18 @@ class ClientContext:
     """It starts afresh in each phase."""
     batches: Callable[[int], Iterator[tuple[Tensor, Tensor]]]
     """`batches(n)` gives the first n of the client's batches, as (inputs, labels), and goes on past the round's."""
+    train_copy: Callable[..., State]
+    """`train_copy(weights, steps, lr=None, gradients=None)` trains a model from the state `weights`, and returns its
+    state. It has the client's batches and mask, a fresh optimiser, and no hook but the function `gradients(step)`.
+    The client's own model is left as it was. Call it from `begin`, `end` or `personalise`."""
     count_classes: Callable[[], Tensor] = field(repr=False)
     context: dict[str, Any] = field(default_factory=dict)
     """What `begin` returned, as the steps have left it."""
 
     @property
     def class_counts(self) -> Tensor:
-        """The client's training examples of each class, in float32."""
+        """The client's training examples of each class, in float32: in segmentation its pixels, and in a multi-label
+        task each label's positives."""
         return self.count_classes().clone()
 
 
@@ -181,6 +188,9 @@ class LocalMethod(Part):
     keeps_models = False
     """The method's state is whole models, which zeros would ruin, so a reset leaves that state alone."""
 
+    keeps_local: Sequence[str] = ()
+    """Weights that stay with each client, named as in `strategy.keep_local`."""
+
     def setup(self, model: nn.Module, inputs: Tensor) -> None:
         """Once in each process, server and clients alike. It may look at the `model`, which takes the few `inputs`,
         and keep what it finds on `self`."""
@@ -213,6 +223,15 @@ class LocalMethod(Part):
     def end(self, client: ClientContext) -> Outputs | State | None:
         """After the last step. Returns tensors to keep for this client, or `Outputs` to keep and to send."""
         return None
+
+    def personalise(self, client: ClientContext) -> State:
+        """Before a client is scored. Returns the state of the model that it would use, and the run is judged by those
+        models. `client.lr` is the rate before any schedule, and `client.received` and `initial_weights` are empty."""
+        return client.global_weights
+
+    def frozen_weights(self, server_round: int | None) -> Sequence[str]:
+        """On the server: the weights to freeze whole in `server_round`. For None, the weights that never train."""
+        return ()
 
     def prepare(self, server: ServerContext, weights: State) -> State:
         """On the server, as a round starts. Returns the model that the clients start from, given the global one."""

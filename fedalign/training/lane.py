@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedalign.errors import RunError
 from fedalign.masks import Mask
 from fedalign.neurons import ActivationCounter
 from fedalign.seeding import derive_seed
@@ -44,6 +46,7 @@ class LaneTask:
     class_counts: Callable[[], Tensor]
     steps: int
     lr: float
+    epoch_steps: int = 1
     mask: Mask | None = None
     frozen: State = field(default_factory=dict)
     """What `mask` freezes."""
@@ -97,7 +100,7 @@ class Lane:
             variant = phase, task.count_activations
             for method, client in methods:
                 if method.overrides("begin_phase"):
-                    self._outside_step(method, "begin_phase", replace(client, free=step.free))
+                    self._outside_step(method, "begin_phase", replace(client, free=step.free, train_copy=_no_copy))
             if step.may_edit_model:
                 self.graphs.follow_model(variant)
             for inputs, labels in islice(batches, steps):
@@ -105,7 +108,7 @@ class Lane:
                 yield
             for method, client in methods:
                 if method.overrides("end_phase"):
-                    self._outside_step(method, "end_phase", replace(client, free=step.free), steps)
+                    self._outside_step(method, "end_phase", replace(client, free=step.free, train_copy=_no_copy), steps)
         tally.reduce()
         outputs = [_as_outputs(method, self._outside_step(method, "end", client)) for method, client in methods]
         state = self._live_state(task)
@@ -114,6 +117,44 @@ class Lane:
         self._state = state
         activations = step.counter.take_on_device() if step.counter else {}
         return LaneResult(_snapshot(state), tally, activations, outputs, self.graphs.eager_steps - eager_before)
+
+    def personalise(self, task: LaneTask) -> State:
+        """The model that the one method of `task` gives its client to use. Run it as `train` is run."""
+        [sent] = task.methods
+        self._load(task)
+        self._receive(task)
+        own = self._outside_step(copy.copy(sent.method), "personalise", self._client(task, sent))
+        if not isinstance(own, Mapping) or own.keys() != self._state.keys():
+            raise TypeError(f"{type(sent.method).__name__}.personalise must return a whole model, as global_weights is")
+        return _snapshot(dict(own))
+
+    @torch.no_grad()
+    def _train_copy(
+        self,
+        task: LaneTask,
+        weights: State,
+        steps: int,
+        lr: float | None = None,
+        gradients: Callable[[Step], None] | None = None,
+    ) -> State:
+        """`ClientContext.train_copy`. It borrows the lane's model and optimiser, and its steps are never captured."""
+        step, live, hook = self.step, self._live_state(task), LocalMethod()
+        borrowed = [*live.values(), step.lr, step.index]
+        before, counter, step.counter = contiguous_copies(borrowed), step.counter, None
+        copy_all(list(live.values()), [weights[name] for name in live])
+        step.lr.fill_(task.lr if lr is None else lr)
+        vars(hook).update({"gradients": gradients} if gradients else {})
+        step.attach([(hook, {})])
+        self.stream.seed(derive_seed(task.seed, "dropout", task.round, task.client))
+        self.stream.take_generators()
+        batches = task.batches(steps)
+        for length in step.phases(steps):
+            for inputs, labels in islice(batches, length):
+                step.take(inputs, labels)
+        trained = _snapshot(self._live_state(task))
+        copy_all([*self._live_state(task).values(), *borrowed[-2:]], before)
+        step.counter = counter
+        return trained
 
     def _live_state(self, task: LaneTask) -> State:
         """The model's live tensors, without any frozen backbone that `task` leaves out."""
@@ -147,17 +188,22 @@ class Lane:
         elif step.freezer and task.mask and step.freezer.mask is not task.mask:
             step.freezer.load(task.mask, task.frozen)
 
+    def _receive(self, task: LaneTask) -> None:
+        """Set what only local methods read."""
+        step = self.step
+        if step.global_weights.keys() == self._state.keys():
+            copy_all([step.global_weights[name] for name in self._state], list(self._state.values()))
+        else:
+            step.global_weights = self._copy_into({}, self._state)
+        step.index.zero_()
+        step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
+        for weight in step.weights.values():
+            weight.requires_grad_()
+
     def _begin(self, task: LaneTask) -> list[tuple[LocalMethod, ClientContext]]:
         step, methods = self.step, []
         if task.methods:
-            if step.global_weights.keys() == self._state.keys():
-                copy_all([step.global_weights[name] for name in self._state], list(self._state.values()))
-            else:
-                step.global_weights = self._copy_into({}, self._state)
-            step.index.zero_()
-            step.generator.manual_seed(derive_seed(task.seed, "local methods", task.round, task.client))
-            for weight in step.weights.values():
-                weight.requires_grad_()
+            self._receive(task)
         if list(map(id, self._originals)) != [id(sent.method) for sent in task.methods]:
             self._originals, self._contexts = [sent.method for sent in task.methods], [{} for _ in task.methods]
             # Clients in flight together must not share a list, a tensor or a module that a method holds.
@@ -181,6 +227,7 @@ class Lane:
             round=task.round,
             examples=task.examples,
             steps=task.steps,
+            epoch_steps=task.epoch_steps,
             lr=task.lr,
             config=task.config,
             model=step.model,
@@ -193,6 +240,7 @@ class Lane:
             generator=step.generator,
             optimizer=step.optimizer,
             batches=task.batches,
+            train_copy=partial(self._train_copy, task),
             count_classes=task.class_counts,
         )
 
@@ -226,6 +274,10 @@ class Lane:
             rebound += [f"{name}.{key}" for key, value in vars(method).items() if before.get(key) is not value]
         if rebound:
             raise CaptureError(f"{rebound[0]} is assigned during training, where a graph needs an edit in place")
+
+
+def _no_copy(*_: Any, **__: Any) -> State:
+    raise RunError("client.train_copy would disturb the optimiser and the mask of a phase; call it in `begin` or `end`")
 
 
 def _as_outputs(method: LocalMethod, result: Any) -> Outputs:

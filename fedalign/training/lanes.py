@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fedalign.training import streams
 from fedalign.training.graphs import EAGER_RUNS, CaptureError, EagerReference
+from fedalign.training.hooks import State
 from fedalign.training.lane import Lane, LaneResult, LaneTask
 from fedalign.training.step import Step
 from fedalign.util.kernels import without_benchmarking, without_cudnn_rnn
@@ -78,6 +80,18 @@ class Lanes:
             self._drop_lanes()
             raise
         return self.train(tasks)
+
+    def personalise(self, task: LaneTask) -> State:
+        """The model that the one method of `task` gives its client to use."""
+        lane = self._personal_lane
+        with torch.no_grad(), without_benchmarking(), without_cudnn_rnn(lane.step.model), lane.stream.session():
+            lane.stream.select()
+            return lane.personalise(task)
+
+    @cached_property
+    def _personal_lane(self) -> Lane:
+        # A lane that trains would lose its graphs to a task with other methods and no mask.
+        return Lane(self._new_step(), self._stream, self._example_inputs, is_first=True)
 
     def _drop_lanes(self) -> None:
         # A graph that is collected later frees its stream's cuBLAS workspace, by then another lane's (pytorch#193402).

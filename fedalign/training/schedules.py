@@ -87,4 +87,9 @@ def workload(settings: ClientSettings, examples: int, config: Mapping[str, Any])
         raise RunError(f'the server must send an "lr" of 0 or more; it sent {lr!r}')
     batch_size, epochs = counts.get("batch-size", settings.batch_size), counts.get("epochs", counts.get("local-epochs"))
     steps = counts.get("steps", None if epochs else settings.steps)
-    return Workload(steps or (epochs or settings.epochs) * math.ceil(examples / batch_size), batch_size, lr)
+    return Workload(steps or (epochs or settings.epochs) * epoch_steps(examples, batch_size), batch_size, lr)
+
+
+def epoch_steps(examples: int, batch_size: int) -> int:
+    """The steps in one pass over `examples`. The last batch may be smaller."""
+    return math.ceil(examples / batch_size)

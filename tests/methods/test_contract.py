@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedalign.config.local import LOCAL_METHODS, REGULARIZERS
+from fedalign.config.local import LOCAL_METHODS, PERSONAL_METHODS, REGULARIZERS
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.strategies import FedPFN
 from tests import toys
@@ -19,6 +19,7 @@ METHODS = {
     "fedacg": ({"local.name": "fedacg"}, {"local.fedacg.momentum": 0, "local.fedacg.mu": 0}),
     "kept-momentum": ({"client.keep_optimizer": True}, None),
     "kept-adam": ({"client.keep_optimizer": True, "client.optimizer": "adamw"}, None),
+    **{name: ({"local.name": name}, None) for name in PERSONAL_METHODS},
     "ema": ({"eval.ema": 0.7}, {}),
     "matched": ({"strategy.aggregator": "matched"}, {}),
     "regmean": ({"strategy.aggregator": "regmean"}, None),
@@ -31,7 +32,7 @@ METHODS = {
     **{name: ({"local.name": name}, {f"local.{name}.strength": 0}) for name in REGULARIZERS},
     "together": (
         {
-            "local.name": [name for name in LOCAL_METHODS if name not in (*LORA_METHODS, "fednova")],
+            "local.name": [name for name in LOCAL_METHODS if name not in (*LORA_METHODS, *PERSONAL_METHODS, "fednova")],
             "strategy.aggregator": "fedavgm",
         },
         None,

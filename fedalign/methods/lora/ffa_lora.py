@@ -9,5 +9,5 @@ class FfaLora(LoraMethod):
 
     needs = Needs(private=True)
 
-    def frozen_factors(self, number: int | None) -> list[str]:
+    def frozen_weights(self, server_round: int | None) -> list[str]:
         return [adapter.a for adapter in self.adapters]

@@ -9,5 +9,7 @@ class RoLora(LoraMethod):
 
     needs = Needs(private=True)
 
-    def frozen_factors(self, number: int | None) -> list[str]:
-        return [] if number is None else [adapter.a if number % 2 else adapter.b for adapter in self.adapters]
+    def frozen_weights(self, server_round: int | None) -> list[str]:
+        return (
+            [] if server_round is None else [adapter.a if server_round % 2 else adapter.b for adapter in self.adapters]
+        )

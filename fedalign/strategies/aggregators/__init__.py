@@ -3,7 +3,17 @@
 from fedalign.strategies.aggregators.base import Aggregator
 from fedalign.strategies.aggregators.flower import FlowerAggregator
 from fedalign.strategies.aggregators.matched import Matched
-from fedalign.strategies.aggregators.optimizers import FedAdam, FedAvgM, FedYogi
+from fedalign.strategies.aggregators.optimizers import FedAdam, FedAvgM, FedYogi, Nesterov
 from fedalign.strategies.aggregators.robust import Median, TrimmedMean
 
-__all__ = ["Aggregator", "FedAdam", "FedAvgM", "FedYogi", "FlowerAggregator", "Matched", "Median", "TrimmedMean"]
+__all__ = [
+    "Aggregator",
+    "FedAdam",
+    "FedAvgM",
+    "FedYogi",
+    "FlowerAggregator",
+    "Matched",
+    "Median",
+    "Nesterov",
+    "TrimmedMean",
+]

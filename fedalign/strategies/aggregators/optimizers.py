@@ -50,6 +50,26 @@ class FedAvgM(_ServerOptimizer):
         return self.lr * velocity, velocity
 
 
+class Nesterov(FedAvgM):
+    """Nesterov momentum on the clients' mean delta Δ: m ← β·m + Δ; w ← w + lr·(Δ + β·m).
+
+    With AdamW and `client.keep_optimizer` on the clients, it is DiLoCo (Douillard et al., arXiv 2311.08105).
+
+    Args:
+        lr: The server's learning rate.
+        momentum: β, the decay of m.
+    """
+
+    needs = Needs(private=True)
+
+    def __init__(self, lr: float = 0.7, momentum: float = 0.9) -> None:
+        super().__init__(lr, momentum)
+
+    def advance(self, change: Tensor, *moments: Tensor) -> tuple[Tensor, ...]:
+        velocity = self.momentum * moments[0] + change
+        return self.lr * (change + self.momentum * velocity), velocity
+
+
 class FedAdam(_ServerOptimizer):
     """Adam on the clients' mean delta Δ, without bias correction (Reddi et al., arXiv 2003.00295).
 

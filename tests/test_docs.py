@@ -72,6 +72,12 @@ def test_the_python_page(page, capsys, undrawn):
     assert capsys.readouterr().out.splitlines()[-1].startswith("Slow [0.")
 
 
+def test_the_data_guide_loads_a_federation(capsys):
+    *_, code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code, names := {})
+    assert names["federation"].class_counts(0).shape == (5, 10) and "[64, 1, 28, 28]" in capsys.readouterr().out
+
+
 def test_the_notebook_runs_and_shows_its_reports(tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

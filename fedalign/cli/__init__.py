@@ -33,6 +33,8 @@ _INTERRUPTED = 130
 
 
 def build_app() -> typer.Typer:
+    # Typer 0.20 escapes "[required]" for Rich whenever Rich is installed, even in plain help.
+    typer.core.HAS_RICH = False
     app = typer.Typer(
         help="Federated learning on Flower, with training-time neuron alignment.",
         no_args_is_help=True,

@@ -9,6 +9,7 @@ from torch import nn
 
 from fedalign.clients.messages import RESULT, ROLL_CALL, read_mask
 from fedalign.errors import InputError
+from fedalign.masks import Anchors
 from fedalign.training.freezing import Freezer
 
 
@@ -19,6 +20,7 @@ def apply_mask(
 
     Call it once the message's weights are in `model` and the model is on its device. FedPNU also needs `steps`,
     the number of optimiser steps to come: after half of them it reverses the mask and clears the optimiser's state.
+    Under `Anchored` it also writes the anchors into `model`, which may therefore hold first weights of its own.
     """
     masks = (read_mask(record) for record in message.content.config_records.values())
     mask = next((mask for mask in masks if mask is not None), None)
@@ -26,6 +28,8 @@ def apply_mask(
         return
     if mask.reverses and steps is None:
         raise InputError("FedPNU reverses its mask half-way: pass apply_mask(..., steps=epochs * len(loader))")
+    if isinstance(mask, Anchors):
+        model.load_state_dict(mask.placed(dict(model.named_parameters())), strict=False)
     freezer = Freezer(mask, dict(model.named_parameters()))
     freezer.hold()
     switch, taken = freezer.switch_step(steps or 0), 0

@@ -26,8 +26,14 @@ from fedalign.neurons.permuting import same_outputs
 from fedalign.seeding import seeded_globals
 from fedalign.training import objective_of
 from fedalign.training.generation import end_tokens, prompt_reader
+from fedalign.training.objectives import OneLogit
 
 _USE_MERGE = "export it with --merge"
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
+}
 _PLAIN_TEMPLATE = (
     "{% for turn in messages %}{{ turn.content }}{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"
 )
@@ -169,6 +175,7 @@ def _through_state_dict(
         description.input_shape,
         description.outputs,
         description.tokens,
+        task=description.task,
     )
     reloaded.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     return reloaded
@@ -200,12 +207,15 @@ def _complete_config(model: Any, description: Description) -> None:
         text.use_cache = True
     if getattr(text, "pad_token_id", None) == -1:
         text.pad_token_id = None
-    if description.classes:
+    # One logit stands for two classes.
+    if description.classes and len(description.classes) == config.num_labels:
         config.id2label = dict(enumerate(description.classes))
         config.label2id = {name: label for label, name in enumerate(description.classes)}
-    if not (description.tokens and description.tokens.has_targets):
-        config.problem_type = "single_label_classification" if description.classes else "regression"
-    elif description.tokens.prompt_format:
+    if description.task in _PROBLEM_TYPES and not (description.tokens and description.tokens.has_targets):
+        # One logit's loss is the binary cross-entropy, which transformers keeps for several labels.
+        task = "multi-label" if isinstance(objective_of(model), OneLogit) else description.task
+        config.problem_type = _PROBLEM_TYPES[task if description.classes else "regression"]
+    if description.tokens and description.tokens.prompt_format:
         model.generation_config.eos_token_id = end_tokens(model, prompt_reader(description.tokens).end)
         model.generation_config.use_cache = True
 

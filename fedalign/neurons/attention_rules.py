@@ -24,7 +24,12 @@ _CASTS, _JOINS, _NORMS = ("to", "type", "type_as"), ("cat", "concat", "stack"), 
 
 def fused_attention(call: Call) -> UnitLayout:
     """`scaled_dot_product_attention`, on tensors of (examples, heads, positions, width)."""
-    return _heads(call, {part: pieces_of(call, call.arg(at, part)) for at, part in enumerate(_PARTS)})
+    heads = _heads(call, {part: pieces_of(call, call.arg(at, part)) for at, part in enumerate(_PARTS)})
+    bias = call.arg(3, "attn_mask")
+    if bias is not None and bias.is_floating_point() and bias.ndim > 2 and bias.shape[-3] > 1 and bias.stride(-3):
+        for layout in filter(None, (heads, call.layout_of(bias))):
+            call.ledger.hold(layout, "attention adds a bias of its own to each head, as in T5")
+    return heads
 
 
 def written_attention(call: Call) -> UnitLayout:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -30,8 +32,13 @@ _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__array__", "
 def trace(model: nn.Module, example_inputs: Tensor) -> Neurons:
     """Find which hidden units of a model can be permuted, by following a forward pass in evaluation mode.
 
+    A group is named after the first layer that writes it. A recurrent unit owns a row in every gate, and attention
+    heads move within their key-value group.
+
     A group is held fixed if it touches an operation with no tracing rule, or if a trial permutation changes the
-    outputs. Raises InputError, naming the model, if it cannot be traced.
+    outputs; the result's `notes` say why. That holds heads under one norm or with their query, key and value side by
+    side, an MLP whose gate and up projections are one layer, and a stream whose gain is computed, as Gemma's is.
+    Raises InputError, naming the model, if it cannot be traced.
 
     Args:
         model: The module to trace. It and the global random generators are not changed.
@@ -108,7 +115,7 @@ class _Follower(TorchFunctionMode):
         function, kwargs = func.__name__, kwargs or {}
         operands = tensors_in([args, kwargs])
         from_inputs = any(id(operand) in self._from_inputs for operand in operands)
-        if from_inputs and function in _READS_VALUES:
+        if from_inputs and function in _READS_VALUES and not _is_making_mask():
             raise InputError(f"its forward pass depends on a tensor's values in Python (`{function}`)")
         input_shape = tuple(operands[0].shape) if operands else ()
         result = func(*args, **kwargs)
@@ -138,6 +145,11 @@ class _Follower(TorchFunctionMode):
             self.ledger.pin(operand, f"goes into a use of `{operation}` that is not understood")
             for layout in filter(None, [self.layouts.get(id(operand)), *self.ledger.stacks.get(id(operand), ())]):
                 self.ledger.hold(layout, f"they go into a use of `{operation}` that is not understood")
+
+
+def _is_making_mask() -> bool:
+    """Whether transformers is making an attention mask. It looks for padding there, which changes no unit's path."""
+    return any(frame.f_globals.get("__name__") == "transformers.masking_utils" for frame, _ in walk_stack(currentframe()))
 
 
 def _apply_rules(call: Call) -> UnitLayout | None:

@@ -1,10 +1,8 @@
-"""Rows of numbers as a model gets them, and the numbers that it predicts in regression."""
+"""Rows of numbers as a model gets them."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices
@@ -12,8 +10,6 @@ from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.images.preprocessing import IMAGE_KEYS
 from fedalign.data.tables.schema import Feature, TableSchema
 from fedalign.errors import InputError
-
-_RANGES = 10
 
 
 class RowBatcher(Batcher):
@@ -69,24 +65,3 @@ def as_table(stored: Stored, kept: TableSchema | None) -> Stored:
     return replace(
         stored, train=rows(stored.train), test=stored.test and rows(stored.test), digest=digest, schema=schema
     )
-
-
-def with_ranges(stored: Stored) -> Stored:
-    """`stored`, whose labels are numbers, with those as its `targets`, and up to ten ranges of them as its classes.
-
-    The ranges hold about equally many training examples. Splits keep them in proportion, and partitions skew them.
-    """
-    values = stored.train.labels.astype(np.float64)
-    if values.min() == values.max():
-        raise InputError(f"every training label is {values[0]:g}, so there is nothing to predict")
-    starts = np.unique(np.sort(values)[np.arange(_RANGES) * len(values) // _RANGES])
-
-    def ranged(split: StoredSplit) -> StoredSplit:
-        labels = np.searchsorted(starts[1:], split.labels, side="right")
-        return replace(split, labels=labels, targets=split.labels.astype(np.float64))
-
-    train = ranged(stored.train)
-    ends = [values[train.labels == label].max() for label in range(len(starts))]
-    names = [f"{low:g}" if low == high else f"{low:g} to {high:g}" for low, high in zip(starts, ends, strict=True)]
-    test = stored.test and ranged(stored.test)
-    return replace(stored, train=train, test=test, classes=names, schema=stored.schema or TableSchema())

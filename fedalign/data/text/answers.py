@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedalign.data.batching import Batch, Device, Examples, Indices, send
+from fedalign.data.batching import IGNORED, Batch, Device, Examples, Indices, send
 from fedalign.data.text.tokenising import Ids
-from fedalign.data.text.tokens import IGNORED, TokenBatcher, Tokens
+from fedalign.data.text.tokens import TokenBatcher, Tokens
 
 # Lengths are rounded up to a multiple of this, so that shapes recur and a GPU can reuse its captured steps.
 _MULTIPLE = 8

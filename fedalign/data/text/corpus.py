@@ -10,14 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fedalign.config.data import DEFAULT_CONTEXT, DataSettings
-from fedalign.data.batching import Indices
+from fedalign.data.batching import IGNORED, Indices
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.catalog import SHAKESPEARE
 from fedalign.data.columns import CodedColumn
 from fedalign.data.limits import check_memory
 from fedalign.data.sources import data_root
 from fedalign.data.text.tokenising import Characters, Ids, Tokeniser, reader_for
-from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, id_type
+from fedalign.data.text.tokens import Tokens, digest_of, id_type
 from fedalign.errors import InputError
 
 _SPEECH = re.compile(r"(?:\A|(?<=\n\n))(?=[^\n]+:\n)")
@@ -27,7 +27,12 @@ _BYTES_PER_CHARACTER, _BYTES_PER_WINDOW = 2, 100
 
 
 def read_text(settings: DataSettings) -> tuple[Stored, str]:
-    """The windows of the text that `settings` name, each with its client, and the root that it was found in."""
+    """The windows of the text that `settings` name, each with its client, and the root that it was found in.
+
+    Hidden files are passed over. If a tokeniser opens a text with special tokens, so does every window, and any that
+    close a text end each file. Each natural client keeps a window to train on; where that would leave too few to test
+    on, texts of one window are cut in two.
+    """
     root, context = data_root(settings), settings.context or DEFAULT_CONTEXT
     texts: Mapping[str, str | Path]
     texts = _by_speaker("".join(_pieces(_shakespeare(root)))) if settings.name == "shakespeare" else _by_file(root)

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from fedalign.config.data import DataSettings
-from fedalign.data.batching import Indices
+from fedalign.data.batching import IGNORED, Indices
 from fedalign.data.cache import Stored, StoredSplit
 from fedalign.data.limits import check_memory
 from fedalign.data.readers.factory import called_factory, items_of, matched_labels
 from fedalign.data.sources import factory_root
-from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, stacked
+from fedalign.data.text.tokens import Tokens, digest_of, stacked
 from fedalign.errors import InputError
 
 _Example = tuple[Indices, Any, str]

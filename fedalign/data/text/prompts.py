@@ -1,23 +1,25 @@
 """Turn prompts and answers into token ids, as a model expects them, and generated ids back into text."""
 
+import re
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedalign.config.data import DataSettings
+from fedalign.data.batching import IGNORED
 from fedalign.data.limits import check_memory
 from fedalign.data.text.tokenising import Ids, Tokeniser
-from fedalign.data.text.tokens import IGNORED, Tokens, digest_of, id_type
+from fedalign.data.text.tokens import Tokens, digest_of, id_type
 from fedalign.errors import InputError
 
 PROMPT_TOKENS, ANSWER_TOKENS = 512, 256
 """What `data.context` and `data.answer_tokens` are when they are unset, and the model has room."""
-# Some chat templates state today's date, and a run must repeat on any day.
-_TEMPLATE_DATE = datetime(2025, 1, 1)
+_TODAY, _FIXED_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
 _MARKER = "fedalign"
 _USE_PLAIN = 'set data.prompt_format = "plain" to do without it'
 
@@ -30,6 +32,7 @@ class PromptReader:
 
     An answer's ids run up to and including `end`, the token at which generation stops. In a chat template that is the
     special token that closes the assistant's turn. What a template puts after it is never generated, and is left out.
+    A template that states today's date is given 1 January 2025, so that a run repeats on any day.
     """
 
     def __init__(self, tokeniser: Tokeniser, tokens: Tokens) -> None:
@@ -132,14 +135,18 @@ class PromptReader:
         try:
             return self._library.apply_chat_template(
                 turns[:1] if answer is None else turns,
+                chat_template=self._template,
                 add_generation_prompt=answer is None,
                 tokenize=tokenize,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
-                strftime_now=_TEMPLATE_DATE.strftime,
             )
         except Exception as error:
             raise InputError(f"the tokeniser's chat template fails: {error}; {_USE_PLAIN}") from error
+
+    @cached_property
+    def _template(self) -> str:
+        return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), self._library.get_chat_template())
 
     def _end_token(self) -> int:
         ends = [self._library.eos_token_id, *self._tokeniser.closing]

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedalign.data.batching import Batch, Batcher, Device, Examples, Indices, send
+from fedalign.data.batching import IGNORED, Batch, Batcher, Device, Examples, Indices, send
 
-IGNORED = -100
-"""The target of a position that counts towards no loss, as in PyTorch and Hugging Face."""
 _VALUES_AT_ONCE = 2**16
 
 

@@ -74,7 +74,8 @@ def initial_weights(settings: ModelSettings, model: nn.Module) -> State:
         raise InputError("model.new_head needs a model that ends in a layer of classes, or in a number")
     own = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     with seeded_globals(0, "earlier task"):
-        earlier = build_model(settings, origin.input_shape, _saved_outputs(settings.init, model), origin.tokens)
+        outputs = _saved_outputs(settings.init, model)
+        earlier = build_model(settings, origin.input_shape, outputs, origin.tokens, task=origin.task)
     # A checkpoint with no adapters leaves the model its own.
     earlier.load_state_dict({name: one for name, one in own.items() if not name.startswith(head)}, strict=False)
     origin_of(earlier).is_alphabet_given = origin.is_alphabet_given

@@ -184,7 +184,8 @@ class ClientSettings(Section):
     """Adds this times the weight to its gradient; `adamw` shrinks the weight directly. The default is that of
     `sgd` and `adamw`; `adam` gets none."""
     clip: Float | None = Field(None, gt=0)
-    """The gradient's largest norm, over the entries that train, after every method's terms. Unset: no clipping."""
+    """The gradient's largest norm, over the entries that train, after every method's terms and before weight decay and
+    momentum. Unset: no clipping."""
     independent_init: bool = False
     """In round 1, each client draws its own initial weights: with `model.init`, those that the file lacks."""
     optimizer_args: Annotated[dict[str, Any], used_with("optimizer", PATH)] = {}

@@ -18,7 +18,8 @@ class Centre(LocalMethod):
 
     It acts on the linear and convolution layers but for the last that the forward pass calls, and not on biases or
     normalisation. Under a mask only the free entries move, so the means are taken over those. Of a LoRA
-    adapter B·A it centres A, which centres the product; centring B as well would cost a rank.
+    adapter B·A it centres A, which centres the product; centring B as well would cost a rank. Adam, a reset, or weight
+    decay under a mask can move a unit's sum off zero again.
 
     Args:
         weights: Whether to centre the first weights. By default those drawn at random are centred, and no others.

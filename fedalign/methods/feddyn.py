@@ -10,7 +10,9 @@ from fedalign.training.step import Step
 class FedDyn(LocalMethod):
     """Adds −⟨hᵢ, w⟩ + (`alpha` / 2)·‖w − w_global‖² to the local loss.
 
-    Then hᵢ ← hᵢ − α·(wᵢ − w_global), h is their weighted mean, and the aggregated model moves by −h/α.
+    Then hᵢ ← hᵢ − α·(wᵢ − w_global), h is their weighted mean, and the aggregated model moves by −h/α. Where the
+    paper has a plain mean, h weights all clients by their examples: under a stream, those of the first task. An entry
+    that is frozen for a whole round keeps its hᵢ. FedDyn's authors clip gradients at 10, as `client.clip` does.
     """
 
     capturable = True

@@ -11,6 +11,11 @@ class FedNova(LocalMethod):
 
     pᵢ is a client's share of the round's examples, and aᵢ its effective steps. With equal steps it is FedAvg.
 
+    τ steps at momentum β count as aᵢ = (τ − β·(1 − β^τ) / (1 − β)) / (1 − β). β is 0 for an optimiser with no momentum,
+    such as Adam. With a proximal term or Nesterov's momentum, aᵢ is how far a constant gradient moves a weight. Under
+    FedPNU, aᵢ is the sum over the two halves. As in the paper, aᵢ does not even out the clients' own learning rates.
+    It corrects the weighted mean, so it refuses other aggregators, and goes before any method that uses that mean.
+
     Args:
         momentum: The momentum of the clients' optimiser, under which an early gradient moves the weights many times.
             By default a run takes it from its config.

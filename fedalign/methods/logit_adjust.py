@@ -13,7 +13,7 @@ class LogitAdjust(LocalMethod):
 
     Args:
         tau: τ. With 0 it does nothing.
-        smoothing: Examples added to each class's count, so that an absent class has a share.
+        smoothing: Examples added to each class's count, so that an absent class has a share. The papers add none.
     """
 
     capturable = True

@@ -16,6 +16,9 @@ class Moon(LocalMethod):
     With g and p the cosines to those two, it adds −μ·log(e^(g/T) / (e^(g/T) + e^(p/T))) to the loss. In a client's
     first round its last model is the global one, so the term is constant.
 
+    Unlike the paper it adds no projection head. Both other models run in evaluation mode, at the cost of two forward
+    passes. The server keeps each client's last model, which no reset changes.
+
     Args:
         mu: μ. With 0 it does nothing.
         temperature: T.

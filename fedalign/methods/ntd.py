@@ -12,6 +12,8 @@ from fedalign.training.step import Step
 class NotTrueDistillation(LocalMethod):
     """Adds β·T²·KL(global ‖ local) to the loss, with both softmaxes over the classes other than the label.
 
+    The global model's logits cost a second forward pass.
+
     Args:
         beta: β. With 0 it does nothing.
         temperature: T, which divides both models' logits.

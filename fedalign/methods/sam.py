@@ -10,7 +10,8 @@ from fedalign.training.step import Step
 class SharpnessAware(LocalMethod):
     """Takes the gradient at w + `rho`·g/‖g‖. Under a mask, g is the free entries' gradient.
 
-    The second pass moves no BatchNorm statistics, and draws its own dropout.
+    The second forward and backward pass moves no BatchNorm statistics, and draws its own dropout. Its gradient passes
+    through the methods that are listed earlier.
     """
 
     capturable = True

@@ -11,7 +11,9 @@ class Scaffold(LocalMethod):
     """Adds c − cᵢ to each gradient, where c is the weighted mean of every client's control variate cᵢ.
 
     The new cᵢ is each entry's mean gradient over the steps in which it trained, before this correction.
-    The paper's cheaper formula, from the weights' delta, is wrong under momentum or a mask.
+    The paper's cheaper formula, from the weights' delta, is wrong under momentum or a mask. Variates start at zero,
+    and an entry that is frozen for a whole round keeps them. c weights all clients by their examples: under a stream,
+    those of the first task. With momentum and strong skew it can diverge; set `client.clip`, or no momentum.
     """
 
     capturable = True

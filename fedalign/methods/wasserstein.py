@@ -10,7 +10,11 @@ from fedalign.training.step import Step
 
 
 class Wasserstein(L2Init):
-    """Adds λ·‖sort(θ) − sort(θ⁰)‖² for each tensor, for the run's first weights θ⁰. Its arguments are `L2`'s."""
+    """Adds λ·‖sort(θ) − sort(θ⁰)‖² for each tensor, for the run's first weights θ⁰. Its arguments are `L2`'s.
+
+    The formula has not been confirmed against the paper. Every step sorts every tensor. On Zen 4, NumPy's AVX-512 sort
+    takes 5 times as long as its AVX2 sort, which NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR" selects.
+    """
 
     needs = Needs(private=True)
 

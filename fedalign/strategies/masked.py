@@ -15,6 +15,12 @@ from fedalign.training.needs import Needs
 class FedPFN(FedAvg):
     """Partially fixed neurons: each round freezes a random share of the weights, the same for every client.
 
+    Biases, the classifier and normalisation's gains are masked too, but buffers are not. A frozen weight is put back
+    after every step, so it keeps its bits under weight decay and momentum. That the mask is redrawn in every round has
+    not been confirmed against the paper. Clients start each round with a fresh optimiser, where the authors' clients
+    keep their momentum, as under `client.keep_optimizer`. A mask also shrinks the step, so compare it with FedAvg at
+    1 − `mask_ratio` times the learning rate, or tune both rates.
+
     Args:
         mask_ratio: The chance that a weight is frozen.
         mask_every: Redraw the mask every this many rounds; 0 never does.
@@ -63,7 +69,12 @@ class FedPFN(FedAvg):
 
 
 class FedPNU(FedPFN):
-    """Progressive neuron updating: FedPFN for the first half of the local steps, then the reversed mask."""
+    """Progressive neuron updating: FedPFN for the first half of the local steps, then the reversed mask.
+
+    Here it switches after half of the steps, so that one epoch works. An odd step, or a client's only step, goes to
+    the first half. The optimiser starts afresh at the switch, unless `client.keep_optimizer` is set. Layers outside
+    `mask_layers` train throughout. Compare it with FedAvg at half the learning rate, or tune both rates.
+    """
 
     needs = Needs(private=True)
 

@@ -20,6 +20,10 @@ _START, _OFFSET = "start", "offset"
 class KeptLocal(RoundPart):
     """Holds each client's own values of some tensors. The global model has their mean over all clients.
 
+    Every client starts from the run's first weights. A mask freezes a client's own values. Aggregators and the server
+    halves of methods see no change in a kept entry, so SCAFFOLD does not correct it. A reset acts on the mean, and
+    then on every client's values.
+
     Args:
         names: The tensors. With none, this does nothing.
         shares: Each client's share of all examples.

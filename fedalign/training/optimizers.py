@@ -90,6 +90,8 @@ class LocalOptimizer:
 
     SGD, Adam and AdamW are PyTorch's fused kernels on state that is allocated once, so they can be captured.
     PyTorch's classes would import the compiler on first use, which takes seconds, and allocate for every client.
+    Adam and AdamW have β₁ = 0.9, β₂ = 0.999 and ε = 1e-8. An optimiser given by path must step without a closure, and
+    sees a gradient of zero for a frozen entry.
     """
 
     def __init__(self, weights: Sequence[Tensor], settings: ClientSettings) -> None:

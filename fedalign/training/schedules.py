@@ -19,7 +19,8 @@ COUNTS = ("steps", "epochs", "local-epochs", "batch-size")
 class Schedule:
     """Maps a round, counted from 1, to its learning rate, for a run of `rounds` under `settings`.
 
-    The rate rises linearly through `warmup_rounds`, and the schedule spans the rounds after them.
+    The rate rises linearly through `warmup_rounds`, and the schedule spans the rounds after them. The rate is
+    constant within a round.
 
     Examples:
         >>> schedule = Schedule(ClientSettings(lr=0.1, schedule="cosine", warmup_rounds=1), rounds=4)

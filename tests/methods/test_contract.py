@@ -20,6 +20,7 @@ METHODS = {
     "kept-momentum": ({"client.keep_optimizer": True}, None),
     "kept-adam": ({"client.keep_optimizer": True, "client.optimizer": "adamw"}, None),
     **{name: ({"local.name": name}, None) for name in PERSONAL_METHODS},
+    "power-of-choice": ({"strategy.sampler": "power-of-choice"}, None),
     "ema": ({"eval.ema": 0.7}, {}),
     "matched": ({"strategy.aggregator": "matched"}, {}),
     "regmean": ({"strategy.aggregator": "regmean"}, None),

@@ -9,6 +9,7 @@ class FedRot(LoraMethod):
     """After training, a client turns each adapter to B·R and Rᵀ·A, which leaves their product as it is.
 
     The rotation R brings A, or in odd rounds B, closest to the global one. It skips round 1, where that B is zero.
+    R is never a reflection.
 
     Args:
         strength: λ: use the rotation nearest to (1 − λ)·I + λ·R. 0 is plain LoRA.

@@ -14,7 +14,9 @@ class FlexLora(LoraMethod):
     """Makes each adapter the best approximation, at its rank, of the weighted mean of the clients' products B·A.
 
     For that mean's leading singular triplets, B = U·Σ·R and A = Rᵀ·Vᵀ. An SVD's signs and order jump between rounds,
-    so the orthogonal R keeps A as near as it can be to the A that the round started from.
+    so the orthogonal R keeps A as near as it can be to the A that the round started from. That keeps the jumps
+    out of `eval.ema` and the barriers. All of the scale is in B, so under Adam it may need a lower learning rate than
+    plain LoRA. Unlike in the paper, all clients have one rank.
     """
 
     needs = Needs()

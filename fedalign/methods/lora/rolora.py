@@ -5,7 +5,10 @@ from fedalign.training.needs import Needs
 
 
 class RoLora(LoraMethod):
-    """Trains every adapter's B in odd rounds and its A in even ones. Clients share the other, so averaging is exact."""
+    """Trains every adapter's B in odd rounds and its A in even ones. Clients share the other, so averaging is exact.
+
+    The frozen factor is a mask, so no optimiser or correction moves it. In an embedding, A and B swap roles.
+    """
 
     needs = Needs(private=True)
 

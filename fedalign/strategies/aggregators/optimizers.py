@@ -1,6 +1,7 @@
 """Server optimisers, which take the mean change Δ as a step's direction.
 
 Flower's own also step BatchNorm's statistics, and its FedAvgM keeps a copy of the model that would undo a reset.
+Here buffers are averaged, moments start at zero, and an entry that is frozen for a whole round keeps its moments.
 """
 
 import torch

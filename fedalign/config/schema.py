@@ -12,6 +12,7 @@ from fedalign.config.local import LocalSettings
 from fedalign.config.model import ModelSettings
 from fedalign.config.plasticity import DiagnosticsSettings, ResetSettings
 from fedalign.config.privacy import PrivacySettings
+from fedalign.config.protocol import ClockSettings, ProtocolSettings
 from fedalign.config.training import PRESETS, ClientSettings, StrategySettings
 from fedalign.config.uploads import AttackSettings, StragglerSettings, UploadSettings
 
@@ -61,7 +62,8 @@ class Arm(Section):
     set: dict[str, Any] = {}
     """Settings that this arm changes."""
     tune: dict[str, Any] = {}
-    """Keys to tune for this arm, each with its list of values."""
+    """Keys to tune for this arm, each with its values. With none, as in `tune = ["client.lr"]`, tuning starts at the
+    arm's own value."""
 
 
 class Config(Section):
@@ -77,6 +79,8 @@ class Config(Section):
     strategy: StrategySettings = Field(default_factory=StrategySettings)
     client: ClientSettings = Field(default_factory=ClientSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
+    protocol: ProtocolSettings = Field(default_factory=ProtocolSettings)
+    clock: ClockSettings = Field(default_factory=ClockSettings)
     privacy: PrivacySettings = Field(default_factory=PrivacySettings)
     upload: UploadSettings = Field(default_factory=UploadSettings)
     stragglers: StragglerSettings = Field(default_factory=StragglerSettings)

@@ -13,18 +13,23 @@ from fedalign.strategies.aggregators import (
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
+from fedalign.strategies.protocols import Asynchronous, FedAsync, FedBuff, Gossip
 from fedalign.strategies.updates import Round, Update
 from fedalign.training.needs import Needs
 
 __all__ = [
     "Aggregator",
+    "Asynchronous",
     "FedAdam",
+    "FedAsync",
     "FedAvg",
     "FedAvgM",
+    "FedBuff",
     "FedPFN",
     "FedPNU",
     "FedYogi",
     "FlowerAggregator",
+    "Gossip",
     "Matched",
     "Median",
     "Needs",

@@ -69,9 +69,8 @@ def read_upload(
         raise BadReplyError(f"its MetricRecord needs a positive {weight_key!r}")
     size, rebuilt = sum(messages.travelling_bytes(key, one, uncounted) for key, one in records.items()), State()
     if packing := current.setup.packing:
-        rebuilt = packing.unpack(
-            client, current.sent[client], current.start, current.kept_local, records.pop(PACKED, None)
-        )
+        start = current.own_start(client) if current.own_start and PACKED in records else current.start
+        rebuilt = packing.unpack(client, current.sent[client], start, current.kept_local, records.pop(PACKED, None))
     try:
         extras = {key: messages.decode(record) for key, record in records.items()}
     except (TypeError, ValueError, EOFError) as error:
@@ -92,7 +91,7 @@ def accepted_updates(current: Round, uploads: Iterable[tuple[int, Upload | BadRe
     while group := dict(islice(unread, 1 if checker.on_cpu else max(1, min(_GROUP, _GROUP_BYTES // checker.size)))):
         for client, update in checker.check(group).items():
             if isinstance(update, Update):
-                current.bytes_up += group[client].size  # type: ignore[union-attr]
+                current.uploads[client] = group[client].size  # type: ignore[union-attr]
                 yield update
             else:
                 current.rejected[client] = str(update)

@@ -1,6 +1,7 @@
 """Build the strategy that a config names, whole, from its parts."""
 
 import inspect
+import pkgutil
 import warnings
 from collections.abc import Container
 from typing import Any
@@ -12,6 +13,7 @@ from fedalign.clients.attackers import attackers
 from fedalign.clients.uploads import RESIDUAL_KEY, Packing
 from fedalign.config import Config
 from fedalign.config.local import CORRECTIONS
+from fedalign.config.protocol import PROTOCOLS
 from fedalign.config.training import STRATEGIES
 from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
@@ -19,8 +21,9 @@ from fedalign.methods.assembly import configured_methods, storage_keys
 from fedalign.methods.lora.factors import find_adapters
 from fedalign.models.head import kept_names
 from fedalign.runs.experiment import Experiment, tied_names, trainable
-from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
+from fedalign.strategies.aggregators import Aggregator, FlowerAggregator, Matched
 from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
+from fedalign.strategies.clock import Clock
 from fedalign.strategies.faults import Attack, Stragglers
 from fedalign.strategies.fedavg import FedAvg, FlowerOptions
 from fedalign.strategies.lora import AveragingError, check_lora_methods, lora_methods, with_frozen_factors
@@ -28,6 +31,7 @@ from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
 from fedalign.strategies.personal import KeptLocal
 from fedalign.strategies.privacy.mechanism import PoissonSampler, private_steps
+from fedalign.strategies.protocols import Gossip
 from fedalign.strategies.server_half import ServerHalf
 from fedalign.strategies.updates import ClientSetup, Round
 from fedalign.training.needs import aggregator_factory
@@ -51,15 +55,19 @@ def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container
         is_pooled=is_pooled,
     )
     sampler = PoissonSampler(config) if config.privacy.is_on else Sampler()
+    protocol, aggregator = _protocol(config, len(sizes)), _aggregator(config, example)
+    if isinstance(protocol, Gossip) and type(aggregator) is Matched:
+        # With no server, each node matches its own neighbours.
+        protocol.neurons, aggregator = aggregator.neurons, Aggregator()
     parts = {
         "sampler": sampler,
-        "update_steps": _update_steps(config, len(sizes), parameters, sampler),
-        "protocol": Protocol(),
+        "update_steps": _update_steps(config, len(sizes), parameters, sampler, protocol),
+        "protocol": protocol,
         "local_methods": _local_methods(experiment, example, shares, setup),
         "kept": KeptLocal(kept, shares),
         "client_setup": setup,
     }
-    strategy = _strategy(config, parts | {"parameter_names": parameters, "aggregator": _aggregator(config, example)})
+    strategy = _strategy(config, parts | {"parameter_names": parameters, "aggregator": aggregator})
     _check_parts_arrived(strategy, parts, config)
     _check_combination(strategy, config)
     strategy.check_parameters(parameters)
@@ -69,13 +77,43 @@ def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container
     return strategy
 
 
-def _update_steps(config: Config, clients: int, parameters: list[str], sampler: Sampler) -> list[UpdateStep]:
+def _protocol(config: Config, clients: int) -> Protocol:
+    """Make a built-in protocol or a user's. It gets the keys of [protocol] that it names, and any `seed`."""
+    settings, name = config.protocol, config.protocol.name
+    if name != "sync" and config.strategy.name == "centralised":
+        raise InputError(f'protocol.name = "{name}" needs clients, and strategy.name = "centralised" has none')
+    path = PROTOCOLS.get(name)
+    kind = pkgutil.resolve_name(f"fedalign.strategies.{path}") if path else load_object(name, "protocol.name")
+    if not (isinstance(kind, type) and issubclass(kind, Protocol)):
+        raise InputError(f"protocol.name: {name} is not a subclass of fedalign.strategies.Protocol")
+    options = accepted_arguments(kind, settings.model_dump(exclude={"name", "args"}) | {"seed": config.seed})
+    taken = {"name", "args", *options}
+    if "graph" in options:
+        # Imported late, since few runs need networkx.
+        from fedalign.strategies.protocols.graphs import configured_graph
+
+        options["graph"], taken = configured_graph(settings, clients, config.seed), taken | {"graph_args", "graph_file"}
+    if not path and (idle := settings.model_dump(exclude_defaults=True, exclude=taken)):
+        raise InputError(f"protocol.{min(idle)} does nothing, since {name} has no argument for it")
+    return construct(kind, options | ({} if path else settings.args), "protocol.name")
+
+
+def _update_steps(
+    config: Config, clients: int, parameters: list[str], sampler: Sampler, protocol: Protocol
+) -> list[UpdateStep]:
     steps: list[UpdateStep] = []
-    if config.stragglers.share and config.strategy.name != "centralised":
-        steps.append(Stragglers(config.stragglers.share, config.seed, by_coin=sampler.is_independent))
+    is_pooled = config.strategy.name == "centralised"
+    if config.clock.is_set or protocol.needs_clock:
+        # Centralised training has one device of slowness 1, and nothing travels.
+        alone = {"spread": 0.0, "megabits_up": None, "megabits_down": None, "file": None}
+        steps.append(Clock(config.clock.model_copy(update=alone if is_pooled else {}), clients, config.seed))
+    if config.stragglers.share and not is_pooled:
+        # An asynchronous round starts too few clients to take a share of.
+        by_coin = sampler.is_independent or protocol.needs_clock
+        steps.append(Stragglers(config.stragglers.share, config.seed, by_coin=by_coin))
     if chosen := attackers(config, clients):
         steps.append(Attack(config.attack, chosen))
-    if find_adapters(parameters):
+    if find_adapters(parameters) and type(protocol) is Protocol:
         steps.append(AveragingError())
     if config.privacy.is_on:
         steps += private_steps(config, clients)

@@ -52,11 +52,17 @@ class ClientStore(MutableMapping[str, State]):
             if self._folder and self._size > self._budget:
                 for client in list(self._sizes):
                     self._write(client, self._held.pop(client))
+                self._size, self._sizes = 0, {}
 
     def __delitem__(self, owner: str) -> None:
-        if self._files.pop(owner, None) is None:
+        if owner not in self._files:
             del self._held[owner]
             self._size -= self._sizes.pop(owner, 0)
+        elif (version := self._files.pop(owner)) != self._checkpointed.get(owner):
+            self._file(owner, version).unlink()
+
+    def __contains__(self, owner: object) -> bool:
+        return owner in self._held or owner in self._files
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._held, *self._files])

@@ -47,6 +47,7 @@ def train_round(
     """
     entries = entries | {FREE_ONLY: not strategy.needs_whole_arrays}
     must_call = f"{type(strategy).__name__} must call FedAvg's configure_train and aggregate_train"
+    strategy.send = send
     tasks = strategy.configure_train(number, arrays, ConfigRecord(dict(entries)), grid)
     # An override may be a generator, which has done nothing yet.
     tasks = list(tasks) if strategy.edits_messages else tasks
@@ -112,7 +113,7 @@ def _follow_edits(strategy: FedAvg, tasks: list[Message]) -> None:
         # A client with no message is neither late nor sent to.
         current.cohort = [client for client in current.cohort if client in sent]
         current.sent = {client: current.sent[client] for client in current.cohort}
-        current.bytes_down = strategy.download_size((sent[client], current.sent[client]) for client in current.cohort)
+        strategy.count_downloads({client: (sent[client], current.sent[client]) for client in current.cohort})
     for mask in masks - {current.mask}:
         _narrow_frozen(current, mask)
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -72,6 +73,8 @@ class FedAvg(Part, Strategy):
         aggregator: What makes the next model, in place of the mean: an `Aggregator` or any Flower strategy.
         parameter_names: The arrays that train. By default, those of a floating type but for BatchNorm's statistics.
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
+        roll_call: Ask each node for its `partition-id`, which `answer_roll_call` gives, and number the clients by it.
+            Flower's simulation needs no roll call.
         local_methods: The servers' halves of the local methods. Only fedalign's own ClientApp runs them.
         kept: The weights that stay on the clients, for fedalign's own ClientApp.
         client_setup: What fedalign's own ClientApp is told of the run.
@@ -95,6 +98,7 @@ class FedAvg(Part, Strategy):
         parameter_names: Sequence[str] | None = None,
         min_nodes: int = 2,
         wait_seconds: float = 600.0,
+        roll_call: bool = False,
         local_methods: Sequence[ServerHalf] = (),
         kept: KeptLocal | None = None,
         client_setup: ClientSetup | None = None,
@@ -118,10 +122,13 @@ class FedAvg(Part, Strategy):
             FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
+        self.roll_call = roll_call
         self.round = Round(0, {}, [], [], [])
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
         """Each client's examples, where any node can play any client. Without them, each node is one client."""
+        self.send: Callable[[Iterable[Message]], Iterable[Message]] | None = None
+        """Carries a sampler's poll in place of the grid, in fedalign's own runs."""
         self._pack: Callable[[State], ArrayRecord] = encode
 
     @property
@@ -152,7 +159,9 @@ class FedAvg(Part, Strategy):
         self._pack, model, clients = messages.packer_of(arrays), decode(arrays), self._count_clients(grid)
         state = ServerState(server_round, model, self.parameters_of(model), self.client_sizes)
         count = self.flower.sample_size(clients, cohort_size(clients, self.fraction), to_train=True)
-        request = CohortRequest(self.seed, range(clients), count, self.dropout)
+        polled: dict[int, int] = {}
+        poll = partial(self._poll, arrays, {**config, "server-round": server_round}, grid, polled)
+        request = CohortRequest(self.seed, range(clients), count, self.dropout, poll, polled)
         current, tasks = plan(self.round_parts, state, request, dict(config.items()))
         if not current.cohort:
             return []
@@ -160,7 +169,7 @@ class FedAvg(Part, Strategy):
         if self.client_setup.tied and not self.needs_whole_arrays:
             start = messages.without_aliases(start, self.client_setup.tied)
         shared = {self.flower.arrayrecord_key: start} | {key: self._pack(one) for key, one in current.broadcast.items()}
-        current.bytes_down = self.download_size([(shared, entries) for entries in current.sent.values()])
+        self.count_downloads({client: (shared, entries) for client, entries in current.sent.items()})
         sent = self._messages(MessageType.TRAIN, shared, tasks)
         # A message may carry its client's own state, so fedalign's ServerApp takes them one at a time.
         # Any other caller may go through them twice, as Flower's deployment Grid does.
@@ -213,7 +222,7 @@ class FedAvg(Part, Strategy):
             logging.getLogger("fedalign").warning("Round %d: %d clients failed to evaluate", server_round, failed)
         good = [reply for reply in good if reply_metrics(reply.content).get(self.flower.weighted_by_key) != 0]
         if evaluator := self._evaluator():
-            by_client = {int(reply.metadata.group_id.rpartition("/")[2]): reply.content for reply in good}
+            by_client = {_client_of(reply): reply.content for reply in good}
             return evaluator.combine_evaluations(server_round, by_client)
         return self.flower.combine_evaluations([reply.content for reply in good]) if good else None
 
@@ -231,16 +240,17 @@ class FedAvg(Part, Strategy):
     def check_parameters(self, parameters: list[str]) -> None:
         """Refuse, before any training, a setting that does not fit a model with these `parameters`."""
 
-    def download_size(self, sent: Iterable[tuple[Any, Any]]) -> int:
-        """The bytes of the arrays and the listed masks in the messages `sent`, each as its records and its entries."""
-        uncounted, sizes, total = self._uncounted_arrays(), dict[int, int](), 0
-        for records, entries in sent:
+    def count_downloads(self, sent: dict[int, tuple[Any, Any]]) -> None:
+        """Note the bytes of the arrays and listed masks in each client's message, given as its records and entries."""
+        # A polled client keeps the model that it scored, so that model counts once.
+        uncounted, sizes, downloads = self._uncounted_arrays(), dict[int, int](), dict(self.round.polled)
+        for client, (records, entries) in sent.items():
+            downloads[client] = sum(map(len, entries.get("mask-bits", ())))
             for key, record in messages.array_records(records).items():
                 if id(record) not in sizes:
                     sizes[id(record)] = messages.travelling_bytes(key, record, uncounted)
-                total += sizes[id(record)]
-            total += sum(map(len, entries.get("mask-bits", ())))
-        return total
+                downloads[client] += sizes[id(record)]
+        self.round.downloads = downloads
 
     @property
     def required_replies(self) -> int | None:
@@ -256,6 +266,24 @@ class FedAvg(Part, Strategy):
     def needs_whole_arrays(self) -> bool:
         """Whether a subclass may change the weights in a message, or read those in a reply."""
         return self.edits_messages or type(self).aggregate_train is not FedAvg.aggregate_train
+
+    def _poll(
+        self, arrays: ArrayRecord, config: dict[str, Any], grid: Grid, polled: dict[int, int], clients: Sequence[int]
+    ) -> dict[int, float]:
+        """`CohortRequest.poll`, which notes in `polled` the bytes that it sends."""
+        entries, size = (
+            config | {"split": "train"},
+            messages.record_bytes(arrays, {*self.kept.names, *self.client_setup.tied}),
+        )
+        polled |= dict.fromkeys(map(int, clients), size)
+        tasks = (
+            (client, entries, {messages.KEPT_LOCAL: kept} if (kept := self.kept.of(client)) else {})
+            for client in map(int, clients)
+        )
+        sent = self._messages(MessageType.EVALUATE, {self.flower.arrayrecord_key: arrays}, tasks)
+        replies = self.send(sent) if self.send else grid.send_and_receive(list(sent), timeout=self.wait_seconds)
+        answered = {_client_of(reply): reply_metrics(reply.content) for reply in replies if reply.has_content()}
+        return {client: answered[client]["loss"] for client in sorted(answered)}
 
     def _uncounted_arrays(self) -> dict[str, Container[str]]:
         """By record, the arrays that a real federation would not send: kept-local weights and tied aliases."""
@@ -281,7 +309,7 @@ class FedAvg(Part, Strategy):
     def _count_clients(self, grid: Grid) -> int:
         if not self.nodes:
             samples = self.fraction < 1 or self.dropout > 0 or 0 < self.fraction_evaluate < 1
-            self.nodes = find_nodes(grid, self.min_nodes, self.wait_seconds, roll_call=samples)
+            self.nodes = find_nodes(grid, self.min_nodes, self.wait_seconds, roll_call=self.roll_call, samples=samples)
         elif self.client_sizes is None:
             self.nodes = follow_nodes(grid, self.nodes, self.flower.min_available_nodes or 1, self.wait_seconds)
         return len(self.nodes if self.client_sizes is None else self.client_sizes)
@@ -328,6 +356,10 @@ class FedAvg(Part, Strategy):
 def cohort_size(clients: int, fraction: float) -> int:
     """Round that `fraction` of the `clients` to the nearest count, but at least 1."""
     return max(1, int(clients * fraction + 0.5))
+
+
+def _client_of(reply: Message) -> int:
+    return int(reply.metadata.group_id.rpartition("/")[2])
 
 
 def _config_record(entries: dict[str, Any]) -> ConfigRecord:

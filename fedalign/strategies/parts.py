@@ -8,8 +8,8 @@
 The base class of each kind is its default.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,6 +71,11 @@ class CohortRequest:
     count: int
     dropout: float
     """The chance that a sampled client drops out."""
+    poll: Callable[[Sequence[int]], dict[int, float]] | None = None
+    """Sends the global model to these clients, and returns each one's loss on its own training examples. A client that
+    does not answer is left out."""
+    polled: dict[int, int] = field(default_factory=dict)
+    """The bytes that `poll` has sent to each client."""
 
 
 class Sampler(RoundPart):
@@ -114,13 +119,28 @@ class Protocol(RoundPart):
     """Decides which updates meet, and when. The default is synchronous: a round waits for its whole cohort."""
 
     storage_key = "protocol"
+    needs_clock = False
+    """True runs the simulated clock even if the config sets no key of it, so that `Round.arrival` is there."""
+    has_own_models = False
+    """True has each client train, and be scored by, its `model_of` in place of the global model."""
 
     def admit(self, state: ServerState, request: CohortRequest) -> CohortRequest:
         """Narrow `request` to the clients that are free to start, and to the number that may."""
         return request
 
+    def begin(self, current: Round) -> None:
+        """Start the `current` round, whose cohort is known."""
+
+    def model_of(self, client: int) -> State:
+        """With `has_own_models`: the model that `client` holds. Read it only."""
+        raise NotImplementedError
+
     def deliver(self, current: Round, updates: Iterator[Update]) -> Iterator[Update]:
-        """Return the updates that make the next model. A protocol may keep `updates` in `memory` for later rounds."""
+        """Return the updates that make the next model, given the `updates` of the clients that have just trained.
+
+        A protocol may keep `updates` in `memory` for later rounds, and make others with `current.update_by`. If it
+        delivers none, the model stays as it is. It may set `current.ended`, `frozen`, `uploads` and `downloads`.
+        """
         return updates
 
 

@@ -6,14 +6,16 @@ and `FedAvg.aggregate_train` hands the replies to `apply`.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 
-from fedalign.clients.messages import KEPT_LOCAL, State, mask_entries, retied
+from fedalign.clients.messages import ARRAYS, KEPT_LOCAL, State, mask_entries, retied
 from fedalign.errors import DivergedError, RunError
 from fedalign.masks import ListedMask, Mask, drawn, is_seeded
 from fedalign.methods import ClientTask
@@ -65,7 +67,7 @@ def plan(
     """Start a round in which every client is sent `config`. Returns its record, and the tasks, largest client first."""
     # 1. Sample the cohort from the clients that the protocol admits.
     request = parts.protocol.admit(state, request)
-    sampled = parts.sampler.sample(state, request)
+    sampled = _checked_sample(parts.sampler, state, request)
     dropped = parts.sampler.drop_outs(state, request, sampled)
     cohort = sorted(set(sampled) - set(dropped), key=lambda one: (-state.sizes[one] if state.sizes else 0, one))
 
@@ -74,6 +76,9 @@ def plan(
     start = state.model if prepared is state.model else retied(prepared, parts.setup.tied)
     current = Round(state.number, start, state.parameters, cohort, dropped, config=dict(config), sizes=state.sizes)
     current.setup, current.kept_local = parts.setup, frozenset(parts.kept.names)
+    current.polled, current.downloads = request.polled, dict(request.polled)
+    current.own_start = parts.protocol.model_of if parts.protocol.has_own_models else None
+    parts.protocol.begin(current)
     shared = {key: value for method in parts.methods for key, value in method.entries.items()}
     shared |= {**config, "server-round": state.number} | _draw_mask(current, parts.mask(current))
     if not cohort and not parts.sampler.is_independent:
@@ -120,28 +125,22 @@ def apply(
     if not current.cohort and min_replies is None and not parts.sampler.is_independent:
         return current.start
 
-    # 6. Check each upload, and pass it through the steps and the protocol. Then add it to the running sums, show it to
-    # every part, and drop it.
+    # 6. Check each upload, pass it through the steps, and commit it. The protocol says which updates meet in the
+    # aggregator. By default they are those same ones, and each is dropped as soon as it is summed.
     updates = accepted_updates(current, uploads)
     for step in parts.steps:
         updates = step.process(current, updates)
     held: list[Update] = []
     if parts.aggregator.needs.all_replies:
         parts.aggregator.updates = held
-    for update in LookAhead(current, parts.protocol.deliver(current, updates)):
-        current.add(update)
-        shared = parts.kept.take(update, current)
-        parts.aggregator.add(shared)
-        for method in parts.methods:
-            method.add(shared)
-        for listener in current.listeners:
-            listener(update)
+    released = _gather(parts, current, _committed(parts, current, updates))
     _check_replies(current, parts.sampler, min_replies)
 
     # 7. Aggregate what the steps release, let each method edit the result, and restore the frozen entries.
-    released = current
     for step in parts.steps:
         released = step.release(released)
+    if not released.accepted and not parts.sampler.is_independent:
+        return current.start
     model = parts.aggregator.finish(released)
     held.clear()
     for method in parts.methods:
@@ -169,6 +168,43 @@ def describe(parts: Parts, current: Round, model: State, metrics: Mapping[str, A
     return line
 
 
+def _checked_sample(sampler: Sampler, state: ServerState, request: CohortRequest) -> list[int]:
+    sampled = list(sampler.sample(state, request))
+    allowed = request.candidates if isinstance(request.candidates, range) else set(request.candidates)
+    if len({int(one) for one in sampled if isinstance(one, Integral) and int(one) in allowed}) < len(sampled):
+        raise RunError(
+            f"{type(sampler).__name__}.sample must return different clients from request.candidates, not {sampled[:20]}"
+        )
+    return list(map(int, sampled))
+
+
+def _committed(parts: Parts, current: Round, updates: Iterator[Update]) -> Iterator[Update]:
+    """Add each update to the round's sums, keep its client's state, and yield it without its kept-local changes."""
+    for update in LookAhead(current, updates):
+        current.add(update)
+        shared = parts.kept.take(update, current)
+        for method in parts.methods:
+            method.add(shared)
+        for listener in current.listeners:
+            listener(update)
+        yield shared
+
+
+def _gather(parts: Parts, current: Round, updates: Iterator[Update]) -> Round:
+    """Give the aggregator what the protocol delivers of `updates`. Returns the round, with the sums of those."""
+    if (delivered := parts.protocol.deliver(current, updates)) is updates:
+        for update in updates:
+            parts.aggregator.add(update)
+        return current
+    sums = Round(current.number, current.start, current.parameters, [], [])
+    for update in delivered:
+        sums.add(update)
+        parts.aggregator.add(update)
+    # A client whose update the protocol did not even read has trained all the same.
+    deque(updates, maxlen=0)
+    return current.with_sums_of(sums)
+
+
 def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
     """Note `mask` in `current`. Returns the entries that tell the clients of it: its seed, or else its bits."""
     if mask is None:
@@ -186,6 +222,9 @@ def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
 
 def _client_state(parts: Parts, client: int) -> dict[str, State]:
     records = {key: tensors for method in parts.methods for key, tensors in method.state_of(client).items()}
+    if parts.protocol.has_own_models:
+        model = parts.protocol.model_of(client)
+        records[ARRAYS] = {name: tensor for name, tensor in model.items() if name not in parts.setup.tied}
     return records | ({KEPT_LOCAL: kept} if (kept := parts.kept.of(client)) else {})
 
 

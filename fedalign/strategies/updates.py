@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -77,8 +77,20 @@ class Round:
     rejected: dict[int, str] = field(default_factory=dict)
     accepted: int = 0
     examples: float = 0
-    bytes_down: int = 0
-    bytes_up: int = 0
+    downloads: dict[int, int] = field(default_factory=dict)
+    """The bytes that each client received."""
+    uploads: dict[int, int] = field(default_factory=dict)
+    """The bytes that each client sent, for those whose upload was accepted."""
+    polled: dict[int, int] = field(default_factory=dict)
+    """The clients that the sampler polled, each with the part of its `downloads` that the poll took."""
+    arrival: Callable[[int], float] | None = None
+    """With a clock: returns the time at which a client's update arrives, once that client has replied."""
+    ended: float | None = None
+    """The time at which the round ends, which a protocol sets if it does not wait for the whole cohort."""
+    own_start: Callable[[int], State] | None = None
+    """Returns the model that a client starts from, if clients have models of their own and not `start`."""
+    edges: list[tuple[int, int]] | None = None
+    """The pairs of the cohort whose models meet, if not all do."""
     mask: Mask | None = None
     config: dict[str, Any] = field(default_factory=dict)
     """The entries that `configure_train` was given."""
@@ -103,6 +115,24 @@ class Round:
     """The accepted clients' changes, each times its examples."""
     _square_norm_sum: float = 0.0
     _metric_sums: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def bytes_down(self) -> int:
+        return sum(self.downloads.values())
+
+    @property
+    def bytes_up(self) -> int:
+        return sum(self.uploads.values())
+
+    def update_by(self, client: int, examples: float, change: State, metrics: dict[str, Any] | None = None) -> Update:
+        """An update that moves the round's first model by `change`, for a protocol to deliver."""
+        square_norm = sum(square_norms([change[name] for name in self.parameters]))
+        return Update(client, examples, self.moved_by(change), change, square_norm, metrics or {}, {})
+
+    def with_sums_of(self, other: "Round") -> "Round":
+        """A copy of this round, as if its updates had been those that were added to `other`."""
+        sums = "accepted", "examples", "change_sum", "_square_norm_sum", "_metric_sums"
+        return replace(self, **{name: getattr(other, name) for name in sums})
 
     def add(self, update: Update) -> None:
         """Add `update` to the running sums."""
@@ -158,6 +188,17 @@ class Round:
         if self.sizes is None:
             return Workload(0, 0, 0.0)
         return workload(self.setup.training, self.sizes[client], self.sent[client])
+
+
+def difference(model: State, other: State) -> State:
+    """`model` less `other`, in the types of `widened`. A constant buffer's −inf, as in an attention mask, gives 0."""
+    ends, starts = widened(list(model.values())), widened([other[name] for name in model])
+    return {name: (end - start).nan_to_num_(0.0) for name, end, start in zip(model, ends, starts, strict=True)}
+
+
+def contiguous_copy(state: State) -> State:
+    """A copy of `state` in the memory layout that a file gives back, so that a resumed run rounds alike."""
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
 
 def widened(tensors: list[Tensor]) -> list[Tensor]:

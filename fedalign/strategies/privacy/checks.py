@@ -24,6 +24,7 @@ from fedalign.runs.moved import load_moved
 from fedalign.seeding import seeded_globals
 from fedalign.strategies.aggregators import Aggregator
 from fedalign.strategies.fedavg import FedAvg
+from fedalign.strategies.parts import Protocol
 from fedalign.training.needs import Needs
 from fedalign.util.imports import load_object
 
@@ -66,6 +67,7 @@ def _has_public_test_set(experiment: Experiment) -> bool:
 def _measurements(config: Config, strategy: FedAvg) -> Iterator[str]:
     asked = {
         "output.keep_clients": config.output.keep_clients,
+        "[clock]": config.clock.is_set,
         "eval.clients": config.eval.clients,
         "diagnostics.every": config.diagnostics.every,
         "data.validation": config.data.validation,
@@ -165,6 +167,8 @@ def _parts(experiment: Experiment, strategy: FedAvg, resets: "Resets | None") ->
     config, aggregator = experiment.config, strategy.aggregator
     if not _is_private(strategy):
         yield f'strategy.name = "{config.strategy.name}" {_UNDECLARED}'
+    if type(strategy.protocol) is not Protocol:
+        yield f'ε covers protocol.name = "sync" alone, and the protocol is {type(strategy.protocol).__name__}'
     if strategy.required_replies is not None:
         yield "strategy.min_replies would stop the run according to who took part"
     for key in ("fraction", "dropout") if ":" in config.strategy.name else ():

@@ -17,6 +17,7 @@ import torch
 
 from fedalign.clients.messages import State
 from fedalign.config import Config, load_config
+from fedalign.config.evaluation import asked_metrics
 from fedalign.errors import InputError
 from fedalign.models.backbone import weights_fingerprint
 from fedalign.runs.experiment import Experiment
@@ -42,7 +43,7 @@ _COVERED = {
     "units_reset",
     "reset",
 }
-_TEST_SCORES = {"loss", "accuracy", "perplexity", "rmse", "mae", "r2", "earlier_accuracy", "earlier_rmse"}
+_TEST_SCORES = {"loss", "accuracy", "perplexity", "rmse", "mae", "r2"}
 
 
 def epsilon(noise_multiplier: float, rate: float, rounds: int, delta: float) -> float:
@@ -197,7 +198,9 @@ class GaussianNoise(UpdateStep):
 
     def check_run(self, experiment: Experiment, strategy: Any, resets: Any) -> None:
         check_privacy(experiment, strategy, resets)
-        self._published = _COVERED | _TEST_SCORES if has_public_scores(experiment) else _COVERED
+        names = {*_TEST_SCORES, *asked_metrics(self._config.eval, self._config.data.task)}
+        scores = names | {f"earlier_{name}" for name in names}
+        self._published = _COVERED | scores if has_public_scores(experiment) else _COVERED
         partition = repr(experiment.federation.class_counts(0).tolist())
         self._data_digest = hashlib.sha256((experiment.fingerprint + partition).encode()).digest()
 

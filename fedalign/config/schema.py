@@ -100,6 +100,11 @@ class Config(Section):
         return self.stream.name == "random-label" or (self.stream.name == "permuted" and self.data.name in TEXTS)
 
     @property
+    def is_personalised(self) -> bool:
+        """Whether each client uses a model of its own, by which the run is then judged."""
+        return self.strategy.name != "centralised" and bool(self.strategy.kept_local or self.local.is_personal)
+
+    @property
     def methods(self) -> dict[str, dict[str, Any]]:
         """Every local method of the run, in order, with its options. A method given by import path has no options."""
         preset = [self.strategy.name] if self.strategy.name in PRESETS else []

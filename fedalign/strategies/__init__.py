@@ -8,17 +8,21 @@ from fedalign.strategies.aggregators import (
     FlowerAggregator,
     Matched,
     Median,
+    Nesterov,
     TrimmedMean,
 )
+from fedalign.strategies.anchored import Anchored
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
+from fedalign.strategies.power_of_choice import PowerOfChoice
 from fedalign.strategies.protocols import Asynchronous, FedAsync, FedBuff, Gossip
 from fedalign.strategies.updates import Round, Update
 from fedalign.training.needs import Needs
 
 __all__ = [
     "Aggregator",
+    "Anchored",
     "Asynchronous",
     "FedAdam",
     "FedAsync",
@@ -33,6 +37,8 @@ __all__ = [
     "Matched",
     "Median",
     "Needs",
+    "Nesterov",
+    "PowerOfChoice",
     "Protocol",
     "Round",
     "Sampler",

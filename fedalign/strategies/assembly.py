@@ -23,6 +23,7 @@ from fedalign.models.head import kept_names
 from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator, Matched
 from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
+from fedalign.strategies.anchored import Anchored, anchor_options
 from fedalign.strategies.clock import Clock
 from fedalign.strategies.faults import Attack, Stragglers
 from fedalign.strategies.fedavg import FedAvg, FlowerOptions
@@ -30,6 +31,7 @@ from fedalign.strategies.lora import AveragingError, check_lora_methods, lora_me
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
 from fedalign.strategies.personal import KeptLocal
+from fedalign.strategies.power_of_choice import configured_sampler
 from fedalign.strategies.privacy.mechanism import PoissonSampler, private_steps
 from fedalign.strategies.protocols import Gossip
 from fedalign.strategies.server_half import ServerHalf
@@ -44,17 +46,17 @@ def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container
     parameters, sizes = list(trainable(model)), experiment.federation.client_sizes(0).tolist()
     total, is_pooled = sum(sizes), config.strategy.name == "centralised"
     shares = [size / total for size in sizes]
-    kept = (
-        [] if is_pooled else [name for name in kept_names(config.strategy.kept_local, *example) if name not in backbone]
-    )
     setup = ClientSetup(
         training=config.client,
         tied={alias: name for alias, name in tied_names(model).items() if name not in backbone},
         packing=None if is_pooled else Packing(config, model),
-        independent_init=config.client.independent_init and not config.strategy.prune,
+        independent_init=config.client.independent_init and not config.strategy.shares_frozen_values,
         is_pooled=is_pooled,
     )
-    sampler = PoissonSampler(config) if config.privacy.is_on else Sampler()
+    methods = _local_methods(experiment, example, shares, setup)
+    local = [*config.strategy.kept_local, *(pattern for half in methods for pattern in half.method.keeps_local)]
+    kept = [] if is_pooled else [name for name in kept_names(local, *example) if name not in backbone]
+    sampler = configured_sampler(config) or (PoissonSampler(config) if config.privacy.is_on else Sampler())
     protocol, aggregator = _protocol(config, len(sizes)), _aggregator(config, example)
     if isinstance(protocol, Gossip) and type(aggregator) is Matched:
         # With no server, each node matches its own neighbours.
@@ -63,16 +65,17 @@ def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container
         "sampler": sampler,
         "update_steps": _update_steps(config, len(sizes), parameters, sampler, protocol),
         "protocol": protocol,
-        "local_methods": _local_methods(experiment, example, shares, setup),
+        "local_methods": methods,
         "kept": KeptLocal(kept, shares),
         "client_setup": setup,
     }
-    strategy = _strategy(config, parts | {"parameter_names": parameters, "aggregator": aggregator})
+    strategy = _strategy(experiment, example, parts | {"parameter_names": parameters, "aggregator": aggregator})
     _check_parts_arrived(strategy, parts, config)
     _check_combination(strategy, config)
     strategy.check_parameters(parameters)
     # A user's `mask` may count its calls, so a conflict with that mask is left for the round to refuse.
-    if any(lora_methods(strategy.local_methods)) and not strategy.needs.edits_model:
+    freezes = any(half.method.overrides("frozen_weights") for half in methods)
+    if (freezes or any(lora_methods(methods))) and not strategy.needs.edits_model:
         with_frozen_factors(strategy.mask(1), strategy.local_methods, Round(1, model.state_dict(), parameters, [], []))
     return strategy
 
@@ -134,11 +137,12 @@ def _local_methods(
     return halves
 
 
-def _strategy(config: Config, options: dict[str, Any]) -> FedAvg:
+def _strategy(experiment: Experiment, example: tuple[nn.Module, Tensor], options: dict[str, Any]) -> FedAvg:
+    config = experiment.config
     settings, options = config.strategy, options | {"seed": config.seed}
     if settings.name != "centralised":
         options |= settings.model_dump(include={"fraction", "dropout", "min_replies"})
-    kind: Any = {"fedpfn": FedPFN, "fedpnu": FedPNU}.get(settings.name, FedAvg)
+    kind: Any = {"fedpfn": FedPFN, "fedpnu": FedPNU, "anchored": Anchored}.get(settings.name, FedAvg)
     if settings.name not in STRATEGIES:
         kind = load_object(settings.name, "strategy.name")
         if not (isinstance(kind, type) and issubclass(kind, Strategy)):
@@ -152,6 +156,8 @@ def _strategy(config: Config, options: dict[str, Any]) -> FedAvg:
             raise InputError(f"{settings.name} aggregates by itself, which conflicts with strategy.aggregator")
     if issubclass(kind, FedPFN):
         options = settings.model_dump(include={"mask_ratio", "mask_every", "mask_layers", "prune"}) | options
+    if issubclass(kind, Anchored):
+        options = anchor_options(experiment, *example) | options
     return construct(kind, options, "strategy.name")
 
 

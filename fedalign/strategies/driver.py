@@ -25,7 +25,7 @@ from fedalign.training.schedules import COUNTS
 Send = Callable[[Iterable[Message]], Iterable[Message]]
 
 _OBEYED = {*COUNTS, "lr", "proximal-mu", "server-round", "client", messages.MOMENT_EXAMPLES}
-_OBEYED |= {f"mask-{part}" for part in ("seed", "ratio", "layers", "reverses", "bits")}
+_OBEYED |= {f"mask-{part}" for part in ("seed", "ratio", "layers", "reverses", "bits", "norm")}
 
 
 def train_round(

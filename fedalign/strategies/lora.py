@@ -19,30 +19,31 @@ from fedalign.strategies.updates import Round, Update
 
 
 def with_frozen_factors(mask: Mask | None, halves: Sequence[ServerHalf], current: Round) -> Mask | None:
-    """Add to the strategy's `mask` the factors that a LoRA method among `halves` freezes in the `current` round."""
+    """Add to the strategy's `mask` the weights that the methods among `halves` freeze in the `current` round."""
+    freezing = {type(half.method).__name__: half.method.frozen_weights(current.number) for half in halves}
+    names = [name for frozen in freezing.values() for name in frozen]
+    if mask is None:
+        return Mask(0, 1.0, tuple(map(glob.escape, names))) if names else None
+    if not (names or any(lora_methods(halves))):
+        return mask
+    frozen = drawn(mask, {name: current.start[name] for name in current.parameters})
     for method in lora_methods(halves):
-        who, names = type(method).__name__, method.frozen_factors(current.number)
-        if mask is None:
-            return Mask(0, 1.0, tuple(map(glob.escape, names))) if names else None
-        frozen = drawn(mask, {name: current.start[name] for name in current.parameters})
         if method.mixes_ranks and any(frozen[name].any() for name in _factors(method) if name in frozen):
             raise InputError(
-                f"{who} changes every entry of an adapter, and the strategy's mask holds some; "
+                f"{type(method).__name__} changes every entry of an adapter, and the strategy's mask holds some; "
                 'set strategy.name = "fedavg"'
             )
-        if names and mask.reverses:
-            raise InputError(
-                f"{who} freezes a factor for the whole round, and the strategy's mask reverses half-way; "
-                'set strategy.name = "fedavg" or "fedpfn"'
-            )
-        if names:
-            return ListedMask.of(frozen | _whole(names, current.start), reverses=False)
-    return mask
+    if names and mask.reverses:
+        raise InputError(
+            f"{next(filter(freezing.get, freezing))} freezes {names[0]} for the whole round, and the strategy's mask "
+            'reverses half-way; set strategy.name = "fedavg" or "fedpfn"'
+        )
+    return ListedMask.of(frozen | _whole(names, current.start), reverses=False) if names else mask
 
 
 def never_trained(halves: Sequence[ServerHalf], weights: State) -> State:
-    """True for the entries of `weights` that a LoRA method among `halves` freezes in every round."""
-    return _whole([name for method in lora_methods(halves) for name in method.frozen_factors(None)], weights)
+    """True for the entries of `weights` that a method among `halves` freezes in every round."""
+    return _whole([name for half in halves for name in half.method.frozen_weights(None)], weights)
 
 
 def check_lora_methods(halves: Sequence[ServerHalf], aggregator: Aggregator, kept_local: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ import torch
 
 from fedalign.clients.messages import ARRAYS, KEPT_LOCAL, State, mask_entries, retied
 from fedalign.errors import DivergedError, RunError
-from fedalign.masks import ListedMask, Mask, drawn, is_seeded
+from fedalign.masks import ListedMask, Mask, drawn, is_seeded, plain
 from fedalign.methods import ClientTask
 from fedalign.strategies.accepting import NOT_FINITE, BadReplyError, LookAhead, Upload, accepted_updates, all_finite
 from fedalign.strategies.aggregators import Aggregator
@@ -211,7 +211,7 @@ def _draw_mask(current: Round, mask: Mask | None) -> dict[str, Any]:
         return {}
     parameters = {name: current.start[name] for name in current.parameters}
     if is_seeded(mask):
-        current.mask = Mask(mask.seed, mask.ratio, mask.layers, mask.reverses)
+        current.mask = plain(mask)
         # Under a mask that reverses, every entry trains in one half or the other.
         current.frozen = {} if mask.reverses else drawn(mask, parameters)
     else:

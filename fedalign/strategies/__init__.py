@@ -14,16 +14,17 @@ from fedalign.strategies.aggregators import (
 from fedalign.strategies.anchored import Anchored
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
-from fedalign.strategies.parts import Protocol, Sampler, UpdateStep
+from fedalign.strategies.parts import CohortRequest, Protocol, Sampler, UpdateStep
 from fedalign.strategies.power_of_choice import PowerOfChoice
 from fedalign.strategies.protocols import Asynchronous, FedAsync, FedBuff, Gossip
-from fedalign.strategies.updates import Round, Update
+from fedalign.strategies.updates import Round, ServerState, Update
 from fedalign.training.needs import Needs
 
 __all__ = [
     "Aggregator",
     "Anchored",
     "Asynchronous",
+    "CohortRequest",
     "FedAdam",
     "FedAsync",
     "FedAvg",
@@ -42,6 +43,7 @@ __all__ = [
     "Protocol",
     "Round",
     "Sampler",
+    "ServerState",
     "TrimmedMean",
     "Update",
     "UpdateStep",

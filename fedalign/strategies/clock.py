@@ -12,6 +12,7 @@ from fedalign.clients.messages import State
 from fedalign.config.base import squash
 from fedalign.config.protocol import ClockSettings
 from fedalign.errors import InputError
+from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
 from fedalign.strategies.parts import UpdateStep
 from fedalign.strategies.updates import Round
@@ -51,6 +52,10 @@ class Clock(UpdateStep):
     @property
     def now(self) -> float:
         return self.memory["time"]["now"].item() if "time" in self.memory else 0.0
+
+    def check_run(self, experiment: Experiment, strategy: Any, resets: Any) -> None:
+        if untimed := experiment.config.methods.keys() & {"ditto", "fedrep"}:
+            raise InputError(f'[clock] would leave out the time in which "{min(untimed)}" trains personal weights')
 
     def edit_tasks(self, current: Round) -> None:
         # The cohort starts once the sampler has heard from every client that it polled.

@@ -84,10 +84,12 @@ def _description(experiment: Experiment) -> Iterator[str]:
     settings, data, kept = experiment.config.data, experiment.data, init_description(experiment.config)
     if settings.name in _PUBLISHED:
         return
-    if not (data.is_regression or data.predicts_tokens or settings.classes or (kept and kept.classes == data.classes)):
-        tested = set(data.examples("test").labels.tolist()) if _has_public_test_set(experiment) else set()
-        if len(tested) < len(data.classes):
-            yield "the classes are read from the clients' labels; list them in data.classes"
+    # Columns or an array's width name the labels of multi-label data; lists in a table do not.
+    has_columns = settings.task == "multi-label" and bool(settings.label_columns or settings.name != "table")
+    is_known = settings.classes or has_columns or (kept and kept.classes == data.classes)
+    is_read = not (data.is_regression or data.predicts_tokens or is_known)
+    if is_read and not (_has_public_test_set(experiment) and data.class_totals(data.examples("test")).all()):
+        yield "the classes are read from the clients' labels; list them in data.classes"
     if data.tokens and data.tokens.longest and data.input_shape[0] < data.tokens.longest:
         yield (
             "the inputs are as long as the clients' longest text; set data.context to a round number that some texts "

@@ -19,5 +19,5 @@ def _needing_a_synchronous_server(config: Config, strategy: Any) -> Iterator[str
             yield f'the local method "{name}" has a server half, which expects all clients to start from one model'
     for name in config.reset.chosen:
         yield f'reset.name = "{name}" would reset the global model alone, and not the models that clients hold'
-    if strategy.kept.names or getattr(config.local, "is_personal", False):
+    if strategy.kept.names or config.local.is_personal:
         yield 'personal models, as from strategy.keep_local or "ditto", are scored only under protocol.name = "sync"'

@@ -154,11 +154,7 @@ class Gossip(Protocol):
     def _conflicts(self, config: Config, strategy: Any) -> Iterator[str]:
         if type(strategy.aggregator) is not Aggregator or type(strategy).aggregate_train is not FedAvg.aggregate_train:
             yield 'there is no server to aggregate; strategy.aggregator may be only "mean" or "matched"'
-        freezes = any(
-            half.method.overrides("frozen_weights")
-            for half in strategy.local_methods
-            if hasattr(half.method, "frozen_weights")
-        )
+        freezes = any(half.method.overrides("frozen_weights") for half in strategy.local_methods)
         if self.neurons and (type(strategy).mask is not FedAvg.mask or freezes):
             yield f'"matched" would move a neighbour\'s frozen entries, which {config.strategy.name} does not send'
         if config.upload.name != "none":

@@ -12,8 +12,10 @@ from fedalign.methods import LocalMethod
 from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import numpy_rng
+from fedalign.simulation.result import load_run
 from tests import toys
 from tests.strategies.plain_loop import fresh_optimizer, weighted_mean
+from tests.test_docs import page, succeed  # noqa: F401  (a fixture)
 
 
 def train(model, experiment, number, client, *, only="", epochs=1, lr=None, pull=None):
@@ -131,7 +133,7 @@ def test_a_method_of_ones_own_may_personalise_but_not_train_a_copy_within_a_phas
         ({"local.name": f"{__name__}:Zeroed"}, "set local.personal = true"),
         ({"local.name": f"{__name__}:CopiesInAPhase", "local.personal": True}, "no method in local.name has"),
         *[
-            ({"local.name": name, "privacy.noise": 1.0}, f'the local method "{name}"')
+            ({"local.name": name, "privacy.noise_multiplier": 1.0}, f'the local method "{name}"')
             for name in ("ditto", "fedrep", "fedbabu", "fine-tune")
         ],
     ],
@@ -139,3 +141,9 @@ def test_a_method_of_ones_own_may_personalise_but_not_train_a_copy_within_a_phas
 def test_refusals(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         toys.run(tmp_path, settings)
+
+
+def test_the_manuals_commands_score_each_client(page):  # noqa: F811
+    for index, command in enumerate(page("personalisation.md")):
+        succeed([*command, "--out", str(index)], "barrier.every=0", "rounds=1")
+        assert load_run(str(index)).metrics[-1]["client_accuracy"]["mean"] > 0

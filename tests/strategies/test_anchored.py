@@ -37,7 +37,9 @@ def test_each_neuron_has_its_share_of_anchors_at_the_expected_norm(shape, count)
     [frozen], [values] = anchors.frozen(zeros).values(), anchors.placed(zeros).values()
     assert frozen.equal(values != 0)
     assert (frozen.flatten(1).sum(1) == count).all()
-    assert frozen.float().mean(0).flatten().tolist() == pytest.approx([count / frozen[0].numel()] * frozen[0].numel(), abs=0.03)
+    assert frozen.float().mean(0).flatten().tolist() == pytest.approx(
+        [count / frozen[0].numel()] * frozen[0].numel(), abs=0.03
+    )
     assert values.flatten(1).square().sum(1).mean().sqrt().item() == pytest.approx(5, rel=0.03)
     assert (values[frozen].abs() < 5 / math.sqrt(count)).float().mean().item() == pytest.approx(0.683, abs=0.02)
 

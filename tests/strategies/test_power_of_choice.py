@@ -56,7 +56,7 @@ def test_a_sampler_of_ones_own_gets_its_arguments(tmp_path):
         ({"strategy.fraction": 1}, "no choice when every client trains"),
         ({"strategy.candidates": 1}, "2 clients train in each round"),
         ({"strategy.candidates": 9}, "there are 8 clients"),
-        ({"privacy.noise": 1.0}, "join by its own coin"),
+        ({"privacy.noise_multiplier": 1.0}, "join by its own coin"),
         ({"strategy.sampler": "collections:Counter"}, "is not a fedalign.strategies.Sampler"),
     ],
 )

@@ -74,9 +74,6 @@ class LoraMethod(LocalMethod):
         if self.mixes_ranks and any(hasattr(one, "lora_A") and hasattr(one, "num_experts") for one in model.modules()):
             raise InputError(f"local.name: {who} cannot act on the adapters of peft's target_parameters")
 
-    def frozen_factors(self, number: int | None) -> Sequence[str]:
-        return self.frozen_weights(number)
-
 
 class MeanProduct:
     """The weighted mean of several products B·A. It is kept as stacked factors for as long as those are narrow."""

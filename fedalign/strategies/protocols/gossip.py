@@ -11,8 +11,8 @@ from fedalign.clients.messages import State, retied
 from fedalign.config import Config
 from fedalign.config.uploads import FORGERIES
 from fedalign.errors import InputError
-from fedalign.fusion.matching.weights import WeightMatcher
-from fedalign.neurons import Neurons, permute
+from fedalign.fusion.matching.weights import WeightMatcher, inverse
+from fedalign.neurons import Neurons, Permutations, permute
 from fedalign.runs.experiment import Experiment
 from fedalign.seeding import derive_seed
 from fedalign.strategies.aggregators import Aggregator
@@ -56,6 +56,7 @@ class Gossip(Protocol):
         if current.polled:
             raise InputError("strategy.sampler polls clients with the global model, which no node has under gossip")
         self._round = current
+        self._orders: dict[tuple[int, int], Permutations] = {}
         current.edges = sorted((min(edge), max(edge)) for edge in self.graph.subgraph(current.cohort).edges)
 
     def model_of(self, client: int) -> State:
@@ -133,8 +134,12 @@ class Gossip(Protocol):
         for other in others:
             model = self._read(nodes + other)
             if self.neurons and matcher and other != node:
-                match = matcher.match(model, derive_seed(self.seed, "gossip", current.number, node, other))
-                model = contiguous_copy(permute(model, self.neurons, match.permutations))
+                # An edge is matched once, and its second node takes the inverse.
+                if (orders := self._orders.pop((node, other), None)) is None:
+                    seed = derive_seed(self.seed, "gossip", current.number, node, other)
+                    orders = matcher.match(model, seed).permutations
+                    self._orders[other, node] = inverse(orders)
+                model = contiguous_copy(permute(model, self.neurons, orders))
             yield model
 
     def _with_own_frozen(self, current: Round, node: int, mixed: State) -> State:

@@ -26,7 +26,9 @@ class Codec(Part):
     """Turns a client's update into the tensors that it sends, and those back into an update. Override both methods.
 
     The update is one vector: the change in every trainable entry that no mask froze. The bytes of the tensors that
-    `encode` returns are what `bytes_up` counts. Keep nothing on `self`, since any process may make any call.
+    `encode` returns are what `bytes_up` counts, and a boolean takes a byte. Keep nothing on `self`, since any process
+    may make any call. Unless the class sets `needs = Needs()`, both methods get copies on the CPU, and run with the
+    global generators seeded alike.
 
     Examples:
         >>> class Half(Codec):

@@ -15,6 +15,7 @@ class Quantise(Codec):
     """Rounds each entry to one of 2^`bits` even levels between the least and the greatest of its block of 256.
 
     It rounds up or down at random, so that the result is right on average. Each block's two ends are sent too.
+    The blocks run across the whole update, whatever its layers.
     """
 
     needs = Needs(private=True)

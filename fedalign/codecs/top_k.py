@@ -9,7 +9,11 @@ from fedalign.training.needs import Needs
 
 
 class TopK(Codec):
-    """Sends the `share` of entries that are largest in size, with their indices. The client keeps the rest."""
+    """Sends the `share` of entries that are largest in size, with their indices. The client keeps the rest.
+
+    The entries are chosen across the whole update, whatever its layers, and an index takes 4 bytes. What is kept for
+    a frozen entry waits until that entry is free, and a reset clears it.
+    """
 
     error_feedback = True
     needs = Needs(private=True)

@@ -24,6 +24,7 @@ from fedalign.strategies.updates import Round, Update, square_norms
 class Stragglers(UpdateStep):
     """Tells a `share` of the sampled clients to take from one to all but one of their steps, uniformly.
 
+    This follows Li et al. (arXiv 1812.06127), whose stragglers lose whole epochs.
     With `by_coin` the share is each client's own chance, so that no client's presence affects another client.
     """
 
@@ -50,7 +51,12 @@ class Stragglers(UpdateStep):
 
 
 class Attack(UpdateStep):
-    """Replaces the updates of the attacking `clients` as `settings` say. A label flipper's update passes unchanged."""
+    """Replaces the updates of the attacking `clients` as `settings` say. A label flipper's update passes unchanged.
+
+    μ and σ are the honest updates' unweighted mean and sample deviation. ALIE's s is fixed, where the paper derives it
+    from the number of attackers. An attacker's buffers, examples and metrics stay honest, and in a round with no honest
+    reply it sends no change.
+    """
 
     def __init__(self, settings: AttackSettings, clients: frozenset[int]) -> None:
         self._name, self._clients = settings.name, clients

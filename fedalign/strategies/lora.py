@@ -80,6 +80,7 @@ class AveragingError(UpdateStep):
     """Logs ‖B·A − P‖ / ‖P − B₀·A₀‖ over all shared adapters, with P the clients' weighted mean product.
 
     B·A is the round's result, and B₀·A₀ its start. So it is a share of the change that exact averaging would make.
+    A server optimiser's step, and privacy's noise, count as error.
     """
 
     def __init__(self) -> None:

@@ -20,7 +20,8 @@ class RegMean(Aggregator):
     """Gives each layer the weights that best repeat every client's outputs of that layer, on that client's inputs.
 
     Each client sends the second moments of its layers' inputs with its model. Under a mask only the free weights are
-    solved for. It is meant for one round; see `fedalign.fusion.regmean`.
+    solved for. It is meant for one round; see `fedalign.fusion.regmean`. The moments count in `bytes_up`, may be
+    larger than the model, and tell the server more about a client's data than weights do.
 
     Args:
         ridge: The pull towards the plain mean, as a share of the moments' mean diagonal.

@@ -21,10 +21,22 @@ if TYPE_CHECKING:
     from fedalign.comparison import compare, load_comparison
     from fedalign.config import Config, load_config
     from fedalign.errors import InputError, RunError
+    from fedalign.runs.experiment import load_federation
     from fedalign.simulation.launch import run
     from fedalign.simulation.result import Run, load_run
 
-__all__ = ["Config", "InputError", "Run", "RunError", "compare", "load_comparison", "load_config", "load_run", "run"]
+__all__ = [
+    "Config",
+    "InputError",
+    "Run",
+    "RunError",
+    "compare",
+    "load_comparison",
+    "load_config",
+    "load_federation",
+    "load_run",
+    "run",
+]
 
 _MODULES = {
     "Config": "config",
@@ -34,6 +46,7 @@ _MODULES = {
     "compare": "comparison",
     "load_comparison": "comparison",
     "load_config": "config",
+    "load_federation": "runs.experiment",
     "load_run": "simulation.result",
     "run": "simulation.launch",
 }

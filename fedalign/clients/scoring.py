@@ -1,44 +1,69 @@
 """The measurements that the server hands out to nodes, so that they run in parallel."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from fedalign import fusion
 from fedalign.clients.messages import EXAMPLES, State
 from fedalign.clients.workbench import Workbench
-from fedalign.data.batching import Passes
+from fedalign.data.batching import Examples, Passes
 from fedalign.fusion import Score
 from fedalign.fusion.calibration import CalibrationExamples, calibration_examples, raw_and_calibrated_scores
-from fedalign.fusion.scoring import Batches, evaluating, logits_of, score_logits
+from fedalign.fusion.scoring import Batches, Scorer, evaluating, outputs_of
 from fedalign.seeding import derive_seed
-from fedalign.training import objective_of
+from fedalign.training import Objective, cpu, objective_of
 from fedalign.training.hardware import true_float32
+from fedalign.training.metric_choices import configured_metrics
+from fedalign.training.metrics import Metrics, Texts
 
 
 @true_float32()
 def own_metrics(bench: Workbench, task: int) -> dict[str, float]:
     """What a client reports on a barrier round: the raw and calibrated scores of the model on `bench`, in `task`."""
-    scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
-    keys = ("loss", "accuracy") if objective_of(bench.model).has_accuracy else ("loss",)
-    return {f"{name}_{key}": getattr(score, key) for name, score in scores if score for key in keys}
+    with cpu.using(bench.kernels, bench.model):
+        scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
+    left_out = () if objective_of(bench.model).has_accuracy else ("accuracy",)
+    figures = ((name, key, value) for name, score in scores if score for key, value in score.figures.items())
+    return {f"{name}_{key}": value for name, key, value in figures if key not in left_out}
 
 
 @true_float32()
 def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State | None) -> dict[str, Any]:
     """Do a `job` on `bench` for the model `state`, or for the path from it to `path_end`."""
     bench.load(state)
-    task = job["task"] if "task" in job else bench.experiment.federation.task_of(job["round"])
+    with cpu.using(bench.kernels, bench.model):
+        return _measure(bench, job, state, path_end)
+
+
+def _measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State | None) -> dict[str, Any]:
+    federation = bench.experiment.federation
+    task = job["task"] if "task" in job else federation.task_of(job["round"])
     match job["kind"]:
         case "client":
-            return _client_score(bench, job["client"], task)
+            score = _scored_examples(bench, federation.client_test_examples(job["client"], task), Metrics())
+            keys = ("loss", "rmse", "mae") if bench.experiment.data.is_regression else ("loss", "accuracy")
+            # Flower averages every key over the clients, which an undefined metric would spoil.
+            return {key: score.get(key, 0.0) for key in keys} | {EXAMPLES: score["examples"]}
         case "clients":
-            scores = [_client_score(bench, client, task, job["split"]) for client in job["clients"]]
-            return {key: [score[key] for score in scores] for key in scores[0]}
+            metrics = _metrics(bench, task)
+            own = (federation.client_test_examples(client, task, job["split"]) for client in job["clients"])
+            return {"scores": [_scored_examples(bench, examples, metrics) for examples in own]}
+        case "unseen-clients":
+            test, owners, metrics = (
+                federation.examples("test", task),
+                federation.unseen_clients(task)[1],
+                _metrics(bench, task),
+            )
+            return {"scores": [_scored_examples(bench, test[owners == client], metrics) for client in job["clients"]]}
         case "score":
+            names, owners = federation.unseen_clients(task) if job["split"] == "test" else ([], np.empty(0))
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
-            return _scored(bench, batches)
+            is_unseen = owners[job["start"] : job["stop"]] >= 0 if names else None
+            return _scored(bench, batches, _metrics(bench, task), is_unseen)
         case "barrier-score":
             raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
             return _record(raw) | ({"calibrated": _record(calibrated)} if calibrated else {})
@@ -53,26 +78,63 @@ def measure(bench: Workbench, job: dict[str, Any], state: State, path_end: State
     raise ValueError(f"unknown job {job!r}")
 
 
-def _client_score(bench: Workbench, client: int, task: int, split: str = "test") -> dict[str, Any]:
-    keys = ("loss", "rmse", "mae") if bench.experiment.data.is_regression else ("loss", "accuracy")
-    examples = bench.experiment.federation.client_test_examples(client, task, split)
-    if not len(examples):
-        return dict.fromkeys(keys, 0.0) | {EXAMPLES: 0}
-    batches = bench.experiment.data.batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last)
-    score = _scored(bench, batches)
-    return {key: score[key] for key in keys} | {EXAMPLES: score["examples"]}
+def _metrics(bench: Workbench, task: int) -> Metrics:
+    experiment = bench.experiment
+    return configured_metrics(bench.config, experiment.data, bench.model, experiment.federation.class_names(task))
 
 
-def _scored(bench: Workbench, batches: Batches) -> dict[str, Any]:
-    """Score the model on `batches`. A regression also gets its RMSE and MAE, in the label's units."""
-    schema = bench.experiment.data.schema
-    if schema is None or schema.target is None:
-        return _record(fusion.score(bench.model, batches))
+def _scored_examples(bench: Workbench, examples: Examples, metrics: Metrics) -> dict[str, Any]:
+    batcher = bench.experiment.data.batcher
+    batches = batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last) if len(examples) else ()
+    return _scored(bench, batches, metrics)
+
+
+def _scored(
+    bench: Workbench, batches: Batches, metrics: Metrics, is_unseen: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Score the model on `batches`. If `is_unseen` marks each example, also on the "seen" and the "unseen" apart."""
+    schema, objective = bench.experiment.data.schema, objective_of(bench.model)
+
+    def new_scorer() -> Scorer:
+        return (
+            _ErrorScorer(objective, metrics, schema.target[1])
+            if schema and schema.target
+            else Scorer(objective, metrics)
+        )
+
+    whole, done = new_scorer(), 0
+    groups = {} if is_unseen is None else {"seen": (new_scorer(), ~is_unseen), "unseen": (new_scorer(), is_unseen)}
     with evaluating(bench.model):
-        pairs = list(logits_of(bench.model, batches))
-    errors = torch.cat([logits.flatten() - labels for logits, labels in pairs]).cpu().double() * schema.target[1]
-    found = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
-    return _record(score_logits(objective_of(bench.model), pairs)) | found
+        for logits, labels, texts in outputs_of(bench.model, batches, metrics):
+            whole.add(logits, labels, texts)
+            for scorer, is_member in groups.values():
+                if rows := np.flatnonzero(is_member[done : done + len(labels)]).tolist():
+                    own_texts = texts and ([texts[0][row] for row in rows], [texts[1][row] for row in rows])
+                    scorer.add(logits[rows], labels[rows], own_texts)
+            done += len(labels)
+    return _result(whole) | {name: _result(scorer) for name, (scorer, _) in groups.items()}
+
+
+class _ErrorScorer(Scorer):
+    """Adds a regression's RMSE and MAE, in the units of a label whose standard deviation is `scale`."""
+
+    def __init__(self, objective: Objective, metrics: Metrics, scale: float) -> None:
+        super().__init__(objective, metrics)
+        self._scale = scale
+        self._errors: list[Tensor] = []
+
+    def add(self, logits: Tensor, labels: Tensor, texts: Texts | None = None) -> None:
+        super().add(logits, labels, texts)
+        self._errors.append(logits.flatten() - labels)
+
+    def result(self) -> Score:
+        score, errors = super().result(), torch.cat(self._errors).cpu().double() * self._scale
+        found = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
+        return replace(score, metrics=score.metrics | found)
+
+
+def _result(scorer: Scorer) -> dict[str, Any]:
+    return _record(scorer.result()) if scorer.examples else {"examples": 0}
 
 
 def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
@@ -95,20 +157,27 @@ def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> di
     examples = _barrier_examples(bench, task)
     fitted = _calibration_examples(bench, task) if job.get("calibrated") else None
     curve = fusion.path_curve(
-        bench.model, start, end, examples, points=settings.points, calibration=calibration, calibrate_on=fitted
+        bench.model,
+        start,
+        end,
+        examples,
+        points=settings.points,
+        calibration=calibration,
+        calibrate_on=fitted,
+        metrics=_metrics(bench, task),
     )
     if curve.calibrated:
         found["calibrated"] = {"loss": curve.calibrated.loss, "accuracy": curve.calibrated.accuracy}
     if job.get("units-moved"):
         found["units_moved"] = asdict(fusion.units_moved(bench.model, start, end, batches=examples, seed=seed))
-    return {"alphas": curve.alphas, "loss": curve.loss, "accuracy": curve.accuracy, **found}
+    return {"alphas": curve.alphas, **curve.figures, **found}
 
 
 def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[Score, Score | None]:
     if fusion.has_batchnorm(bench.model):
         fusion.reestimate_batchnorm(bench.model, _training_sample(bench, task))
     fitted = _calibration_examples(bench, task) if calibrated else None
-    return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted)
+    return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted, _metrics(bench, task))
 
 
 def _calibration_examples(bench: Workbench, task: int) -> CalibrationExamples:

@@ -53,7 +53,7 @@ class EvalSettings(Section):
     """With two classes, the name of the class that `metrics` treat as positive. Unset: the second, such as 1 or yes."""
     lower_is_better: Annotated[list[str], BeforeValidator(as_list)] = []
     """The names of your own `metrics` for which a lower value is better. It is filled in from each metric's
-    `higher_is_better`, except under `flwr run`, so that a run folder can be read without your code."""
+    `higher_is_better`, so that a run folder can be read without your code."""
     ema: Float | None = Field(None, ge=0, lt=1)
     """Also score, and save, a moving average of the global model with this decay a round. Training is unchanged."""
     clients: bool = False

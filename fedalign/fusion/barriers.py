@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batches, Score, device_of, example_inputs, reusable, score
 from fedalign.fusion.states import State, borrowed, combine, interpolate, normalised
 from fedalign.neurons.watching import in_mode
+from fedalign.training.metrics import Metrics
 
 _MARGIN = 0.15
 _FLAT = 1e-4
@@ -41,6 +42,23 @@ class Curve:
     accuracy: list[float]
     calibrated: "Curve | None" = None
     """The same path with the logits calibrated at every point, if `path_curve` was given `calibrate_on`."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """The values of any other metrics along the path, by name."""
+
+    @property
+    def figures(self) -> dict[str, list[float]]:
+        """The loss, the accuracy and the `metrics` along the path, by name."""
+        return {"loss": self.loss, "accuracy": self.accuracy, **self.metrics}
+
+    def metric_figures(self, name: str, sign: int) -> tuple[float, float, float]:
+        """The barrier of the metric `name`, its mean at the ends, and its value at α = ½.
+
+        The barrier is the most by which the metric is worse than its chord, in the metric's own units. `sign` is 1 if
+        higher is better, and otherwise −1.
+        """
+        values = self.metrics[name]
+        barrier = np.max(sign * np.subtract(self._chord(values), values))
+        return float(barrier) + 0, (values[0] + values[-1]) / 2, values[self.alphas.index(0.5)]
 
     @property
     def loss_barrier(self) -> float:
@@ -88,7 +106,8 @@ def path_alphas(points: int) -> list[float]:
 
 
 def _curve(alphas: list[float], scores: Sequence[Score]) -> Curve:
-    return Curve(alphas, [each.loss for each in scores], [each.accuracy for each in scores])
+    metrics = {name: [each.metrics[name] for each in scores] for name in scores[0].metrics}
+    return Curve(alphas, [each.loss for each in scores], [each.accuracy for each in scores], metrics=metrics)
 
 
 def path_curve(
@@ -101,6 +120,7 @@ def path_curve(
     calibration: Batches | None = None,
     repair: bool = False,
     calibrate_on: CalibrationExamples | None = None,
+    metrics: Metrics | None = None,
 ) -> Curve:
     """Measure loss and accuracy along the straight line between two states.
 
@@ -116,6 +136,7 @@ def path_curve(
         calibrate_on: Held-out batches, or "halves", as in `calibrated_score`. A temperature and class biases are then
             fitted at every point, ends included, and the result's `calibrated` is that curve. It stays None if there
             are no such examples, or the model is no classifier under cross-entropy.
+        metrics: More to measure at every point, uncalibrated. Metrics of generated text are left out.
 
     Examples:
         >>> import torch
@@ -128,7 +149,8 @@ def path_curve(
     fitted = list(calibrate_on) if isinstance(calibrate_on, Iterator) else calibrate_on
     with borrowed(model, [start, end]) as ends:
         mixer = Mixer(model, ends, calibration, repair)
-        scores = [raw_and_calibrated_scores(mixer.load([1 - alpha, alpha]), batches, fitted) for alpha in alphas]
+        mixtures = (mixer.load([1 - alpha, alpha]) for alpha in alphas)
+        scores = [raw_and_calibrated_scores(mixture, batches, fitted, metrics) for mixture in mixtures]
     curve, calibrated = _curve(alphas, [raw for raw, _ in scores]), [each for _, each in scores if each]
     return replace(curve, calibrated=_curve(alphas, calibrated)) if calibrated else curve
 
@@ -155,6 +177,14 @@ def fusion_barrier(fused: Score, parts: Sequence[Score], weights: Sequence[float
     if accuracy == 0:
         return Barrier(fused.loss - loss, math.nan if fused.accuracy else 0.0)
     return Barrier(fused.loss - loss, 1 - fused.accuracy / accuracy)
+
+
+def metric_fusion_barrier(
+    name: str, sign: int, fused: Score, parts: Sequence[Score], weights: Sequence[float]
+) -> float:
+    """How much worse `fused` is than its `parts` by the metric `name`, in its own units. `sign` is as in `Curve`."""
+    shares = zip(normalised(weights, len(parts)), parts, strict=True)
+    return sign * (sum(share * part.metrics[name] for share, part in shares if share) - fused.metrics[name])
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Average the predictions of models, rather than their weights."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +11,16 @@ from torch import Tensor, nn
 from fedalign.errors import InputError
 from fedalign.fusion.barriers import path_alphas
 from fedalign.fusion.mixing import Mixer
-from fedalign.fusion.scoring import Batches, device_of
+from fedalign.fusion.scoring import Batches, evaluating, logits_of
 from fedalign.fusion.states import State, borrowed
-from fedalign.neurons.watching import in_mode
 from fedalign.training import objective_of
-from fedalign.training.hardware import true_float32
-from fedalign.training.objectives import by_position
 
 CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
 class EnsembleScore:
-    """The quality of the mean of `members` softmax outputs. Confidence is its largest probability.
+    """The quality of the mean of `members` probabilities. Confidence is the probability of the answer that it gives.
 
     In regression it is the mean of their predictions, which has only a loss.
     """
@@ -73,26 +71,26 @@ def score_members(members: Iterable[nn.Module], batches: Batches) -> EnsembleSco
     batches = list(batches)  # a loader that shuffles would show each member the examples in another order
     if not batches:
         raise InputError("there are no examples to score the ensemble on")
-    log_sum, total, count = torch.tensor(-math.inf, dtype=torch.float64), torch.tensor(0.0), 0
-    for member in members:
-        objective = objective_of(member)
-        with in_mode(member, training=False), torch.no_grad(), true_float32():
-            logits = torch.cat([objective.logits(member(inputs.to(device_of(member)))) for inputs, _ in batches])
-        if objective.has_accuracy:
-            log_sum = torch.logaddexp(log_sum, logits.cpu().double().log_softmax(dim=-1))
-        else:
-            total = total + logits.cpu()
-        count += 1
-    if not count:
+    members = iter(members)
+    if (first := next(members, None)) is None:
         raise InputError("an ensemble needs at least one model")
-    log_mean = log_sum - math.log(count)
-    labels = torch.cat([labels for _, labels in batches]).cpu()
+    objective, count, labels = objective_of(first), 0, torch.empty(0)
+
+    def each_members_logits() -> Iterator[Tensor]:
+        nonlocal count, labels
+        for member in chain([first], members):
+            with evaluating(member):
+                rows = [objective.rows(*outputs) for outputs in logits_of(member, batches)]
+            logits, labels = (torch.cat(part).cpu() for part in zip(*rows, strict=True))
+            count += 1
+            yield logits.double()
+
+    mean = objective.mean_logits(each_members_logits())
+    loss = float(objective.loss(mean, labels))
     if not objective.has_accuracy:
-        return EnsembleScore(float(objective.loss(total / count, labels)), math.nan, math.nan, math.nan, count)
-    if by_position(log_mean, labels):
-        log_mean, labels = log_mean[labels >= 0], labels[labels >= 0]
-    confidence, right = log_mean.exp().amax(dim=1), objective.correct(log_mean, labels)
-    loss = float(objective.loss(log_mean, labels))
+        return EnsembleScore(loss, math.nan, math.nan, math.nan, count)
+    is_multi_label, right = objective.kind == "multilabel", objective.correct(mean, labels).flatten()
+    confidence = mean.abs().sigmoid().flatten() if is_multi_label else objective.probabilities(mean).amax(dim=1)
     return EnsembleScore(
         loss, float(right.double().mean()), _calibration_error(confidence, right), _auroc(confidence, right), count
     )

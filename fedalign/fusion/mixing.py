@@ -11,6 +11,7 @@ from fedalign.fusion.repair import Repair
 from fedalign.fusion.scoring import Batches, reusable, score
 from fedalign.fusion.states import State, borrowed, combine, normalised, snapshot
 from fedalign.training import objective_of
+from fedalign.training.metrics import Metrics
 
 
 class Mixer:
@@ -82,9 +83,9 @@ class Soup:
     kept: list[int]
     """Which of the given states are in it, best first."""
     alone: list[float] = field(default_factory=list)
-    """Each state's own validation accuracy."""
+    """Each state's own validation score."""
     tried: dict[int, float] = field(default_factory=dict)
-    """In the order that they were tried: each state, and the validation accuracy of the soup with it added."""
+    """In the order that they were tried: each state, and the validation score of the soup with it added."""
 
 
 def greedy_soup(
@@ -94,10 +95,12 @@ def greedy_soup(
     *,
     calibration: Batches | None = None,
     repair: bool = False,
+    by: str | None = None,
+    metrics: Metrics | None = None,
 ) -> Soup:
-    """Add models to an average from best to worst, keeping each that does not lower its validation accuracy.
+    """Add models to an average from best to worst, keeping each that does not worsen its validation score.
 
-    See Wortsman et al., arXiv 2203.05482. In regression the loss decides, and takes the accuracy's place in the result.
+    See Wortsman et al., arXiv 2203.05482.
 
     Args:
         model: The architecture. It is not changed.
@@ -105,6 +108,8 @@ def greedy_soup(
         validation: The batches to choose on. Never use the data that you report.
         calibration: As in `merge`, for every average that is tried.
         repair: As in `merge`, for every average that is tried.
+        by: The score that decides: "accuracy", "loss", or one of `metrics`. By default the accuracy, if there is one.
+        metrics: Holds the metric that `by` names.
     """
     if not states:
         raise InputError("at least one model is needed")
@@ -115,13 +120,17 @@ def greedy_soup(
         def load(members: list[int]) -> nn.Module:
             return mixer.load([(index in members) / len(members) for index in range(len(states))])
 
-        metric, sign = ("accuracy", 1) if objective_of(model).has_accuracy else ("loss", -1)
-        scores = [score(load([index]), validation) for index in range(len(states))]
-        alone = [getattr(one, metric) for one in scores]
+        by = by or ("accuracy" if objective_of(model).has_accuracy else "loss")
+        chosen = metrics.chosen if metrics else {}
+        if by not in (*chosen, "accuracy", "loss"):
+            raise InputError(f'a soup goes by "accuracy", "loss" or one of its `metrics`, not by {by!r}')
+        sign = -1 if by == "loss" or (by in chosen and chosen[by].higher_is_better is False) else 1
+        scores = [score(load([index]), validation, metrics) for index in range(len(states))]
+        alone = [one.figures[by] for one in scores]
         first, *rest = sorted(range(len(states)), key=lambda index: (-sign * alone[index], scores[index].loss))
         kept, tried = [first], {first: alone[first]}
         for index in rest:
-            tried[index] = getattr(score(load([*kept, index]), validation), metric)
+            tried[index] = score(load([*kept, index]), validation, metrics).figures[by]
             if sign * tried[index] >= sign * tried[kept[-1]]:
                 kept.append(index)
         return Soup(snapshot(load(kept)), kept, alone, tried)

@@ -20,11 +20,12 @@ from fedalign.data.description import DESCRIPTION_FILE, Description
 from fedalign.errors import DivergedError, InputError, RunError, explain
 from fedalign.models.backbone import Backbone
 from fedalign.runs import record
+from fedalign.runs.best import BestRound
 from fedalign.runs.checkpoint import Checkpoint, read_checkpoint, write_tensors
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.identity import WEIGHT_FACTS, Fingerprints, check_same_run, recorded_facts
 from fedalign.runs.loggers import TensorBoardLog, WandbLog
-from fedalign.runs.metrics import main_score
+from fedalign.runs.metrics import main_score, scores_of
 from fedalign.runs.migrations.checkpoints import migrate_state_folder
 from fedalign.runs.migrations.metrics import beside_new_metrics, migrated_metrics
 from fedalign.runs.model_files import damaged_files, file_digest
@@ -40,7 +41,7 @@ from fedalign.util.version import VERSION
 _LOCK_SECONDS = 2
 # They tell of the clients' data, so a private run keeps them in its checkpoint and not in its summary.
 _PRIVATE_FACTS = ("data_fingerprint", "plugins", "plugin_inputs", "test_examples", "first_round_at")
-_MODEL_FACTS = ("model_round", "model_digests", "extends_round")
+_MODEL_FACTS = ("model_round", "model_digests", "extends_round", "best_round")
 
 
 def mark_stopped(path: Path, status: str, error: str | None = None) -> None:
@@ -79,6 +80,7 @@ class RunFolder:
 
     Attributes:
         already_complete: The folder holds the finished run, so nothing is trained.
+        best: The best of the rounds that the folder holds.
     """
 
     def __init__(
@@ -100,7 +102,8 @@ class RunFolder:
         self._backbone, self._resume, self._allow_changed_code = backbone, resume, allow_changed_code
         self._start, self._check_resume, self._write_report = start, check_resume, write_report
         self._lock = FileLock(path / LOCK_FILE, timeout=_LOCK_SECONDS)
-        self._totals = Totals(main_score(self._config).name)
+        self._totals = Totals(main_score(self._config).name, [one.name for one in scores_of(self._config)])
+        self.best = BestRound(self._config)
         self._loggers: list[TensorBoardLog | WandbLog] = []
         self._facts: dict[str, Any] = {
             "parameters": parameters,
@@ -147,6 +150,10 @@ class RunFolder:
         """Note the time at which start-up ended."""
         self._facts["first_round_at"] = time.time()
 
+    def note(self, facts: dict[str, Any]) -> None:
+        """Add `facts` to the summary."""
+        self._facts |= facts
+
     def note_hardware(self, figures: dict[str, Any]) -> None:
         """Add what the clients report of their hardware to the summary."""
         self._facts["hardware"] |= figures
@@ -159,16 +166,18 @@ class RunFolder:
         with (self.path / record.METRICS_FILE).open("a", encoding="utf-8") as file:
             file.write(to_json(line))
         self._totals.add(line)
+        self.best.add(line)
         for logger in self._loggers:
             logger.add(line)
 
-    def save(self, checkpoint: Checkpoint, model: dict[str, Tensor]) -> None:
+    def save(self, checkpoint: Checkpoint, model: dict[str, Tensor], *, is_last: bool) -> None:
         """Write the `checkpoint` and, if it is due, the `model` that the round's metrics describe."""
-        is_last = checkpoint.round == self._config.rounds
         scored = self._backbone.without(model)
         if is_last and not _are_equal(scored, checkpoint.parts["model"]):
             # A reset followed the scoring, and the checkpoint must be able to restore the final model.
             checkpoint = Checkpoint(checkpoint.round, checkpoint.parts | {"scored": scored})
+        if self.best.model:
+            checkpoint = Checkpoint(checkpoint.round, checkpoint.parts | {"best": self.best.model})
         # The checkpoint vouches for the metrics up to its round.
         with (self.path / record.METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
@@ -192,21 +201,28 @@ class RunFolder:
         """Check what the folder holds, start the server from it, and write the files of a run that is under way."""
         path, config = self.path, self._config
         summary = recorded_facts(path) if (path / record.SUMMARY_FILE).exists() else {}
-        self.already_complete = (summary.get("status"), summary.get("rounds")) == ("completed", config.rounds)
+        # A run whose patience ran out has finished the rounds that it was given.
+        finished = (
+            record.saved_config(path).rounds if summary.get("stopped_by") == "patience" else summary.get("rounds")
+        )
+        self.already_complete = (summary.get("status"), finished) == ("completed", config.rounds)
         checkpoint = None if self.already_complete else self._read_checkpoint(summary)
-        done = config.rounds if self.already_complete else checkpoint.round if checkpoint else 0
+        done = summary["rounds"] if self.already_complete else checkpoint.round if checkpoint else 0
         kept = migrated_metrics(record.read_metrics(path / record.METRICS_FILE)[:done], path)
         if [line.get("round") for line in kept] != list(range(1, done + 1)):
             raise InputError(f"cannot resume {path}: {record.METRICS_FILE} lacks rounds up to {done}")
         if done:
             self._check_unchanged(summary, done)
             self._check_schedule(done)
+        for line in kept:
+            self.best.add(line)
         if self.already_complete:
             self._restore_finished_model(kept[-1])
             return
         migrate_state_folder(path / record.STATE_FOLDER)
         # Before any write, so that a checkpoint which cannot be used leaves the run as it was.
         self._start(checkpoint)
+        self.best.model = checkpoint.parts.get("best") if checkpoint else None
         if done:
             self._check_resume(path, kept[-1])
         for line in kept:
@@ -225,13 +241,11 @@ class RunFolder:
             write_text(path / record.PARTITION_FILE, to_json(self._partition()))
         if not (path / record.MODEL_FILE).exists() or not (path / DESCRIPTION_FILE).exists():
             self._write_description(max(done, 1))
-        if checkpoint and done == config.rounds:
+        if checkpoint and (done == config.rounds or self.best.is_out_of_patience):
             # The run stopped after its last checkpoint, perhaps before it wrote the model.
             self._write_model(checkpoint, checkpoint.parts.get("scored", checkpoint.parts["model"]))
         if config.output.tensorboard:
-            self._loggers.append(
-                TensorBoardLog(path / "tensorboard", done + 1, is_timed=not config.privacy.hides_clients)
-            )
+            self._loggers.append(TensorBoardLog(path / "tensorboard", config, first_round=done + 1))
         if config.output.wandb:
             self._loggers.append(WandbLog(path, config, first_round=done + 1))
 
@@ -302,6 +316,11 @@ class RunFolder:
         states = {record.MODEL_FILE: scored}
         if "ema" in checkpoint.parts:
             states[record.EMA_FILE] = checkpoint.parts["ema"]
+        self.best.model = checkpoint.parts.get("best")
+        if best := self.best.result(states.get(record.EMA_FILE, scored)):
+            self._facts["best_round"], states[record.BEST_FILE] = best
+        elif self._facts.pop("best_round", None):
+            (self.path / record.BEST_FILE).unlink(missing_ok=True)
         for name, state in states.items():
             write_tensors(self.path / name, self._backbone.tensors | state)
         self._write_description(checkpoint.round)
@@ -316,7 +335,7 @@ class RunFolder:
             return
         checkpoint = read_checkpoint(path / record.CHECKPOINT_FILE).without_backbone(self._backbone)
         lacks_scored = "reset" in last_line and "checkpoint_round" not in summary
-        if checkpoint.round != self._config.rounds or lacks_scored:
+        if checkpoint.round != last_line["round"] or lacks_scored:
             raise InputError(f"cannot restore {path / damaged[0]}: the checkpoint does not hold the final model")
         for file in (path / name for name in damaged if (path / name).exists()):
             # It may be a file that the user put there.
@@ -358,6 +377,8 @@ class RunFolder:
             return
         summary = {"format": record.FORMAT, "status": status, "error": _shareable(error, self._config)}
         summary |= self._totals.figures() | self._facts
+        if status == "completed" and summary["rounds"] < self._config.rounds:
+            summary["stopped_by"] = "patience" if self.best.is_out_of_patience else "on_round"
         if self._config.privacy.hides_clients:
             summary = {key: value for key, value in summary.items() if key not in (*_PRIVATE_FACTS, "seconds")}
         write_text(self.path / record.SUMMARY_FILE, to_json(summary, indent=2))

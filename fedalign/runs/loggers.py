@@ -10,7 +10,7 @@ from typing import Any
 
 from fedalign.config import Config
 from fedalign.errors import RunError
-from fedalign.runs.metrics import BY_PATH, numbers
+from fedalign.runs.metrics import by_path, numbers
 from fedalign.util.files import write_text
 
 # W&B shows any other code than 0 as a failure, and gives Ctrl-C 255 itself.
@@ -20,11 +20,12 @@ _EXIT_CODES = {"completed": 0, "interrupted": 255}
 class TensorBoardLog:
     """A scalar for each number in a line of metrics, described by its label and by which direction is better.
 
-    Unless `is_timed`, the scalars have no time, since the length of a private run's round tells the size of its cohort.
+    A private run's scalars have no time, since the length of a round tells the size of its cohort.
     """
 
-    def __init__(self, folder: Path, first_round: int, *, is_timed: bool) -> None:
-        self._folder, self._first_round, self._is_timed = folder, first_round, is_timed
+    def __init__(self, folder: Path, config: Config, first_round: int) -> None:
+        self._folder, self._first_round, self._metrics = folder, first_round, by_path(config)
+        self._is_timed = not config.privacy.hides_clients
         self._writer: Any = None
 
     def add(self, line: dict[str, Any]) -> None:
@@ -34,7 +35,7 @@ class TensorBoardLog:
         self._writer = self._writer or SummaryWriter(str(self._folder), purge_step=self._first_round)
         for tag, value in numbers(line):
             scalar = summary.scalar(tag, value)
-            if metric := BY_PATH.get(tag.replace("/", ".")):
+            if metric := self._metrics.get(tag.replace("/", ".")):
                 direction = f" {metric.better.capitalize()} is better." if metric.better else ""
                 scalar.value[0].metadata.summary_description = f"{metric.label}.{direction}"
             self._writer.file_writer.add_summary(scalar, line["round"], walltime=None if self._is_timed else 0)

@@ -102,9 +102,14 @@ def asked_scores(config: Config) -> list[Metric]:
     return scores
 
 
+def usual_scores(*, is_regression: bool) -> list[Metric]:
+    """The scores that every run's summary gives."""
+    return [RMSE, MAE, R2] if is_regression else [ACCURACY]
+
+
 def scores_of(config: Config) -> list[Metric]:
     """The scores that the summary of a run of `config` gives, with the main score first."""
-    usual = [RMSE, MAE, R2] if config.data.is_regression else [ACCURACY]
+    usual = usual_scores(is_regression=config.data.is_regression)
     return list(dict.fromkeys([main_score(config), *usual, *asked_scores(config)]))
 
 

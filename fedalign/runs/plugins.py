@@ -135,7 +135,8 @@ def keep_loaded_plugins() -> None:
 
 def import_paths(config: Config) -> Iterator[tuple[str, str]]:
     """Each import path in `config`, after the key that holds it."""
-    return ((key, path) for key in objects.IMPORTABLE_KEYS for path in as_list(attrgetter(key)(config)) if ":" in path)
+    values = ((key, value) for key in objects.IMPORTABLE_KEYS for value in as_list(attrgetter(key)(config)))
+    return ((key, value) for key, value in values if isinstance(value, str) and ":" in value)
 
 
 def _follow(name: str, found: dict[str, tuple[Path, str]], *, named: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedalign.config import Config, load_config
 from fedalign.errors import InputError
-from fedalign.runs.metrics import BY_PATH, main_score
+from fedalign.runs.metrics import by_path, main_score
 from fedalign.runs.migrations.metrics import migrated_metrics, migrated_summary
 from fedalign.runs.migrations.settings import as_recorded
 from fedalign.util.imports import require
@@ -19,6 +19,7 @@ METRICS_FILE = "metrics.jsonl"
 SUMMARY_FILE = "summary.json"
 PARTITION_FILE = "partition.json"
 MODEL_FILE = "model.safetensors"
+BEST_FILE = "best.safetensors"
 EMA_FILE = "ema.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 REPORT_FILE = "report.html"
@@ -47,6 +48,11 @@ class RunRecord:
         """The path of the run's `model.safetensors`, whether or not it has been written."""
         return self.path / MODEL_FILE
 
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The line of metrics of `best.safetensors`: the round with the best validation score. None without one."""
+        return next((line for line in self.metrics if line["round"] == self.summary.get("best_round")), None)
+
     def frame(self) -> Any:
         """The metrics as a pandas frame, with a row for each round. Nested keys are joined by dots.
 
@@ -56,7 +62,8 @@ class RunRecord:
         import pandas
 
         frame = pandas.json_normalize(self.metrics)
-        frame.attrs["labels"] = {path: BY_PATH[path].label for path in frame if path in BY_PATH}
+        known = by_path(self.config)
+        frame.attrs["labels"] = {path: known[path].label for path in frame if path in known}
         return frame
 
     def partition(self) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import json
 import math
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from fedalign.runs.metrics import SCORES, lookup
+from fedalign.runs.metrics import lookup, usual_scores
 
 _MOST_CLOSING_ROUNDS = 5
+_GROUPS = ("seen", "unseen")
 
 
 def closing_length(steps: int, most: int = _MOST_CLOSING_ROUNDS) -> int:
@@ -22,10 +24,15 @@ def closing_length(steps: int, most: int = _MOST_CLOSING_ROUNDS) -> int:
 
 
 class Totals:
-    """Keeps what the summary needs, so that memory does not grow with the rounds. `score` names the main score."""
+    """Keeps what the summary needs, so that memory does not grow with the rounds.
 
-    def __init__(self, score: str = "accuracy") -> None:
-        self._score = score
+    Args:
+        score: The name of the main score.
+        scores: The names of all the run's scores, if it has more than the usual ones.
+    """
+
+    def __init__(self, score: str = "accuracy", scores: Sequence[str] = ()) -> None:
+        self._score, self._scores = score, scores or [one.name for one in usual_scores(is_regression=score == "rmse")]
         self._last: deque[dict[str, Any]] = deque(maxlen=_MOST_CLOSING_ROUNDS)
         self._seconds = 0.0
 
@@ -49,7 +56,7 @@ class Totals:
     def means(self) -> dict[str, Any]:
         """Each score's closing mean, with the number of rounds that it covers, and its mean over the last five."""
         length = closing_length(self._last[-1]["round"] if self._last else 0)
-        if self._mean(self._score, length) is None:
+        if self._mean(self._score, length) is None and self._mean(f"validation_{self._score}", length) is None:
             length = 1
         means: dict[str, Any] = {"closing_rounds": length}
         for key in self._keys():
@@ -57,8 +64,9 @@ class Totals:
         return means
 
     def _keys(self) -> list[str]:
-        keys = [split + metric.path for metric in SCORES[self._score] for split in ("", "validation_")]
-        return keys + [f"ema_{key}" for key in keys if any(f"ema_{key}" in line for line in self._last)]
+        keys = [split + name for name in self._scores for split in ("", "validation_")]
+        optional = [*(f"ema_{key}" for key in keys), *(f"{who}_{name}" for name in self._scores for who in _GROUPS)]
+        return keys + [key for key in optional if any(key in line for line in self._last)]
 
     def _mean(self, key: str, length: int) -> float | None:
         """None unless each of the last `length` rounds was scored."""

@@ -54,7 +54,8 @@ def check_experiment(experiment: Experiment, model: nn.Module) -> None:
     _check_training(config, model)
     check_images(experiment)
     check_model(experiment, model)
-    if config.client.independent_init and config.strategy.name in ("fedpfn", "fedpnu") and config.rounds > 1:
+    is_masked = config.strategy.name in ("fedpfn", "fedpnu")
+    if config.client.independent_init and is_masked and config.rounds > 1 and config.protocol.name == "sync":
         raise InputError("client.independent_init under a mask is a one-round study; set rounds = 1, or use fedavg")
     for board in ("tensorboard", "wandb"):
         if getattr(config.output, board):
@@ -84,11 +85,17 @@ def _check_memory(experiment: Experiment, model: nn.Module) -> None:
     frozen = sum(tensor.nbytes for tensor in Backbone(config, model).tensors.values())
     size = sum(weight.nbytes for weight in model.parameters())
     size = max(size - frozen, sum(weight.nbytes for weight in trainable(model).values()))
-    stateful = len(config.methods.keys() & {"scaffold", "feddyn", "moon"}) + bool(config.strategy.kept_local)
+    stateful = len(config.methods.keys() & {"scaffold", "feddyn", "moon", "ditto", "fedrep"}) + bool(
+        config.strategy.kept_local
+    )
     stateful += config.upload.name == "top-k"
+    stateful += {"sync": 0, "gossip": 2}.get(config.protocol.name, 1)
+    if config.client.keep_optimizer:
+        stateful += 1 if config.client.optimizer == "sgd" else 3
     # Once in memory, and twice more while a checkpoint is written.
     copies += 3 * stateful * min(clients, cohort * config.rounds, int(config.engine.state_mb * 1e6 / max(1, size)))
-    if any(needs.all_replies for needs in map(declared_needs, parts_of(config)) if needs):
+    needs_all_replies = any(needs.all_replies for needs in map(declared_needs, parts_of(config)) if needs)
+    if needs_all_replies and config.protocol.name != "gossip":
         # Each reply, and two more forms of it: its delta, or permuted copies.
         copies += 3 * cohort
     if config.barrier.every:
@@ -121,11 +128,11 @@ def _check_moments(model: nn.Module, room: float, cohort: int) -> None:
 
 def _check_logits(experiment: Experiment, room: float, at_once: int) -> None:
     """Refuse a vocabulary for which the logits of `at_once` batches need over `room` bytes."""
-    federation, positions = experiment.federation, experiment.data.input_shape[0]
+    federation, positions = experiment.federation, experiment.data.batcher.positions
     batch = min(experiment.config.client.batch_size, int(federation.client_sizes(0).max()))
     needed = _COPIES_OF_LOGITS * 4 * batch * positions * federation.num_classes * at_once
     if 0 < room < needed:
         raise InputError(
-            f"the logits of {batch:,} windows of {positions:,} tokens need about {needed / 1e9:,.1f} GB of memory, and "
-            f"{room / 1e9:.1f} GB is left; lower client.batch_size, data.context or engine.workers"
+            f"the logits of {batch:,} sequences of {positions:,} tokens need about {needed / 1e9:,.1f} GB of memory, "
+            f"and {room / 1e9:.1f} GB is left; lower client.batch_size, data.context or engine.workers"
         )

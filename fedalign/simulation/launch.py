@@ -12,10 +12,12 @@ from torch import nn
 
 from fedalign.config import Config, ConfigSource, Overrides, dump_config
 from fedalign.config.ignored import check_ignored
+from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.plugins import forget_edited_plugins
 from fedalign.runs.resuming import check_folder, has_rounds, place_run
+from fedalign.simulation.app import ON_ROUND, OnRound
 from fedalign.simulation.engines.local import run_local
 from fedalign.simulation.object_factories import check_objects
 from fedalign.simulation.object_paths import take_objects
@@ -36,6 +38,7 @@ def run(
     model: nn.Module | Callable[..., nn.Module] | None = None,
     data: tuple[Any, Any] | Callable[..., Any] | None = None,
     methods: Sequence[LocalMethod | type[LocalMethod] | str] = (),
+    on_round: OnRound | None = None,
 ) -> Run:
     """Run an experiment and return its folder's contents.
 
@@ -49,6 +52,8 @@ def run(
         model: In place of `model.name`: a function that makes the model, or a module whose weights to start from.
         data: In place of `data.name`: a training and a test Dataset of (input, label) pairs.
         methods: Local methods to run after those that the config names.
+        on_round: Is called in this process with each round's line of metrics. If it returns True, the run ends there
+            as completed, and a resume would carry it on. If it raises, the run fails, and `run` raises that error.
 
     A folder cannot hold `model`, `data` or `methods`, so a resume needs the same ones again. In a mapping, any key
     that takes an import path also takes the class or function itself.
@@ -57,10 +62,16 @@ def run(
         InputError: A setting or file is wrong; nothing was trained.
         RunError: The run failed. `DivergedError` is one kind.
     """
+    if not (on_round is None or callable(on_round)):
+        raise InputError(f"on_round should be a function of a round's metrics, not a {type(on_round).__name__}")
     taken = take_objects(config, overrides, model=model, data=data, methods=methods)
-    with lending(taken.objects):
-        options = {"resume": resume, "progress": progress, "allow_changed_code": allow_changed_code}
-        return replace(load_run(_run(taken.config, taken.overrides, out, **options)), _objects=taken.objects)
+    options = {"resume": resume, "progress": progress, "allow_changed_code": allow_changed_code}
+    token = ON_ROUND.set(on_round)
+    try:
+        with lending(taken.objects):
+            return replace(load_run(_run(taken.config, taken.overrides, out, **options)), _objects=taken.objects)
+    finally:
+        ON_ROUND.reset(token)
 
 
 def _run(
@@ -91,7 +102,7 @@ def _run(
         experiment = check(settings, resumes=resume and has_rounds(folder))
         request |= {"resolved": dump_config(experiment.config), "plugin-globals": json.dumps(experiment.plugin_globals)}
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-        run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus)
+        run_flower(request, len(experiment.federation.client_sizes(0)), max(1, workers), gpus, ON_ROUND.get())
     return folder
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedalign.config import ConfigSource, Overrides, load_config
+from fedalign.config.base import IMPORT_PATH, as_list
 from fedalign.config.keys import flatten
 from fedalign.config.loading import read_overrides, written_settings
 from fedalign.errors import InputError
-from fedalign.util.objects import IMPORTABLE_KEYS, PREFIX, Datasets, Given
+from fedalign.util.objects import IMPORTABLE_KEYS, PREFIX, Datasets, Given, lending
 
 _NORMALISING = {"data.normalize", "data.mean", "data.std"}
 
@@ -56,6 +57,8 @@ class WithoutObjects:
     def _value(self, key: str, value: Any) -> Any:
         if value is None or isinstance(value, str | int | float | os.PathLike):
             return value
+        if key == "protocol.graph" and hasattr(value, "is_directed") and not isinstance(value, type):
+            return _edges(value)
         if isinstance(value, list | tuple) and not _is_pair(key, value):
             if key == "data.name":
                 raise InputError(
@@ -104,7 +107,30 @@ def take_objects(
         # A run's own folder names them already.
         listed = [name for name in named if name not in ("none", *added["local.name"])]
         taken.overrides["local.name"] = listed + added["local.name"]
+    _note_directions(taken)
     return taken
+
+
+def _note_directions(taken: WithoutObjects) -> None:
+    """Fill in `eval.lower_is_better` from the user's own metrics."""
+    settings = written_settings(taken.config) | taken.overrides
+    entries = [*as_list(settings.get("eval.metrics")), settings.get("eval.by")]
+    if own := [entry.strip() for entry in entries if isinstance(entry, str) and IMPORT_PATH.fullmatch(entry.strip())]:
+        from fedalign.training.metric_choices import lower_is_better
+
+        listed = as_list(settings.get("eval.lower_is_better", []))
+        with lending(taken.objects):
+            if (lower := lower_is_better(own, listed)) != list(listed):
+                taken.overrides["eval.lower_is_better"] = lower
+
+
+def _edges(graph: Any) -> list[list[int]]:
+    """The edges of a networkx graph. Nodes that are not numbered from 0 are the clients in the graph's own order."""
+    if graph.is_directed() or any(not degree for _, degree in graph.degree):
+        raise InputError("protocol.graph should be undirected and connected")
+    nodes = sorted(graph) if set(graph) == set(range(len(graph))) else list(graph)
+    client = {node: place for place, node in enumerate(nodes)}
+    return [[client[first], client[second]] for first, second in graph.edges()]
 
 
 def _is_pair(key: str, value: Any) -> bool:

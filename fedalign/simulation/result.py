@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fedalign.runs.record import RunRecord, read_run
+from fedalign.runs.record import BEST_FILE, RunRecord, read_run
 from fedalign.util.objects import Given, lending
 
 if TYPE_CHECKING:
@@ -32,15 +32,20 @@ class Run(RunRecord):
 
         return build_page([self]).embedded()
 
-    def model(self) -> "nn.Module":
-        """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read."""
-        return self._load().model
+    def model(self, *, best: bool = False) -> "nn.Module":
+        """Build the model, on the CPU, with the run's final weights and in evaluation mode. No data is read.
+
+        Args:
+            best: Take the weights of the best validation round instead.
+        """
+        return self._load(best=best).model
 
     def predict(self, inputs: Any) -> "Tensor":
         """The final model's logits for `inputs`, which are prepared as the run's own were, as (examples, classes).
 
         In regression they are the predictions, in the label's units. For a language model they are those of the token
-        that follows each text.
+        that follows each text. In segmentation they are (examples, classes, height, width), and a model with one
+        logit z gives (0, z). In generation the result is a list of texts.
 
         Args:
             inputs: For images, a file or folder, PIL images, or an array as the data held them. For a table, a file, a
@@ -53,11 +58,11 @@ class Run(RunRecord):
     def _trained(self) -> "Trained":
         return self._load()
 
-    def _load(self) -> "Trained":
+    def _load(self, *, best: bool = False) -> "Trained":
         from fedalign.runs.trained import Trained
 
         with lending(self._objects):
-            return Trained(self.path)
+            return Trained(self.path / BEST_FILE if best else self.path)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

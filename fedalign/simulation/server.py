@@ -16,15 +16,18 @@ from fedalign.fusion import has_batchnorm
 from fedalign.models.backbone import weights_fingerprint
 from fedalign.runs.checkpoint import Checkpoint
 from fedalign.runs.experiment import Experiment
+from fedalign.runs.summary import closing_length
 from fedalign.seeding import seeded_globals
-from fedalign.simulation import scoring
 from fedalign.simulation.barriers import FusionEvaluator
 from fedalign.simulation.checks import check_experiment, check_size
 from fedalign.simulation.exchange import ClientHardware, Exchange, Measurement
+from fedalign.simulation.metric_checks import checked_metrics
+from fedalign.simulation.scoring import Scoring
 from fedalign.strategies.assembly import build_strategy
 from fedalign.strategies.driver import evaluate_round, train_round
 from fedalign.strategies.lora import never_trained
 from fedalign.strategies.parts import RoundPart
+from fedalign.strategies.personal import own_tensors
 from fedalign.strategies.updates import Round, Update
 from fedalign.training.schedules import Schedule
 from fedalign.util.imports import client_mods
@@ -44,6 +47,7 @@ class Server:
         check_size(experiment)
         model = experiment.seeded_model()
         check_experiment(experiment, model)
+        self.metrics = checked_metrics(experiment, model)
         client_mods(self.config.client.mods, self.config.client.mod_args)
         if not resumes:
             _check_independent_starts(experiment)
@@ -71,11 +75,16 @@ class Server:
             part.check_run(experiment, self.strategy, self._resets)
         self.finished_rounds = 0
         self._arrays = self._scored = self._initial
+        self._unmeasured: FusionEvaluator | None = None
 
     @property
     def model(self) -> State:
         """The global model that the last round's metrics describe, from before any reset."""
         return self.backbone.whole(decode(self._scored))
+
+    def judged_model(self) -> State:
+        """A copy of the weights whose validation score judges the last round, without any backbone."""
+        return _moved(self.average.state if self.average else decode(self._scored), self._device, copy=True)
 
     def checkpoint(self) -> Checkpoint:
         """Return everything that a resume needs."""
@@ -119,27 +128,49 @@ class Server:
             self._resets.load_state_dict(checkpoint.parts.get("resets", {}))
         self.finished_rounds = checkpoint.round
 
-    def play_round(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
-        """Run the next round, and return its line of metrics."""
+    def play_round(
+        self, exchange: Exchange, on_update: Callable[[Update], None], may_end: bool = False
+    ) -> dict[str, Any]:
+        """Run the next round, and return its line of metrics. With `may_end`, `end_early` can measure its barrier."""
         self._move_to_clients_device(exchange)
         # A user's strategy, mask or server hook may draw from the global generators.
         with seeded_globals(self.config.seed, "server", self.finished_rounds + 1, device=self._device):
-            return self._play(exchange, on_update)
+            return self._play(exchange, on_update, may_end)
 
-    def _play(self, exchange: Exchange, on_update: Callable[[Update], None]) -> dict[str, Any]:
-        began, number = time.perf_counter(), self.finished_rounds + 1
+    def end_early(self, exchange: Exchange, line: dict[str, Any]) -> dict[str, Any]:
+        """`line`, of the round just played, with what is measured only in a run's last round."""
+        withhold, federation = self.strategy.round_parts.withhold, self.experiment.federation
+        has_tables = self.config.eval.clients or self.config.is_personalised or federation.unseen_clients(0)[0]
+        # A reset has changed the clients' own layers since, and those cannot be scored with the earlier model.
+        is_gone = self.config.is_personalised and "reset" in line
+        found = {}
+        if (has_tables or not line.keys() & {"loss", "validation_loss"}) and not (withhold("loss") or is_gone):
+            found = self._score(exchange, line["round"], self._scored, is_last=True)
+        if self._unmeasured:
+            found["barrier"] = self._unmeasured.measure(exchange, self._scored, batchnorm=self._batchnorm)
+        return line | {key: value for key, value in found.items() if not withhold(key)}
+
+    def _play(self, exchange: Exchange, on_update: Callable[[Update], None], may_end: bool) -> dict[str, Any]:
+        began, number, self._unmeasured = time.perf_counter(), self.finished_rounds + 1, None
         config, federation, withhold = self.config, self.experiment.federation, self.strategy.round_parts.withhold
         task, ends_task, is_last = federation.task_of(number), federation.ends_task(number), number == config.rounds
-        has_barrier = config.barrier.every > 0 and (is_last or _due(number, config.barrier.every))
-        line, activations, evaluator = self._train(exchange, number, on_update, has_barrier and not withhold("barrier"))
+        is_barrier_due = is_last or _due(number, config.barrier.every)
+        has_barrier = config.barrier.every > 0 and (is_barrier_due or may_end) and not withhold("barrier")
+        line, activations, evaluator = self._train(exchange, number, on_update, has_barrier)
         if config.stream.name != "none":
             line |= {"task": task, "task_end": ends_task}
         if self.average:
             self.average.add(decode(self._arrays), number)
-        if (is_last or ends_task or _due(number, config.eval.every)) and not withhold("loss"):
-            line |= self._score(exchange, number)
+        if (is_last or ends_task or self._is_scoring_due(number)) and not withhold("loss"):
+            scores = self._score(exchange, number, self._arrays, is_last=is_last)
+            if taken := scores.keys() & line.keys():
+                raise InputError(f"eval.metrics: the run logs {min(taken)!r} itself; give the metric another name")
+            line |= scores
         if evaluator and line["clients"]:
-            line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
+            if is_barrier_due:
+                line["barrier"] = evaluator.measure(exchange, self._arrays, batchnorm=self._batchnorm)
+            else:
+                self._unmeasured = evaluator
         if _due(number, config.diagnostics.every):
             [line["diagnostics"]] = exchange.measure([Measurement({"kind": "diagnose", "task": task}, self._arrays)])
         self._scored = self._arrays
@@ -180,21 +211,37 @@ class Server:
         line |= evaluate_round(strategy, number, self._arrays, entries, exchange.grid, send)
         return line, activations, evaluator
 
-    def _score(self, exchange: Exchange, number: int) -> dict[str, Any]:
-        line = scoring.score_model(exchange, self.experiment, self._arrays, number, self._kept_weights())
+    def _is_scoring_due(self, number: int) -> bool:
+        config = self.config
+        if config.eval.for_tuning and not config.eval.patience:
+            return config.stream.name == "none" and number > config.rounds - closing_length(config.rounds)
+        return _due(number, config.eval.every)
+
+    def _score(self, exchange: Exchange, number: int, arrays: ArrayRecord, *, is_last: bool) -> dict[str, Any]:
+        line = self._scoring(exchange, number, arrays).line(is_last=is_last)
         # With a validation split the test set decides nothing, so that it cannot steer tuning.
-        split = "validation" if "validation_loss" in line else "test"
-        if not math.isfinite(line.get("validation_loss", line["loss"])):
+        split, key = ("validation", "validation_loss") if "validation_loss" in line else ("test", "loss")
+        if not math.isfinite(line[key]):
             raise DivergedError(f"the {split} loss is not finite in round {number}; try a lower client.lr")
         if self.average:
-            averaged = self._pack(self.average.state)
-            scores = scoring.score_model(exchange, self.experiment, averaged, number, self._kept_weights())
+            scores = self._scoring(exchange, number, self._pack(self.average.state)).line(is_last=is_last)
             line |= {f"ema_{key}": value for key, value in scores.items()}
         return line
 
-    def _kept_weights(self) -> scoring.KeptWeights | None:
-        kept = self.strategy.kept
-        return (lambda client: self._pack(kept.of(client))) if kept.names else None
+    def _scoring(self, exchange: Exchange, number: int, arrays: ArrayRecord) -> Scoring:
+        protocol, latest = self.strategy.protocol, (State(), arrays)
+
+        def kept(client: int) -> ArrayRecord:
+            return self._pack(own_tensors(self.strategy.round_parts, client))
+
+        def node_model(client: int) -> ArrayRecord:
+            nonlocal latest
+            if (model := protocol.model_of(client)) is not latest[0]:
+                latest = model, self._packed(model)
+            return latest[1]
+
+        own = kept if self.config.is_personalised else None, node_model if protocol.has_own_models else None
+        return Scoring(exchange, self.experiment, number, arrays, *own)
 
     def _stateful(self) -> dict[str, RoundPart]:
         return {part.storage_key: part for part in self.strategy.round_parts}
@@ -269,9 +316,7 @@ class Server:
         if loss is not None and _same(self._arrays, self._scored):
             reset["loss_jump"] = 0.0
         elif loss is not None:
-            task = federation.task_of(number)
-            after = scoring.score_loss(exchange, self.experiment, self._arrays, task, self._kept_weights())
-            reset["loss_jump"] = after - loss
+            reset["loss_jump"] = self._scoring(exchange, number, self._arrays).loss() - loss
         return {"units_reset": outcome.units_reset, "reset": reset}
 
     def _retied(self, state: State) -> State:

@@ -1,15 +1,14 @@
 """Make the metrics that a config names, and refuse those that do not fit its task."""
 
-import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from fedalign.config import Config
 from fedalign.config.base import squash
-from fedalign.config.evaluation import CLASS_METRICS, LOGGED_SCORES, TEXT_METRICS, asked_metrics
+from fedalign.config.evaluation import CLASS_METRICS, LOGGED_SCORES, TEXT_METRICS, asked_metrics, metric_name
 from fedalign.data import Data
 from fedalign.errors import InputError
 from fedalign.training.metrics import Meter, Metrics, Texts, takes_text
@@ -43,7 +42,10 @@ def configured_metrics(config: Config, data: Data, model: nn.Module, classes: Se
         chosen[name] = _own_metric(entry, kind, count) if ":" in entry else _named_metric(name, config, data, count)
         if takes_text(chosen[name]) and config.data.task != "generation":
             raise InputError(f'eval.metrics: {name} scores generated answers, so it needs data.task = "generation"')
-        _check_direction(name, chosen[name], is_own=":" in entry, lower_is_better=config.eval.lower_is_better)
+        if chosen[name].higher_is_better is None:
+            raise InputError(f"eval.metrics: {name} does not say which way is better; set its higher_is_better")
+        if chosen[name].higher_is_better and name in config.eval.lower_is_better:
+            raise InputError(f"eval.lower_is_better lists {name}, whose higher_is_better is True; take it out")
     has_two_classes = kind == "multiclass" and count == 2 and not data.predicts_tokens
     if config.eval.positive is not None and not (has_two_classes and asked):
         raise InputError("eval.positive does nothing without eval.metrics and exactly two classes; leave it out")
@@ -52,13 +54,22 @@ def configured_metrics(config: Config, data: Data, model: nn.Module, classes: Se
     return Metrics(chosen, _positive(config.eval.positive, classes), scale, by_class)
 
 
-def declares_lower_is_better(entry: str) -> bool:
-    """Whether the metric at the import path `entry` has `higher_is_better = False`."""
-    found = load_object(entry, "eval.metrics")
-    if not hasattr(found, "higher_is_better") or "task" in inspect.signature(found).parameters:
-        # A function has to be called. The direction does not depend on the number of classes.
-        found = _own_metric(entry, "multiclass", 10, num_labels=10)
-    return found.higher_is_better is False
+def lower_is_better(entries: Iterable[str], listed: Sequence[str]) -> list[str]:
+    """`listed`, and the name of each other metric at an import path in `entries` whose `higher_is_better` is False."""
+    lower = list(listed)
+    for entry in (entry for entry in entries if ":" in entry and metric_name(entry) not in lower):
+        found = load_object(entry, "eval.metrics")
+        if not isinstance(found, nn.Module) and getattr(found, "higher_is_better", None) is None:
+            # A function has to be called. The direction does not depend on the number of classes.
+            found = _own_metric(entry, "multiclass", 10, num_labels=10)
+        lower += [metric_name(entry)] if getattr(found, "higher_is_better", None) is False else []
+    return lower
+
+
+def with_directions(config: Config) -> Config:
+    """`config`, with `eval.lower_is_better` filled in."""
+    lower = lower_is_better(asked_metrics(config.eval, config.data.task).values(), config.eval.lower_is_better)
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"lower_is_better": lower})})
 
 
 def check_metrics(
@@ -131,15 +142,6 @@ def _own_metric(entry: str, kind: str, count: int, **more: Any) -> Any:
             f"not a {type(metric).__name__}"
         )
     return metric
-
-
-def _check_direction(name: str, metric: Any, *, is_own: bool, lower_is_better: Sequence[str]) -> None:
-    is_lower, declared = name in lower_is_better, metric.higher_is_better if is_own else True
-    if declared is None and not is_lower:
-        raise InputError(f"eval.metrics: {name} does not say which way is better; set its higher_is_better")
-    if declared is is_lower:
-        remedy = "take it out of" if is_lower else "add it to"
-        raise InputError(f"eval.metrics: {name} has higher_is_better = {declared}, so {remedy} eval.lower_is_better")
 
 
 def _check_logged_scores(config: Config, data: Data) -> None:

@@ -22,12 +22,17 @@ IMPORTABLE_KEYS = (
     "model.name",
     "strategy.name",
     "strategy.aggregator",
+    "strategy.sampler",
+    "protocol.name",
+    "protocol.graph",
     "client.optimizer",
     "client.schedule",
     "client.mods",
     "local.name",
     "upload.name",
     "reset.name",
+    "eval.metrics",
+    "eval.by",
 )
 """The settings that take an import path, and so an object."""
 _FILE_VARIABLE = "FEDALIGN_OBJECTS"

@@ -174,8 +174,8 @@ def test_fuse_aligns_to_the_first_model(models, fedalign):
 def test_the_soup_is_never_chosen_on_the_test_set(models, fedalign, monkeypatch):
     sizes = set()
 
-    def watched(model, batches):
-        sizes.add((result := score(model, batches)).examples)
+    def watched(model, batches, metrics):
+        sizes.add((result := score(model, batches, metrics)).examples)
         return result
 
     monkeypatch.setattr("fedalign.fusion.mixing.score", watched)

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal, check_new, creating, write_page
 from fedalign.cli.merging.paths import measure_pairs
-from fedalign.cli.merging.tables import alignment_tables, as_json, members_table, pairs_table
+from fedalign.cli.merging.tables import alignment_tables, as_json, members_table, metric_tables, pairs_table
 from fedalign.config import Config
 from fedalign.runs.record import REPORT_FILE
 from fedalign.training.hardware import true_float32
@@ -27,11 +27,11 @@ def measure_barriers(
         check_new(folder / RESULT_FILE)
         check_new(folder / REPORT_FILE)
     terminal, models = Terminal(quiet=print_json), ModelSet(config, paths)
-    terminal.table(members_table(models.members))
+    terminal.table(members_table(models.members, models.judging.asked))
     terminal.warn(models.near_chance())
     study = measure_pairs(models, terminal, models.members, config.barrier.align, repair=repair, calibrated=True)
     terminal.warn(study.notes)
-    for table in (pairs_table(study), *alignment_tables(study)):
+    for table in (pairs_table(study), *metric_tables(study), *alignment_tables(study)):
         terminal.table(table)
     text = json.dumps(as_json(study) | {"warnings": terminal.warnings}, allow_nan=False)
     if print_json:

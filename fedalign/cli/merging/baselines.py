@@ -1,21 +1,20 @@
 """A merged model's test scores, beside those of its parents, their base, their mean and their ensemble."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
-from functools import reduce
-
-import torch
 
 from fedalign.cli.merging.datasets import MergeData
 from fedalign.cli.merging.model_set import ModelSet, only
-from fedalign.cli.merging.tables import number
+from fedalign.cli.merging.tables import shown
 from fedalign.fusion import Score
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.scoring import Batch, Batches, score_logits
 from fedalign.fusion.states import State
 from fedalign.report.text import TextTable
+from fedalign.runs.metrics import ACCURACY, LOSS, Metric
 from fedalign.training import objective_of
-from fedalign.util.formats import MISSING, percent
+from fedalign.util.formats import MISSING
 
 PLAIN_MEAN, ENSEMBLE, FUSED = "Plain mean", "Ensemble", "Fused"
 
@@ -44,14 +43,15 @@ class Baselines:
 
     def __init__(self, models: ModelSet) -> None:
         self._models, self._objective = models, objective_of(models.model)
-        self._metrics = ["accuracy", "loss"] if self._objective.has_accuracy else ["loss"]
+        usual, judging = [ACCURACY, LOSS] if self._objective.has_accuracy else [LOSS], models.judging
+        self._metrics = list(dict.fromkeys([judging.by or usual[0], *usual, *judging.asked]))
         self._rows: dict[str, list[Score | None]] = {}
         self._rows_given_task: dict[str, list[Score | None]] = {}
         for index, member in enumerate(models.members, start=1):
             self._add_row(
                 f"{index}. {member.name}",
                 [
-                    self._scores(data, models.outputs(member.state, data.batches("test"), member.logits))
+                    self._scores_of(member.state, data, member.logits)
                     if member.knows_classes_of(data)
                     else (None, None)
                     for data in models.datasets
@@ -60,28 +60,24 @@ class Baselines:
 
     def add(self, label: str, state: State) -> list[Score]:
         """Add a row for `state`, and return its score on each data set."""
-        models = self._models
-        scores = [self._scores(data, models.outputs(state, data.batches("test"))) for data in models.datasets]
+        scores = [self._scores_of(state, data) for data in self._models.datasets]
         self._add_row(label, scores)
         return [plain for plain, _ in scores]
 
     def add_ensemble(self) -> None:
-        """Add a row for the parents' mean softmax, or in regression their mean prediction."""
+        """Add a row for the parents' mean probabilities, or in regression their mean prediction."""
         models = self._models
 
         def mean(batch: Batch) -> Batch:
-            outputs = (
-                one for member in models.members for one, _ in models.outputs(member.state, [batch], member.logits)
-            )
-            if not self._objective.has_accuracy:
-                return torch.stack(list(outputs)).mean(dim=0), batch[1]
-            return reduce(torch.logaddexp, (logits.log_softmax(dim=-1) for logits in outputs)), batch[1]
+            outputs = (one for member in models.members for one in models.outputs(member.state, [batch], member.logits))
+            logits, labels = zip(*(self._objective.rows(*one) for one in outputs), strict=True)
+            return self._objective.mean_logits(logits), labels[0]
 
         self._add_row(ENSEMBLE, [self._scores(data, map(mean, data.batches("test"))) for data in models.datasets])
 
     def facts(self) -> dict[str, str]:
         metric = self._metrics[0]
-        return {f"{label}, {metric}": _mean(self._rows[label], metric) for label in (FUSED, PLAIN_MEAN, ENSEMBLE)}
+        return {f"{label}, {metric.noun}": _mean(self._rows[label], metric) for label in (FUSED, PLAIN_MEAN, ENSEMBLE)}
 
     def tables(self, recipe: str) -> list[TextTable]:
         """`recipe` says how the fused model was made."""
@@ -95,33 +91,37 @@ class Baselines:
             tables.append(self._table("Given the data set", self._rows_given_task, recipe, caption))
         return tables
 
+    def _scores_of(self, state: State, data: MergeData, logits: list[int] | None = None) -> tuple[Score, Score]:
+        if data.logits is None:
+            return (plain := self._models.score(state, data.batches("test"), logits)), plain
+        return self._scores(data, self._models.outputs(state, data.batches("test"), logits))
+
     def _scores(self, data: MergeData, outputs: Batches) -> tuple[Score, Score]:
         """The score of these (logits, labels), and their score among the classes of `data` alone."""
+        metrics = self._models.judging.metrics
         if data.logits is None:
-            return (plain := score_logits(self._objective, outputs)), plain
+            return (plain := score_logits(self._objective, outputs, metrics)), plain
         outputs = list(outputs)
         own = ((only(data.logits, logits), labels) for logits, labels in outputs)
-        return score_logits(self._objective, outputs), score_logits(self._objective, own)
+        return score_logits(self._objective, outputs, metrics), score_logits(self._objective, own, metrics)
 
     def _add_row(self, label: str, scores: Sequence[tuple[Score | None, Score | None]]) -> None:
         self._rows[label], self._rows_given_task[label] = map(list, zip(*scores, strict=True))
 
     def _table(self, title: str, rows: Mapping[str, Sequence[Score | None]], recipe: str, caption: str) -> TextTable:
         datasets, main = self._models.datasets, self._metrics[0]
-        header = [f"{main.capitalize()} on {data.name}" for data in datasets] if len(datasets) > 1 else []
+        header = [f"{main.label} on {data.name}" for data in datasets] if len(datasets) > 1 else []
         cells = [
             [f"{FUSED}: {recipe}" if label == FUSED else label]
             + [_mean([one], main) for one in scores[: len(header)]]
             + [_mean(scores, metric) for metric in self._metrics]
             for label, scores in rows.items()
         ]
-        header += [f"Mean {metric}" if header else metric.capitalize() for metric in self._metrics]
+        header += [f"Mean {metric.noun}" if header else metric.label for metric in self._metrics]
         return TextTable(title, ["Model", *header], cells, caption)
 
 
-def _mean(scores: Sequence[Score | None], metric: str) -> str:
-    return MISSING if None in scores else shown(statistics.fmean(getattr(one, metric) for one in scores), metric)
-
-
-def shown(value: float, metric: str) -> str:
-    return percent(value, 2) if metric == "accuracy" else number(value)
+def _mean(scores: Sequence[Score | None], metric: Metric) -> str:
+    # An ensemble generates no text, so it has no score for that.
+    values = [one.figures.get(metric.name, math.nan) for one in scores if one]
+    return shown(statistics.fmean(values), metric) if len(values) == len(scores) else MISSING

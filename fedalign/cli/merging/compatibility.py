@@ -76,6 +76,8 @@ def check_inputs(saved: SavedModel, config: Config, shared: Description) -> None
     theirs = saved.description
     if saved.config and (stream := _stream_of(saved.config)) != _stream_of(config):
         raise InputError(f"{saved.name} was trained with {stream}, but is read with {_stream_of(config)}")
+    if theirs.input_shape and theirs.task != shared.task:
+        raise InputError(f'{saved.name} was trained with data.task = "{theirs.task}", but is read with "{shared.task}"')
     if theirs.input_shape and _inputs_of(theirs) != _inputs_of(shared):
         raise InputError(
             f"{saved.name} was trained on {_inputs_of(theirs)}, but is read with {_inputs_of(shared)}; train and read "

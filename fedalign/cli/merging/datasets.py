@@ -18,6 +18,7 @@ from fedalign.seeding import numpy_rng
 from fedalign.training.hardware import scoring_batch_size
 
 _CPU_BATCH_SIZE = 250
+_TARGETS = {"segmentation": "pixels", "multi-label": "labels"}
 
 
 class MergeData:
@@ -42,7 +43,7 @@ class MergeData:
         self._stream, self._task = make_stream(self.data, config.stream, config.seed), self.pool.task_of(config.rounds)
         self._batch_size = self.data.at_most(scoring_batch_size(config, self.data, device, on_cpu=_CPU_BATCH_SIZE))
         self.description = Description.of(self.pool, config.rounds)
-        self.unit = "tokens" if self.data.predicts_tokens else "examples"
+        self.unit = "tokens" if self.data.predicts_tokens else _TARGETS.get(config.data.task, "examples")
         self.logits: list[int] | None = None
 
     @property

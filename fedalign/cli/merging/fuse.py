@@ -7,21 +7,23 @@ from typing import Any
 
 from torch import nn
 
-from fedalign.cli.merging.baselines import FUSED, compared, shown
+from fedalign.cli.merging.baselines import FUSED, compared
 from fedalign.cli.merging.methods import RULES, MergeMethod, Search, chosen_method, described, run_search
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal, model_outputs, save_model, scratch_folder, write_page
 from fedalign.cli.merging.paths import measure_pairs
-from fedalign.cli.merging.tables import members_table, number
+from fedalign.cli.merging.tables import members_table, number, shown
 from fedalign.cli.merging.unseen import UnseenExamples, unseen_examples
 from fedalign.config import Config
 from fedalign.config.model import HUBS
 from fedalign.errors import InputError
 from fedalign.fusion import Alignment, Score, align, align_many, fusion_barrier, greedy_soup, score
+from fedalign.fusion.barriers import metric_fusion_barrier
 from fedalign.fusion.deltas import likeness
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.report.text import TextTable, printable
+from fedalign.runs.metrics import ACCURACY, LOSS
 from fedalign.training import objective_of
 from fedalign.training.hardware import true_float32
 from fedalign.util.formats import percent
@@ -68,7 +70,7 @@ def _fuse(models: ModelSet, method: MergeMethod, out: Path, report: Path | None,
     choices = ["soup"] if soup else method.varied
     has_one_data_set = len(models.datasets) == 1
     if has_one_data_set:
-        terminal.table(members_table(models.members))
+        terminal.table(members_table(models.members, models.judging.asked))
     terminal.warn(models.near_chance())
     if method.name == "regmean" and has_one_data_set:
         terminal.warn(["RegMean measures every model on the same data, and gains most if each has its own; see --data"])
@@ -157,7 +159,9 @@ def _merged(
     if unseen is None:
         settings, model = next(candidates)
         return snapshot(model), settings, None
-    search, state = run_search(method, candidates, unseen, terminal, by_loss=not models.description.classes)
+    search, state = run_search(
+        method, candidates, unseen, terminal, models.judging, ACCURACY if models.description.classes else LOSS
+    )
     return state, search.best.settings, search
 
 
@@ -165,22 +169,23 @@ def _soup(
     models: ModelSet, states: Sequence[State], unseen: UnseenExamples, repair: bool
 ) -> tuple[State, list[float], TextTable]:
     """The greedy soup of `states`, each model's share in it, and the table of its choices."""
-    soup = greedy_soup(models.model, states, unseen.batches[0], calibration=models.training_sample, repair=repair)
-    metric, harm = ("accuracy", "lowers") if objective_of(models.model).has_accuracy else ("loss", "raises")
+    metric = models.judging.by or (ACCURACY if objective_of(models.model).has_accuracy else LOSS)
+    options: dict[str, Any] = {"repair": repair, "by": metric.name, "metrics": models.judging.deciding}
+    soup = greedy_soup(models.model, states, unseen.batches[0], calibration=models.training_sample, **options)
+    harm = "raises" if metric.better == "lower" else "lowers"
     rows = [
         [
             f"{index + 1}. {models.members[index].name}",
             "yes" if index in soup.kept else "no",
             *(
                 shown(value, metric)
-                for value in (soup.alone[index], added, getattr(models.members[index].score, metric))
+                for value in (soup.alone[index], added, models.members[index].score.figures[metric.name])
             ),
         ]
         for index, added in soup.tried.items()
     ]
-    caption = (
-        f"In the order that they were tried. A model is kept unless it {harm} the soup's {metric} on {unseen.phrase}."
-    )
+    caption = "In the order that they were tried. "
+    caption += f"A model is kept unless it {harm} the soup's {metric.noun} on {unseen.phrase}."
     if models.has_batchnorm:
         caption += " BatchNorm is re-estimated for the validation figures, as for the fused model."
     header = ["Model", "Kept", "Validation, alone", "Validation, added", "Test, alone"]
@@ -197,7 +202,7 @@ def _fused_table(
     if models.has_batchnorm:
         steps.append("BatchNorm re-estimated, for the barriers in the parts too")
         mixers = (Mixer(models.model, [member.state], models.training_sample, False) for member in models.members)
-        parts = [score(mixer.load([1.0]), models.data.batches("test")) for mixer in mixers]
+        parts = [score(mixer.load([1.0]), models.data.batches("test"), models.judging.metrics) for mixer in mixers]
     barrier = fusion_barrier(fused, parts, shares)
     if barrier.accuracy > _LARGE_BARRIER and (alignment == "none" or not repair):
         advice = "--align weight" if alignment == "none" else "--repair"
@@ -206,4 +211,8 @@ def _fused_table(
     header = ["Model", "Shares", "Accuracy", "Loss", "Loss barrier", "Accuracy barrier"]
     row = [printable(str(out)), " ".join(f"{share:.3g}" for share in shares), percent(fused.accuracy, 2)]
     row += [number(fused.loss), number(barrier.loss, signed=True), percent(barrier.accuracy)]
+    for one in models.judging.asked:
+        header += [one.label, f"{one.label} barrier"]
+        values = fused.metrics[one.name], metric_fusion_barrier(one.name, one.sign, fused, parts, shares)
+        row += [shown(value, one) for value in values]
     return TextTable("Fused", header, [row], caption, text_columns=2)

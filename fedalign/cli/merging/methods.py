@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fedalign.cli.merging.judging import Judging
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal
-from fedalign.cli.merging.tables import number
 from fedalign.cli.merging.unseen import UnseenExamples
 from fedalign.config.base import OneOf
 from fedalign.errors import InputError
@@ -29,8 +29,8 @@ from fedalign.fusion.deltas import (
 from fedalign.fusion.regmean import LeastSquares, check_ridge
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.report.text import TextTable
+from fedalign.runs.metrics import ACCURACY, LOSS, Metric
 from fedalign.seeding import seeded_globals
-from fedalign.util.formats import percent
 from fedalign.util.imports import load_object
 
 RULES: dict[str, Rule] = {
@@ -142,8 +142,11 @@ class MergeTrial:
     """One combination of settings, with its mean scores over the data sets."""
 
     settings: dict[str, float]
-    accuracy: float
-    loss: float
+    scores: dict[str, float]
+
+    @property
+    def loss(self) -> float:
+        return self.scores["loss"]
 
 
 @dataclass(frozen=True)
@@ -153,20 +156,22 @@ class Search:
     trials: list[MergeTrial]
     varied: list[str]
     examples: UnseenExamples
-    by_loss: bool
+    by: Metric
 
     @property
     def best(self) -> MergeTrial:
-        """The trial with the highest accuracy, and among equals the lowest loss."""
+        """The trial with the best score, and among equals the lowest loss."""
         return min(self.trials, key=self._rank)
 
     @property
-    def has_accuracy(self) -> bool:
-        return not math.isnan(self.best.accuracy)
+    def drawn(self) -> list[Metric]:
+        """The scores to draw."""
+        usual = [LOSS] if math.isnan(self.best.scores["accuracy"]) else [ACCURACY, LOSS]
+        return usual if self.by in usual else [self.by, *usual]
 
     @property
     def conditions(self) -> str:
-        metric = "loss" if self.by_loss else "accuracy"
+        metric = self.by.noun
         if len(self.examples.batches) > 1:
             metric = f"mean {metric}"
         return f"The {' and '.join(self.varied)} with the best {metric} on {self.examples.phrase}."
@@ -176,16 +181,13 @@ class Search:
         rows: dict[str, list[MergeTrial]] = {}
         for trial in self.trials:
             label = described({name: trial.settings[name] for name in self.varied[1:]})
-            rows.setdefault(label or ("loss" if self.by_loss else "accuracy"), []).append(trial)
+            rows.setdefault(label or self.by.noun, []).append(trial)
         return rows
 
     def table(self) -> TextTable:
         across, rows = self.varied[0], self.rows()
         header = [across.capitalize(), *(f"{trial.settings[across]:g}" for trial in next(iter(rows.values())))]
-        cells = [
-            [label, *(number(trial.loss) if self.by_loss else percent(trial.accuracy) for trial in trials)]
-            for label, trials in rows.items()
-        ]
+        cells = [[label, *(self._text(trial) for trial in trials)] for label, trials in rows.items()]
         row, column = divmod(self.trials.index(self.best), len(header) - 1)
         caption = f"{self.conditions} Chosen: {described(self.best.settings)}."
         return TextTable("Search", header, cells, caption, bold=frozenset({(row, column + 1)}))
@@ -199,8 +201,13 @@ class Search:
                 end = "lowest" if best == min(values) else "highest"
                 yield f"the best {name}, {best:g}, is the {end} that was tried; list others with --{name}"
 
-    def _rank(self, trial: MergeTrial) -> tuple[float, float]:
-        return 0 if self.by_loss else -trial.accuracy, trial.loss if math.isfinite(trial.loss) else math.inf
+    def _rank(self, trial: MergeTrial) -> tuple[float, ...]:
+        values = -self.by.sign * trial.scores[self.by.name], trial.loss
+        return tuple(value if math.isfinite(value) else math.inf for value in values)
+
+    def _text(self, trial: MergeTrial) -> str:
+        value = trial.scores[self.by.name]
+        return self.by.format.text(value if math.isfinite(value) else None)
 
 
 def described(settings: dict[str, float]) -> str:
@@ -212,16 +219,19 @@ def run_search(
     candidates: Iterable[tuple[dict[str, float], nn.Module]],
     unseen: UnseenExamples,
     terminal: Terminal,
-    *,
-    by_loss: bool,
+    judging: Judging,
+    usual: Metric,
 ) -> tuple[Search, State]:
-    """Score the `candidates` of `method` on the `unseen` examples. Returns the search and the best model's state."""
-    search, best = Search([], method.varied, unseen, by_loss), State()
+    """Score the `candidates` of `method` on the `unseen` examples. Returns the search and the best model's state.
+
+    The `usual` score decides, unless `judging` names another.
+    """
+    search, best = Search([], method.varied, unseen, judging.by or usual), State()
     with terminal.progress("Search", method.size) as advance:
         for settings, model in candidates:
-            scores = [score(model, batches) for batches in unseen.batches]
-            accuracy, loss = (statistics.fmean(getattr(one, key) for one in scores) for key in ("accuracy", "loss"))
-            search.trials.append(trial := MergeTrial(settings, accuracy, loss))
+            scores = [score(model, batches, judging.deciding).figures for batches in unseen.batches]
+            means = {key: statistics.fmean(one[key] for one in scores) for key in scores[0]}
+            search.trials.append(trial := MergeTrial(settings, means))
             if search.best is trial:
                 best = snapshot(model)
             advance()

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from fedalign.cli.merging.compatibility import SavedModel, check_architecture, check_inputs, token_order
 from fedalign.cli.merging.conversion import converted, shared_description, with_token_order
 from fedalign.cli.merging.datasets import MergeData, with_preprocessing
+from fedalign.cli.merging.judging import Judging
 from fedalign.cli.merging.outputs import TORCH_SUFFIXES
 from fedalign.config import Config
 from fedalign.config.model import HUBS, ModelSettings
 from fedalign.data.description import Description
 from fedalign.errors import InputError, RunError
-from fedalign.fusion import Score, StoredState, has_batchnorm, load_checkpoint
+from fedalign.fusion import Score, StoredState, has_batchnorm, load_checkpoint, score
 from fedalign.fusion.calibration import check_barrier_splits
 from fedalign.fusion.scoring import Batch, Batches, evaluating, logits_of, score_logits
 from fedalign.fusion.states import State
@@ -36,6 +37,7 @@ from fedalign.report.text import printable
 from fedalign.seeding import seeded_globals, torch_rng
 from fedalign.training import objective_of
 from fedalign.training.hardware import prepare_process, resolve_device
+from fedalign.training.objectives import OneLogit
 from fedalign.util.formats import percent
 
 # The settings that decide a model's examples.
@@ -76,6 +78,7 @@ class ModelSet:
         data, datasets, own_datasets: The data of `config`; every distinct data set; and those that are a model's own.
         saved, members: For each of `paths`, what is recorded with the model, and its weights and score.
         base, base_name: The base's weights, if one is named or needed, and what messages call it.
+        judging: The metrics that the config asks for.
         averaged: The tensors for which the base has no values.
     """
 
@@ -99,6 +102,10 @@ class ModelSet:
         own = self._gather_data(own_data)
         check_barrier_splits(config, self.data.size)
         self.model = self.build()
+        has_logit_for_each_class = config.data.has_classes and not isinstance(objective_of(self.model), OneLogit)
+        if not has_logit_for_each_class and any(data.logits is not None for data in self.datasets):
+            raise InputError("--data with other classes needs one class for each example, and a logit for each class")
+        self.judging = Judging(config, self.data, self.model, self.description.classes)
         self.has_batchnorm = has_batchnorm(self.model)
         self.averaged: set[str] = set()
         self.base_name = printable(
@@ -127,7 +134,8 @@ class ModelSet:
             if (classes, shape) == (ours.classes, ours.input_shape):
                 model = model_for(self.config.model_copy(update={"model": plain}), self.data.pool)
             else:
-                model = build_model(plain, shape, len(classes) or ours.outputs, ours.tokens, classes=classes or None)
+                outputs, task = len(classes) or ours.outputs, self.config.data.task
+                model = build_model(plain, shape, outputs, ours.tokens, classes=classes or None, task=task)
         # `load_checkpoint` needs these two to read a file that has no run.
         attach_origin(model).is_alphabet_given = bool(self.config.data.alphabet)
         attach_origin(model).lora_scale = self.config.model.lora_scale
@@ -150,7 +158,10 @@ class ModelSet:
 
     def score(self, state: State, batches: Batches, logits: list[int] | None = None) -> Score:
         """The score of `state` on `batches`, if it chooses among these `logits`, by default all."""
-        return score_logits(objective_of(self.model), self.outputs(state, batches, logits))
+        if logits is None:
+            self.model.load_state_dict(state)
+            return score(self.model, batches, self.judging.metrics)
+        return score_logits(objective_of(self.model), self.outputs(state, batches, logits), self.judging.metrics)
 
     def outputs(self, state: State, batches: Batches, logits: list[int] | None = None) -> Iterator[Batch]:
         """The logits of `state` and the labels, for each of `batches`. Those not in `logits` are −inf."""
@@ -197,6 +208,8 @@ class ModelSet:
 
     def near_chance(self) -> Iterator[str]:
         """A note on each member whose accuracy is no better than a guess's."""
+        if self.config.data.task in ("multi-label", "segmentation"):
+            return
         for saved, member in zip(self.saved, self.members, strict=True):
             chance = 1 / member.data.description.outputs
             margin = max(min(chance, 0.05), 2 * math.sqrt(chance * (1 - chance) / member.data.size("test")))

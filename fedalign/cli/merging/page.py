@@ -11,12 +11,20 @@ from fedalign.cli.merging.methods import Search
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.cli.merging.outputs import Terminal
 from fedalign.cli.merging.paths import ALIGNED, AS_GIVEN, REPAIRED, BarrierStudy, measure_details
-from fedalign.cli.merging.tables import alignment_tables, ensembles_table, members_table, number, pairs_table
+from fedalign.cli.merging.tables import (
+    alignment_tables,
+    ensembles_table,
+    members_table,
+    metric_tables,
+    number,
+    pairs_table,
+)
 from fedalign.config import Config
 from fedalign.fusion import Plane
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.page import Page
 from fedalign.report.text import TextTable, flat_settings, show
+from fedalign.runs.metrics import ACCURACY, LOSS, Metric
 from fedalign.util.formats import percent
 
 _COLOURS = {AS_GIVEN: colour(1), ALIGNED: colour(0), REPAIRED: colour(2)}
@@ -53,7 +61,7 @@ def paths_page(
     page.facts({**(first or {})} | facts | ({"Units moved": percent(moved.share)} if moved else {}))
     for warning in terminal.warnings:
         page.warning(f"Warning: {warning}.")
-    for table in (*tables, members_table(study.members, "Models on the paths below")):
+    for table in (*tables, members_table(study.members, models.judging.asked, "Models on the paths below")):
         page.text_table(table)
 
     page.section(
@@ -63,10 +71,13 @@ def paths_page(
         "that line's accuracy that is lost. The midpoint gap is the rise at α = ½: below zero, the mean of the two "
         "models beats them.",
     )
-    page.chart(_path_chart(study, "loss"))
+    page.chart(_path_chart(study, LOSS))
     if not math.isnan(study.members[0].score.accuracy):
-        page.chart(_path_chart(study, "accuracy"))
-    page.text_table(pairs_table(study))
+        page.chart(_path_chart(study, ACCURACY))
+    for metric in study.asked:
+        page.chart(_path_chart(study, metric))
+    for table in (pairs_table(study), *metric_tables(study)):
+        page.text_table(table)
 
     page.section("Alignment")
     if calibrated:
@@ -74,8 +85,8 @@ def paths_page(
             "Models that favour different classes, or are overconfident, gain from averaging whether or not their "
             "neurons are aligned. Calibration takes both out, and units moved reads the weights alone."
         )
-        page.chart(_path_chart(study, "loss", calibrated=True))
-        page.chart(_path_chart(study, "accuracy", calibrated=True))
+        page.chart(_path_chart(study, LOSS, calibrated=True))
+        page.chart(_path_chart(study, ACCURACY, calibrated=True))
     for table in alignment_tables(study):
         page.text_table(table)
 
@@ -96,9 +107,9 @@ def paths_page(
     page.section("Ensembles of models 1 and 2")
     examples = details.ensemble_examples
     caption = (
-        f"Each averages its members' softmax outputs, on {examples:,} {study.split} examples. Calibration error "
-        "is the mean gap between confidence and accuracy. AUROC is the chance that a right answer is more confident "
-        "than a wrong one."
+        f"Each averages its members' probabilities, on {examples:,} {study.split} examples. Calibration error "
+        "is the mean gap between confidence and accuracy. Confidence AUROC is the chance that a right answer is more "
+        "confident than a wrong one."
     )
     if math.isnan(study.members[0].score.accuracy):
         caption = f"Each averages its members' predictions, on {examples:,} {study.split} examples."
@@ -124,7 +135,7 @@ def merge_page(
         page.text_table(table)
     if search:
         page.section("The search", search.conditions)
-        for metric in ("accuracy", "loss") if search.has_accuracy else ("loss",):
+        for metric in search.drawn:
             page.chart(_search_chart(search, metric))
         page.text_table(search.table())
     _add_settings(page, config)
@@ -141,33 +152,35 @@ def _add_settings(page: Page, config: Config) -> None:
     page.table(["Key", "Value"], rows, title="Settings", text_columns=2, folded=True)
 
 
-def _path_chart(study: BarrierStudy, metric: str, *, calibrated: bool = False) -> Chart:
-    shape = "A hump" if metric == "loss" else "A dip"
+def _path_chart(study: BarrierStudy, metric: Metric, *, calibrated: bool = False) -> Chart:
+    shape = "A hump" if metric.better == "lower" else "A dip"
     several = " There is a line for each pair." if len(study.pairs) > 1 else ""
     caption = f"{shape} is a barrier; along a level line the two models can be averaged at no cost.{several}"
-    name = metric.capitalize()
-    title = f"Calibrated {metric} along the path" if calibrated else f"{name} along the path"
-    chart = Chart(title, caption, "α", name, percent=metric == "accuracy")
+    name = metric.label
+    title = f"Calibrated {metric.noun} along the path" if calibrated else f"{name} along the path"
+    chart = Chart(title, caption, "α", name, percent=metric.format.is_share)
     for pair in study.pairs:
         for stage, curve in pair.curves.items():
-            values = getattr(curve.calibrated if calibrated else curve, metric)
+            values = ((calibrated and curve.calibrated) or curve).figures[metric.name]
             chart.line(curve.alphas, values, stage, colour=_COLOURS[stage], alpha=0.7 if several else 1)
     return chart
 
 
-def _search_chart(search: Search, metric: str) -> Chart:
+def _search_chart(search: Search, metric: Metric) -> Chart:
     across, *lines = search.varied
-    name = f"Validation {metric}"
+    name = f"Validation {metric.noun}"
     caption = "The ring marks the choice." + "".join(f" There is a line for each {other}." for other in lines)
-    chart = Chart(f"{name} by {across}", caption, across.capitalize(), name, percent=metric == "accuracy")
+    chart = Chart(f"{name} by {across}", caption, across.capitalize(), name, percent=metric.format.is_share)
     for index, (label, trials) in enumerate(search.rows().items()):
-        points = [trial.settings[across] for trial in trials], [getattr(trial, metric) for trial in trials]
+        points = [trial.settings[across] for trial in trials], [trial.scores[metric.name] for trial in trials]
         chart.line(*points, label if lines else None, colour=colour(index), dash=dash(index))
-    chart.axes.plot(search.best.settings[across], getattr(search.best, metric), "ko", markersize=11, fillstyle="none")
+    chart.axes.plot(
+        search.best.settings[across], search.best.scores[metric.name], "ko", markersize=11, fillstyle="none"
+    )
     if across == "ridge" and all(trial.settings[across] for trial in search.trials):
         chart.axes.set_xscale("log")
         chart.axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    if metric == "loss" and 0 < search.best.loss < np.inf:
+    if metric.name == "loss" and 0 < search.best.loss < np.inf:
         # A scale that is much too large has a loss that would flatten the rest.
         chart.axes.set_ylim(0, min(1.05 * chart.axes.get_ylim()[1], 4 * search.best.loss))
     return chart

@@ -26,6 +26,7 @@ from fedalign.fusion.barriers import layer_tensors, path_alphas
 from fedalign.fusion.calibration import calibration_examples
 from fedalign.fusion.scoring import example_inputs
 from fedalign.fusion.states import State
+from fedalign.runs.metrics import Metric
 from fedalign.training.hardware import true_float32
 
 AS_GIVEN, ALIGNED, REPAIRED = "as given", "aligned", "repaired"
@@ -63,6 +64,8 @@ class BarrierStudy:
     split: str
     examples: int
     batchnorm: bool
+    asked: list[Metric] = field(default_factory=list)
+    """The metrics that the paths hold, besides the loss and the accuracy."""
     pairs: list[Pair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     aligned: list[State] = field(default_factory=list)
@@ -115,6 +118,7 @@ def measure_pairs(
     study = BarrierStudy(
         members, method, repair, split, min(settings.examples, models.data.size(split)), models.has_batchnorm
     )
+    study.asked = models.judging.on_paths
     study.aligned.append(members[0].state)
     calibration, examples = models.training_sample, list(models.data.batches(split, stop=settings.examples))
     unscored = calibration_examples(models.config, models.data.size, models.data.batches) if calibrated else None
@@ -141,6 +145,7 @@ def measure_pairs(
                     calibration=calibration,
                     repair=stage == REPAIRED,
                     calibrate_on=unscored,
+                    metrics=models.judging.metrics,
                 )
                 for stage, ends in stages.items()
             }

@@ -32,9 +32,9 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     models.check_output(out)
     seen, unseen = models.members[: len(sources)], models.members[len(sources) :]
     _check_unseen(seen, unseen)
-    terminal.table(members_table(seen, "Sources", numbered=False))
+    terminal.table(members_table(seen, models.judging.asked, "Sources", numbered=False))
     if unseen:
-        terminal.table(members_table(unseen, "Held out", numbered=False))
+        terminal.table(members_table(unseen, models.judging.asked, "Held out", numbered=False))
     terminal.warn(models.near_chance())
     if not unseen:
         terminal.warn(["without --held-out, barriers are to the star's own sources, which flatters it"])
@@ -57,8 +57,9 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     terminal.warn(study.notes)
     kinds = _pairs_by_kind(study, len(unseen))
     tables = [
+        *([members_table([star], models.judging.asked, "The star", numbered=False)] if models.judging.asked else []),
         _barriers_table(study, kinds),
-        ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test examples."),
+        ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test {models.data.unit}."),
     ]
     for table in tables:
         terminal.table(table)

@@ -10,6 +10,7 @@ from fedalign.cli.merging.model_set import Member
 from fedalign.cli.merging.paths import ALIGNED, BarrierStudy
 from fedalign.fusion import Curve, EnsembleScore, UnitsMoved
 from fedalign.report.text import TextTable, printable
+from fedalign.runs.metrics import Metric
 from fedalign.util.formats import decimal, percent
 
 _PATH_HEADER = ("Pair", "Path", "Loss barrier", "Midpoint gap", "Accuracy barrier", "Ends", "Midpoint")
@@ -20,17 +21,25 @@ def number(value: float, *, signed: bool = False) -> str:
     return decimal(value if math.isfinite(value) else None, signed=signed)
 
 
-def members_table(members: Sequence[Member], title: str = "Models", *, numbered: bool = True) -> TextTable:
+def shown(value: float, metric: Metric) -> str:
+    """`value` as the tables of models write it, where a percentage has two decimals."""
+    return metric.format.text(value if math.isfinite(value) else None, fine=True)
+
+
+def members_table(
+    members: Sequence[Member], asked: Sequence[Metric], title: str = "Models", *, numbered: bool = True
+) -> TextTable:
     rows = [
         [
             f"{index}. {member.name}" if numbered else member.name,
             percent(member.score.accuracy, 2),
             number(member.score.loss),
+            *(shown(member.score.metrics[one.name], one) for one in asked),
         ]
         for index, member in enumerate(members, start=1)
     ]
     caption = f"On all {members[0].score.examples:,} test {members[0].data.unit}."
-    return TextTable(title, ["Model", "Accuracy", "Loss"], rows, caption)
+    return TextTable(title, ["Model", "Accuracy", "Loss", *(one.label for one in asked)], rows, caption)
 
 
 def pairs_table(study: BarrierStudy) -> TextTable:
@@ -40,6 +49,19 @@ def pairs_table(study: BarrierStudy) -> TextTable:
         for stage, curve in pair.curves.items()
     ]
     return TextTable("Barriers", [*_PATH_HEADER, "Sweeps"], rows, study.conditions, text_columns=2)
+
+
+def metric_tables(study: BarrierStudy) -> list[TextTable]:
+    """The barriers of the metrics that the config asks for, if there are any."""
+    rows = [
+        [pair.label, stage, one.label, *(shown(value, one) for value in curve.metric_figures(one.name, one.sign))]
+        for one in study.asked
+        for pair in study.pairs
+        for stage, curve in pair.curves.items()
+    ]
+    caption = "A barrier is the most by which a metric is worse than the line between its ends, in its own units."
+    header = ["Pair", "Path", "Metric", "Barrier", "Ends", "Midpoint"]
+    return [TextTable("Barriers by metric", header, rows, caption, text_columns=3)] if rows else []
 
 
 def alignment_tables(study: BarrierStudy) -> list[TextTable]:
@@ -76,7 +98,7 @@ def _curve_cells(curve: Curve) -> list[str]:
 
 
 def ensembles_table(title: str, scores: Mapping[str, EnsembleScore], caption: str) -> TextTable:
-    header = ["Predictor", "Members", "Accuracy", "Loss", "Calibration error", "AUROC"]
+    header = ["Predictor", "Members", "Accuracy", "Loss", "Calibration error", "Confidence AUROC"]
     rows = [
         [
             label,
@@ -101,27 +123,34 @@ def as_json(study: BarrierStudy) -> dict[str, Any]:
             "models": [pair.first, pair.second],
             "sweeps": pair.sweeps,
             "units_moved": pair.moved and asdict(pair.moved),
-            **{stage.replace(" ", "_"): _with_calibrated([curve]) for stage, curve in pair.curves.items()},
+            **{stage.replace(" ", "_"): _with_calibrated([curve], study.asked) for stage, curve in pair.curves.items()},
         }
         for pair in study.pairs
     ]
     conditions = {"align": study.method, "repair": study.repair, "split": study.split, "examples": study.examples}
     batchnorm = "re-estimated" if study.batchnorm else "none"
     moved = study.moved
-    summary = _with_calibrated([pair.last for pair in study.pairs]) | {"units_moved": moved and asdict(moved)}
+    summary = _with_calibrated([pair.last for pair in study.pairs], study.asked) | {
+        "units_moved": moved and asdict(moved)
+    }
     return _finite(summary | conditions | {"batchnorm": batchnorm, "models": models, "pairs": pairs})
 
 
-def _with_calibrated(curves: Sequence[Curve]) -> dict[str, Any]:
+def _with_calibrated(curves: Sequence[Curve], asked: Sequence[Metric]) -> dict[str, Any]:
     calibrated = [curve.calibrated for curve in curves if curve.calibrated]
-    return _figures(curves) | {"calibrated": _figures(calibrated) if calibrated else None}
+    figures = _figures(curves)
+    for one in asked:
+        keys = f"{one.name}_barrier", f"end_{one.name}", f"midpoint_{one.name}"
+        values = zip(*(curve.metric_figures(one.name, one.sign) for curve in curves), strict=True)
+        figures |= zip(keys, map(statistics.fmean, values), strict=True)
+    return figures | {"calibrated": _figures(calibrated) if calibrated else None}
 
 
 def _figures(curves: Sequence[Curve]) -> dict[str, Any]:
     names = ("loss_barrier", "accuracy_barrier", "midpoint_loss_gap", "midpoint_accuracy", "end_accuracy")
     means = {
-        name: [statistics.fmean(point) for point in zip(*(getattr(curve, name) for curve in curves), strict=True)]
-        for name in ("loss", "accuracy")
+        name: [statistics.fmean(point) for point in zip(*(curve.figures[name] for curve in curves), strict=True)]
+        for name in curves[0].figures
     }
     figures = {name: statistics.fmean(getattr(curve, name) for curve in curves) for name in names}
     return figures | {"curve": {"alphas": curves[0].alphas, **means}}

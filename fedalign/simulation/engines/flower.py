@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +19,23 @@ import psutil
 
 from fedalign import errors
 from fedalign.runs.folder import mark_stopped
+from fedalign.simulation.app import OnRound, asks_to_stop
 
 _RESTARTS = 3
 _LOG_TAIL = 2_000
+_POLL_SECONDS = 0.1
 
 
-def run_flower(request: dict[str, Any], nodes: int, workers: int, gpus: int) -> None:
+def run_flower(request: dict[str, Any], nodes: int, workers: int, gpus: int, on_round: OnRound | None = None) -> None:
     """Run the ServerApp with the run config `request` on Flower's simulation runtime.
 
-    Flower does not replace a Ray worker that dies, so then the runtime is restarted and the run resumes.
+    Flower does not replace a Ray worker that dies, so then the runtime is restarted and the run resumes. `on_round`
+    is called in this process, and may then see the rounds since the last checkpoint again.
     """
     for restart in range(_RESTARTS + 1):
         job = {"request": request | {"resume": request["resume"] or restart > 0}}
         try:
-            return _run_child(job | {"nodes": nodes, "workers": workers, "gpus": gpus, "parent": os.getpid()})
+            return _run_child(job | {"nodes": nodes, "workers": workers, "gpus": gpus, "parent": os.getpid()}, on_round)
         except errors.WorkerLostError:
             if restart == _RESTARTS:
                 raise
@@ -67,21 +72,40 @@ def end_process_tree(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _run_child(job: dict[str, Any]) -> None:
+def _answer_rounds(child: subprocess.Popen[bytes], pipe: Connection, on_round: OnRound) -> Exception | None:
+    """Call `on_round` for each line that `child` sends, until it ends. Returns the error that `on_round` raised."""
+    failure = None
+    with suppress(EOFError, ConnectionError):
+        while child.poll() is None:
+            if pipe.poll(_POLL_SECONDS):
+                line = pipe.recv()
+                try:
+                    answer: object = asks_to_stop(on_round(line))
+                except Exception as error:
+                    failure, answer = error, {"kind": type(error).__name__, "message": errors.explain(error)}
+                pipe.send(answer)
+    return failure
+
+
+def _run_child(job: dict[str, Any], on_round: OnRound | None) -> None:
     # Ray's socket paths must be short, which a deep TMPDIR would break.
     base = None if len(tempfile.gettempdir()) < 24 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fa", dir=base, ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
-        (scratch / "job.json").write_text(json.dumps(job))
+    ours, theirs = Pipe()
+    with tempfile.TemporaryDirectory(prefix="fa", dir=base, ignore_cleanup_errors=True) as name, ours, theirs:
+        scratch, shared = Path(name), [theirs.fileno()] if on_round else []
+        (scratch / "job.json").write_text(json.dumps(job | {"pipe": theirs.fileno() if on_round else None}))
         command = [sys.executable, "-m", "fedalign.simulation.engines.flower_child", name]
         child = subprocess.Popen(
-            command, env=quiet_environment(scratch), stdin=subprocess.DEVNULL, start_new_session=True
+            command, env=quiet_environment(scratch), stdin=subprocess.DEVNULL, start_new_session=True, pass_fds=shared
         )
         try:
+            failure = _answer_rounds(child, ours, on_round) if on_round else None
             child.wait()
         finally:
             end_process_tree(child.pid)
             child.wait()
+        if failure:
+            raise failure
         if not (scratch / "outcome.json").exists():
             log = (scratch / "log").read_text(errors="replace") if (scratch / "log").exists() else ""
             message = f"Flower's runtime ended with status {child.returncode}. {log[-_LOG_TAIL:]}".strip()

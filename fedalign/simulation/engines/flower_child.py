@@ -7,9 +7,12 @@ import shutil
 import sys
 import threading
 import warnings
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from fedalign import errors
 from fedalign.config.loading import parse_config
 from fedalign.errors import InputError, RunError, explain
 from fedalign.simulation.engines.flower import end_process_tree
@@ -41,6 +44,7 @@ def _simulate(job: dict[str, Any], scratch: Path) -> None:
     from flwr.simulation import run_simulation
 
     from fedalign.clients.client_app import app as client_app
+    from fedalign.simulation.app import ON_ROUND
     from fedalign.simulation.app import app as server_app
 
     # run_simulation takes no run config, so this hands it over.
@@ -49,6 +53,8 @@ def _simulate(job: dict[str, Any], scratch: Path) -> None:
     @launcher.main()
     def launch(grid: Grid, context: Context) -> None:
         context.run_config = job["request"]
+        if job["pipe"] is not None:
+            ON_ROUND.set(partial(_ask_parent, Connection(job["pipe"])))
         try:
             server_app(grid, context)
         except Exception as error:
@@ -63,6 +69,14 @@ def _simulate(job: dict[str, Any], scratch: Path) -> None:
         workers = gpus if engine.workers == "auto" else workers
     backend["client_resources"] = {"num_cpus": 1, "num_gpus": 1 / -(-workers // gpus) if gpus else 0.0}
     run_simulation(launcher, client_app, job["nodes"], backend_config=backend)
+
+
+def _ask_parent(pipe: Connection, line: dict[str, Any]) -> bool:
+    """Have the parent call its `on_round` with `line`. If that fails, the run fails here in the same way."""
+    pipe.send(line)
+    if isinstance(answer := pipe.recv(), dict):
+        raise getattr(errors, answer["kind"], RunError)(answer["message"])
+    return answer
 
 
 def _cluster_gpus(device: str) -> int:

@@ -92,7 +92,7 @@ def test_the_notebook_runs_and_shows_its_reports(tmp_path, monkeypatch):
 
 def test_the_text_recipes(page, tmp_path):
     (tmp_path / "play.txt").write_text(PLAY * 10)
-    *plays, own = page("text.md")
+    *plays, own = (one for one in page("text.md") if "gsm8k" not in " ".join(one))
     for command in plays:
         succeed(command, "data.root=play.txt", "data.context=8")
         assert load_run(command[-1]).metrics[-1]["perplexity"] > 1

@@ -13,6 +13,7 @@ from fedalign.fusion.scoring import Score, score
 from fedalign.fusion.starlight import star_ensemble, train_star
 from fedalign.fusion.states import StoredState, average, interpolate
 from fedalign.models.checkpoints.loading import load_checkpoint
+from fedalign.training.metrics import Metrics
 
 __all__ = [
     "Alignment",
@@ -20,6 +21,7 @@ __all__ = [
     "Calibrator",
     "Curve",
     "EnsembleScore",
+    "Metrics",
     "Plane",
     "Score",
     "Soup",

@@ -57,11 +57,13 @@ def _redraw(folder: Path, path: Path | None, figures: Path | None) -> None:
     from fedalign.comparison.page import build_page
 
     comparison = load_comparison(folder)
-    if path:
+    if not path:
+        write_results(comparison)
+    # A sweep's curves are not among the plots that its folder always gets.
+    if path or (figures and comparison.sweep):
         page, _ = build_page(comparison)
-        page.write(path)
+        if path:
+            page.write(path)
         if figures:
             page.write_figures(figures)
-    else:
-        write_results(comparison)
     print_comparison(comparison)

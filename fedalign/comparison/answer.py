@@ -1,62 +1,150 @@
 """What a comparison found, in a few sentences."""
 
-from fedalign.comparison.columns import by_client_note, difference_column, untuned_note
-from fedalign.comparison.results import ArmResult, ComparisonResults
-from fedalign.report.text import counted
+from collections.abc import Sequence
 
-_MOST_GROUPS = 4
+from fedalign.comparison.arms import ArmResult
+from fedalign.comparison.columns import Gain, gains, models_note, stopping_note, untuned_note, work_note
+from fedalign.comparison.measures import TIME
+from fedalign.comparison.results import ComparisonResults
+from fedalign.report.guessing import Guess, rival_guess
+from fedalign.report.text import counted, listed
+from fedalign.report.unseen import unseen_words
+from fedalign.report.words import capitalised, in_words
+from fedalign.util.formats import MISSING
+
+_MOST_LISTED = 6
+_ONE_SEED = "One seed cannot tell a difference from chance."
 
 
 def answer(comparison: ComparisonResults) -> list[str]:
-    """A paragraph for each of the first few settings: the best arm, and how the others compare with the baseline.
+    """Paragraphs on the best arm, and on how the others compare with the baseline. No clear verdict is left out.
 
-    A last paragraph says if the arms were judged by client, or were not tuned.
+    Last come the reasons for doubt: scores no better than a guess, and arms that were not tuned.
     """
-    groups = comparison.groups()
-    found = [
-        (group, " ".join(_sentences(comparison, arms) + _left_out(arms)))
-        for group, arms in list(groups.items())[:_MOST_GROUPS]
-    ]
-    paragraphs = [f"At {group}: {text}" if group else text for group, text in found if text]
-    if len(groups) > _MOST_GROUPS:
-        paragraphs.append(f"The table has {counted(len(groups) - _MOST_GROUPS, 'more setting')}.")
-    if paragraphs and (notes := by_client_note(comparison) + untuned_note(comparison)):
-        paragraphs.append(notes.strip())
-    return paragraphs
+    if comparison.sweep:
+        paragraphs = [*(_across(comparison, gain) for gain in gains(comparison)), _left_out(comparison.arms, across=True)]
+    else:
+        paragraphs = [
+            f"At {in_words(group)}: {text}" if group else text
+            for group, arms in comparison.groups().items()
+            for text in _within(comparison, arms)
+        ]
+    if not any(paragraphs):
+        return []
+    notes = stopping_note(comparison), models_note(comparison), work_note(comparison.arms), untuned_note(comparison)
+    return list(filter(None, [*paragraphs, _guesses(comparison), "".join(notes).strip()]))
 
 
-def _sentences(comparison: ComparisonResults, arms: list[ArmResult]) -> list[str]:
+def _within(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> list[str]:
+    """The paragraphs on one setting's `arms`."""
+    paragraphs = []
+    for gain in gains(comparison):
+        opening = _times(arms, gain) if gain.measure == TIME else _best(comparison, arms)
+        paragraphs.append([opening, *_verdicts(arms, gain)])
+    paragraphs[0].append(_left_out(arms))
+    return list(filter(None, [*(" ".join(filter(None, texts)) for texts in paragraphs), _unseen(comparison, arms)]))
+
+
+def _best(comparison: ComparisonResults, arms: Sequence[ArmResult], *, across: bool = False) -> str:
     score = comparison.score
     rivals = [arm for arm in arms if not arm.problem and not arm.is_centralised]
     means = [(estimate.mean, arm) for arm in rivals if (estimate := arm.estimate())]
-    if not means:
-        return []
+    if not means or any(arm.has_other_work for arm in arms):
+        return ""
     mean, _ = max(means, key=lambda pair: score.sign * pair[0])
     extreme = "highest" if score.better == "higher" else "lowest"
     among = " of the federated arms" if any(arm.is_centralised for arm in arms) else ""
-    tied = [arm.row.arm for one, arm in means if one == mean]
+    tied = [arm for one, arm in means if one == mean]
+    names = listed([arm.label if across else arm.name for arm in tied], _MOST_LISTED)
     verb = "share" if len(tied) > 1 else "has"
     lead = f"{verb} the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
-    sentences = [f"{' and '.join(tied)} {lead} {score.format.text(mean)}."]
-    others = [arm for arm in arms if arm.baseline and arm.difference() and not arm.problem]
+    # A label that the user wrote keeps its case.
+    return f"{names if tied[0].name == tied[0].row.arm else capitalised(names)} {lead} {score.format.text(mean)}."
+
+
+def _times(arms: Sequence[ArmResult], gain: Gain) -> str:
+    times = [f"{arm.name}, {time}" for arm in arms if (time := gain.level(arm)) != MISSING]
+    score = arms[0].score
+    return f"Simulated time to {score.noun} {score.format.text(arms[0].target)}: {'; '.join(times)}." if times else ""
+
+
+def _verdicts(arms: Sequence[ArmResult], gain: Gain) -> list[str]:
+    others = [arm for arm in arms if gain.cell(arm) != MISSING]
     if not others or others[0].baseline is None:
-        return sentences
+        return []
+    if len(others[0].outcomes) == 1:
+        return [_ONE_SEED]
+    baseline = others[0].baseline.name
+    kinds = {1: f"Clearly {gain.better} than", -1: f"Clearly {gain.worse} than", 0: "No clear difference from"}
+    found = {
+        words: [f"{arm.name} ({gain.cell(arm)})" for arm in others if arm.lead(gain.measure) == lead]
+        for lead, words in kinds.items()
+    }
+    return [f"{words} {baseline}: {', '.join(texts)}." for words, texts in found.items() if texts]
+
+
+def _across(comparison: ComparisonResults, gain: Gain) -> str:
+    """A paragraph on all the settings of a sweep."""
+    others = [arm for arm in comparison.arms if gain.cell(arm) != MISSING]
+    if not others or others[0].baseline is None:
+        is_alone = gain.measure != TIME and not any(arm.baseline for arm in comparison.arms)
+        return _best(comparison, comparison.arms, across=True) if is_alone else ""
     if len(comparison.plan.seeds) == 1:
-        return [*sentences, "One seed cannot tell a difference from chance."]
-    baseline, cell = others[0].baseline.row.arm, difference_column(score.name).cell
-    kinds: dict[str, list[str]] = {}
-    for arm in others:
-        difference = arm.difference()
-        assert difference
-        if arm.verdict().startswith(("higher", "lower")):
-            kind = f"Clearly {'better' if score.sign * difference.mean > 0 else 'worse'} than {baseline}"
-        else:
-            kind = f"No clear difference from {baseline}"
-        kinds.setdefault(kind, []).append(f"{arm.row.arm} ({cell(arm)})")
-    return sentences + [f"{kind}: {', '.join(kinds[kind])}." for kind in sorted(kinds)]
+        return _ONE_SEED
+    clear = [arm for arm in others if arm.lead(gain.measure)]
+    subject = "time to the target" if gain.measure == TIME else comparison.score.noun
+    sentences = [
+        f"Of {counted(len(others), 'difference')} from {others[0].baseline.name} in {subject}, "
+        f"{len(clear) or 'none'} {'are' if len(clear) > 1 else 'is'} clear."
+    ]
+    for lead, word in ((1, gain.better), (-1, gain.worse)):
+        by_name: dict[str, list[ArmResult]] = {}
+        for arm in clear:
+            if arm.lead(gain.measure) == lead:
+                by_name.setdefault(arm.name, []).append(arm)
+        sentences += [f"Clearly {word}: {name} {_where(comparison, arms, gain)}." for name, arms in by_name.items()]
+    return " ".join(sentences)
 
 
-def _left_out(arms: list[ArmResult]) -> list[str]:
+def _where(comparison: ComparisonResults, arms: Sequence[ArmResult], gain: Gain) -> str:
+    """The settings of `arms`, each with its gain, or their number if a list would be long."""
+    settings = len(comparison.groups())
+    if len(arms) == settings:
+        return f"at all {settings} settings"
+    if len(arms) > _MOST_LISTED:
+        return f"at {len(arms)} of the {settings} settings, which the table marks"
+    return "; ".join(f"at {in_words(arm.row.group)} ({gain.cell(arm)})" for arm in arms)
+
+
+def _left_out(arms: Sequence[ArmResult], *, across: bool = False) -> str:
     """A sentence on the arms that lack some seed's result, and so are not ranked."""
-    listed = [f"{arm.row.arm}{'' if arm.baseline else ', the baseline'} ({arm.problem})" for arm in arms if arm.problem]
-    return [f"Not ranked: {'; '.join(listed)}."] if listed else []
+    texts = [
+        f"{arm.label if across else arm.name}{'' if arm.baseline else ', the baseline'} ({arm.problem})"
+        for arm in arms
+        if arm.problem
+    ]
+    if across and len(texts) > _MOST_LISTED:
+        return f"Not ranked, for lack of some seed's result: {len(texts)} of the table's {len(arms)} cells."
+    return f"Not ranked: {'; '.join(texts)}." if texts else ""
+
+
+def _unseen(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> str:
+    score = comparison.score
+    name = f"unseen_{score.name}"
+    means = [(arm, arm.estimate(name)) for arm in arms if name in arm.values and not arm.problem]
+    texts = [f"{arm.name}, {score.format.text(estimate.mean)}" for arm, estimate in means if estimate]
+    where = unseen_words(run for arm in arms for run in arm.runs)
+    return f"{score.label} on {where} alone: {'; '.join(texts)}." if texts else ""
+
+
+def _guesses(comparison: ComparisonResults) -> str:
+    """Sentences on the arms that always guessing the commonest class would match."""
+    finished = [arm for arm in comparison.arms if arm.runs]
+    matched: dict[Guess, list[str]] = {}
+    for arm in finished:
+        if guess := rival_guess(arm.judged_runs, comparison.window, by_client=comparison.by_client):
+            matched.setdefault(guess, []).append(arm.label)
+    return " ".join(
+        guess.sentence("every arm" if len(labels) == len(finished) > 1 else listed(labels, _MOST_LISTED))
+        for guess, labels in list(matched.items())[:_MOST_LISTED]
+    )

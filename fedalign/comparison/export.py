@@ -7,6 +7,7 @@ import rich.console
 
 from fedalign.comparison.answer import answer
 from fedalign.comparison.folder import TABLE_FILE
+from fedalign.comparison.measures import TIME
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.results import ComparisonResults
 from fedalign.comparison.tables import make_tables
@@ -16,23 +17,25 @@ from fedalign.report.text import describe, printable
 from fedalign.runs.record import PLOTS_FOLDER, REPORT_FILE
 from fedalign.util.files import write_text
 
+_PLOTS = ("differences", "gain", "speed-up", "time", "bytes", "uploads", "epsilon", "each-client")
+
 
 def print_comparison(comparison: ComparisonResults) -> None:
+    """Print the answer, the first table and the warnings."""
     console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print()
-    for table in make_tables(comparison):
-        print_table(table)
     for paragraph in answer(comparison):
         console.print(printable(paragraph))
+    console.print()
+    print_table(make_tables(comparison)[0])
     for warning in comparison.warnings():
         console.print(f"warning: {printable(warning)}", style="yellow")
 
 
 def write_results(comparison: ComparisonResults) -> None:
     # Imported late, since Matplotlib takes a second.
-    from fedalign.comparison.charts import SWEPT
     from fedalign.comparison.page import build_page
-    from fedalign.report.panels import PANELS
+    from fedalign.report.panels import panels_for
 
     folder, tables = comparison.path, make_tables(comparison)
     paper = paper_tables(comparison)
@@ -45,18 +48,9 @@ def write_results(comparison: ComparisonResults) -> None:
     page.write(folder / REPORT_FILE)
     (folder / PLOTS_FOLDER).mkdir(exist_ok=True)
     # Plots from before the comparison was carried on would pass for current ones.
-    ours = {
-        "differences",
-        "bytes",
-        "uploads",
-        "epsilon",
-        "sweep-epsilon",
-        "each-client",
-        *SWEPT,
-        *(panel.name for panel in PANELS),
-    }
+    ours = {*_PLOTS, *(panel.name for panel in panels_for(comparison.runs))}
     for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
-        if plot.stem not in charts and re.sub(r"-\d+$", "", plot.stem) in ours:
+        if plot.stem not in charts and (plot.stem.startswith("sweep-") or {plot.stem, re.sub(r"-\d+$", "", plot.stem)} & ours):
             plot.unlink()
     for name, chart in charts.items():
         chart.write_pdf(folder / PLOTS_FOLDER / f"{name}.pdf")
@@ -80,6 +74,10 @@ def _arm_records(comparison: ComparisonResults) -> Iterator[dict[str, object]]:
             "by_client": comparison.by_client,
             "comparisons": main.comparisons if (main := arm.difference()) else None,
         }
+        if comparison.is_timed:
+            parts = ("ratio", "low", "high", "bound")
+            record |= {f"speedup_{part}": arm.speedup and getattr(arm.speedup, part) for part in parts}
+            record["speedup_verdict"] = arm.verdict(TIME)
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)
             record |= {

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from fedalign.comparison.arms import ArmResult
 from fedalign.report.series import by_round
 from fedalign.report.text import describe, show
 from fedalign.runs.record import RunRecord
 
 if TYPE_CHECKING:
-    from fedalign.comparison.results import ArmResult, ComparisonResults
+    from fedalign.comparison.results import ComparisonResults
 
 # A gain is steep if it is a point of accuracy or 1% of an error, and would close the gap within ten such spans.
 _LEAST_GAIN, _SPANS = 0.01, 10
@@ -20,14 +21,19 @@ def warnings_of(comparison: "ComparisonResults") -> list[str]:
     unscored = [arm.row.label for arm in comparison.arms if arm.runs and arm.score.name not in arm.values]
     if comparison.by_client and unscored:
         warnings.append(
-            f"Some arms keep layers local, so all are judged by client, but the runs of {'; '.join(unscored)} were "
+            f"Some arms are personalised, so all are judged by client, but the runs of {'; '.join(unscored)} were "
             "not scored by client. Run the comparison again."
         )
     if sweep:
         # A sweep is meant to reach values that diverge, so each arm gets one line, and not one a seed.
-        for label, cells in comparison.along(sweep).items():
-            if values := [sweep.values[cell.row.group] for cell in cells if cell.diverged]:
-                warnings.append(f"{label} diverged at {sweep.key} = {', '.join(values)}.")
+        for others, lines in comparison.along(sweep).items():
+            for cells in lines:
+                if values := [value for value, cell in zip(sweep.values, cells, strict=True) if cell.diverged]:
+                    where = f"{sweep.key} = " if sweep.key else ""
+                    where += ", ".join(values) + (f", with {others}" if others else "")
+                    warnings.append(f"{cells[0].row.arm} diverged at {where}.")
+    if comparison.is_timed and (untimed := [arm.row.label for arm in comparison.arms if arm.runs and not arm.has_clock]):
+        warnings.append(f"No time to the target for {'; '.join(untimed)}: set a key of [clock] for every arm.")
     for arm in comparison.arms:
         warnings += _tuning_warnings(arm)
         for seed, outcome in zip(comparison.plan.seeds, arm.outcomes, strict=False):
@@ -35,12 +41,14 @@ def warnings_of(comparison: "ComparisonResults") -> list[str]:
                 warnings.append(f"{arm.row.label}, seed {seed}, {outcome.status}: {outcome.error}")
         if rejected := arm.rejected_replies:
             warnings.append(f"{arm.row.label}: the averages leave out replies that were rejected, {rejected:,} in all.")
-    if not comparison.window.tasks:
+        if stopped := sum(run.summary.get("stopped_by") == "on_round" for run in arm.runs):
+            warnings.append(f"{arm.row.label}: on_round stopped {stopped} of its runs before their last round.")
+    if not (comparison.window.tasks or comparison.window.best):
         warnings += [text for arms in comparison.groups().values() for text in _rising_warnings(arms)]
     return list(dict.fromkeys(warnings))
 
 
-def _tuning_warnings(arm: "ArmResult") -> Iterator[str]:
+def _tuning_warnings(arm: ArmResult) -> Iterator[str]:
     label, tuning = arm.row.label, arm.tuning
     if tuning.chosen is None:
         yield f"{label}: {arm.problem}, so it has no result."
@@ -57,20 +65,20 @@ def _tuning_warnings(arm: "ArmResult") -> Iterator[str]:
     yield from (f"{label}, tuning, failed: {one.error}" for one in tuning.outcomes if one.status == "failed")
 
 
-def _rising_warnings(arms: Sequence["ArmResult"]) -> Iterator[str]:
+def _rising_warnings(arms: Sequence[ArmResult]) -> Iterator[str]:
     """A sentence on each of one setting's `arms` that is clearly behind another arm, but still gaining fast."""
     ahead: dict[str, list[str]] = {}
     gains: dict[str, str] = {}
     for arm in arms:
-        if not (arm.baseline and (difference := arm.difference()) and arm.verdict().startswith(("higher", "lower"))):
+        if not (arm.baseline and (difference := arm.difference()) and not arm.problem and arm.lead()):
             continue
         score = arm.score
-        behind, leader = (arm.baseline, arm) if score.sign * difference.mean > 0 else (arm, arm.baseline)
+        behind, leader = (arm.baseline, arm) if arm.lead() > 0 else (arm, arm.baseline)
         quarters = [_last_quarters(run, score.path) for run in behind.judged_runs]
         if leader.is_centralised or not all(quarters):
             continue
         before, last = (fmean(seeds) for seeds in zip(*quarters, strict=True))
-        gain, least = score.sign * (last - before), _LEAST_GAIN * (1 if score.format.is_share else before)
+        gain, least = score.sign * (last - before), _LEAST_GAIN * (1 if score.format.is_share else abs(before))
         if gain >= max(least, abs(difference.mean) / _SPANS):
             ahead.setdefault(behind.row.label, []).append(leader.row.arm)
             gains[behind.row.label] = f"from {score.format.text(before)} to {score.format.text(last)}"

@@ -1,120 +1,84 @@
-"""A comparison as a few narrow tables of text, which the terminal, the page and each file format all show."""
+"""A comparison as narrow tables of text, which the page and each file format show."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
-from fedalign.comparison.columns import (
-    Column,
-    arm_table,
-    by_client_note,
-    difference_column,
-    epsilon_spent,
-    interval_words,
-    mean_column,
-    partial_note,
-    untuned_note,
-)
-from fedalign.comparison.results import MOVED_IN, ArmResult, ComparisonResults
-from fedalign.report.series import by_round, final, last_row_with, moved_notes
-from fedalign.report.text import TextTable, counted, describe, printable, show
-from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics
+from fedalign.comparison.arms import ArmResult
+from fedalign.comparison.columns import Column, arm_table, difference_column, epsilon_column, epsilon_spent, mean_column
+from fedalign.comparison.headline import grid_tables, verdict_table
+from fedalign.comparison.measures import MOVED_IN, ON_UNSEEN
+from fedalign.comparison.results import ComparisonResults
+from fedalign.report.series import all_scores, barrier_scores, by_round, final, is_gossip, last_row_with, moved_notes
+from fedalign.report.text import TextTable, counted, describe, listed, show
+from fedalign.report.unseen import unseen_words
+from fedalign.report.words import capitalised, in_words
+from fedalign.runs.metrics import METRICS, client_metrics
 from fedalign.util.formats import MISSING, size
 
-AT_EDGE = "‡"
-REJECTED = "§"
-AVERAGED = "¶"
 _MOST_LAYERS = 12
+_SCORES_A_TABLE = 3
 # Uploads closer than this differ only by a few rejected replies, or by headers.
 _LEAST_UPLOAD_RATIO = 1.1
 
 
 def make_tables(comparison: ComparisonResults) -> list[TextTable]:
-    """All the tables, without the columns that no run measured or the tables that would be empty."""
+    """All the tables, without the columns that no run measured or the tables that would be empty.
+
+    The first is the one that goes with the answer.
+    """
     course = _tasks if comparison.window.tasks else _cost
-    scores = (_main_score, _other_scores, _text, _by_client, course, _uploads)
+    scores = (_text, _unseen, _by_client, course, _protocol, _uploads)
     builders = (*scores, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
-    tables = [*sweep_tables(comparison), *(build(comparison) for build in builders)]
+    tables = [*grid_tables(comparison), verdict_table(comparison), *_other_scores(comparison)]
+    tables += [build(comparison) for build in builders]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
-def sweep_tables(comparison: ComparisonResults) -> list[TextTable]:
-    """For a sweep, its main score and units moved at a glance: a row for each arm and a column for each value."""
-    if (sweep := comparison.sweep) is None:
-        return []
-    tables = []
-    spread = ", as mean ± standard deviation over the seeds" if len(comparison.plan.seeds) > 1 else ""
-    score = comparison.score
-    for metric, when in (
-        (score, f"in the {comparison.window.name()}"),
-        (METRICS["units_moved"], "between clients in the last round"),
-    ):
-        if not any(metric.name in arm.values for arm in comparison.arms):
-            continue
-        figure, rows, caption = mean_column(metric).cell, [], f"In {metric.format.unit}, {when}{spread}."
-        for label, cells in comparison.along(sweep).items():
-            averaged = metric is score and any(cell.by_moving_average for cell in cells)
-            texts = ["diverged" if cell.diverged and not cell.runs else figure(cell) for cell in cells]
-            rows.append([f"{label} {AVERAGED}" if averaged else label, *texts])
-        if metric is score and any(arm.by_moving_average for arm in comparison.arms):
-            caption += f" {AVERAGED} Judged by its moving average."
-        if metric is score:
-            caption += by_client_note(comparison)
-        caption += partial_note(text for row in rows for text in row[1:])
-        tables.append(TextTable(f"{metric.label} by {sweep.key}", ["Arm", *sweep.values.values()], rows, caption))
+def _other_scores(comparison: ComparisonResults) -> list[TextTable]:
+    others, tables = [one for one in all_scores(comparison.runs) if one != comparison.score], []
+    for start in range(0, len(others), _SCORES_A_TABLE):
+        few = others[start : start + _SCORES_A_TABLE]
+        columns = [column for one in few for column in (mean_column(comparison, one.name), difference_column(one.name))]
+        directions = " ".join(f"A {one.better} {one.noun} is better." for one in few)
+        title = capitalised(listed([one.noun for one in few]))
+        tables.append(arm_table(comparison, title, columns, f"In the {comparison.window.name()}. {directions}"))
     return tables
 
 
-def _main_score(comparison: ComparisonResults) -> TextTable:
-    score, seeds = comparison.score, len(comparison.plan.seeds)
-    means = mean_column(score, f"{score.label}, {comparison.window.name()}")
+def _unseen(comparison: ComparisonResults) -> TextTable:
+    score, mean = comparison.score, partial(mean_column, comparison)
     columns = [
-        Column("Tuned", _tuned),
-        _epsilon_column(comparison),
-        Column(means.title, lambda arm: f"{AVERAGED} {means.cell(arm)}" if arm.by_moving_average else means.cell(arm)),
-        difference_column(score.name),
-        Column("Verdict", lambda arm: arm.verdict() + REJECTED if arm.rejected_replies else arm.verdict()),
+        mean(f"seen_{score.name}", "Seen clients"),
+        mean(f"unseen_{score.name}", "Unseen clients"),
+        difference_column(f"unseen_{score.name}"),
+        *(mean(name) for name in comparison.measures if name.startswith(ON_UNSEEN)),
     ]
-    subject = "of the clients' models" if comparison.by_client else "of the global model"
-    subject = f"{score.label} {'at the ends of tasks' if comparison.window.tasks else subject}"
     caption = (
-        f"{subject}, as mean ± standard deviation over {seeds} seeds. Differences from the baseline are in "
-        f"{score.format.difference_unit}, paired by seed, with {interval_words(comparison)}."
-        if seeds > 1
-        else f"{subject}. One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
+        f"{score.label} on the clients that trained and on {unseen_words(comparison.runs)}, in the "
+        f"{comparison.window.name()}. The figures by name are those of the last round."
     )
-    if score.better == "lower":
-        caption += " Lower is better."
-    caption += by_client_note(comparison) + untuned_note(comparison)
-    if any(run.config.scores_training_set for arm in comparison.arms for run in arm.runs):
-        caption += " Under random labels and on permuted text, accuracy is that of the training set."
-    if any(arm.by_moving_average for arm in comparison.arms):
-        caption += (
-            f" {AVERAGED} Judged by the moving average of the global model (eval.ema): its {score.noun}, best round, "
-            "curves, rounds to target and tuning score are that average's."
-        )
-    if any(arm.tuning.edges() for arm in comparison.arms):
-        caption += f" {AT_EDGE} A tuned value lies at its grid's edge."
-    if any(arm.rejected_replies for arm in comparison.arms):
-        caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
-    return arm_table(comparison, score.label, columns, caption)
+    return arm_table(comparison, "Unseen clients", columns, caption)
 
 
-def _other_scores(comparison: ComparisonResults) -> TextTable:
-    others = SCORES[comparison.score.name][1:]
-    columns = [column for one in others for column in (mean_column(one), difference_column(one.name))]
-    directions = " ".join(f"A {one.better} {one.label} is better." for one in others)
-    title = " and ".join(one.label for one in others)
-    return arm_table(comparison, title, columns, f"In the {comparison.window.name()}. {directions}")
+def _protocol(comparison: ComparisonResults) -> TextTable:
+    mean = partial(mean_column, comparison)
+    columns = [mean("staleness"), mean(f"average_{comparison.score.name}"), mean("node_distance")]
+    caption = ""
+    if any("staleness" in arm.values for arm in comparison.arms):
+        caption += "Staleness counts the server's steps between a client's download and its update, over the run. "
+    if any(map(is_gossip, comparison.runs)):
+        caption += "The averaged model is the mean of the nodes' weights, which no node holds."
+    return arm_table(comparison, "Protocol", columns, caption.strip())
 
 
 def _text(comparison: ComparisonResults) -> TextTable:
     window = comparison.window
     columns = [
-        mean_column("first_tasks_token_loss", f"Loss, {window.name('first')}"),
-        mean_column("token_loss", f"Loss, {window.name()}"),
+        mean_column(comparison, "first_tasks_token_loss", f"Loss, {window.name('first')}"),
+        mean_column(comparison, "token_loss", f"Loss, {window.name()}"),
         difference_column("token_loss"),
-        mean_column("perplexity"),
+        mean_column(comparison, "perplexity"),
     ]
     caption = f"The mean loss of a predicted token, and the perplexity in the {window.name()}. Lower is better."
     return arm_table(comparison, "Text", columns, caption)
@@ -125,11 +89,11 @@ def _by_client(comparison: ComparisonResults) -> TextTable:
     mean, worst, tail, spread = client_metrics(score)
     # Where the mean is the main score, the first table has it.
     columns = [
-        *([] if comparison.by_client else [mean_column(mean), difference_column(mean.name)]),
-        mean_column(worst),
-        mean_column(tail),
-        mean_column(spread, "Spread"),
-        mean_column(f"global_{score.name}"),
+        *([] if comparison.by_client else [mean_column(comparison, mean.name), difference_column(mean.name)]),
+        mean_column(comparison, worst.name),
+        mean_column(comparison, tail.name),
+        mean_column(comparison, spread.name, "Spread"),
+        mean_column(comparison, f"global_{score.name}"),
     ]
     caption = (
         f"Each client's {score.noun} on its own test examples, in the {comparison.window.name()}. Every client "
@@ -140,29 +104,27 @@ def _by_client(comparison: ComparisonResults) -> TextTable:
     return arm_table(comparison, f"{score.label} by client", columns, caption)
 
 
-def _tuned(arm: ArmResult) -> str:
-    values = describe(arm.tuning.chosen.values if arm.tuning.chosen else {})
-    return values + AT_EDGE if arm.tuning.edges() else values or MISSING
-
-
 def _cost(comparison: ComparisonResults) -> TextTable:
+    uncounted = {arm.row.group for arm in comparison.arms if arm.has_other_rounds}
     columns = [
-        mean_column(f"best_{comparison.score.name}"),
+        mean_column(comparison, f"best_{comparison.score.name}"),
         Column("Target", lambda arm: comparison.score.format.text(arm.target)),
-        Column(METRICS["rounds_to_target"].label, _rounds_to_target),
+        Column(METRICS["rounds_to_target"].label, partial(_rounds_to_target, uncounted)),
         *_spending(),
     ]
-    caption = "The best round is picked on the test set, so it flatters. Time depends on what shared the machine."
+    caption = "Time is real, and depends on what shared the machine."
+    if not comparison.window.best:
+        caption = f"The best round is picked on the test set, so it flatters, and no verdict goes by it. {caption}"
     return arm_table(comparison, "Speed and cost", columns, caption)
 
 
 def _tasks(comparison: ComparisonResults) -> TextTable:
     score, window = comparison.score, comparison.window
     columns = [
-        mean_column(f"first_tasks_{score.name}", window.name("first").capitalize()),
-        mean_column(score, window.name().capitalize()),
-        mean_column(f"earlier_tasks_{score.name}", "Earlier tasks"),
-        mean_column("dead_share"),
+        mean_column(comparison, f"first_tasks_{score.name}", window.name("first").capitalize()),
+        mean_column(comparison, score.name, window.name().capitalize()),
+        mean_column(comparison, f"earlier_tasks_{score.name}", "Earlier tasks"),
+        mean_column(comparison, "dead_share"),
         *_spending(),
     ]
     change, worse = ("fall", "lower") if score.better == "higher" else ("rise", "higher")
@@ -201,22 +163,16 @@ def uploads_differ(arms: Sequence[ArmResult]) -> bool:
     return bool(totals) and max(totals) > _LEAST_UPLOAD_RATIO * min(totals)
 
 
-def _epsilon_column(comparison: ComparisonResults) -> Column:
-    """Each arm's ε after its last round. Beside a private arm, an arm without privacy has ∞."""
-    is_compared = any(map(epsilon_spent, comparison.arms))
-    return Column("ε", lambda arm: epsilon_spent(arm) or ("∞" if is_compared and arm.runs else MISSING))
-
-
 def _privacy(comparison: ComparisonResults) -> TextTable:
     def noise(arm: ArmResult) -> str:
         return show(final(arm.runs[0], "noise_multiplier")) if epsilon_spent(arm) else MISSING
 
     columns = [
-        _epsilon_column(comparison),
+        epsilon_column(comparison),
         Column("δ", lambda arm: f"{arm.runs[0].config.privacy.delta:g}" if epsilon_spent(arm) else MISSING),
         Column("Noise multiplier", noise),
-        mean_column("clip"),
-        mean_column("clipped"),
+        mean_column(comparison, "clip"),
+        mean_column(comparison, "clipped"),
     ]
     caption = (
         "In the last round. ε bounds what one run's global models reveal of any one client; tuning, and the runs "
@@ -226,15 +182,16 @@ def _privacy(comparison: ComparisonResults) -> TextTable:
 
 
 def _fusion(comparison: ComparisonResults) -> TextTable:
+    scores = [one for one in barrier_scores(comparison.runs)[:1] if one.name != "loss"]
     columns = [
-        mean_column("fusion_loss_barrier", "Loss barrier"),
-        mean_column("calibrated_fusion_loss_barrier", "Calibrated"),
-        mean_column("fusion_accuracy_barrier", "Accuracy barrier"),
-        mean_column("client_accuracy"),
-        mean_column("client_loss"),
-        mean_column("client_distance", digits=2),
+        mean_column(comparison, "fusion_loss_barrier", "Loss barrier"),
+        mean_column(comparison, "calibrated_fusion_loss_barrier", "Calibrated"),
+        *(mean_column(comparison, f"fusion_{one.name}_barrier", f"{one.label} barrier") for one in scores),
+        *(mean_column(comparison, f"client_{one.name}") for one in scores),
+        mean_column(comparison, "client_loss"),
+        mean_column(comparison, "client_distance", digits=2),
     ]
-    score = "accuracy" if comparison.score.format.is_share else "loss"
+    score = scores[0].noun if scores else "loss"
     caption = (
         "In the last round. A negative barrier means that the averaged model beats its clients. Worse clients also "
         f"make it more negative, so read it with their {score} and their distance from the global model."
@@ -246,13 +203,15 @@ def _fusion(comparison: ComparisonResults) -> TextTable:
 
 def _pairs(comparison: ComparisonResults) -> TextTable:
     columns = [
-        mean_column("pair_loss_barrier", "Loss barrier"),
+        mean_column(comparison, "pair_loss_barrier", "Loss barrier"),
         difference_column("pair_loss_barrier"),
-        mean_column("pair_midpoint_loss_gap"),
-        mean_column("pair_end_accuracy"),
-        mean_column("pair_midpoint_accuracy"),
+        mean_column(comparison, "pair_midpoint_loss_gap"),
     ]
+    for score in barrier_scores(comparison.runs)[:1]:
+        columns += [mean_column(comparison, f"pair_{point}_{score.name}") for point in ("end", "midpoint")]
     caption = "In the last round, on the line between two clients. A barrier is never negative; the gap is signed."
+    if any(map(is_gossip, comparison.runs)):
+        caption += " Under gossip the two are neighbours, before they mix."
     barriers = [last_row_with(run, "barrier").get("barrier") or {} for arm in comparison.arms for run in arm.runs]
     if any(barrier.get("batchnorm") == "re-estimated" for barrier in barriers):
         caption += " BatchNorm statistics are re-estimated at every point."
@@ -261,10 +220,10 @@ def _pairs(comparison: ComparisonResults) -> TextTable:
 
 def _alignment(comparison: ComparisonResults) -> TextTable:
     columns = [
-        mean_column("units_moved"),
-        mean_column("calibrated_loss_barrier"),
+        mean_column(comparison, "units_moved"),
+        mean_column(comparison, "calibrated_loss_barrier"),
         difference_column("calibrated_loss_barrier"),
-        mean_column("calibrated_midpoint_loss_gap"),
+        mean_column(comparison, "calibrated_midpoint_loss_gap"),
     ]
     runs = [run for arm in comparison.arms for run in arm.runs]
     caption = (
@@ -282,8 +241,7 @@ def _layers(comparison: ComparisonResults) -> TextTable:
     """Empty if no unit moved anywhere."""
     moved = any(any(arm.values.get("units_moved", [])) for arm in comparison.arms)
     names = list(dict.fromkeys(name for arm in comparison.arms for name in arm.values if name.startswith(MOVED_IN)))
-    cells = {name: mean_column(replace(METRICS["units_moved"], name=name)).cell for name in names if moved}
-    columns = [Column(printable(name.removeprefix(MOVED_IN)), cell) for name, cell in cells.items()]
+    columns = [Column(name.removeprefix(MOVED_IN), mean_column(comparison, name).cell) for name in names if moved]
     caption = "In % of each layer's units."
     if len(columns) > _MOST_LAYERS:
         caption += f" These are the first {_MOST_LAYERS} layers; table.csv has all {len(columns)}."
@@ -292,10 +250,13 @@ def _layers(comparison: ComparisonResults) -> TextTable:
 
 def _aligned(comparison: ComparisonResults) -> TextTable:
     columns = [
-        mean_column("aligned_loss_barrier", "Loss barrier"),
+        mean_column(comparison, "aligned_loss_barrier", "Loss barrier"),
         difference_column("aligned_loss_barrier"),
-        mean_column("aligned_midpoint_accuracy", "Midpoint accuracy"),
-        mean_column("aligned_sweeps"),
+        *(
+            mean_column(comparison, f"aligned_midpoint_{score.name}", f"Midpoint {score.noun}")
+            for score in barrier_scores(comparison.runs)[:1]
+        ),
+        mean_column(comparison, "aligned_sweeps"),
     ]
     caption = "The same pairs after matching their neurons. Fewer sweeps mean that they were nearer to aligned."
     return arm_table(comparison, "Barrier after alignment", columns, caption)
@@ -303,17 +264,17 @@ def _aligned(comparison: ComparisonResults) -> TextTable:
 
 def _lora(comparison: ComparisonResults) -> TextTable:
     caption = "The adapters' distance from the clients' mean product, over the round's change. The mean of all rounds."
-    return arm_table(comparison, "Averaging adapters", [mean_column("lora_error")], caption)
+    return arm_table(comparison, "Averaging adapters", [mean_column(comparison, "lora_error")], caption)
 
 
 def _diagnostics(comparison: ComparisonResults) -> TextTable:
     columns = [
-        *([] if comparison.window.tasks else [mean_column("dead_share")]),
-        mean_column("dormant_share"),
-        mean_column("feature_rank"),
-        mean_column("curvature_rank"),
-        mean_column("fisher_rank"),
-        mean_column("units_reset"),
+        *([] if comparison.window.tasks else [mean_column(comparison, "dead_share")]),
+        mean_column(comparison, "dormant_share"),
+        mean_column(comparison, "feature_rank"),
+        mean_column(comparison, "curvature_rank"),
+        mean_column(comparison, "fisher_rank"),
+        mean_column(comparison, "units_reset"),
     ]
     return arm_table(comparison, "Diagnostics", columns, "As last measured. Units reset are summed over the run.")
 
@@ -321,8 +282,8 @@ def _diagnostics(comparison: ComparisonResults) -> TextTable:
 def _tuning(comparison: ComparisonResults) -> TextTable:
     rows = [
         [
-            arm.row.label if trial is arm.tuning.trials[0] else "",
-            describe(trial.candidate.values),
+            arm.label if trial is arm.tuning.trials[0] else "",
+            in_words(describe(trial.candidate.values)),
             trial.status if trial.score is None else comparison.score.format.text(trial.score, fine=True),
             "chosen" if trial.candidate is arm.tuning.chosen else "",
         ]
@@ -341,16 +302,17 @@ def _tuning(comparison: ComparisonResults) -> TextTable:
 
 
 def _spending() -> list[Column]:
-    def column(metric: Metric) -> Column:
-        return Column(
-            metric.label, lambda arm: metric.format.text(one.mean if (one := arm.estimate(metric.name)) else None)
-        )
+    def column(name: str) -> Column:
+        def cell(arm: ArmResult) -> str:
+            return METRICS[name].format.text(one.mean if name in arm.values and (one := arm.estimate(name)) else None)
 
-    return [column(METRICS["bytes_sent"]), column(METRICS["seconds"])]
+        return Column(METRICS[name].label, cell)
+
+    return [column("bytes_sent"), column("clock"), column("seconds")]
 
 
-def _rounds_to_target(arm: ArmResult) -> str:
-    if arm.target is None or not arm.runs:
+def _rounds_to_target(uncounted: set[str], arm: ArmResult) -> str:
+    if arm.target is None or not arm.runs or arm.row.group in uncounted:
         return MISSING
     if (estimate := arm.estimate("rounds_to_target")) is None:
         return "not reached"

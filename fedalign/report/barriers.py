@@ -3,30 +3,43 @@
 from collections.abc import Mapping, Sequence
 
 from fedalign.report.page import Page
-from fedalign.report.series import last_row_with, latest, moved_notes
-from fedalign.runs.metrics import METRICS
+from fedalign.report.series import all_metrics, barrier_scores, is_gossip, last_row_with, latest, moved_notes
 from fedalign.runs.record import RunRecord
 from fedalign.util.formats import MISSING
 
 
 def add_barriers(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
-    # Barriers are scored in loss and accuracy alone.
-    score = "loss" if all(run.config.data.is_regression for run in runs) else "accuracy"
+    scores = barrier_scores(runs)
+    score = scores[0]
     page.section(
         "Barriers",
         "The fusion barrier is what averaging the clients' models costs, against those models on their own. It is "
         "signed, and among skewed clients it is usually negative: the average beats each client. Worse clients make "
-        f"it more negative too, so lower is not better by itself. Read it beside the local models' {score} and their "
-        "distance from the global model.",
+        f"it more negative too, so lower is not better by itself. Read it beside the local models' {score.noun} and "
+        "their distance from the global model.",
     )
+    if any(map(is_gossip, runs)):
+        page.text(
+            "Under gossip a client is a node, and a pair is two neighbours after they train and before they mix. "
+            "The fusion barrier averages all the nodes, as no step of gossip does, and “global model” means the "
+            "nodes' average."
+        )
+    if any(last_row_with(run, "staleness") for run in runs):
+        page.text(
+            "Under an asynchronous protocol, barriers are between the clients that started in that round, from one "
+            "model. They are not the stale updates that the server then combined."
+        )
+    if any(not run.config.data.has_classes or last_row_with(run, "perplexity") for run in runs):
+        page.text("Calibrated barriers are left out, since they need one class for each example.")
     columns = {
         "fusion_loss_barrier": "",
-        "fusion_accuracy_barrier": "",
-        f"client_{score}": "",
-        f"mean_model_{score}": "Their average's",
-        f"global_model_{score}": "Global model's",
+        **{f"fusion_{one.name}_barrier": "" for one in scores},
+        f"client_{score.name}": "",
+        f"mean_model_{score.name}": "Their average's",
+        f"global_model_{score.name}": "Global model's",
         "client_distance": "",
         "pair_loss_barrier": "",
+        **({} if score.name == "accuracy" else {f"pair_{score.name}_barrier": ""}),
         "aligned_loss_barrier": "After alignment",
         "aligned_sweeps": "",
     }
@@ -65,7 +78,8 @@ def _add_last_measured(
     page: Page, runs: Sequence[RunRecord], labels: Sequence[str], columns: Mapping[str, str], caption: str
 ) -> None:
     """Add a table of each run's last barrier. `columns` maps a metric's name to a heading, or to "" for its label."""
-    metrics = {heading or METRICS[name].label: METRICS[name] for name, heading in columns.items()}
+    known = all_metrics(runs)
+    metrics = {heading or known[name].label: known[name] for name, heading in columns.items() if name in known}
     cells = {heading: [one.format.text(latest(run, one.path)) for run in runs] for heading, one in metrics.items()}
     cells = {name: texts for name, texts in cells.items() if set(texts) != {MISSING}}
     rounds = [last_row_with(run, "barrier").get("round") for run in runs]
@@ -74,7 +88,8 @@ def _add_last_measured(
 
 
 def _method(barrier: dict[str, object]) -> str:
-    text = f"Scored on {barrier.get('examples', 'fixed')} {barrier.get('split', '')} examples."
+    examples = f"{barrier.get('examples', 'fixed')} {barrier.get('split', '')} examples"
+    text = f"Scored on {examples}, so these figures can differ from the run's result."
     if barrier.get("batchnorm") == "re-estimated":
         return f"{text} BatchNorm statistics were re-estimated on training data at every point, the ends included."
     return f"{text} The model has no BatchNorm statistics to re-estimate."

@@ -161,6 +161,11 @@ class Chart:
         if Key(label, colour, dash) not in self.keys:
             self.keys.append(Key(label, colour, dash))
 
+    def log_x(self) -> None:
+        self.axes.set_xscale("log")
+        self.axes.minorticks_off()
+        self.axes.xaxis.set_major_formatter(FuncFormatter(_number))
+
     def zero_line(self) -> None:
         """Draw a line at zero. Call this after drawing the data."""
         self.axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)

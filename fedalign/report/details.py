@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedalign.report.chart import Chart, colour, dash
-from fedalign.report.series import last_moved, last_row_with, main_scores
+from fedalign.report.series import barrier_scores, is_gossip, last_moved, last_row_with, main_scores
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric, lookup
 from fedalign.runs.record import RunRecord
@@ -21,8 +21,8 @@ _PATHS = {
     "to_global": ("from a client to the global model", "From the client (0) to the global model (1)"),
 }
 _READINGS = {
-    "loss": "A hump above the straight line between the ends is a barrier; a dip means that mixing helps.",
-    "accuracy": "A dip below the straight line between the ends is a barrier; a hump means that mixing helps.",
+    "lower": "A hump above the straight line between the ends is a barrier; a dip means that mixing helps.",
+    "higher": "A dip below the straight line between the ends is a barrier; a hump means that mixing helps.",
 }
 _RANKS = [METRICS[name] for name in ("feature_rank", "curvature_rank", "fisher_rank")]
 
@@ -35,9 +35,11 @@ def path_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Ch
         curves = [_curves(row.get("barrier", {}).get("curves") or [], kind) for row in rows]
         if not any(curves):
             continue
-        for metric, reading in _READINGS.items():
-            name, is_share = METRICS[metric].label, METRICS[metric].format.is_share
-            if all(value is None for paths in curves for curve in paths for value in curve[metric]):
+        if kind != "to_global" and all(map(is_gossip, runs)):
+            subject, xlabel = subject.replace("clients", "neighbours"), xlabel.replace("client", "node")
+        for score in dict.fromkeys([METRICS["loss"], *(one for one in barrier_scores(runs) if one.name != "loss")]):
+            metric, name, is_share, reading = score.name, score.label, score.format.is_share, _READINGS[str(score.better)]
+            if all(value is None for paths in curves for curve in paths for value in curve.get(metric, [])):
                 continue
             chart = Chart(f"{name} {subject}", f"Round {rounds}. {reading}", xlabel, name, percent=is_share)
             if len(runs) == 1:
@@ -49,7 +51,7 @@ def path_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Ch
 
 def _curves(curves: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
     if kind == "calibrated":
-        return [curve | curve[kind] for curve in curves if kind in curve]
+        return [{key: curve[key] for key in ("clients", "alphas")} | curve[kind] for curve in curves if kind in curve]
     return [curve for curve in curves if curve["kind"] == kind]
 
 
@@ -67,7 +69,7 @@ def _draw_paths(chart: Chart, curves: Sequence[dict[str, Any]], metric: str) -> 
 def _draw_mean_paths(chart: Chart, runs: Sequence[list[dict[str, Any]]], labels: Sequence[str], metric: str) -> None:
     chart.caption += " Each line is the mean of a run's paths."
     for index, (curves, label) in enumerate(zip(runs, labels, strict=True)):
-        if curves:
+        if curves and metric in curves[0]:
             mean = np.array([curve[metric] for curve in curves], dtype=float).mean(0)
             chart.line(curves[0]["alphas"], mean, label, colour=colour(index), dash=dash(index))
 
@@ -103,7 +105,7 @@ def layer_charts(run: RunRecord, by_task: bool) -> Iterator[Chart]:
     for kind in ("dead", "dormant"):
         key = f"{kind}_by_layer"
         rows = [row for row in run.metrics if (row.get("diagnostics") or {}).get(key)]
-        if not rows:
+        if len(rows) < 2:
             continue
         rows = rows[::-1][:: -(-len(rows) // _MAX_POINTS)][::-1]
         steps = [row["round"] / (run.config.stream.rounds_per_task if by_task else 1) for row in rows]
@@ -120,13 +122,13 @@ def layer_charts(run: RunRecord, by_task: bool) -> Iterator[Chart]:
 def rank_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Chart]:
     for score, rank in product(main_scores(runs), _RANKS):
         points = [_rank_and_error(run, rank, score) for run in runs]
-        if not any(points):
+        if all(len(pairs) < 2 for pairs in points):
             continue
         caption = (
             "One dot for each measurement, darker for later ones. If the error rises as the rank falls, lost rank "
             "goes with lost plasticity; that does not show which is the cause."
         )
-        title, error = f"{rank.label} against the error", "Error" if score.format.is_share else score.label
+        title, error = f"{rank.label} against the error", _error_label(score)
         chart = Chart(title, caption, rank.label, error, percent=score.format.is_share, whole_x=True)
         for index, (pairs, label) in enumerate(zip(points, labels, strict=True)):
             if pairs:
@@ -136,6 +138,10 @@ def rank_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Ch
                 if len(runs) > 1:
                     chart.key(label, colour(index))
         yield chart
+
+
+def _error_label(score: Metric) -> str:
+    return score.label if score.better == "lower" else "Error" if score.name == "accuracy" else f"1 − {score.noun}"
 
 
 def _rank_and_error(run: RunRecord, rank: Metric, score: Metric) -> list[tuple[float, float]]:

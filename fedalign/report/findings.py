@@ -1,14 +1,15 @@
-"""The sentences that open a run's report, and the lines that are printed when it ends."""
+"""The sentences on a run's page that say whether its neurons stayed aligned, and what fusion cost."""
 
 from typing import Any
 
 import numpy as np
 
 from fedalign.report.partition import label_skew
-from fedalign.report.series import Window, by_round, final, guarantee, keeps_local, last_row_with, latest, withheld_note
+from fedalign.report.result import closing_lines  # noqa: F401
+from fedalign.report.series import barrier_scores, by_round, is_gossip, last_row_with
 from fedalign.report.text import counted, printable
-from fedalign.runs.metrics import METRICS, SCORES, client_metrics, lookup, main_score
-from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, STATE_FOLDER, RunRecord
+from fedalign.runs.metrics import METRICS, lookup
+from fedalign.runs.record import PARTITION_FILE, RunRecord
 from fedalign.util.formats import decimal, percent
 
 _FEW_UNITS = 0.01
@@ -18,13 +19,6 @@ _NEAR_CHANCE = 1.1
 _NEAR_CONSTANT = 0.95
 # A smaller loss is shown as 0.000.
 _NO_LOSS = 0.0005
-_BARRIERS = {
-    "fusion_loss_barrier": "fusion",
-    "pair_loss_barrier": "between clients",
-    "calibrated_loss_barrier": "calibrated",
-    "aligned_loss_barrier": "aligned",
-    "global_loss_barrier": "to global",
-}
 
 
 def findings(run: RunRecord) -> list[str]:
@@ -37,9 +31,11 @@ def findings(run: RunRecord) -> list[str]:
         return [f"Round {row['round']} had the model of only one client, so there was nothing to align or to fuse."]
     counts = np.array(run.partition()["counts"]) if (run.path / PARTITION_FILE).is_file() else None
     alignment = _alignment(run, row) + _between_pairs(row)
+    paragraphs = [alignment, _fusion(run, row)]
     if run.config.data.is_regression:
-        return list(filter(None, (alignment, _fusion(row, "loss"), _near_constant(row))))
-    paragraphs = alignment, _fusion(row, "accuracy"), _skew(run, row, counts), _near_chance(row, counts)
+        paragraphs.append(_near_constant(row))
+    elif run.config.data.has_classes and "perplexity" not in row:
+        paragraphs += _skew(run, row, counts), _near_chance(row, counts)
     return list(filter(None, paragraphs))
 
 
@@ -61,8 +57,9 @@ def _alignment(run: RunRecord, row: dict[str, Any]) -> str:
         return f"Units moved could not be measured{f': {notes}' if notes else ''}."
     state = "nearly aligned" if share < _FEW_UNITS else "partly misaligned" if share <= 0.5 else "mostly misaligned"
     pairs = counted(sum(curve["kind"] == "pair" for curve in barrier.get("curves") or []), "sampled pair")
+    holders, pairs = ("nodes", f"{pairs} of neighbours") if is_gossip(run) else ("clients", pairs)
     text = (
-        f"In {when} the clients' neurons were {state if share else 'aligned'}: over {pairs}, weight matching "
+        f"In {when} the {holders}' neurons were {state if share else 'aligned'}: over {pairs}, weight matching "
         f"moved {_share(share) if share else 'none'} of the units{' that can be matched' if notes else ''}."
     )
     layers = moved.get("by_layer") or {}
@@ -81,19 +78,24 @@ def _between_pairs(row: dict[str, Any]) -> str:
     return f" The loss barrier between the pairs was {decimal(raw)}{also}."
 
 
-def _fusion(row: dict[str, Any], score: str) -> str:
-    subject = f"Averaging the clients' models in round {row['round']}"
+def _fusion(run: RunRecord, row: dict[str, Any]) -> str:
+    holders, score = "nodes" if is_gossip(run) else "clients", barrier_scores([run])[0]
+    subject = f"Averaging {'all ' if is_gossip(run) else ''}the {holders}' models in round {row['round']}"
     if (gap := _value(row, "fusion_loss_barrier")) is None:
         text = f"{subject} has no gain or cost to give, because a loss was not finite."
     elif abs(gap) < _NO_LOSS:
         text = f"{subject} neither gained nor cost anything in loss."
     else:
         text = f"{subject} was {_effect(gap)} in loss, against those models on their own."
-    mean, clients = _value(row, f"mean_model_{score}"), _value(row, f"client_{score}")
+    mean, clients = (lookup(row, f"barrier.{models}.{score.name}") for models in ("mean_model", "clients"))
     if mean is None or clients is None:
         return text
-    written = METRICS[score].format.text
-    return f"{text} The averaged model's {score} was {written(mean)}, and the clients' mean {written(clients)}."
+    # The average's own score is left to the table, since here it would be taken for the run's result.
+    gap, unit = score.sign * (mean - clients), " points" if score.format.is_share else ""
+    amount = score.format.number(abs(gap), like=mean)
+    if score.name == "loss" or not float(amount):
+        return text
+    return f"{text} In {score.noun}, on the barrier's examples, it {'gained' if gap > 0 else 'cost'} {amount}{unit}."
 
 
 def _skew(run: RunRecord, row: dict[str, Any], counts: np.ndarray | None) -> str:
@@ -152,41 +154,3 @@ def _share(share: float, digits: int = 1) -> str:
     if share < step:
         return f"under {percent(step, digits)}"
     return f"over {percent(1 - step, digits)}" if 1 - step < share < 1 else percent(share, digits)
-
-
-def closing_lines(run: RunRecord) -> list[str]:
-    """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
-    score, last, window = main_score(run.config), run.metrics[-1], Window.common_to([run])
-
-    def with_mean(path: str) -> str:
-        shown, mean = (score.format.text(one, fine=True) for one in (final(run, path), window.last(run, path)))
-        return shown if window.length == 1 else f"{shown} (mean of the {window.name()}: {mean})"
-
-    def listed(words: dict[str, str]) -> str:
-        values = {METRICS[name]: value for name in words if (value := final(run, METRICS[name].path)) is not None}
-        return ", ".join(f"{words[one.name]} {one.format.text(value)}" for one, value in values.items())
-
-    length = f"after {counted(last['round'], 'round')} of {run.config.strategy.name}"
-    if score.path not in last:
-        lines = [f"Finished {length}. {withheld_note([run])}"]
-    elif keeps_local(run.config):
-        lines = [f"{score.label} of the clients' own models {length}: {with_mean(score.path)}"]
-    else:
-        lines = [f"{score.label} {length}: {with_mean(score.path)}"]
-    if others := listed({one.name: one.label for one in SCORES[score.name][1:]}):
-        lines.append(others)
-    if spent := guarantee(run):
-        lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
-        if run.config.privacy.public_data:
-            lines.append("With privacy.public_data the noise follows from the seed, so this ε protects nobody")
-        else:
-            lines.append(f"Keep {CHECKPOINT_FILE} and {STATE_FOLDER}/ secret: with them the noise can be subtracted")
-    if (averaged := f"ema_{score.path}") in last:
-        lines.append(f"{score.label} of its moving average: {with_mean(averaged)}")
-    if by_client := listed({one.name: one.noun for one in client_metrics(score)}):
-        lines.append(f"By client: {by_client}")
-    if barriers := listed(_BARRIERS):
-        lines.append(f"Loss barriers: {barriers}")
-    if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
-        lines.append(f"{moved.label} between clients: {moved.format.text(share)}")
-    return lines

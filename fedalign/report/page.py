@@ -35,11 +35,14 @@ class Page:
         if text:
             self.text(text)
 
-    def text(self, text: str) -> None:
-        self._add("text", text=text)
+    def text(self, text: str, *, stressed: bool = False) -> None:
+        self._add("answer" if stressed else "text", text=text)
 
     def warning(self, text: str) -> None:
         self._add("warning", text=text)
+
+    def command(self, text: str) -> None:
+        self._add("command", text=text)
 
     def facts(self, facts: Mapping[str, str]) -> None:
         """A row of headline figures, each under its name."""
@@ -64,9 +67,9 @@ class Page:
         look = {"text_columns": text_columns, "folded": folded, "bold": bold}
         self._add("table", header=header, rows=cells, caption=caption, title=title, **look)
 
-    def text_table(self, table: TextTable) -> None:
-        columns = table.text_columns
-        self.table(table.header, table.rows, table.caption, title=table.title, text_columns=columns, bold=table.bold)
+    def text_table(self, table: TextTable, *, folded: bool = False) -> None:
+        look: dict[str, Any] = {"text_columns": table.text_columns, "bold": table.bold, "folded": folded}
+        self.table(table.header, table.rows, table.caption, title=table.title, **look)
 
     def chart(self, chart: Chart) -> None:
         """Charts that follow one another stand two abreast."""
@@ -130,9 +133,12 @@ nav {
 }
 nav a { color: #0072b2; text-decoration: none; }
 nav a:hover { text-decoration: underline; }
-.text { max-width: 56rem; }
+.text, .answer { max-width: 56rem; }
+.answer { font-size: 1.15rem; font-weight: 600; }
 .warning { padding: .7rem 1rem; border-left: 4px solid #d55e00; border-radius: 4px;
   background: #fdf1e7; white-space: pre-line; }
+.command { padding: .6rem 1rem; border-radius: 6px; background: #e9ecf0; font: .9rem ui-monospace, monospace;
+  user-select: all; }
 .card, dl div { min-width: 0; padding: .9rem 1.1rem; border: 1px solid #e3e6ea; border-radius: 8px; background: #fff; }
 .card { margin: 1rem 0; break-inside: avoid; }
 dl { display: grid; grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); gap: 1rem; margin: 1rem 0; }
@@ -187,7 +193,7 @@ _PAGE = """\
 <section id="section-{{ loop.index }}">
   {% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
   {% for block in section.blocks %}
-  {% if block.kind in ("text", "warning") %}
+  {% if block.kind in ("answer", "text", "warning", "command") %}
   <p class="{{ block.kind }}">{{ block.text }}</p>
   {% elif block.kind == "facts" %}
   <dl>

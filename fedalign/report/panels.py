@@ -1,27 +1,12 @@
-"""The curves that reports draw by round or by task, for one run, several runs or several seeds."""
+"""Which curves reports draw, and the sentence that says how to read each."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
-from fedalign.report.series import PerTask, by_round, by_task, finished_tasks
-from fedalign.runs.metrics import BY_PATH, METRICS, SCORES, Metric, client_metrics
+from fedalign.report.series import PerTask, all_metrics, all_scores, main_scores
+from fedalign.runs.metrics import METRICS, Metric, client_metrics
 from fedalign.runs.record import RunRecord
-
-MAX_POINTS = 1_000
-_MOST_RANKS = 200
-_PER_TASK = {"end": "Taken at each task's end.", "sum": "Summed over each task.", "mean": "Averaged within each task."}
-
-
-@dataclass(frozen=True)
-class Series:
-    """Runs drawn as one line: their mean, with their range as a band."""
-
-    label: str
-    runs: Sequence[RunRecord]
 
 
 @dataclass(frozen=True)
@@ -42,6 +27,7 @@ class Panel:
     per_task: PerTask = "mean"
     compared: bool = False
     needs_all_lines: bool = False
+    needs: str = ""
 
 
 def _panel(
@@ -51,30 +37,60 @@ def _panel(
     caption: str,
     ylabel: str = "",
     title: str = "",
+    table: Mapping[str, Metric] = METRICS,
     **look: Any,
 ) -> Panel:
     """A panel of one metric, or of several with their legends. The first metric gives the format and default labels."""
     legends = {lines: ""} if isinstance(lines, str) else lines
-    first, paths = METRICS[next(iter(legends))], {METRICS[one].path: legend for one, legend in legends.items()}
+    first, paths = table[next(iter(legends))], {table[one].path: legend for one, legend in legends.items()}
     words = title or first.label, ylabel or first.label
-    return Panel(name, section, *words, paths, caption, first.format.is_share, per_task=first.per_task, **look)
+    look |= {"per_task": first.per_task, "needs": first.needs}
+    return Panel(name, section, *words, paths, caption, first.format.is_share, **look)
 
 
-def _splits(name: str) -> dict[str, str]:
-    return {name: "test", f"validation_{name}": "validation", f"ema_{name}": "moving average"}
+def _of_score(score: Metric, name: str, section: str, title: str, lines: dict[str, str], caption: str) -> Panel:
+    look: dict[str, Any] = {"percent": score.format.is_share, "per_task": score.per_task, "compared": True}
+    return Panel(name, section, title, score.label, lines, caption, **look)
 
 
-def _score_panel(score: Metric) -> Panel:
-    lines = _splits(score.name) | {f"ema_validation_{score.name}": "moving average, validation"}
-    caption = f"The {score.noun} before any reset. {str(score.better).capitalize()} is better."
-    return _panel(score.name, "Accuracy", lines, caption, compared=True)
+def score_panel(score: Metric) -> Panel:
+    legends = {"": "test", "validation_": "validation", "ema_": "moving average"}
+    legends |= {"ema_validation_": "moving average, validation", "average_": "the nodes' average"}
+    lines = {prefix + score.path: legend for prefix, legend in legends.items()}
+    if score.name == "loss":
+        lines["train_loss"] = "clients' training"
+    return _of_score(score, score.name, "Scores", score.label, lines, f"{str(score.better).capitalize()} is better.")
 
 
-def _client_panel(name: str, score: Metric) -> Panel:
+def _client_panel(score: Metric) -> Panel:
     mean, worst, tail, _ = client_metrics(score)
-    lines = {one.name: one.noun for one in (mean, tail, worst)}
+    name = "by-client" if score.name == "accuracy" else f"{score.name}-by-client"
+    lines = {one.path: one.noun for one in (mean, tail, worst)}
     caption = f"Each client's {score.noun} on its own test examples."
-    return _panel(name, "By client", lines, caption, score.label, f"{score.label} by client", compared=True)
+    return _of_score(score, name, "By client", f"{score.label} by client", lines, caption)
+
+
+def _main_score_panels(score: Metric, table: Mapping[str, Metric]) -> Iterator[Panel]:
+    lines = {f"unseen_{score.path}": "unseen clients", f"seen_{score.path}": "seen clients"}
+    caption = "Unseen clients appear only in the test data, so no model has trained on them."
+    yield _of_score(score, "unseen", "Unseen clients", score.label, lines, caption)
+    name = "forgetting" if score.name == "accuracy" else f"{score.name}-forgetting"
+    side = "below" if score.better == "higher" else "above"
+    caption = (
+        f"{score.label} on the tasks just before the current one. The further {side} the task's own, the more is "
+        "forgotten."
+    )
+    yield _panel(name, "Tasks", f"earlier_tasks_{score.name}", caption, "", "Forgetting", table, compared=True)
+
+
+def _barrier_panels(score: Metric, table: Mapping[str, Metric]) -> Iterator[Panel]:
+    """For a score of `eval.metrics`, whose barriers are in its own units."""
+    name, noun, ylabel = score.name, score.noun, f"{score.label} barrier"
+    caption = f"How much worse the averaged model's {noun} is than the clients' mean. Below zero, averaging gains."
+    words = caption, ylabel, f"Fusion barrier in {noun}"
+    yield _panel(f"fusion-{name}-barrier", "Barriers", f"fusion_{name}_barrier", *words, table, signed=True)
+    words = f"The most by which {noun} is worse than the chord along a path.", ylabel, f"Path barriers in {noun}"
+    yield _panel(f"path-{name}-barrier", "Barriers", _paths(f"{name}_barrier"), *words, table, signed=True)
 
 
 def _models(score: str) -> dict[str, str]:
@@ -87,24 +103,25 @@ def _paths(quantity: str) -> dict[str, str]:
     return {f"{kind}_{quantity}": legend for kind, legend in legends.items()}
 
 
+_LOSS_PANELS = {
+    "loss": replace(
+        score_panel(METRICS["loss"]),
+        caption="Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
+    ),
+    "perplexity": replace(
+        score_panel(METRICS["perplexity"]), caption="e to the power of the mean loss of a token. Lower is better."
+    ),
+}
+
 PANELS = (
-    *(_score_panel(METRICS[name]) for name in ("accuracy", "rmse", "mae", "r2")),
-    _panel("loss", "Accuracy", {"loss": "test", "train_loss": "clients' training", "ema_loss": "moving average"},
-           "Lower is better. A test loss that turns upwards is a sign of overfitting, or of too high a rate.",
-           compared=True),
-    _panel("perplexity", "Accuracy", _splits("perplexity"),
-           "e to the power of the mean loss of a token. Lower is better.", compared=True),
-    _client_panel("by-client", METRICS["accuracy"]),
-    _client_panel("rmse-by-client", METRICS["rmse"]),
+    _panel("staleness", "Clock", {"staleness": "mean", "max_staleness": "largest"},
+           "The server's steps between a client's download and the use of its update. A staler update counts less.",
+           "Server steps", signed=True, compared=True),
+    _panel("node-distance", "Gossip", "node_distance",
+           "The mean L2 distance, after mixing. Zero means that the nodes agree.", "Distance", compared=True),
     _panel("online-accuracy", "Tasks", "online_accuracy",
            "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
            "Accuracy", compared=True),
-    _panel("forgetting", "Tasks", "earlier_tasks_accuracy",
-           "Accuracy on the tasks just before the current one. The further below the task's own, the more is "
-           "forgotten.", title="Forgetting", compared=True),
-    _panel("rmse-forgetting", "Tasks", "earlier_tasks_rmse",
-           "RMSE on the tasks just before the current one. The further above the task's own, the more is forgotten.",
-           title="Forgetting", compared=True),
     _panel("clip", "Adaptive clip", "clip",
            "The largest norm that a client's update may have. The noise grows with it.", "L2 norm"),
     _panel("clipped", "Privacy", "clipped", "The share of a round's clients whose update was scaled down to the clip.",
@@ -175,131 +192,13 @@ PANELS = (
 )  # fmt: skip
 
 
-def drawn_by_task(series: Sequence[Series]) -> bool:
-    """Whether every run has finished several tasks. Otherwise the x axis counts rounds."""
-    return min((finished_tasks(run) for entry in series for run in entry.runs), default=0) > 1
-
-
-def draw_panel(panel: Panel, series: Sequence[Series], *, first_line_only: bool = False) -> Chart | None:
-    """Draw `panel`, unless no run measured it, it is zero throughout, or it would hold one round of one run.
-
-    `first_line_only` is for comparisons, which draw one line for each arm.
-    """
-    tasks, first = drawn_by_task(series), next(iter(panel.lines))
-    needs = BY_PATH[first].needs if first in BY_PATH else ""
-    if needs and not any(by_round(run, needs) for entry in series for run in entry.runs):
-        return None
-
-    def read(run: RunRecord, path: str) -> dict[int, float]:
-        return by_task(run, path, panel.per_task) if tasks else by_round(run, path)
-
-    lines: dict[str, list[list[dict[int, float]]]] = {}
-    for path, name in panel.lines.items():
-        values = [[read(run, path) for run in entry.runs] for entry in series]
-        # The global model is the clients' average, unless another aggregator made it.
-        repeated = path.startswith("barrier.global_model") and values == lines.get("their average")
-        if any(map(any, values)) and not repeated and not (first_line_only and lines):
-            lines[_scored_on(series) if name == "test" else name] = values
-    if not lines or (panel.needs_all_lines and len(lines) < len(panel.lines)):
-        return None
-    drawn = [run for values in lines.values() for runs in values for run in runs]
-    # One run's figures of a single round are in its tables.
-    is_dot = len(series) == 1 and len(set().union(*drawn)) == 1 and panel.name not in SCORES
-    if is_dot or not any(value for run in drawn for value in run.values()):
-        return None
-    caption = panel.caption
-    if tasks:
-        caption += f" {_PER_TASK[panel.per_task]}"
-    if any(len(run) > MAX_POINTS for values in lines.values() for runs in values for run in runs):
-        caption += f" Neighbouring points are averaged, to draw at most {MAX_POINTS:,}."
-    chart = Chart(panel.title, caption, "Task" if tasks else "Round", panel.ylabel, percent=panel.percent, whole_x=True)
-    alone = len(series) == 1 and not first_line_only
-    steps = {step for values in lines.values() for runs in values for run in runs for step in run}
-    shifts = np.zeros(len(series))
-    if len(steps) == 1 and len(series) > 1:
-        # On a single step the series would hide one another, so they stand side by side around its tick.
-        (step,) = steps
-        shifts = np.linspace(-0.5, 0.5, len(series) + 2)[1:-1]
-        chart.axes.set(xlim=(step - 0.5, step + 0.5), xticks=[step])
-    for position, (name, values) in enumerate(lines.items()):
-        for index, (entry, runs) in enumerate(zip(series, values, strict=True)):
-            if alone:
-                _draw(chart, runs, name or None, colour(position), DASHES[position])
-            else:
-                style = DASHES[position] if len(lines) > 1 else dash(index)
-                _draw(chart, runs, None, colour(index), style, shifts[index])
-                if any(runs):
-                    chart.key(entry.label, colour(index), style if len(lines) == 1 else DASHES[0])
-    for position, name in enumerate(lines):
-        if name and not alone and len(lines) > 1:
-            chart.key(name, GREY, DASHES[position])
-        elif name and not alone:
-            chart.title += f": {name}"
-    if panel.signed:
-        chart.zero_line()
-    return chart
-
-
-def _scored_on(series: Sequence[Series]) -> str:
-    kinds = {run.config.scores_training_set for entry in series for run in entry.runs}
-    return " or ".join("training set" if on_training else "test" for on_training in sorted(kinds))
-
-
-def _draw(
-    chart: Chart, runs: Sequence[dict[int, float]], label: str | None, colour: str, dash: str, shift: float = 0.0
-) -> None:
-    # Only steps that every seed measured, so that the mean never changes its members.
-    steps = sorted(set.intersection(*map(set, runs))) if runs else []
-    if not steps:
-        return
-    values = np.array([[run[step] for step in steps] for run in runs], dtype=float)
-    x, mean, low, high = map(_thinned, (np.array(steps), values.mean(0), values.min(0), values.max(0)))
-    chart.line(x + shift, mean, label, colour=colour, dash=dash, band=(low, high) if len(runs) > 1 else None)
-
-
-def _thinned(values: np.ndarray) -> np.ndarray:
-    starts = np.arange(0, len(values), -(-len(values) // MAX_POINTS))
-    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
-
-
-def spread_chart(series: Sequence[Series], score: Metric) -> Chart | None:
-    """The clients' last values of `score`, from the worst to the best. None if no run has them."""
-    caption = "In the last round, from the worst client to the best. A flat line means that all are served alike."
-    xlabel = "Rank among the clients (percentile)"
-    chart = Chart(f"Each client's {score.noun}", caption, xlabel, score.label, percent=score.format.is_share)
-    for index, entry in enumerate(series):
-        seeds = [scores for run in entry.runs if (scores := _last_scores(run, score))]
-        if seeds:
-            ranks = np.linspace(0, 100, min(_MOST_RANKS, max(map(len, seeds))))
-            values = np.array([np.percentile(scores, ranks[:: score.sign]) for scores in seeds])
-            band = (values.min(0), values.max(0)) if len(seeds) > 1 else None
-            label = entry.label if len(series) > 1 else None
-            chart.line(ranks, values.mean(0), label, colour=colour(index), dash=dash(index), band=band)
-    return chart if chart.axes.lines else None
-
-
-def _last_scores(run: RunRecord, score: Metric) -> list[float]:
-    values = run.metrics[-1].get("by_client", {}).get(score.path, []) if run.metrics else []
-    return [value for value in values if value is not None]
-
-
-def epsilon_chart(series: Sequence[Series], score: Metric) -> Chart | None:
-    """Draw `score` against the ε spent so far. None if no run is private and scored."""
-    caption = "ε grows with every round. A line further to the left learns more for the same loss of privacy."
-    chart = Chart(f"{score.label} against ε", caption, "ε spent", score.label, percent=score.format.is_share)
-    private = [any(run.config.privacy.is_on for run in entry.runs) for entry in series]
-    for index, entry in enumerate(series if any(private) else ()):
-        scores = [by_round(run, score.path) for run in entry.runs]
-        if not scores or not (rounds := sorted(set.intersection(*map(set, scores)))):
-            continue
-        rounds = rounds[::-1][:: -(-len(rounds) // MAX_POINTS)][::-1]
-        values = np.array([[one[number] for number in rounds] for one in scores])
-        if private[index]:
-            # ε follows from the settings, so every seed has the same.
-            spent, band = by_round(entry.runs[0], "epsilon"), (values.min(0), values.max(0)) if scores[1:] else None
-            x = [spent[number] for number in rounds]
-            chart.line(x, values.mean(0), entry.label, colour=colour(index), dash=dash(index), band=band)
-        else:
-            chart.axes.axhline(values[:, -1].mean(), color=colour(index), linestyle="dotted", linewidth=1.4)
-            chart.key(f"{entry.label}: no privacy, last round", colour(index), "dotted")
-    return chart if chart.keys else None
+def panels_for(runs: Sequence[RunRecord]) -> list[Panel]:
+    """The panels of the scores of `runs`, and then those that any run may have."""
+    table, mains = all_metrics(runs), main_scores(runs)
+    scores = [score for score in all_scores(runs) if score.name not in _LOSS_PANELS]
+    panels = [*map(score_panel, dict.fromkeys([*mains, *scores]))]
+    panels += [panel for name, panel in _LOSS_PANELS.items() if all(score.name != name for score in mains)]
+    panels += map(_client_panel, dict.fromkeys([*mains, *scores]))
+    panels += [panel for score in mains for panel in _main_score_panels(score, table)]
+    asked = [score for score in scores if score.name != "accuracy" and f"fusion_{score.name}_barrier" in table]
+    return [*panels, *PANELS, *(panel for score in asked for panel in _barrier_panels(score, table))]

@@ -7,29 +7,38 @@ import numpy as np
 
 from fedalign.errors import InputError
 from fedalign.report.barriers import add_alignment, add_barriers
+from fedalign.report.curves import Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
 from fedalign.report.findings import findings
 from fedalign.report.page import Page
-from fedalign.report.panels import PANELS, Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
+from fedalign.report.panels import panels_for, score_panel
 from fedalign.report.partition import add_partition
+from fedalign.report.result import result_line, result_paragraphs, whose
 from fedalign.report.series import (
     Window,
-    best,
+    all_scores,
     bytes_sent,
     final,
-    guarantee,
+    is_gossip,
     keeps_local,
     last_row_with,
     latest,
     main_scores,
     withheld_note,
 )
-from fedalign.report.settings import add_settings, experiment_line, run_labels
+from fedalign.report.settings import add_run_settings, run_labels, runs_line
 from fedalign.report.text import counted, show
-from fedalign.runs.metrics import METRICS, SCORES, Metric, client_metrics, lookup, main_score
+from fedalign.report.unseen import unseen_table
+from fedalign.runs.metrics import METRICS, Metric, client_metrics, lookup, main_score, scores_of
 from fedalign.runs.record import PARTITION_FILE, RunRecord
 from fedalign.util.formats import MISSING
 
+_TASK_NOTES = {
+    "regression": "RMSE and MAE are in the label's own units. The loss is the mean squared error of the standardised label.",
+    "multi-label": "Accuracy is the share of single labels that are right, so rare labels hardly move it.",
+    "segmentation": "Accuracy is the share of pixels that are right, so small objects hardly move it.",
+    "generation": "The loss and the accuracy are over the answers' tokens, each predicted from the true tokens before it.",
+}
 _LISTED = 12
 _MAX_FAULTS = 50
 _MAX_PARTITIONS = 4
@@ -41,22 +50,20 @@ def build_page(runs: Sequence[RunRecord]) -> Page:
     labels = run_labels(runs)
     series = [Series(label, [run]) for label, run in zip(labels, runs, strict=True)]
     configs = [run.config for run in runs]
-    page = Page(f"Run: {labels[0]}" if len(runs) == 1 else f"{len(runs)} runs", experiment_line(configs))
+    page = Page(f"Run: {labels[0]}" if len(runs) == 1 else f"{len(runs)} runs", runs_line(runs))
     _add_summary(page, runs, labels)
     scores = main_scores(runs)
-    page.section(" and ".join("Accuracy" if score.better == "higher" else "Error" for score in scores))
-    if any(config.data.is_regression for config in configs):
-        page.text(
-            "RMSE and MAE are in the label's own units. The loss is the mean squared error of the standardised label."
-        )
-    if any(run.config.scores_training_set for run in runs):
-        page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
-    if any(map(keeps_local, configs)):
-        page.text(
-            "Where clients keep layers, every score is a mean over the clients, each with its own model on its own "
-            "examples. Such a score does not compare with a global model's score on the whole test set."
-        )
-    _add_panels(page, "Accuracy", series)
+    _add_scores(page, series)
+    if any(last_row_with(run, f"unseen_{score.path}") for run in runs for score in scores):
+        page.section("Unseen clients", "These clients appear only in the test data. The result includes their examples.")
+        if (table := unseen_table(runs, labels)).rows:
+            page.text_table(table)
+        _add_panels(page, "Unseen clients", series)
+    if any(last_row_with(run, "clock") for run in runs):
+        _add_clock(page, series, scores)
+    if any(map(is_gossip, runs)):
+        page.section("Gossip", "There is no server: each node keeps its own model, and mixes it with its neighbours'.")
+        _add_panels(page, "Gossip", series)
     if any(config.privacy.is_on for config in configs):
         _add_privacy(page, series, scores[0])
     if drawn_by_task(series):
@@ -82,15 +89,46 @@ def build_page(runs: Sequence[RunRecord]) -> Page:
             page.chart(chart)
     _add_faults(page, runs, labels)
     _add_partitions(page, runs, labels)
-    add_settings(page, labels, configs)
+    add_run_settings(page, labels, runs)
     _add_machines(page, runs, labels)
     return page
 
 
 def _add_panels(page: Page, section: str, series: Sequence[Series]) -> None:
-    for panel in PANELS:
+    for panel in panels_for([run for entry in series for run in entry.runs]):
         if panel.section == section and (chart := draw_panel(panel, series)):
             page.chart(chart)
+
+
+def _add_scores(page: Page, series: Sequence[Series]) -> None:
+    runs = [run for entry in series for run in entry.runs]
+    page.section("Scores")
+    for task, note in _TASK_NOTES.items():
+        if any(run.config.data.task == task for run in runs):
+            page.text(note)
+    for name in dict.fromkeys(run.summary["positive_class"] for run in runs if "positive_class" in run.summary):
+        page.text(f"Scores that have a positive class take “{name}” for it.")
+    if any(run.config.scores_training_set for run in runs):
+        page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
+    if any(keeps_local(run.config) for run in runs):
+        page.text(
+            "Where clients have their own models, every score is a mean over the clients, each with its own model on "
+            "its own examples. Such a score does not compare with a global model's score on the whole test set."
+        )
+    if any(map(is_gossip, runs)):
+        page.text("Under gossip, a score is the mean over the nodes' own models.")
+    _add_panels(page, "Scores", series)
+
+
+def _add_clock(page: Page, series: Sequence[Series], scores: Sequence[Metric]) -> None:
+    text = "The clock is simulated: a client's turn takes its download, its training and its upload, on its own device."
+    if any(last_row_with(run, "staleness") for entry in series for run in entry.runs):
+        text += " Under an asynchronous protocol a round is one step of the server, so compare runs by time."
+    page.section("Clock", text)
+    for score in scores:
+        if chart := draw_panel(score_panel(score), series, by_time=True):
+            page.chart(chart)
+    _add_panels(page, "Clock", series)
 
 
 def _add_privacy(page: Page, series: Sequence[Series], score: Metric) -> None:
@@ -114,16 +152,21 @@ def _add_by_client(page: Page, runs: Sequence[RunRecord], labels: Sequence[str])
         "Each client is scored on its own test examples, with the model that it would hold. Every client counts the "
         "same, and a client with no test example is left out.",
     )
-    for score in main_scores(runs):
-        chosen = {label: run for label, run in zip(labels, runs, strict=True) if main_scores([run]) == [score]}
+    for score in all_scores(runs):
+        path = f"client_{score.path}"
+        if not (chosen := {label: run for label, run in zip(labels, runs, strict=True) if last_row_with(run, path)}):
+            continue
         columns = client_metrics(score)
         rows = [[label, *(one.format.text(latest(run, one.path)) for one in columns)] for label, run in chosen.items()]
         lines = [last_row_with(run, "by_client") for run in chosen.values()]
         sizes = [size for line in lines for size in line.get("by_client", {}).get("examples", [])]
         caption = f"The smallest client has {min(sizes):,} test examples, and few make a noisy score." if sizes else ""
-        title = "As last measured" if score.format.is_share else f"{score.label}, as last measured"
+        if undefined := sum(line.get("by_client", {}).get(score.path, []).count(None) for line in lines):
+            caption += f" {score.label} is not defined for {counted(undefined, 'client')}, which the figures leave out."
+        title = f"{score.label}, as last measured"
         page.table(["Run", *(one.label for one in columns)], rows, caption, title=title)
-        if chart := spread_chart([Series(label, [run]) for label, run in chosen.items()], score):
+    for score in main_scores(runs):
+        if chart := spread_chart([Series(label, [run]) for label, run in zip(labels, runs, strict=True)], score):
             page.chart(chart)
 
 
@@ -134,6 +177,9 @@ def _add_summary(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -
             state = "is unfinished" if status == "running" else "was interrupted" if status == "interrupted" else status
             subject = "This run" if len(runs) == 1 else label
             page.warning(f"{subject} {state}, with {len(run.metrics):,} of {run.config.rounds:,} rounds done.{cause}")
+    if len(runs) == 1:
+        for index, paragraph in enumerate(result_paragraphs(runs[0])):
+            page.text(paragraph, stressed=index == 0)
     if note := withheld_note(runs):
         page.text(note)
     window = Window.common_to(runs)
@@ -141,9 +187,9 @@ def _add_summary(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -
     names = list(dict.fromkeys(name for entry in facts for name in entry))
     names = [name for name in names if any(entry.get(name, MISSING) != MISSING for entry in facts)]
     if len(runs) == 1:
+        page.facts({name: facts[0][name] for name in names})
         for paragraph in findings(runs[0]):
             page.text(paragraph)
-        page.facts({name: facts[0][name] for name in names})
         return
     rows = [[label, *(entry.get(name) for name in names)] for label, entry in zip(labels, facts, strict=True)]
     caption = "Single runs differ by chance too; “fedalign compare” repeats them over seeds and gives intervals."
@@ -151,48 +197,41 @@ def _add_summary(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -
 
 
 def _facts(run: RunRecord, window: Window) -> dict[str, str]:
-    score = main_score(run.config)
-    averaged, worst = f"ema_{score.path}", client_metrics(score)[1]
-
-    def written(metric: Metric, value: float | None) -> dict[str, str]:
-        return {metric.label: metric.format.text(value)}
-
-    def as_last_measured(*metrics: Metric) -> dict[str, str]:
-        return {metric.label: metric.format.text(latest(run, metric.path)) for metric in metrics}
-
+    """The headline figures of `run` by name, with its result first."""
+    score, line = main_score(run.config), result_line(run)
+    averaged = f"ema_{score.path}"
     if window.tasks:
-        scores = {
-            window.name("first").capitalize(): window.first(run),
-            window.name().capitalize(): window.last(run),
+        values = {
+            f"{score.label}, {window.name()}": window.last(run),
+            f"{score.label}, {window.name('first')}": window.first(run),
             f"Moving average, {window.name()}": window.last(run, averaged),
         }
     else:
-        scores = {
-            score.label: final(run, score.path),
-            window.name().capitalize(): window.last(run) if window.length > 1 else None,
-            "Best round": best(run, score),
-            "Moving average": final(run, averaged),
+        values = {
+            score.label + whose(run): lookup(line, score.path),
+            f"Mean of the {window.name()}": window.last(run) if window.length > 1 else None,
+            "Moving average": lookup(line, averaged),
         }
-    # A bare number does not say what it measures, as a percentage does.
-    prefix = "" if score.format.is_share else f"{score.label}, "
-    own_models = f"{score.label} of the clients' own models" if keeps_local(run.config) else score.label
-
-    def scored(values: dict[str, float | None]) -> dict[str, str]:
-        return {
-            own_models if name == score.label else prefix + name.lower() if prefix else name: score.format.text(value)
-            for name, value in values.items()
-        }
-
+    values |= {
+        "The nodes' average": lookup(line, f"average_{score.path}"),
+        "Unseen clients": lookup(line, f"unseen_{score.path}"),
+        "Worst client": lookup(line, client_metrics(score)[1].path),
+    }
+    figures = {one: lookup(line, one.path) for one in (*scores_of(run.config), METRICS["perplexity"]) if one.name != score.name}
+    figures |= {METRICS["dead_share"]: latest(run, METRICS["dead_share"].path)} if window.tasks else {}
+    costs = {
+        "clock": final(run, "clock"),
+        "bytes_sent": bytes_sent(run),
+        "seconds": lookup(run.summary, "seconds"),
+    }
     parameters = lookup(run.summary, "parameters")
     return (
-        scored(scores)
-        | (as_last_measured(METRICS["dead_share"]) if window.tasks else {})
-        | scored({"Worst client": latest(run, worst.path)})
-        | as_last_measured(*SCORES[score.name][1:], METRICS["perplexity"])
-        | {"Privacy": guarantee(run) or MISSING}
+        {name: score.format.text(value) for name, value in values.items()}
+        | {metric.label: metric.format.text(value) for metric, value in figures.items()}
+        | {"Best validation round": f"{line['round']:,}" if run.config.eval.patience and line else MISSING}
+        | {f"ε at δ = {run.config.privacy.delta:g}": METRICS["epsilon"].format.text(final(run, "epsilon"))}
         | {"Parameters": MISSING if parameters is None else f"{parameters:,}"}
-        | written(METRICS["bytes_sent"], bytes_sent(run))
-        | written(METRICS["seconds"], lookup(run.summary, "seconds"))
+        | {METRICS[name].label: METRICS[name].format.text(value) for name, value in costs.items()}
     )
 
 
@@ -229,8 +268,8 @@ def _add_partitions(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]
         if (run.path / PARTITION_FILE).is_file()
     ]
     distinct = [split for index, (_, split) in enumerate(splits) if split not in [other for _, other in splits[:index]]]
-    is_binned = bool(distinct) and any(run.config.data.is_regression for run in runs)
-    page.section("Partition", "In regression, a class stands for a range of the label." if is_binned else "")
+    meanings = dict.fromkeys(run.config.data.grouped_by for run in runs if distinct and run.config.data.grouped_by)
+    page.section("Partition", " ".join(f"Here a class stands for {meaning}." for meaning in meanings))
     for split in distinct[:_MAX_PARTITIONS]:
         if len(runs) > 1:
             owners = [label for label, other in splits if other == split]

@@ -8,17 +8,13 @@ from typing import Any, Literal
 
 from fedalign.config import Config
 from fedalign.report.text import printable
-from fedalign.runs.metrics import METRICS, Metric, lookup, main_score
+from fedalign.runs.metrics import METRICS, Metric, lookup, main_score, metrics_of, scores_of
 from fedalign.runs.record import RunRecord
 from fedalign.runs.summary import closing_length
 
 PerTask = Literal["end", "mean", "sum"]
 _MOST_CLOSING_TASKS = 10
-_WHOLE_SPLIT_SCORES = {
-    split + name
-    for split in ("", "validation_", "earlier_")
-    for name in ("accuracy", "rmse", "mae", "r2", "loss", "perplexity")
-}
+_SPLITS = ("", "validation_", "earlier_", "seen_", "unseen_")
 
 
 def main_scores(runs: Sequence[RunRecord]) -> list[Metric]:
@@ -26,9 +22,34 @@ def main_scores(runs: Sequence[RunRecord]) -> list[Metric]:
     return list(dict.fromkeys(main_score(run.config) for run in runs))
 
 
+def all_scores(runs: Sequence[RunRecord]) -> list[Metric]:
+    """The distinct scores of `runs`, with the `main_scores` first."""
+    return list(dict.fromkeys([*main_scores(runs), *(score for run in runs for score in scores_of(run.config))]))
+
+
+def barrier_scores(runs: Sequence[RunRecord]) -> list[Metric]:
+    """The scores in which the barriers of `runs` were measured: a main score first if it is one, and the loss last."""
+    measured = [(last_row_with(run, "barrier").get("barrier") or {}).get("clients") or {} for run in runs]
+    scores = [score for score in all_scores(runs) if any(lookup(one, score.name) is not None for one in measured)]
+    return scores if any(score.name == "loss" for score in scores) else [*scores, METRICS["loss"]]
+
+
+def all_metrics(runs: Sequence[RunRecord]) -> dict[str, Metric]:
+    """By name, every metric that one of `runs` may log or be summed up by."""
+    table: dict[str, Metric] = {}
+    for run in runs:
+        table |= metrics_of(run.config)
+    return table or METRICS
+
+
 def keeps_local(config: Config) -> bool:
     """Whether the clients keep some layers to themselves, so that each client holds a different model."""
     return bool(config.strategy.kept_local) and config.strategy.name != "centralised"
+
+
+def is_gossip(run: RunRecord) -> bool:
+    """Whether `run` had no server, so that its scores are means over the nodes' own models."""
+    return final(run, "node_distance") is not None
 
 
 def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
@@ -38,7 +59,8 @@ def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
     their own examples, and a global model's other scores are left out, since they would not compare.
     """
     score = main_score(run.config).path
-    left_out = () if keeps_local(run.config) else _WHOLE_SPLIT_SCORES
+    names = ["loss", "perplexity", *(one.name for one in scores_of(run.config))]
+    left_out = set() if keeps_local(run.config) else {split + name for split in _SPLITS for name in names}
 
     def judged(line: dict[str, Any]) -> dict[str, Any]:
         line = line | {key.removeprefix("ema_"): value for key, value in line.items() if key.startswith("ema_")}
@@ -124,27 +146,36 @@ def bytes_sent(run: RunRecord) -> float | None:
 class Window:
     """The last rounds, or the last tasks' ends, over which a score is averaged.
 
-    Without a `path`, its methods read the run's main score.
+    With `best` it is the one round in which a run did best on its validation data. Without a `path`, the methods read
+    the run's main score.
     """
 
     length: int
     tasks: bool
+    best: bool = False
 
     @classmethod
     def common_to(cls, runs: Sequence[RunRecord]) -> "Window":
-        """The longest window that covers at most a fifth of each of `runs`, and that all of them scored whole."""
+        """The longest window that covers at most a fifth of each of `runs`, and that all of them scored whole.
+
+        Runs that may stop early end in different rounds and past their best, so they go by their best round.
+        """
         if tasks := min(map(finished_tasks, runs), default=0):
             return cls(closing_length(tasks, _MOST_CLOSING_TASKS), tasks=True)
+        if any(run.config.eval.patience for run in runs):
+            return cls(1, tasks=False, best=True)
         rounds = cls(closing_length(min((len(run.metrics) for run in runs), default=0)), tasks=False)
         return rounds if all(rounds.last(run) is not None for run in runs) else cls(1, tasks=False)
 
     def name(self, side: str = "last") -> str:
+        if self.best:
+            return "best validation round"
         unit = "task" if self.tasks else "round"
         return f"{side} {unit}" if self.length == 1 else f"{side} {self.length} {unit}s"
 
     def last(self, run: RunRecord, path: str = "") -> float | None:
         end = finished_tasks(run) if self.tasks else (run.metrics[-1]["round"] if run.metrics else 0)
-        return self._mean(run, path, end)
+        return self._mean(run, path, (self.best and run.summary.get("best_round")) or end)
 
     def first(self, run: RunRecord, path: str = "") -> float | None:
         return self._mean(run, path, self.length)

@@ -7,6 +7,7 @@ from fedalign.config import Config
 from fedalign.config.identity import unused_prefixes
 from fedalign.report.page import Page
 from fedalign.report.text import counted, describe, flat_settings, show
+from fedalign.report.words import in_words, proper, setting_words
 from fedalign.runs.record import RunRecord
 
 _LONGEST_LABEL = 80
@@ -25,10 +26,19 @@ def _used(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flat_settings(config).items() if not key.startswith(unused)}
 
 
+def own_app(run: RunRecord) -> dict[str, Any]:
+    """What is known of the user's Flower app that made `run`, if one did. The run's config then says nothing of it."""
+    return run.summary.get("own_app") or {}
+
+
+def strategy_name(run: RunRecord) -> str:
+    return show(own_app(run).get("strategy") or run.config.strategy.name)
+
+
 def run_labels(runs: Sequence[RunRecord]) -> list[str]:
     """Label each run by the settings that differ, or by its folder if such labels would be long or not distinct."""
-    labels = [describe(settings) for settings in differing([run.config for run in runs])]
-    if all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:
+    labels = [in_words(describe(settings)) for settings in differing([run.config for run in runs])]
+    if not any(map(own_app, runs)) and all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:
         return labels
     names = [run.path.resolve().name for run in runs]
     return names if len(set(names)) == len(runs) else [str(run.path) for run in runs]
@@ -39,18 +49,39 @@ def experiment_line(configs: Sequence[Config]) -> str:
 
     def parts(config: Config) -> list[str]:
         split = config.partition
-        alpha = f" {split.alpha:g}" if split.name in ("dirichlet", "quantity") else ""
+        alpha = f", α = {split.alpha:g}" if split.name in ("dirichlet", "quantity") else ""
         stream = [] if config.stream.name == "none" else [f"{config.stream.name} tasks"]
         # Only the data or the partitioner knows how many clients there are.
         clients = [] if split.name == "natural" or ":" in split.name else [counted(split.clients, "client")]
         data, rounds = config.data.dataset or config.data.name, counted(config.rounds, "round")
         aggregator = [] if config.strategy.aggregator == "mean" else [config.strategy.aggregator]
         methods = [name for name in config.methods if name != config.strategy.name] + aggregator + config.reset.chosen
-        names = [config.strategy.name, *methods, data, *stream, config.model.name, *clients, split.name + alpha, rounds]
-        return list(map(show, names))
+        protocol = [] if config.protocol.name == "sync" else [config.protocol.name]
+        names = [config.strategy.name, *protocol, *methods, data, *stream, config.model.name, *clients]
+        return [*(proper(show(name)) for name in names), f"{proper(show(split.name))} partition{alpha}", rounds]
 
     described = [parts(config) for config in configs]
     return " · ".join(part for part in described[0] if all(part in other for other in described)) if configs else ""
+
+
+def runs_line(runs: Sequence[RunRecord]) -> str:
+    """The `experiment_line` of `runs`, some of which may come from a user's own app."""
+    if not any(map(own_app, runs)):
+        return experiment_line([run.config for run in runs])
+    first, *others = map(own_app, runs)
+    shared = {key: show(value) for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return " · ".join(text if key in ("strategy", "model") else setting_words(key, text) for key, text in shared.items())
+
+
+def add_run_settings(page: Page, labels: Sequence[str], runs: Sequence[RunRecord]) -> None:
+    configured = {label: run.config for label, run in zip(labels, runs, strict=True) if not own_app(run)}
+    if configured:
+        add_settings(page, list(configured), list(configured.values()))
+    else:
+        page.section("Settings")
+    rows = [[label, describe(own_app(run))] for label, run in zip(labels, runs, strict=True) if own_app(run)]
+    if rows:
+        page.table(["Run", "Settings"], rows, "The app's own code has the rest.", title="Flower app", text_columns=2)
 
 
 def add_settings(page: Page, labels: Sequence[str], configs: Sequence[Config]) -> None:

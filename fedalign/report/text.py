@@ -1,5 +1,6 @@
 """Tables, counts and settings as short text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,17 @@ class TextTable:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 1_000) -> str:
+    """The first `most` of `names` as a phrase.
+
+    Examples:
+        >>> listed(["a", "b", "c"]), listed(["a", "b", "c"], most=1)
+        ('a, b and c', 'a and 2 more')
+    """
+    *first, last = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else names or [""]
+    return printable(f"{', '.join(first)} and {last}" if first else last)
 
 
 def printable(text: str) -> str:

@@ -46,6 +46,8 @@ def size(count: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return MISSING
+    if seconds < 1:
+        return f"{seconds:.2g} s"
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
@@ -75,8 +77,8 @@ class Format:
 
     @property
     def unit(self) -> str:
-        """What a main score's values are in, for a caption."""
-        return "%" if self.is_share else "the label's units"
+        """What a main score's values are in, for a caption. Empty for a pure number."""
+        return "%" if self.is_share else "the label's units" if self.digits is None else ""
 
     @property
     def difference_unit(self) -> str:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedalign.comparison.arms import ArmResult
 from fedalign.comparison.columns import untuned_note
 from fedalign.comparison.launch import compare
-from fedalign.comparison.results import ArmResult, ComparisonResults
+from fedalign.comparison.results import ComparisonResults
 from fedalign.config import Overrides, ready_configs
 from fedalign.errors import RunError
 from fedalign.report.chart import Chart, colour, dash
@@ -47,7 +48,7 @@ def run_demo(folder: Path, overrides: Overrides, seeds: int) -> tuple[dict[str, 
 
 def _barrier_line(arm: ArmResult) -> str:
     names = ("pair_end_accuracy", "pair_midpoint_accuracy", "pair_loss_barrier", "units_moved")
-    known = [METRICS[name].format.text(estimate.mean) for name in names if (estimate := arm.estimate(name))]
+    known = [METRICS[name].format.text(one.mean) for name in names if (one := arm.estimate(name))]
     if arm.problem or len(known) < len(names):
         return f"{arm.row.label}: {arm.problem or 'no barrier was measured'}."
     text = "the models score {} and their average {}; loss barrier {}; {} of the units moved"

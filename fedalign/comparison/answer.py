@@ -22,7 +22,10 @@ def answer(comparison: ComparisonResults) -> list[str]:
     Last come the reasons for doubt: scores no better than a guess, and arms that were not tuned.
     """
     if comparison.sweep:
-        paragraphs = [*(_across(comparison, gain) for gain in gains(comparison)), _left_out(comparison.arms, across=True)]
+        paragraphs = [
+            *(_across(comparison, gain) for gain in gains(comparison)),
+            _left_out(comparison.arms, across=True),
+        ]
     else:
         paragraphs = [
             f"At {in_words(group)}: {text}" if group else text

@@ -16,7 +16,7 @@ from fedalign.comparison.tables import uploaded, uploads_differ
 from fedalign.report.chart import GREY, Chart, colour, dash
 from fedalign.report.curves import MAX_POINTS, Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
 from fedalign.report.panels import panels_for, score_panel
-from fedalign.report.series import by_round
+from fedalign.report.series import by_round, bytes_by_round
 from fedalign.report.text import printable
 from fedalign.runs.metrics import Metric
 from fedalign.runs.record import RunRecord
@@ -78,8 +78,8 @@ def _against_bytes(series: Sequence[Series], score: Metric) -> Chart | None:
 
 def _bytes_and_score(run: RunRecord, score: Metric) -> dict[int, tuple[float, float]]:
     scores = by_round(run, score.path)
-    totals = itertools.accumulate(line.get("bytes_down", 0) + line.get("bytes_up", 0) for line in run.metrics)
-    rounds = (line["round"] for line in run.metrics)
+    rounds = bytes_by_round(run)
+    totals = itertools.accumulate(rounds.values())
     return {step: (total, scores[step]) for step, total in zip(rounds, totals, strict=True) if step in scores}
 
 

@@ -102,7 +102,10 @@ def time_columns(comparison: ComparisonResults) -> list[Column]:
         return []
     written = comparison.score.format.text
     target, *others = {arm.target for arm in comparison.arms}
-    columns = [Column(f"Time to {'target' if others else written(target)}", time_to_target), Column("Speed-up", speedup)]
+    columns = [
+        Column(f"Time to {'target' if others else written(target)}", time_to_target),
+        Column("Speed-up", speedup),
+    ]
     return [Column("Target", lambda arm: written(arm.target)), *columns] if others else columns
 
 
@@ -184,7 +187,9 @@ def models_note(comparison: ComparisonResults) -> str:
             f" Since some arms are personalised, every arm's {noun} is the mean over the clients, "
             "each with the model that it holds, on its own test examples."
         )
-    return f" Under gossip, {noun} is the mean over the nodes' own models." if any(map(is_gossip, comparison.runs)) else ""
+    return (
+        f" Under gossip, {noun} is the mean over the nodes' own models." if any(map(is_gossip, comparison.runs)) else ""
+    )
 
 
 def work_note(arms: Sequence[ArmResult]) -> str:

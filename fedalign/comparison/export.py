@@ -50,7 +50,9 @@ def write_results(comparison: ComparisonResults) -> None:
     # Plots from before the comparison was carried on would pass for current ones.
     ours = {*_PLOTS, *(panel.name for panel in panels_for(comparison.runs))}
     for plot in (folder / PLOTS_FOLDER).glob("*.pdf"):
-        if plot.stem not in charts and (plot.stem.startswith("sweep-") or {plot.stem, re.sub(r"-\d+$", "", plot.stem)} & ours):
+        if plot.stem not in charts and (
+            plot.stem.startswith("sweep-") or {plot.stem, re.sub(r"-\d+$", "", plot.stem)} & ours
+        ):
             plot.unlink()
     for name, chart in charts.items():
         chart.write_pdf(folder / PLOTS_FOLDER / f"{name}.pdf")

@@ -101,7 +101,9 @@ def _grid(comparison: ComparisonResults, sweep: Sweep, gain: Gain) -> TextTable:
         return "diverged" if arm.diverged and not arm.runs else gain.level(arm)
 
     lines = [(others, arms) for others, block in comparison.along(sweep).items() for arms in block]
-    names = [f"{arms[0].name} {AVERAGED}" if any(a.by_moving_average for a in arms) else arms[0].name for _, arms in lines]
+    names = [
+        f"{arms[0].name} {AVERAGED}" if any(a.by_moving_average for a in arms) else arms[0].name for _, arms in lines
+    ]
     labels = [("Arm", names)]
     if any(sweep.rows):
         labels.insert(0, ("Setting", without_repeats([capitalised(others) for others, _ in lines])))

@@ -32,7 +32,9 @@ def warnings_of(comparison: "ComparisonResults") -> list[str]:
                     where = f"{sweep.key} = " if sweep.key else ""
                     where += ", ".join(values) + (f", with {others}" if others else "")
                     warnings.append(f"{cells[0].row.arm} diverged at {where}.")
-    if comparison.is_timed and (untimed := [arm.row.label for arm in comparison.arms if arm.runs and not arm.has_clock]):
+    if comparison.is_timed and (
+        untimed := [arm.row.label for arm in comparison.arms if arm.runs and not arm.has_clock]
+    ):
         warnings.append(f"No time to the target for {'; '.join(untimed)}: set a key of [clock] for every arm.")
     for arm in comparison.arms:
         warnings += _tuning_warnings(arm)

@@ -117,7 +117,10 @@ def _caption(comparison: ComparisonResults, header: Sequence[str], names: Sequen
     caption = f"Scores{in_unit(score.format.unit)}, in the {comparison.window.name()}"
     caption += f", as mean ± standard deviation over {seeds} seeds." if seeds > 1 else ", on one seed."
     if has_bold:
-        best, among = "highest" if score.better == "higher" else "lowest", "setting" if "Setting" in header else "column"
+        best, among = (
+            "highest" if score.better == "higher" else "lowest",
+            "setting" if "Setting" in header else "column",
+        )
         caption += f" The {best} mean of each {among} is in bold, whether or not its lead is clear."
     if bounds := dict.fromkeys(arm.name for arm in comparison.arms if arm.is_centralised):
         caption += f" {', '.join(bounds)} trains on the pooled data; it is a bound, and never in bold."

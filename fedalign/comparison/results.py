@@ -14,7 +14,7 @@ from fedalign.comparison.plan import Plan
 from fedalign.comparison.statistics import Timed, paired_difference, paired_speedup
 from fedalign.comparison.sweep import Sweep, find_sweep
 from fedalign.comparison.tuning import among_trained, choose
-from fedalign.report.series import Window, all_metrics, all_scores, as_judged, by_round, keeps_local
+from fedalign.report.series import Window, all_metrics, all_scores, as_judged, by_round
 from fedalign.runs.metrics import LABEL_UNITS, METRICS, Metric, main_score
 from fedalign.runs.record import RunRecord
 from fedalign.util.imports import require
@@ -120,7 +120,7 @@ def read_results(path: str | os.PathLike[str]) -> ComparisonResults:
         arms.append(ArmResult(row, tuning, reported))
     runs = [run for arm in arms for run in arm.runs]
     score = main_score(runs[0].config) if runs else METRICS.get(plan.score, Metric(*[plan.score] * 3))
-    by_client = plan.by_client or any(keeps_local(run.config) for run in runs)
+    by_client = plan.by_client or any(run.config.is_personalised for run in runs)
     averaged = f"ema_client_{plan.score}" if by_client else f"ema_{plan.score}"
     for arm in arms:
         arm.score = score
@@ -151,7 +151,7 @@ def _values(arm: ArmResult, comparison: ComparisonResults) -> dict[str, list[flo
     measured = {}
     for run, judged in zip(arm.runs, arm.judged_runs, strict=True):
         measured[run.path] = measures(judged, comparison.window, arm.target)
-        if comparison.by_client and not keeps_local(run.config):
+        if comparison.by_client and not run.config.is_personalised:
             measured[run.path][f"global_{arm.score.name}"] = comparison.window.last(as_judged(run, by_client=False))
     seeds = [measured.get(outcome.path, {}) for outcome in arm.outcomes]
     names = dict.fromkeys(name for figures in seeds for name, value in figures.items() if value is not None)

@@ -108,4 +108,6 @@ def paired_speedup(
         return Speedup(math.exp(found.mean), bound=bound)
     # Two seeds and many comparisons can give an interval too wide for a float.
     low, high = (math.exp(end) if end < 700 else math.inf for end in (found.low, found.high))
-    return Speedup(math.exp(found.mean), 0 if arm_missed else low, math.inf if baseline_missed else high, bound, comparisons)
+    return Speedup(
+        math.exp(found.mean), 0 if arm_missed else low, math.inf if baseline_missed else high, bound, comparisons
+    )

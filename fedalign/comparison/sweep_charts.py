@@ -60,7 +60,9 @@ def _gain_chart(comparison: ComparisonResults, sweep: Sweep, lines: Lines, measu
     caption = "" if is_time else f"In the {comparison.window.name()}. "
     caption += "Below the line is better." if score.better == "lower" and not is_time else "Above the line is better."
     if len(comparison.plan.seeds) > 1:
-        caption += f" Bars are {interval_words(comparison, measure)}. A mark is filled where its bar leaves the line out."
+        caption += (
+            f" Bars are {interval_words(comparison, measure)}. A mark is filled where its bar leaves the line out."
+        )
     chart = Chart(f"{'Speed-up' if is_time else 'Gain'} over {baseline}", caption, sweep.title, ylabel)
     places = np.arange(len(sweep.values))
     shifts = np.linspace(-_SPREAD, _SPREAD, len(points) + 2)[1:-1]

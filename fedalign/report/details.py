@@ -38,7 +38,12 @@ def path_charts(runs: Sequence[RunRecord], labels: Sequence[str]) -> Iterator[Ch
         if kind != "to_global" and all(map(is_gossip, runs)):
             subject, xlabel = subject.replace("clients", "neighbours"), xlabel.replace("client", "node")
         for score in dict.fromkeys([METRICS["loss"], *(one for one in barrier_scores(runs) if one.name != "loss")]):
-            metric, name, is_share, reading = score.name, score.label, score.format.is_share, _READINGS[str(score.better)]
+            metric, name, is_share, reading = (
+                score.name,
+                score.label,
+                score.format.is_share,
+                _READINGS[str(score.better)],
+            )
             if all(value is None for paths in curves for curve in paths for value in curve.get(metric, [])):
                 continue
             chart = Chart(f"{name} {subject}", f"Round {rounds}. {reading}", xlabel, name, percent=is_share)

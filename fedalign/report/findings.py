@@ -1,16 +1,27 @@
-"""The sentences on a run's page that say whether its neurons stayed aligned, and what fusion cost."""
+"""What a run found: the sentences on alignment and fusion on its page, and the lines that are printed when it ends."""
 
 from typing import Any
 
 import numpy as np
 
 from fedalign.report.partition import label_skew
-from fedalign.report.result import closing_lines  # noqa: F401
-from fedalign.report.series import barrier_scores, by_round, is_gossip, last_row_with
+from fedalign.report.result import qualifications, result_line, whose
+from fedalign.report.series import (
+    Window,
+    barrier_scores,
+    by_round,
+    final,
+    guarantee,
+    is_gossip,
+    last_row_with,
+    latest,
+    withheld_note,
+)
+from fedalign.report.settings import strategy_name
 from fedalign.report.text import counted, printable
-from fedalign.runs.metrics import METRICS, lookup
-from fedalign.runs.record import PARTITION_FILE, RunRecord
-from fedalign.util.formats import decimal, percent
+from fedalign.runs.metrics import METRICS, Metric, client_metrics, lookup, main_score, scores_of
+from fedalign.runs.record import CHECKPOINT_FILE, PARTITION_FILE, STATE_FOLDER, RunRecord
+from fedalign.util.formats import decimal, duration, percent
 
 _FEW_UNITS = 0.01
 _EVEN_MIX = 0.1
@@ -19,6 +30,13 @@ _NEAR_CHANCE = 1.1
 _NEAR_CONSTANT = 0.95
 # A smaller loss is shown as 0.000.
 _NO_LOSS = 0.0005
+_BARRIERS = {
+    "fusion_loss_barrier": "fusion",
+    "pair_loss_barrier": "between clients",
+    "calibrated_loss_barrier": "calibrated",
+    "aligned_loss_barrier": "aligned",
+    "global_loss_barrier": "to global",
+}
 
 
 def findings(run: RunRecord) -> list[str]:
@@ -154,3 +172,45 @@ def _share(share: float, digits: int = 1) -> str:
     if share < step:
         return f"under {percent(step, digits)}"
     return f"over {percent(1 - step, digits)}" if 1 - step < share < 1 else percent(share, digits)
+
+
+def closing_lines(run: RunRecord) -> list[str]:
+    """The scores of a finished `run`, those of its moving average and its clients, and its last barriers."""
+    score, last, line, window = main_score(run.config), run.metrics[-1], result_line(run), Window.common_to([run])
+
+    def with_mean(path: str) -> str:
+        shown, mean = (score.format.text(one, fine=True) for one in (lookup(line, path), window.last(run, path)))
+        return shown if window.length == 1 else f"{shown} (mean of the {window.name()}: {mean})"
+
+    def figures(words: dict[Metric, str], source: dict[str, Any]) -> str:
+        values = {one: value for one in words if (value := lookup(source, one.path)) is not None}
+        return ", ".join(f"{words[one]} {one.format.text(value)}" for one, value in values.items())
+
+    length = f"after {counted(last['round'], 'round')} of {strategy_name(run)}"
+    if window.best and line:
+        length = f"in round {line['round']:,} of {strategy_name(run)}, the best on validation data"
+    if by_round(run, score.path) or score.path in last:
+        lines = [f"{score.label}{whose(run)} {length}: {with_mean(score.path)}"]
+    else:
+        lines = [f"Finished {length}. {withheld_note([run])}".strip()]
+    if others := figures({one: one.label for one in scores_of(run.config)[1:]}, line):
+        lines.append(others)
+    lines += qualifications(run)
+    if (clock := final(run, "clock")) is not None:
+        lines.append(f"Simulated time: {duration(clock)}")
+    if spent := guarantee(run):
+        lines.append(f"Privacy: {spent}, with a noise multiplier of {last['noise_multiplier']:g}")
+        if run.config.privacy.public_data:
+            lines.append("With privacy.public_data the noise follows from the seed, so this ε protects nobody")
+        else:
+            lines.append(f"Keep {CHECKPOINT_FILE} and {STATE_FOLDER}/ secret: with them the noise can be subtracted")
+    if (averaged := f"ema_{score.path}") in line:
+        lines.append(f"{score.label} of its moving average: {with_mean(averaged)}")
+    if by_client := figures({one: one.noun for one in client_metrics(score)}, line):
+        lines.append(f"By client: {by_client}")
+    pairs = "neighbours" if is_gossip(run) else "clients"
+    if barriers := figures({METRICS[name]: words.replace("clients", pairs) for name, words in _BARRIERS.items()}, last):
+        lines.append(f"Loss barriers: {barriers}")
+    if (share := latest(run, (moved := METRICS["units_moved"]).path)) is not None:
+        lines.append(f"{moved.label} between {pairs}: {moved.format.text(share)}")
+    return lines

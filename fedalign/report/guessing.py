@@ -9,7 +9,7 @@ from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric, lookup, main_score
 from fedalign.runs.record import RunRecord
 
-# A model is about as good as the guess if it gains under two points, and under a fifth of what the guess leaves to gain.
+# A model is no better than the guess if it gains under two points, and under a fifth of what is left to gain.
 _LEAST_GAIN, _LEAST_PART = 0.02, 0.2
 
 
@@ -38,7 +38,9 @@ def rival_guess(runs: Sequence[RunRecord], window: Window, *, by_client: bool) -
     for score in (main_score(runs[0].config), METRICS["accuracy"]):
         guesses = [lookup(run.summary, f"baseline.{'client_' if by_client else ''}{score.name}") for run in runs]
         scores = [window.last(run, score.path) for run in runs]
-        known = [(guess, own) for guess, own in zip(guesses, scores, strict=True) if guess is not None and own is not None]
+        known = [
+            (guess, own) for guess, own in zip(guesses, scores, strict=True) if guess is not None and own is not None
+        ]
         if len(known) == len(runs):
             guess, own = map(fmean, zip(*known, strict=True))
             is_near = score.sign * (own - guess) <= _margin(score, guess)

@@ -20,7 +20,6 @@ from fedalign.report.series import (
     bytes_sent,
     final,
     is_gossip,
-    keeps_local,
     last_row_with,
     latest,
     main_scores,
@@ -34,10 +33,10 @@ from fedalign.runs.record import PARTITION_FILE, RunRecord
 from fedalign.util.formats import MISSING
 
 _TASK_NOTES = {
-    "regression": "RMSE and MAE are in the label's own units. The loss is the mean squared error of the standardised label.",
+    "regression": "RMSE and MAE are in the label's own units. The loss is the standardised label's mean squared error.",
     "multi-label": "Accuracy is the share of single labels that are right, so rare labels hardly move it.",
     "segmentation": "Accuracy is the share of pixels that are right, so small objects hardly move it.",
-    "generation": "The loss and the accuracy are over the answers' tokens, each predicted from the true tokens before it.",
+    "generation": "Loss and accuracy are over the answers' tokens, each predicted from the true tokens before it.",
 }
 _LISTED = 12
 _MAX_FAULTS = 50
@@ -55,7 +54,9 @@ def build_page(runs: Sequence[RunRecord]) -> Page:
     scores = main_scores(runs)
     _add_scores(page, series)
     if any(last_row_with(run, f"unseen_{score.path}") for run in runs for score in scores):
-        page.section("Unseen clients", "These clients appear only in the test data. The result includes their examples.")
+        page.section(
+            "Unseen clients", "These clients appear only in the test data. The result includes their examples."
+        )
         if (table := unseen_table(runs, labels)).rows:
             page.text_table(table)
         _add_panels(page, "Unseen clients", series)
@@ -110,7 +111,7 @@ def _add_scores(page: Page, series: Sequence[Series]) -> None:
         page.text(f"Scores that have a positive class take “{name}” for it.")
     if any(run.config.scores_training_set for run in runs):
         page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
-    if any(keeps_local(run.config) for run in runs):
+    if any(run.config.is_personalised for run in runs):
         page.text(
             "Where clients have their own models, every score is a mean over the clients, each with its own model on "
             "its own examples. Such a score does not compare with a global model's score on the whole test set."
@@ -217,7 +218,9 @@ def _facts(run: RunRecord, window: Window) -> dict[str, str]:
         "Unseen clients": lookup(line, f"unseen_{score.path}"),
         "Worst client": lookup(line, client_metrics(score)[1].path),
     }
-    figures = {one: lookup(line, one.path) for one in (*scores_of(run.config), METRICS["perplexity"]) if one.name != score.name}
+    figures = {
+        one: lookup(line, one.path) for one in (*scores_of(run.config), METRICS["perplexity"]) if one.name != score.name
+    }
     figures |= {METRICS["dead_share"]: latest(run, METRICS["dead_share"].path)} if window.tasks else {}
     costs = {
         "clock": final(run, "clock"),

@@ -43,8 +43,7 @@ def all_metrics(runs: Sequence[RunRecord]) -> dict[str, Metric]:
 
 
 def keeps_local(config: Config) -> bool:
-    """Whether the clients keep some layers to themselves, so that each client holds a different model."""
-    return bool(config.strategy.kept_local) and config.strategy.name != "centralised"
+    return config.is_personalised
 
 
 def is_gossip(run: RunRecord) -> bool:
@@ -60,7 +59,7 @@ def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
     """
     score = main_score(run.config).path
     names = ["loss", "perplexity", *(one.name for one in scores_of(run.config))]
-    left_out = set() if keeps_local(run.config) else {split + name for split in _SPLITS for name in names}
+    left_out = set() if run.config.is_personalised else {split + name for split in _SPLITS for name in names}
 
     def judged(line: dict[str, Any]) -> dict[str, Any]:
         line = line | {key.removeprefix("ema_"): value for key, value in line.items() if key.startswith("ema_")}
@@ -137,9 +136,14 @@ def moved_notes(runs: Sequence[RunRecord]) -> str:
     return f"Not counted in units moved: {printable('; '.join(notes))}." if notes else ""
 
 
+def bytes_by_round(run: RunRecord) -> dict[int, float]:
+    """All that travelled in each round. Under gossip one node's upload is another's download, and counts once."""
+    up, down = by_round(run, "bytes_up"), {} if is_gossip(run) else by_round(run, "bytes_down")
+    return {number: up.get(number, 0) + down.get(number, 0) for number in sorted(up.keys() | down.keys())}
+
+
 def bytes_sent(run: RunRecord) -> float | None:
-    counts = [*by_round(run, "bytes_down").values(), *by_round(run, "bytes_up").values()]
-    return sum(counts) if counts else None
+    return sum(counts.values()) if (counts := bytes_by_round(run)) else None
 
 
 @dataclass(frozen=True)

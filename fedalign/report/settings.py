@@ -38,7 +38,12 @@ def strategy_name(run: RunRecord) -> str:
 def run_labels(runs: Sequence[RunRecord]) -> list[str]:
     """Label each run by the settings that differ, or by its folder if such labels would be long or not distinct."""
     labels = [in_words(describe(settings)) for settings in differing([run.config for run in runs])]
-    if not any(map(own_app, runs)) and all(labels) and len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:
+    if (
+        not any(map(own_app, runs))
+        and all(labels)
+        and len(set(labels)) == len(runs)
+        and max(map(len, labels)) <= _LONGEST_LABEL
+    ):
         return labels
     names = [run.path.resolve().name for run in runs]
     return names if len(set(names)) == len(runs) else [str(run.path) for run in runs]
@@ -70,7 +75,9 @@ def runs_line(runs: Sequence[RunRecord]) -> str:
         return experiment_line([run.config for run in runs])
     first, *others = map(own_app, runs)
     shared = {key: show(value) for key, value in first.items() if all(other.get(key) == value for other in others)}
-    return " · ".join(text if key in ("strategy", "model") else setting_words(key, text) for key, text in shared.items())
+    return " · ".join(
+        text if key in ("strategy", "model") else setting_words(key, text) for key, text in shared.items()
+    )
 
 
 def add_run_settings(page: Page, labels: Sequence[str], runs: Sequence[RunRecord]) -> None:

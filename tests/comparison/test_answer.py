@@ -60,8 +60,8 @@ def test_the_answer_names_arms_that_diverged_and_crowns_no_arm_in_a_tie(scripted
 
     comparison = scripted(script, vary={"strategy.name": ["fedavg", "fedpfn", "fedpnu", "fedprox"]}, seeds=2)
     assert answer(comparison)[:1] == [
-        "fedpfn and fedpnu share the highest accuracy, 50.0%. "
-        "Not ranked: fedavg, the baseline (diverged); fedprox (1 of 2 diverged)."
+        "FedPFN and FedPNU share the highest accuracy, 50.0%. "
+        "Not ranked: FedAvg, the baseline (diverged); FedProx (1 of 2 diverged)."
     ]
 
 

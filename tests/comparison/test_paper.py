@@ -58,7 +58,7 @@ def test_verdicts_and_intervals_are_corrected_over_all_settings_and_agree_everyw
     interval, [paper] = f"+1.2 [{100 * low:+.1f}, {100 * high:+.1f}]", paper_tables(comparison)
     [main] = [one for one in make_tables(comparison) if one.title == "Accuracy"]
     assert interval in paper.rows[1] and main.rows[1][-2:] == [interval, "no clear difference"]
-    assert f"No clear difference from fedavg: fedpfn ({interval})" in answer(comparison)[0]
+    assert f"No clear difference from FedAvg: FedPFN ({interval})" in answer(comparison)[0]
     assert all("corrected for 4 comparisons" in one.caption for one in (paper, main))
 
 
@@ -76,7 +76,7 @@ def test_rounds_to_target_has_its_spread_and_bytes_add_up(scripted):
         return [{"accuracy": 0.1 * (step - config.seed + 3), "bytes_down": 2e6, "bytes_up": 1e6} for step in range(5)]
 
     comparison = scripted(script, target=0.45)
-    assert table(comparison, "Speed and cost")["fedavg"]["Rounds to target"] == "4 ± 1"
+    assert table(comparison, "Speed and cost")["FedAvg"]["Rounds to target"] == "4 ± 1"
     [line] = build_page(comparison)[1]["bytes"].axes.lines
     assert line.get_xdata().tolist() == [3, 6, 9, 12, 15]
     assert line.get_ydata() == pytest.approx([0.2, 0.3, 0.4, 0.5, 0.6])
@@ -106,7 +106,7 @@ def test_beside_a_personalised_arm_every_arm_is_scored_tuned_and_judged_by_clien
     assert [arm.tuning.chosen.values["client.lr"] for arm in comparison.arms] == [0.1, 0.1]
     row = table(comparison, "Accuracy")["local"]
     assert (row["Accuracy, last round (%)"], row["Verdict"]) == ("90.0 ± 0.4", "higher")
-    assert "Clearly better than fedavg: local (+20.0 " in answer(comparison)[0]
+    assert "Clearly better than FedAvg: local (+20.0 " in answer(comparison)[0]
     by_client = table(comparison, "Accuracy by client").values()
     assert [(one["Worst (%)"], one["Global model (%)"]) for one in by_client] == [
         ("40.0 ± 0.0", "60.0 ± 0.0"),

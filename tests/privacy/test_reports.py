@@ -27,7 +27,7 @@ def test_a_run_states_its_guarantee(tmp_path, undrawn):
     assert closing_lines(result)[-1].endswith("this ε protects nobody")
     build_page([result]).write(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "ε = 4.38 at δ = 1e-05" in page and "Accuracy against ε" in page
+    assert "<dt>ε at δ = 1e-05</dt><dd>4.38</dd>" in page
 
 
 def test_a_private_arm_beside_one_that_is_not(tmp_path, undrawn):
@@ -48,5 +48,5 @@ def test_a_private_arm_beside_one_that_is_not(tmp_path, undrawn):
 
 def test_a_sweep_of_the_noise_is_drawn_against_epsilon(tmp_path, undrawn):
     config = toys.config(PRIVATE, {"rounds": 1, "arm": [{"label": "FedAvg"}]})
-    result = compare(config, vary={"privacy.noise_multiplier": [1, 2]}, seeds=1, out=tmp_path)
-    assert drawn(comparison_page(result)[1]["sweep-epsilon"]) == [[epsilon(noise, 0.6, 1, 1e-5) for noise in (1, 2)]]
+    result = compare(config, vary={"privacy.noise_multiplier": [1, 2, 3]}, seeds=1, out=tmp_path)
+    assert drawn(comparison_page(result)[1]["sweep-epsilon"]) == [[epsilon(noise, 0.6, 1, 1e-5) for noise in (1, 2, 3)]]

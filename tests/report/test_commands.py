@@ -20,7 +20,7 @@ def test_report_draws_one_run_in_place_and_overlays_several(tmp_path, monkeypatc
     assert fedalign("report", "fedavg") == 0
     assert (tmp_path / "fedavg" / "report.html").exists()
     assert fedalign("report", "fedavg", "fedpnu") == 0
-    assert {"2 runs", "fedavg", "fedpnu"} <= set(Parsed((tmp_path / "runs" / "overlay.html").read_text("utf-8")).texts)
+    assert {"2 runs", "FedAvg", "FedPNU"} <= set(Parsed((tmp_path / "runs" / "overlay.html").read_text("utf-8")).texts)
 
 
 def test_report_refuses_other_folders_and_replaces_only_pages(tmp_path, capsys):

@@ -73,11 +73,16 @@ def test_what_was_not_measured_is_not_claimed(tmp_path):
     assert told(tmp_path, config={"barrier.every": 0}).startswith("Barriers were off")
 
 
-def test_the_page_opens_with_them_and_a_layers_name_stays_text(tmp_path):
+def test_the_page_opens_with_the_result_and_a_layers_name_stays_text(tmp_path):
     units = moved(0.25, **{HOSTILE: 0.5, "b": 0.0})
     page = build_page([write_run(tmp_path, metrics=[{"accuracy": 0.125, "barrier": barrier(units_moved=units)}])])
     parsed = Parsed(page.html())
-    assert parsed.text.index(HOSTILE) < parsed.text.index("12.5%") and "script" not in parsed.tags
+    assert (
+        parsed.text.index("test accuracy is 12.5% after 1 round.") < parsed.text.index(HOSTILE)
+        and "script" not in parsed.tags
+    )
+    # The averaged model scored 60% on the barrier's examples, which must not pass for the result.
+    assert "60.0%" not in parsed.text.partition("As last measured")[0]
     bars = next(chart for chart in page.charts if chart.title == "Units moved by layer").axes.patches
     assert [bar.get_width() for bar in bars] == [50, 0]
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedalign.report.findings import closing_lines
 from fedalign.report.runs import build_page
-from fedalign.runs.metrics import BY_PATH, LABEL_UNITS, METRICS, numbers
+from fedalign.runs.metrics import LABEL_UNITS, METRICS, numbers
 from fedalign.runs.summary import Totals
 from fedalign.simulation.app import RoundProgress
 from tests import tables, texts, toys
@@ -28,11 +28,14 @@ def test_every_declared_path_is_one_that_a_run_logs(tmp_path):
         scored | texts.play(tmp_path),
         {"rounds": 1, "data.normalize": False} | private,
         {"rounds": 1, "model.lora_rank": 2, "model.init": str(tmp_path / "3" / "model.safetensors")},
+        {"rounds": 1, "protocol.name": "fedasync"},
+        {"rounds": 1, "protocol.name": "gossip", "strategy.fraction": 1},
     ]
     lines = [line for at, one in enumerate(experiments) for line in toys.run(tmp_path / str(at), one).metrics]
     logged = {tag.replace("/", ".") for line in lines for tag, _ in numbers(line)}
-    assert [path for path in BY_PATH if path not in logged] == []
-    assert all(METRICS[metric.name] is metric for metric in BY_PATH.values())
+    declared = {metric.path for metric in METRICS.values() if metric.path}
+    # These prefixes go before every score alike, and have tests of their own.
+    assert [path for path in declared - logged if not path.startswith(("seen_", "unseen_", "average_"))] == []
 
 
 @given(st.floats(1, 9.9), st.integers(-20, 20))
@@ -65,9 +68,9 @@ def test_a_regression_run_ends_with_its_errors(regression, capsys):
 def test_a_regression_runs_page_speaks_of_errors_alone(regression, undrawn):
     page = build_page([regression])
     text, charts = Parsed(page.html()).text, {chart.title: chart for chart in page.charts}
-    assert "RMSE, best round\n100.0" in text and "RMSE, worst client\n600.0" in text
-    assert "The averaged model's loss was 0.500, and the clients' mean 0.750" in text
-    assert "accuracy" not in text.lower() and "calibrated" not in text.lower()
+    assert "test RMSE is 300.0 after 5 rounds" in text and "Worst client\n600.0" in text
+    assert "was a gain of 0.250 in loss" in text and "Calibrated barriers are left out" in text
+    assert "accuracy" not in text.lower() and "skew can" not in text
     assert drawn(charts["RMSE"])[0][1] == [400, 100, 200, 250, 300]
     assert drawn(charts["Each client's RMSE"]) == [([0, 100], [600, 300])]
 
@@ -75,7 +78,7 @@ def test_a_regression_runs_page_speaks_of_errors_alone(regression, undrawn):
 def test_an_overlay_of_both_tasks_keeps_each_score_apart(tmp_path, regression, undrawn):
     classifier = write_run(tmp_path / "classifier", metrics=[{"accuracy": 0.25}, {"accuracy": 0.5}])
     page = build_page([classifier, regression])
-    assert {"Accuracy and Error", "50.0%", "300.0"} <= set(Parsed(page.html()).texts)
+    assert {"50.0%", "300.0"} <= set(Parsed(page.html()).texts)
     assert [len(drawn(chart)) for chart in page.charts if chart.title in ("Accuracy: test", "RMSE: test")] == [1, 1]
 
 
@@ -85,7 +88,7 @@ def test_a_private_runs_page_and_closing_lines_say_what_is_withheld(tmp_path, un
         run = write_run(tmp_path / name, {"privacy.epsilon": 2.0}, [line | scores] * 2, seconds=None)
         (run.path / "partition.json").unlink()
         text = Parsed(build_page([run]).html()).text
-        assert words in text and "ε = 2 at" in text and "Label skew" not in text and "simulation" not in text
+        assert words in text and "ε at δ = 1e-05\n2" in text and "Label skew" not in text and "simulation" not in text
         assert ("50.00%" if scores else words) in closing_lines(run)[0]
 
 

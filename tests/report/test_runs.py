@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 
 from fedalign.report import write_run_report
-from fedalign.report.panels import MAX_POINTS, PANELS, Series, draw_panel
+from fedalign.report.curves import MAX_POINTS, Series, draw_panel
+from fedalign.report.panels import PANELS, score_panel
 from fedalign.report.partition import partition_facts
 from fedalign.report.runs import build_page
 from fedalign.report.settings import run_labels
+from fedalign.runs.metrics import METRICS
 from tests.report.folders import HOSTILE, Parsed, barrier, drawn, tasks, write_run
 
-PANEL = {panel.name: panel for panel in PANELS}
+PANEL = {panel.name: panel for panel in (*PANELS, score_panel(METRICS["accuracy"]))}
 
 
 def words(*runs):
@@ -19,17 +21,17 @@ def words(*runs):
 def test_the_fusion_barrier_is_read_in_words_beside_the_clients(tmp_path, undrawn, fusion, reading):
     text = words(write_run(tmp_path, metrics=[{"barrier": barrier(fusion, batchnorm="re-estimated")}]))
     assert f"in round 1 was a {reading} of 0.250 in loss" in text
-    assert "accuracy was 60.0%, and the clients' mean 40.0%" in text
+    assert "on the barrier's examples, it gained 20.0 points" in text
     assert "1.500" in text
     assert "were re-estimated on training data" in text
 
 
-def test_arms_measured_in_one_round_stand_side_by_side(tmp_path):
+def test_a_single_round_gets_no_chart(tmp_path):
     metrics = [{"accuracy": 0.25}, {"accuracy": 0.5, "barrier": barrier(-0.25)}]
     series = [Series(name, [write_run(tmp_path / name, metrics=metrics)]) for name in "abc"]
-    chart = draw_panel(PANEL["fusion-loss-barrier"], series)
-    assert drawn(chart) == [([1.75], [-0.25]), ([2], [-0.25]), ([2.25], [-0.25])]
-    assert list(chart.axes.get_xticks()) == [2]
+    assert draw_panel(PANEL["fusion-loss-barrier"], series) is None
+    once = write_run(tmp_path / "once", metrics=[{"accuracy": 0.5, "diagnostics": {"dead_by_layer": {"fc1": 0.5}}}])
+    assert not [chart.title for chart in build_page([once]).charts if chart.axes.get_xlabel() == "Round"]
     assert drawn(draw_panel(PANEL["accuracy"], series)) == [([1, 2], [0.25, 0.5])] * 3
 
 
@@ -55,7 +57,7 @@ def test_a_stream_is_drawn_by_task(tmp_path, undrawn):
     points = charts["Feature rank against the error"].axes.collections[0].get_offsets()
     assert np.allclose(points, [[7, 0.1], [7, 0.3]])
     assert "Curvature rank" not in charts
-    assert {"First task", "90.0%", "Last task", "70.0%"} <= set(Parsed(page.html()).texts)
+    assert {"Accuracy, first task", "90.0%", "Accuracy, last task", "70.0%"} <= set(Parsed(page.html()).texts)
 
 
 def test_seeds_are_drawn_as_their_mean_and_range(tmp_path):
@@ -68,7 +70,7 @@ def test_seeds_are_drawn_as_their_mean_and_range(tmp_path):
 def test_overlaid_runs_are_named_by_the_settings_that_matter(tmp_path):
     first = write_run(tmp_path / "a", {"strategy.name": "fedavg", "strategy.mask_ratio": 0.1, "engine.workers": 1})
     second = write_run(tmp_path / "b", {"strategy.name": "fedpfn", "client.lr": 0.5})
-    assert run_labels([first, second]) == ["fedavg, client.lr=0.03", "fedpfn, client.lr=0.5"]
+    assert run_labels([first, second]) == ["FedAvg, learning rate = 0.03", "FedPFN, learning rate = 0.5"]
     assert run_labels([first, write_run(tmp_path / "c", first.config)]) == ["a", "c"]
 
 

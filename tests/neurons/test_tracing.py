@@ -238,3 +238,17 @@ def test_tracing_leaves_the_compiler_unimported():
         "assert 'torch._dynamo' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_heads_with_a_bias_of_their_own_stay_and_a_mask_stops_nothing():
+    transformers = pytest.importorskip("transformers")
+
+    class Masked(transformers.T5EncoderModel):
+        def forward(self, ids):
+            return super().forward(ids, attention_mask=(ids > 0).long()).last_hidden_state.sum(2)
+
+    model = Masked(transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=6, num_layers=1, num_heads=2))
+    neurons = trace(model, torch.tensor([[1, 2, 3], [4, 5, 0]]))
+    [heads] = (group for group in neurons.groups if group.kind == "heads")
+    assert "a bias of its own to each head" in heads.held
+    assert not neurons["encoder.block.0.layer.1.DenseReluDense.wi"].held

@@ -24,6 +24,7 @@ from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator, Matched
 from fedalign.strategies.aggregators.flower import NEEDS_A_MOD
 from fedalign.strategies.anchored import Anchored, anchor_options
+from fedalign.strategies.attributes import OwnAttributes, users_objects
 from fedalign.strategies.clock import Clock
 from fedalign.strategies.faults import Attack, Stragglers
 from fedalign.strategies.fedavg import FedAvg, FlowerOptions
@@ -71,6 +72,8 @@ def build_strategy(experiment: Experiment, model: nn.Module, backbone: Container
     }
     strategy = _strategy(experiment, example, parts | {"parameter_names": parameters, "aggregator": aggregator})
     _check_parts_arrived(strategy, parts, config)
+    if own := users_objects(strategy):
+        strategy.update_steps = [*strategy.update_steps, OwnAttributes(own)]
     _check_combination(strategy, config)
     strategy.check_parameters(parameters)
     # A user's `mask` may count its calls, so a conflict with that mask is left for the round to refuse.

@@ -36,7 +36,7 @@ class FlowerAggregator(StoringAggregator):
     """Lets `strategy` combine the parameters. Buffers are averaged, since Flower's optimisers would step them.
 
     The entries that it puts in its messages reach the clients, "lr" among them. The moments of Flower's own optimisers,
-    and the norm of its adaptive clipping, are kept in `memory`. Any other state of the strategy is not checkpointed.
+    and the norm of its adaptive clipping, are kept in `memory`. A run also checkpoints a subclass's attributes.
 
     Args:
         seed: Seeds the global generators while the strategy runs.

@@ -14,8 +14,8 @@ from fedalign.errors import RunError
 from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
-from fedalign.training.cpu.models import using, with_rectified
-from fedalign.training.dense import DenseBackprop
+from fedalign.training.cpu.backprop import Backprop
+from fedalign.training.cpu.stages import using, with_rectified
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import Tally, objective_of
 from fedalign.training.optimizers import LocalOptimizer
@@ -49,7 +49,7 @@ class Step:
         settings: ClientSettings,
         *,
         bfloat16: bool = False,
-        dense: DenseBackprop | None = None,
+        dense: Backprop | None = None,
         kernels: str = "pytorch",
     ) -> None:
         self.model, self.objective = model, objective_of(model)
@@ -216,10 +216,9 @@ class Step:
         return [self.labels.argmax(classes) if has_classes and self.labels.is_floating_point() else self.labels]
 
     def _backpropagate(self) -> list[Tensor]:
-        counter = self.counter
         if self._dense_backprop:
             self.logits, rectified = self._dense_backprop(self.inputs, self.labels)
-            return counter.observe_rectified(rectified) if counter else []
+            return self._counted(rectified)
         with torch.enable_grad():
             alone = _lone_example(self.model) if len(self.labels) == 1 else nullcontext()
             with self._precision(), alone, self._catching():
@@ -236,10 +235,14 @@ class Step:
         if self._kernels == "pytorch":
             return counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
         output, rectified = with_rectified(self.model, self.inputs)
-        if not counter:
-            return output, []
+        return output, self._counted(rectified)
+
+    def _counted(self, rectified: Sequence[Tensor]) -> list[Tensor]:
+        """The activations that any counter wants, from each ReLU's output."""
+        if not self.counter:
+            return []
         per_unit = [one.detach().mean((2, 3)) if one.ndim == 4 else one.detach() for one in rectified]
-        return output, counter.observe_rectified(per_unit)
+        return self.counter.observe_rectified(per_unit)
 
     def _catching(self) -> AbstractContextManager[None]:
         self._has_run = True

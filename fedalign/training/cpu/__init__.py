@@ -1,6 +1,7 @@
-"""C kernels for the built-in models on a CPU, which skip the zeros that pooling and ReLU leave in a gradient."""
+"""Train the built-in models faster on a CPU: with C kernels that skip a gradient's zeros, and without autograd."""
 
+from fedalign.training.cpu.backprop import backprop_for
 from fedalign.training.cpu.choice import kernels_for
-from fedalign.training.cpu.models import using
+from fedalign.training.cpu.stages import using
 
-__all__ = ["kernels_for", "using"]
+__all__ = ["backprop_for", "kernels_for", "using"]

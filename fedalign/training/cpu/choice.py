@@ -10,12 +10,11 @@ from fedalign.config import Config
 from fedalign.errors import InputError, RunError
 from fedalign.training import streams
 from fedalign.training.cpu import library
-from fedalign.training.cpu.block import block, in_pytorch
-from fedalign.training.cpu.models import stages
-from fedalign.training.dense import has_global_hooks
+from fedalign.training.cpu.block import Block
+from fedalign.training.cpu.stages import has_global_hooks, stages
 from fedalign.training.needs import method_class
 
-_MODELS = ("cnn", "lenet")
+MODELS = ("cnn", "lenet", "mlp")
 
 
 def kernels_for(
@@ -35,8 +34,9 @@ def kernels_for(
     """
     if settled == "pytorch" or not _allows_c(config):
         return "pytorch"
-    found = stages(make_model())
-    if not any(stage.pool for stage in found):
+    model = make_model()
+    found = stages(model) if type(model) is nn.Sequential else []
+    if not any(stage.block for stage in found):
         return "pytorch"
     if (fault := library.fault()) and settled:
         raise InputError(
@@ -45,51 +45,49 @@ def kernels_for(
         )
     if fault:
         return "pytorch"
-    sides = tuple(input_shape[1:])
+    # A batch of no examples gives each stage's shape, and draws no dropout.
+    inputs = torch.empty(0, *input_shape)
     for stage in found:
-        first = stage.layers[0]
-        if stage.pool and isinstance(first, nn.Conv2d):
-            check(sides, tuple(first.weight.shape), stage.pool)
-            sides = tuple((side - first.kernel_size[0] + 1) // stage.pool for side in sides)
-        elif stage is found[0]:
-            # The CNN first crops the pixels that never reach its output.
-            sides = tuple(stage(torch.empty(0, *input_shape)).shape[2:])
+        if stage.block:
+            _check(stage.block, tuple(inputs.shape[2:]), tuple(stage.weights()[0].shape))
+        with torch.no_grad():
+            inputs = stage(inputs)
     return "c"
 
 
-@cache
-def check(sides: tuple[int, ...], weight_shape: tuple[int, ...], pool: int) -> None:
-    """Raise RunError unless a block of this shape gives autograd's outputs and gradients.
-
-    The values are small whole numbers. Their sums are exact in any order and often tie, so the results must be equal.
-    """
-    generator = torch.Generator().manual_seed(0)
-    shapes = (3, weight_shape[1], *sides), weight_shape, weight_shape[:1]
-    values = [torch.randint(-2, 3, shape, generator=generator) for shape in shapes]
-    results = []
-    for function, dtype in (block, torch.float32), (in_pytorch, torch.float64):
-        with torch.enable_grad():
-            tensors = [one.to(dtype).requires_grad_() for one in values]
-            outputs = function(tensors[0], tensors[1], tensors[2], pool)
-            weights = torch.randint(-2, 3, outputs.shape, generator=generator.manual_seed(1))
-            results.append([outputs, *torch.autograd.grad((outputs * weights).sum(), tensors)])
-    for name, found, expected in zip(("outputs", "inputs", "weights", "biases"), *results, strict=True):
-        if not torch.equal(found.double(), expected):
-            raise RunError(
-                f"the C kernels for {library.instructions()} disagree with autograd on the {name} of a layer of shape "
-                f'{weight_shape}. Please report this, and meanwhile set engine.kernels = "pytorch"'
-            )
-
-
 def _allows_c(config: Config) -> bool:
-    engine = config.engine
-    if engine.kernels != "auto" or engine.precision != "float32" or config.model.name not in _MODELS:
-        return False
-    if config.model.activation != "relu":
+    engine, model = config.engine, config.model
+    if engine.kernels != "auto" or engine.precision != "float32" or model.name not in MODELS or model.lora_rank:
         return False
     on_cpu = engine.device == "cpu" or (engine.device == "auto" and not torch.cuda.is_available())
-    if not on_cpu or streams.can_capture(torch.device("cpu")) or has_global_hooks() or config.model.lora_rank:
+    if not on_cpu or streams.can_capture(torch.device("cpu")) or has_global_hooks():
         return False
     # A factory declares no needs, so its method may do anything to the model.
     needs = [getattr(method_class(name), "needs", None) for name in config.methods]
     return all(need and not need.edits_model for need in needs)
+
+
+@cache
+def _check(block: Block, sides: tuple[int, ...], weight_shape: tuple[int, ...]) -> None:
+    """Raise RunError unless `block` gives autograd's outputs and gradients on a layer of this shape.
+
+    The values are small whole numbers, which often tie. Their sums are exact in any order, so only a normalisation
+    leaves room for rounding. A very large layer is cut down, and keeps its remainders.
+    """
+    units, channels = (min(count, 256 + count % 32) for count in weight_shape[:2])
+    inputs = 3, channels, *(min(side, 40 + side % 2) for side in sides)
+    shapes = [inputs, (units, channels, *weight_shape[2:]), *[(units,)] * (3 if block.groups else 1)]
+    results = []
+    for function, dtype in (block, torch.float32), (block.in_pytorch, torch.float64):
+        generator = torch.Generator().manual_seed(0)
+        tensors = [torch.randint(-2, 3, shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
+        with torch.enable_grad():
+            outputs = function(*tensors)
+            total = (outputs * torch.randint(-2, 3, outputs.shape, generator=generator)).sum()
+        results.append([outputs.detach(), *torch.autograd.grad(total, tensors)])
+    for found, expected in zip(*results, strict=True):
+        if not (found - expected).abs().max() <= (1e-3 * expected.abs().max() if block.groups else 0):
+            raise RunError(
+                f"the C kernels for {library.instructions()} disagree with autograd on a layer whose weight has the "
+                f'shape {weight_shape}. Please report this, and meanwhile set engine.kernels = "pytorch"'
+            )

@@ -17,7 +17,7 @@ import torch
 from fedalign.data.limits import cache_folder
 from fedalign.util.files import replacing, write_text
 
-_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC")
+_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
 # Never `-march=native`: a library's name in a shared cache must say which instructions it holds.
 _X86_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),

@@ -1,0 +1,147 @@
+"""Whole runs on the C kernels, and with backpropagation written out."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from fedalign.config.model import ModelSettings
+from fedalign.errors import InputError, RunError
+from fedalign.methods import LocalMethod
+from fedalign.models import build_model
+from fedalign.training.cpu import choice, library
+from fedalign.training.cpu.backprop import Backprop
+from fedalign.training.cpu.block import Block
+from tests import toys
+
+CNN = {"rounds": 2, "data.name": f"{__name__}:stripes", "model.name": "cnn", "model.width": 16}
+PYTORCH = {"engine.kernels": "pytorch"}
+
+
+def stripes():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(60) % 3
+    images = torch.randint(128, (60, 3, 21, 20), generator=generator, dtype=torch.uint8)
+    images[torch.arange(60), labels, ::2] += 127
+    return TensorDataset(images[:48], labels[:48]), TensorDataset(images[48:], labels[48:])
+
+
+class Undeclared(LocalMethod):
+    def loss(self, step, loss):
+        return loss
+
+
+@pytest.fixture
+def compiled():
+    if library.fault():
+        pytest.skip(library.fault())
+
+
+@pytest.fixture
+def lose_compiler(monkeypatch, tmp_path):
+    """Call it to make this a machine with no compiler and an empty cache."""
+
+    def lose():
+        monkeypatch.setenv("CC", str(tmp_path / "absent"))
+        monkeypatch.setattr(library, "_attempt", cache(library._attempt.__wrapped__))
+
+    return lose
+
+
+def assert_same_bytes(first, second):
+    assert first.model_path.read_bytes() == second.model_path.read_bytes()
+    assert toys.without_times(first.metrics) == toys.without_times(second.metrics)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"strategy.name": "fedpnu", "local.name": "scaffold", "model.depth": 1, "client.batch_size": 7},
+        {"reset.name": ["redo", "snr"], "reset.redo.tau": 0.6, "model.depth": 3, "client.optimizer": "adam"},
+        CNN | {"strategy.name": "fedpnu", "reset.name": "redo", "reset.redo.tau": 0.6, "reset.redo.every": 1},
+        CNN | {"model.name": "mlp", "model.width": 64},
+    ],
+)
+def test_written_out_backpropagation_gives_autograds_bytes(tmp_path, monkeypatch, request, settings):
+    if "model.name" in settings:
+        request.getfixturevalue("compiled")
+    calls, original = [], Backprop.__call__
+    monkeypatch.setattr(Backprop, "__call__", lambda *arguments: calls.append(1) or original(*arguments))
+    written_out = toys.run(tmp_path / "a", settings)
+    assert calls
+    monkeypatch.setattr(Backprop, "fits", lambda *arguments: False)
+    assert_same_bytes(written_out, toys.run(tmp_path / "b", settings))
+
+
+@pytest.mark.parametrize("style", [{"norm": "layer"}, {"dropout": 0.1}, {"activation": "tanh"}, {"name": "cnn"}])
+def test_any_other_layer_is_left_to_autograd(style):
+    assert not Backprop.fits(build_model(ModelSettings(**{"name": "mlp"} | style), (1, 28, 28), 10))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"reset.name": "redo", "reset.redo.tau": 0.6, "reset.redo.every": 1},
+        {"model.norm": "group", "model.dropout": 0.1, "local.name": ["moon", "sam"]},
+    ],
+)
+def test_both_kernels_train_the_same_model_but_for_rounding(tmp_path, compiled, settings):
+    fast, plain = toys.run(tmp_path / "a", CNN, settings), toys.run(tmp_path / "b", CNN, settings, PYTORCH)
+    assert (fast.summary["kernels"], plain.summary["kernels"]) == ("c", "pytorch")
+    assert fast.model_path.read_bytes() != plain.model_path.read_bytes()
+    torch.testing.assert_close(toys.weights(fast), toys.weights(plain), rtol=1e-3, atol=1e-4)
+    assert fast.metrics[-1].get("units_reset") == plain.metrics[-1].get("units_reset") != 0
+
+
+def test_a_method_that_reads_features_gives_the_same_bytes_on_any_lanes(tmp_path, compiled):
+    moon = CNN | {"local.name": "moon"}
+    assert_same_bytes(toys.run(tmp_path / "a", moon), toys.run(tmp_path / "b", moon, {"engine.lanes": 3}))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model.name": "mlp"}, {"model.norm": "batch"}, {"local.name": f"{__name__}:Undeclared"}]
+)
+def test_a_run_that_the_c_kernels_do_not_suit_never_compiles(tmp_path, monkeypatch, settings):
+    monkeypatch.delattr(library, "_attempt")
+    assert toys.run(tmp_path, CNN, settings, {"rounds": 1}).summary["kernels"] == "pytorch"
+
+
+def test_a_run_that_began_without_a_compiler_stays_on_pytorch(tmp_path, monkeypatch, compiled, lose_compiler):
+    lose_compiler()
+    for name in ("new", "released"):
+        assert toys.run(tmp_path / name, CNN, {"rounds": 1}).summary["kernels"] == "pytorch"
+    monkeypatch.undo()
+    file = tmp_path / "released/summary.json"
+    file.write_text(json.dumps({key: one for key, one in json.loads(file.read_text()).items() if key != "kernels"}))
+    expected = toys.run(tmp_path / "plain", CNN, PYTORCH)
+    for name in ("new", "released"):
+        resumed = toys.run(tmp_path / name, CNN, resume=True)
+        assert resumed.summary["kernels"] == "pytorch"
+        assert_same_bytes(resumed, expected)
+
+
+def test_a_run_on_the_c_kernels_goes_on_only_with_them(tmp_path, monkeypatch, compiled, lose_compiler):
+    toys.run(tmp_path / "a", CNN, {"rounds": 1})
+    with pytest.raises(InputError, match=r"engine\.kernels was 'auto'"):
+        toys.run(tmp_path / "a", CNN, PYTORCH, resume=True)
+    lose_compiler()
+    assert toys.run(tmp_path / "a", CNN, {"rounds": 1}, resume=True).summary["kernels"] == "c"
+    with pytest.raises(InputError, match=r"trains on the C kernels.*no C compiler"):
+        toys.run(tmp_path / "a", CNN, resume=True)
+    monkeypatch.undo()
+    assert_same_bytes(toys.run(tmp_path / "a", CNN, resume=True), toys.run(tmp_path / "b", CNN, {"engine.workers": 2}))
+
+
+@pytest.mark.parametrize("norm", ["none", "group"])
+def test_a_wrong_gradient_stops_a_run_as_it_starts(tmp_path, monkeypatch, compiled, norm):
+    def slightly_wrong(*arguments, **options):
+        of_inputs, of_weight, *rest = original(*arguments, **options)
+        return [of_inputs, of_weight * 1.01, *rest]
+
+    original = Block.backward
+    monkeypatch.setattr(Block, "backward", slightly_wrong)
+    choice._check.cache_clear()
+    with pytest.raises(RunError, match="disagree with autograd"):
+        toys.run(tmp_path / "run", CNN, {"model.norm": norm})
+    assert not (tmp_path / "run").exists()

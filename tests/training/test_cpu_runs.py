@@ -60,7 +60,7 @@ def assert_same_bytes(first, second):
         {"strategy.name": "fedpnu", "local.name": "scaffold", "model.depth": 1, "client.batch_size": 7},
         {"reset.name": ["redo", "snr"], "reset.redo.tau": 0.6, "model.depth": 3, "client.optimizer": "adam"},
         CNN | {"strategy.name": "fedpnu", "reset.name": "redo", "reset.redo.tau": 0.6, "reset.redo.every": 1},
-        CNN | {"model.name": "mlp", "model.width": 64},
+        CNN | {"model.name": "mlp", "model.width": 128},
     ],
 )
 def test_written_out_backpropagation_gives_autograds_bytes(tmp_path, monkeypatch, request, settings):

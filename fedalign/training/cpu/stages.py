@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from fedalign.training.cpu.block import WIDEST_VECTOR, Block
 
 # A smaller linear layer is as fast in PyTorch, so a small MLP needs no compiler.
-_LARGE_LINEAR = 1 << 16
+_LARGE_LINEAR = 1 << 17
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
 

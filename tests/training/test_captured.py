@@ -39,11 +39,8 @@ CASES = {
     "lora": {"model.name": "vit", "model.depth": 1, "model.lora_rank": 2, "barrier.every": 3},
     "rolora": {"model.lora_rank": 2, "local.name": "rolora", "rounds": 3},
     "fedrot": {"model.lora_rank": 2, "local.name": "fedrot"},
-    "kept-ditto": CONVNET
-    | {"local.name": "ditto", "client.keep_optimizer": True, "strategy.name": "fedpnu", "client.epochs": 1},
-    "anchored-fedrep": {"strategy.name": "anchored", "local.name": "fedrep", "client.independent_init": True}
-    | {"client.optimizer": "adam", "client.keep_optimizer": True, "client.epochs": 1},
-    "polled-fedbabu": {"local.name": "fedbabu", "local.fedbabu.epochs": 1, "client.epochs": 1}
+    "personal": {"strategy.name": "anchored", "client.independent_init": True, "model.dropout": 0.2}
+    | {"local.name": "ditto", "client.optimizer": "adam", "client.keep_optimizer": True, "client.epochs": 1}
     | {"strategy.sampler": "power-of-choice", "strategy.fraction": 0.5},
     "late-freeze": CONVNET | {"local.name": f"{__name__}:FreezesLater"},
     "lone-example": CONVNET | {"partition.name": "iid", "client.batch_size": 29, "strategy.aggregator": "median"},

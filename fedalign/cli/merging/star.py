@@ -44,7 +44,9 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     save_model(state, out, config, models.description)
     terminal.warn(_poor_star(star, seen))
 
-    test = models.data.batches("test")
+    # An ensemble holds all its logits, and those of tokens or pixels are many.
+    held = models.data.data.at_most(models.data.size("test"))
+    test = models.data.batches("test", stop=held)
     scores = {
         "The star": ensemble(models.model, [state], test),
         "The star's model average": star_ensemble(
@@ -59,7 +61,7 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
     tables = [
         *([members_table([star], models.judging.asked, "The star", numbered=False)] if models.judging.asked else []),
         _barriers_table(study, kinds),
-        ensembles_table("Predictions", scores, f"On all {star.score.examples:,} test {models.data.unit}."),
+        ensembles_table("Predictions", scores, f"On {held:,} test examples."),
     ]
     for table in tables:
         terminal.table(table)

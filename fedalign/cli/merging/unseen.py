@@ -16,7 +16,7 @@ from fedalign.cli.merging.datasets import MergeData, load_data_for, with_preproc
 from fedalign.cli.merging.model_set import ModelSet
 from fedalign.config import Config, load_config
 from fedalign.data import Data
-from fedalign.data.batching import Examples
+from fedalign.data.batching import IGNORED, Examples
 from fedalign.errors import InputError
 from fedalign.fusion.scoring import Batches
 from fedalign.runs.identity import Fingerprints, recorded_facts
@@ -148,6 +148,9 @@ def _are_among(examples: Examples, others: Examples, pad: int | None) -> NDArray
 
     def digest(row: torch.Tensor) -> bytes:
         content = row if pad is None else row[0][row[0] != pad].long()
+        if pad is None and row.dtype.is_signed and not row.is_floating_point():
+            # Prompts and answers are filled out to a width that differs from table to table.
+            content = row[row != IGNORED].long()
         return hashlib.sha256(content.numpy().tobytes()).digest()
 
     known = {digest(theirs[row]) for row in others.rows}

@@ -64,8 +64,6 @@ R2 = Metric("r2", "r2", "R²", NUMBER, "higher", "last", per_task="end")
 LOSS = Metric("loss", "loss", "Loss", NUMBER, "lower")
 PERPLEXITY = Metric("perplexity", "perplexity", "Perplexity", Format(2), "lower", "last", per_task="end")
 
-SCORES = {"accuracy": [ACCURACY], "rmse": [RMSE, MAE, R2]}
-"""For each main score, the scores that a run's summary gives."""
 _LOGGED = {one.name: one for one in (ACCURACY, RMSE, MAE, R2, PERPLEXITY)}
 _LOGGED["loss"] = replace(LOSS, summary="last", per_task="end")
 _NAMED = {
@@ -254,8 +252,6 @@ _TABLE = (
 )  # fmt: skip
 
 METRICS = {metric.name: metric for metric in _TABLE}
-BY_PATH = {metric.path: metric for metric in reversed(_TABLE) if metric.path}
-"""For each path, the metric that is logged there. Metrics worked out from it share the path, and are left out."""
 
 
 def metrics_of(config: Config) -> dict[str, Metric]:

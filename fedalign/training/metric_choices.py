@@ -42,10 +42,10 @@ def configured_metrics(config: Config, data: Data, model: nn.Module, classes: Se
         chosen[name] = _own_metric(entry, kind, count) if ":" in entry else _named_metric(name, config, data, count)
         if takes_text(chosen[name]) and config.data.task != "generation":
             raise InputError(f'eval.metrics: {name} scores generated answers, so it needs data.task = "generation"')
-        if chosen[name].higher_is_better is None:
+        if ":" in entry and chosen[name].higher_is_better is None:
             raise InputError(f"eval.metrics: {name} does not say which way is better; set its higher_is_better")
-        if chosen[name].higher_is_better and name in config.eval.lower_is_better:
-            raise InputError(f"eval.lower_is_better lists {name}, whose higher_is_better is True; take it out")
+        if chosen[name].higher_is_better is not False and name in config.eval.lower_is_better:
+            raise InputError(f"eval.lower_is_better lists {name}, for which higher is better; take it out")
     has_two_classes = kind == "multiclass" and count == 2 and not data.predicts_tokens
     if config.eval.positive is not None and not (has_two_classes and asked):
         raise InputError("eval.positive does nothing without eval.metrics and exactly two classes; leave it out")

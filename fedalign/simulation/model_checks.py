@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.config.model import BUILT_IN_MODELS, HUBS
-from fedalign.data.text.tokens import IGNORED
+from fedalign.data.batching import IGNORED
 from fedalign.errors import InputError
 from fedalign.models.origin import origin_of
 from fedalign.models.processors import repeats_library

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate, mse_loss, pad
 
-from fedalign.data.batching import send
-from fedalign.data.text.tokens import IGNORED
+from fedalign.data.batching import IGNORED, send
 
 AUXILIARY_WEIGHT = 0.3
 """The weight of an auxiliary head's loss, as in GoogLeNet (Szegedy et al., arXiv 1409.4842)."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fedalign.config.data import TEXTS, DataSettings
-from fedalign.data.batching import Batch, Batcher, Device, Examples, Images, Indices
+from fedalign.data.batching import IGNORED, Batch, Batcher, Device, Examples, Images, Indices
 from fedalign.data.cache import Stored
 from fedalign.data.columns import find_clients, read_column
 from fedalign.data.images.decoding import channel_moments
@@ -189,17 +189,15 @@ class Data:
         """A digest of each input of the "train" split, before augmentation, by which two data sets' overlap shows."""
         train = self._splits["train"]
         inputs = train.images.on(torch.device("cpu")).numpy()
-        return {hashlib.blake2b(inputs[row].tobytes(), digest_size=8).digest() for row in train.rows}
+        rows = (inputs[row] for row in train.rows)
+        # Prompts and answers are filled out to their own table's width.
+        rows = (row[row != IGNORED] for row in rows) if self.task == "generation" else rows
+        return {hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows}
 
     def column(self, name: str, split: str, rows: Indices) -> tuple[Indices, list[Any]]:
         """For these `rows` of `split`: each one's place among the column's sorted values, or −1; and those values."""
         column = self._read_column(name)
         return (column.test if split == "test" and not self.holds_out_test else column.train)[rows], column.values
-
-    def target_variance(self, split: str) -> float:
-        """In regression, the variance of the labels of `split`, in their own units."""
-        assert self.schema and self.schema.target
-        return float(self._splits[split].answers.var(dtype=np.float64)) * self.schema.target[1] ** 2
 
     def size(self, split: str) -> int:
         """The number of examples in `split`."""

@@ -8,24 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedalign.neurons import Layer, Site, Watch
 from fedalign.seeding import torch_rng
 from fedalign.training import objective_of
 
 _BATCH = 1_024
+_MOST_LOGITS, _MOST_TARGETS = 2**25, 2**18
 FISHER_EXAMPLES = 256
 # 256 gradients of this length take 134 MB. Longer ones are sketched down to it.
 SKETCH_LENGTH = 1 << 17
 
 
+def batch_size(model: nn.Module, inputs: Tensor, labels: Tensor, most: int) -> int:
+    """`most`, or fewer examples where each has so many tokens or pixels that they would take too much memory."""
+    if labels.ndim == 1:
+        return most
+    with torch.no_grad():
+        logits = objective_of(model).logits(model(inputs[:1]))
+    return max(1, min(most, _MOST_LOGITS // logits.numel(), _MOST_TARGETS // labels[0].numel()))
+
+
+# The fused kernels of attention have no second derivative.
+@sdpa_kernel(SDPBackend.MATH)
 def hessian(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels: Tensor) -> Tensor:
     """The Hessian of the mean loss over the parameters of one or two `layers`, in their order."""
     parameters = parameters_of(model, layers)
     size = sum(parameter.numel() for parameter in parameters)
     total = parameters[0].new_zeros(size, size)
     probe = torch.randn(size, generator=torch_rng(0, "curvature")).to(total)
-    for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
+    step = batch_size(model, inputs, labels, _BATCH)
+    for batch, answers in zip(inputs.split(step), labels.split(step), strict=True):
         matrix = _by_units(model, layers, batch, answers)
         # The other layers stay out of the graph, so a backward pass costs only the layers in question.
         with differentiating(model, parameters):
@@ -35,7 +49,7 @@ def hessian(model: nn.Module, layers: Sequence[Layer], inputs: Tensor, labels: T
             product = gradient(gradients @ probe, parameters, retain_graph=True)
             if matrix is None or len(matrix) != size or (matrix @ probe - product).norm() > 1e-4 * product.norm():
                 matrix = torch.stack([gradient(entry, parameters, retain_graph=True) for entry in gradients])
-        total += matrix / len(inputs)
+        total += matrix / max(1, int(objective_of(model).count(labels)))
     return total
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.config.plasticity import DiagnosticsSettings
-from fedalign.diagnostics.curvature import differentiating, gradient, gradient_gram, hessian, parameters_of
+from fedalign.diagnostics.curvature import batch_size, differentiating, gradient, gradient_gram, hessian, parameters_of
 from fedalign.errors import InputError
 from fedalign.neurons import ActivationCounter, Activity, Neurons, Watch
 from fedalign.neurons.tracing import follow
@@ -51,18 +51,19 @@ def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: Diagnos
     inputs, labels = inputs[: settings.examples].to(device), labels[: settings.examples].to(device)
     ranks: dict[str, Rank | None] = {}
     with torch.no_grad(), in_mode(model, training=False), seeded_globals(0, "diagnostics", device=device):
+        size = batch_size(model, inputs, labels, _BATCH)
         figures: dict[str, Any] = {
             "weight_norm": float(torch.nn.utils.get_total_norm(everything)),
-            "gradient_norm": _gradient_norm(model, parameters, inputs, labels),
+            "gradient_norm": _gradient_norm(model, parameters, inputs, labels, size),
         }
         try:
             neurons = follow(model, inputs, training=False)
         except InputError as error:
             warnings.warn(f"diagnostics leave out dead units, feature rank and curvature rank: {error}", stacklevel=1)
         else:
-            figures |= _idle_shares(model, neurons, inputs, settings.dormant_tau)
+            figures |= _idle_shares(model, neurons, inputs, settings.dormant_tau, size)
             if "feature" in settings.ranks and neurons.layers:
-                ranks["feature"] = rank_of(_features(model, neurons, inputs, labels))
+                ranks["feature"] = rank_of(_features(model, neurons, inputs, labels, size))
             if "curvature" in settings.ranks and neurons.layers:
                 ranks["curvature"] = _curvature_rank(model, neurons, inputs, labels)
         if "fisher" in settings.ranks:
@@ -73,18 +74,18 @@ def diagnose(model: nn.Module, inputs: Tensor, labels: Tensor, settings: Diagnos
     return figures
 
 
-def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> float:
+def _gradient_norm(model: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor, size: int) -> float:
     total = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
     with differentiating(model, parameters):
-        for batch, answers in zip(inputs.split(_BATCH), labels.split(_BATCH), strict=True):
+        for batch, answers in zip(inputs.split(size), labels.split(size), strict=True):
             total += gradient(objective_of(model)(model, batch, answers, "sum"), parameters)
     return float(total.norm()) / max(1, int(objective_of(model).count(labels)))
 
 
-def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float) -> dict[str, Any]:
+def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float, size: int) -> dict[str, Any]:
     """The shares of dead units, which never fire, and of dormant units, whose ReDo score is at most τ."""
     counter = ActivationCounter(model, inputs)
-    for batch in inputs.split(_BATCH):
+    for batch in inputs.split(size):
         counter(batch)
     sums = counter.take()
     counted = [group.name for group in neurons.groups if group.post and group.has_neurons]
@@ -102,10 +103,10 @@ def _idle_shares(model: nn.Module, neurons: Neurons, inputs: Tensor, tau: float)
     return figures
 
 
-def _features(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor) -> Tensor:
+def _features(model: nn.Module, neurons: Neurons, inputs: Tensor, labels: Tensor, size: int) -> Tensor:
     """What the classifier reads, a row for each example, or for each token or pixel that has a target."""
     rows: list[Tensor] = []
-    for batch in inputs.split(_BATCH):
+    for batch in inputs.split(size):
         with Watch([neurons.layers[-1].inputs], lambda _, values: rows.append(values.clone())):
             model(batch)
     values = torch.cat(rows)

@@ -36,6 +36,9 @@ def wrapped(key: str, value: Any, *, is_pair: bool) -> Given:
             return _with_digests(_class_of_copies(value), value)
         value.cpu().train().zero_grad()
         return _with_digests(_CopyingFactory(value), value)
+    if key.startswith("eval.") and isinstance(value, nn.Module) and hasattr(value, "reset"):
+        # What a metric has already counted is no part of the run.
+        (value := copy.deepcopy(value).cpu()).reset()  # type: ignore[operator]
     if not callable(value):
         wanted = {"data.name": "a pair of Datasets, (train, test)", "local.name": "a LocalMethod, or a subclass"}
         raise InputError(f"{key} should be {wanted.get(key, 'a class or a function')}, not a {type(value).__name__}")

@@ -168,7 +168,7 @@ def test_labels_of_another_kind_are_refused(tmp_path, task, labels, message):
 
 def test_the_splits_must_have_the_same_labels(tmp_path):
     (rows, labels), task = samples.tagged(20, 0), {"data.task": "multi-label"}
-    with pytest.raises(InputError, match="y_test has 2 labels, but .* has 3"):
+    with pytest.raises(InputError, match=r"y_test has 2 labels, but .* has 3"):
         load(samples.save(tmp_path / "a.npz", (rows, labels), (rows, labels[:, :2])), task)
     with pytest.raises(InputError, match="names 2 labels, and gives each example 3"):
         load(samples.save(tmp_path / "b.npz", (rows, labels), (rows, labels), classes=["a", "b"]), task)

@@ -208,10 +208,10 @@ def test_a_model_must_suit_the_task(tmp_path):
         run(masks | {"model.name": "cnn"})
     with pytest.raises(InputError, match=r"gives \(2, 3, 6, 10\) for 2 images; 3 classes need \(2, 3, 8, 12\)"):
         run(masks, nn.Conv2d(1, 3, 3))
-    with pytest.raises(InputError, match="barrier.calibration_split needs one class for each example"):
+    with pytest.raises(InputError, match=r"barrier.calibration_split needs one class for each example"):
         run(labels | {"barrier.every": 1, "barrier.calibration_split": "test"})
     model.objective = Objective()
-    with pytest.raises(InputError, match="derives from fedalign.training.MultiLabel"):
+    with pytest.raises(InputError, match=r"derives from fedalign.training.MultiLabel"):
         run(labels, model)
     model.objective = Weighted()
     result, (rows, targets) = run(labels, model), samples.tagged(40, 1)

@@ -33,7 +33,7 @@ def command(config: ConfigArgument, settings: SetOption = None, out: PageOption 
 
     federation = load_federation(experiment)
     data = federation.data
-    counts, classes = federation.class_counts(0), federation.class_names(0)
+    counts, classes = federation.class_counts(0), federation.group_names(0)
     header, rows = _holdings(counts, classes)
     rest = f"The first {len(rows)} of {len(counts):,} clients." if len(rows) < len(counts) else ""
     if experiment.data.grouped_by:

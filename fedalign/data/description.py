@@ -58,11 +58,9 @@ class Description(BaseModel, defer_build=True):
             are_bytes = data.examples("train").images.are_bytes
             images = StoredImages(shape=data.batcher.stored_shape, are_bytes=are_bytes, settings=recipe)
         has_classes = not data.predicts_tokens and federation.num_classes > 1
-        # The groups of multi-label and segmentation begin with the classes.
-        names = federation.class_names(federation.task_of(rounds))
         return cls(
             task=data.task,
-            classes=names[: federation.num_classes] if has_classes else [],
+            classes=federation.class_names(federation.task_of(rounds)) if has_classes else [],
             outputs=federation.num_classes,
             input_shape=data.input_shape,
             mask_values=data.mask_values or None,

@@ -111,11 +111,15 @@ class Federation:
         return self._natural.names if self._natural else None
 
     def class_names(self, task: int) -> list[str]:
-        """The name of each class in `task` or, where an example has no one class, of each of `Data.groups`."""
+        """The name of each class or label in `task`."""
+        return list(self.data.classes) if self._has_groups else self._stream.class_names(task)
+
+    def group_names(self, task: int) -> list[str]:
+        """The names of the columns of `class_counts`: the classes of `task`, or what stands in for them."""
         return self._stream.class_names(task)
 
     def class_counts(self, task: int) -> Indices:
-        """How many training examples of each of `class_names` each client holds, as (clients, classes)."""
+        """How many training examples each client holds of each of `group_names`, as (clients, groups)."""
         labels, shares = self._examples("train", task).labels, self._shares(task)
         clients = len(shares.sizes)
         if self._partition.name == "shared":

@@ -121,7 +121,7 @@ def test_dirichlet_skews_by_the_rarest_label_and_says_so(tmp_path, capsys):
     federation, (_, labels) = load(changes), samples.tagged(96, 0)
     train = federation.data.examples("train")
     rarest = [next((name for name in (2, 1, 0) if row[name]), 3) for row in labels[train.rows]]
-    assert federation.class_names(0) == [*samples.LABELS, "no label"] and train.labels.tolist() == rarest
+    assert federation.group_names(0) == [*samples.LABELS, "no label"] and train.labels.tolist() == rarest
     assert (federation.class_counts(0) == 0).any()
     (tmp_path / "a.toml").write_text(fedalign.config.dump_config(toys.config(changes)))
     with pytest.raises(SystemExit, match="0"):

@@ -137,7 +137,8 @@ def is_chat(tokeniser):
 
 @pytest.mark.parametrize(("kind", "rank"), [("chat", 2), ("plain", None), ("encoder-decoder", 2)])
 def test_the_loss_and_the_answers_are_those_of_transformers_for_the_export(home, tmp_path, kind, rank):
-    barrier = {"barrier.every": 2, "barrier.pairs": 1, "barrier.examples": 5, "diagnostics.every": 2}
+    barrier = {"barrier.every": 2, "barrier.pairs": 1, "barrier.examples": 5}
+    barrier |= {"diagnostics.every": 2, "diagnostics.ranks": ["feature"]}
     keys = {"model.lora_rank": rank, "strategy.name": "fedpfn", "eval.metrics": ["torchmetrics.text:CharErrorRate"]}
     result = run(home, tmp_path / "run", kind, barrier, keys)
     command("export", result.path, "--out", tmp_path / "export")

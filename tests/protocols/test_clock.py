@@ -10,6 +10,7 @@ from tests import toys
 
 # Four clients of 30 examples, and a model of 915 weights in 6 arrays with a header of 128 bytes each.
 EQUAL = {"partition.name": "iid", "rounds": 2}
+POLLED = {"strategy.sampler": "power-of-choice", "strategy.candidates": 4, "strategy.fraction": 0.25}
 MEGABITS = 8 * (4 * 915 + 6 * 128) / 1e6
 
 
@@ -36,6 +37,8 @@ def test_a_round_lasts_as_long_as_its_slowest_client_and_no_time_is_slept(tmp_pa
         # An epoch of 8, 8, 8 and 6 examples, and two more batches.
         ({"client.steps": 6}, 0.46),
         ({"protocol.name": "gossip", "clock.megabits_up": 1, "clock.megabits_down": 4}, 0.3 + 2.5 * MEGABITS),
+        # All four candidates download and score the model, and then one of them trains.
+        (POLLED | {"clock.megabits_down": 1}, MEGABITS + 0.1 + 0.3),
         ({"strategy.name": "centralised", "clock.spread": 2, "clock.megabits_up": 1}, 1.2),
     ],
 )

@@ -1,8 +1,11 @@
 """Gossip against a plain loop, and against the cases in which it is something simpler."""
 
+from statistics import fmean
+
 import networkx as nx
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from fedalign.config.protocol import ProtocolSettings
 from fedalign.errors import InputError
@@ -53,6 +56,21 @@ def test_the_nodes_models_are_a_plain_loops(tmp_path, settings):
     assert result.metrics[-1]["node_distance"] == pytest.approx(
         torch.stack(offsets).norm(dim=1).mean().item(), rel=1e-4
     )
+
+
+def test_the_nodes_own_models_are_scored_and_paths_join_neighbours(tmp_path):
+    settings = {"client.independent_init": True, "strategy.name": "fedpfn", "barrier.every": 3, "barrier.pairs": 10}
+    result, experiment = toys.run(tmp_path, GOSSIP, settings), Experiment(toys.config(GOSSIP, settings))
+    [(inputs, labels)], model = experiment.federation.batches("test", 0, 60), experiment.seeded_model()
+
+    def loss(state):
+        return cross_entropy(torch.func.functional_call(model, state, inputs), labels).item()
+
+    line, models = result.metrics[-1], node_models(result)
+    torch.testing.assert_close(models, plain_gossip(experiment.config, nx.Graph(map(tuple, EDGES))))
+    assert (line["loss"], line["average_loss"]) == pytest.approx((fmean(map(loss, models)), loss(average(models))))
+    pairs = [curve["clients"] for curve in line["barrier"]["curves"] if curve["kind"] == "pair"]
+    assert sorted(pairs) == sorted(map(sorted, EDGES))
 
 
 def test_a_complete_graph_is_unweighted_fedavg(tmp_path):

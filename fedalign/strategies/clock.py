@@ -93,7 +93,12 @@ def read_devices(path: str, clients: int) -> dict[str, np.ndarray]:
         with open(path, encoding="utf-8-sig", newline="") as file:  # noqa: PTH123
             lines = file.readlines()
         separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
-        table = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), start=1)
+        table = enumerate(
+            csv.reader(
+                (line.rstrip(f"{separator} \r\n") for line in lines), delimiter=separator, skipinitialspace=True
+            ),
+            start=1,
+        )
         rows = {number: row for number, row in table if "".join(row).strip()}
     except (OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"{where} cannot be read as a UTF-8 CSV file: {error}") from None
@@ -103,7 +108,7 @@ def read_devices(path: str, clients: int) -> dict[str, np.ndarray]:
     if "" in header or len(set(header)) < len(header) or set(header) <= {"client"}:
         raise InputError(
             f"{where} should begin with a header that has any of {', '.join(_COLUMNS)}, each once, and perhaps client; "
-            f"it begins with {separator.join(written)[:80]!r}"
+            f"it has {written[header.index('')] if '' in header else separator.join(written)!r:.80}"
         )
     if len(rows) != clients:
         raise InputError(f"{where} has {len(rows):,} rows under its header, and the run has {clients:,} clients")

@@ -49,7 +49,7 @@ def test_a_turn_takes_the_examples_trained_and_the_bytes_sent(tmp_path, settings
 @pytest.mark.parametrize(
     "text",
     [
-        "slowness,megabits_up\n1.5,10\n2,20",
+        "slowness,megabits_up,\n1.5,10,\n2,20,",
         '\ufeff"Client";"Slowness";"Megabits up"\r\n1;2;20\r\n0;1.5;10\r\n;;\r\n',
         "\nmegabits_up\tslowness\n10\t 1.5\n\n2e1\t2\n",
     ],
@@ -64,7 +64,7 @@ def test_a_file_of_devices_is_read_as_users_save_it(tmp_path, text):
     ("text", "message"),
     [
         ("", "should begin with a header"),
-        ("speed\n1\n2\n", "it begins with 'speed'"),
+        ("speed\n1\n2\n", "it has 'speed'"),
         ("slowness\n1\n", "1 rows under its header, and the run has 2 clients"),
         ("slowness\n1\n0\n", "row 3: slowness is '0'"),
         ("slowness\n1,5\n2\n", "row 2, has 2 cells"),

@@ -126,7 +126,7 @@ def test_a_graph_comes_from_a_name_a_generator_or_a_list():
     "text",
     [
         "0 1\n1 2\n2 3",
-        "\ufeffsource,target\r\n0,1\r\n1, 2\r\n2,3\r\n,\r\n",
+        "\ufeffsource,target\r\n0,1\r\n1.0, 2.0\r\n2,3\r\n,\r\n",
         "# a path\n0 1 {}\n\n1\t2 {}\n2;3 # last\n",
     ],
 )
@@ -145,6 +145,7 @@ def test_a_file_of_edges_is_read_as_users_write_it(tmp_path, text):
         ({"graph": "networkx:gn_graph"}, "should give an undirected networkx graph"),
         ({"graph": "networkx:random_regular_graph"}, "made no graph"),
         ({"graph_file": "0 1\n1 2 0.5\n"}, "line 2, should be two clients' numbers and no weight"),
+        ({"graph_file": "NaN,1\n0,1\n"}, "line 1, should be two clients' numbers"),
         ({"graph_file": "a b\nb c\n"}, "holds no edge"),
     ],
 )

@@ -11,7 +11,8 @@ from fedalign.seeding import derive_seed, seeded_globals
 from fedalign.util.imports import accepted_arguments, load_object
 
 # networkx's `write_edgelist` ends a line with the edge's attributes, and a spreadsheet may quote its cells.
-_EDGE = re.compile(r'"?([0-9]{1,9})"?[\s,;]+"?([0-9]{1,9})"?[\s,;]*(\{\})?')
+_NODE = r'"?([0-9]{1,9})(?:\.0+)?"?'
+_EDGE = re.compile(rf"{_NODE}[\s,;]+{_NODE}[\s,;]*(\{{\}})?")
 
 
 def configured_graph(settings: ProtocolSettings, clients: int, seed: int) -> nx.Graph:
@@ -59,8 +60,8 @@ def _read_edges(path: Path, key: str) -> list[tuple[int, int]]:
         text = line.partition("#")[0].strip()
         if edge := _EDGE.fullmatch(text):
             edges.append((int(edge[1]), int(edge[2])))
-        # Above the first edge, a line that begins with a letter is a header.
-        elif text.strip(",; ") and (edges or not text.lstrip('"')[:1].isalpha()):
+        # Above the first edge, a line with no number standing alone is a header.
+        elif text.strip(",; ") and (edges or re.search(r"\b[0-9]", text)):
             raise InputError(f"{key}, line {number}, should be two clients' numbers and no weight, not {text[:40]!r}")
     if not edges:
         raise InputError(f"{key} holds no edge; write two clients' numbers on each line")

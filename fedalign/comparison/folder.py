@@ -1,5 +1,6 @@
 """A comparison's folder: comparison.json, and a run folder under cells/ for each distinct config."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -30,6 +31,15 @@ def is_comparison(folder: Path) -> bool:
     return (folder / PLAN_FILE).is_file()
 
 
+def comparison_named_by(source: object) -> Path | None:
+    """The comparison's folder that `source` names, by its path or by that of its plan."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source).expanduser()
+    folder = path.parent if path.name == PLAN_FILE else path
+    return folder if is_comparison(folder) else None
+
+
 def read_plan(folder: Path) -> Plan:
     path = folder / PLAN_FILE
     if not is_comparison(folder):
@@ -40,7 +50,9 @@ def read_plan(folder: Path) -> Plan:
     try:
         plan = Plan.model_validate(content if content.get("format") == FORMAT else without_secrets(content))
     except ValidationError:
-        raise InputError(f"{path} is damaged, or was not written by fedalign compare") from None
+        plan = None
+    if not (plan and plan.rows and plan.seeds and all(row.candidates for row in plan.rows)):
+        raise InputError(f"{path} is damaged, or was not written by fedalign compare")
     if plan.format != FORMAT:
         plan.signatures = migrated_signatures(plan.signatures, folder / CELLS_FOLDER, signature)
     return plan
@@ -76,6 +88,11 @@ def claim(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def stored_status(cell: Path) -> str | None:
+    """The status in the summary of the run in the folder `cell`, if it has begun."""
+    return read_json(cell / SUMMARY_FILE).get("status") if (cell / SUMMARY_FILE).is_file() else None
 
 
 @dataclass(frozen=True)

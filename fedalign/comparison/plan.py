@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedalign.config import Config
 from fedalign.config.identity import digest, effective_settings, fault_settings
 from fedalign.report.text import describe
-from fedalign.runs.metrics import SCORES
 from fedalign.runs.record import FORMAT
+from fedalign.util.objects import PREFIX
 
 CELL_NAME = r"^[0-9a-f]+-seed\d+$"
 CellName = Annotated[str, Field(pattern=CELL_NAME)]
@@ -25,6 +25,15 @@ class Candidate(BaseModel):
     values: dict[str, Any]
     tuning: list[CellName]
     reported: list[CellName]
+    was_found: bool = False
+    """Whether tuning stepped to these values, which the user did not give."""
+    bounds: list[tuple[str, str]] = []
+    """Each key whose value here is the "lowest" or the "highest" that the setting can take."""
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give each cell the name that `names` has for it."""
+        self.tuning = [names[name] for name in self.tuning]
+        self.reported = [names[name] for name in self.reported]
 
 
 class Row(BaseModel):
@@ -33,7 +42,11 @@ class Row(BaseModel):
     group: str
     arm: str
     baseline: bool
-    candidates: list[Candidate] = Field(min_length=1)
+    candidates: list[Candidate]
+    settings: dict[str, Any] = {}
+    """What the arm and its group change in the plan's config."""
+    grid: dict[str, list[Any]] = {}
+    """The tuned keys, each with the values that were given, if any."""
 
     @property
     def label(self) -> str:
@@ -46,8 +59,12 @@ class Row(BaseModel):
 class Plan(BaseModel):
     """A comparison's seeds and rows. `signatures` has each cell's planned settings, and `failures` its last error."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     format: int = FORMAT
     name: str
+    config: dict[str, Any] = {}
+    """The settings that the rows start from, by dotted key."""
     seeds: list[int]
     tune_seeds: list[int]
     target: float | None
@@ -57,19 +74,23 @@ class Plan(BaseModel):
     signatures: dict[CellName, str] = {}
     by_client: bool = False
     """Whether all arms are tuned by their clients' mean, because some arm keeps layers local."""
-    score: Annotated[str, Field(pattern=f"^({'|'.join(SCORES)})$")] = "accuracy"
-    """The metric by which the arms are tuned and judged."""
+    by_root: bool = False
+    """Whether one data set is read from several roots, which the cells' names must then tell apart."""
+    score: str = "accuracy"
+    """The name of the metric by which the arms are tuned and judged."""
     tune_rounds: int | None = None
     """The length of the tuning runs, if it is not that of the reported ones."""
+    tune_steps: int | None = 0
+    """How many steps tuning may take past the given values. None stands for the usual limits."""
 
-    def renamed(self, names: Mapping[str, str]) -> "Plan":
-        """A copy in which each cell has the name that `names` gives it."""
-        plan = self.model_copy(deep=True)
-        for candidate in (candidate for row in plan.rows for candidate in row.candidates):
-            candidate.tuning = [names[name] for name in candidate.tuning]
-            candidate.reported = [names[name] for name in candidate.reported]
-        plan.signatures = {names[name]: value for name, value in plan.signatures.items()}
-        return plan
+    def candidate_of(self, cell: str) -> tuple[Row, Candidate]:
+        """The first row and candidate that have the cell of this name."""
+        return next((row, one) for row in self.rows for one in row.candidates if cell in one.tuning + one.reported)
+
+    @property
+    def can_carry_on(self) -> bool:
+        """Whether the folder alone can carry the comparison on. It cannot hold Python objects."""
+        return PREFIX not in str([self.config, *((row.settings, row.grid) for row in self.rows)])
 
 
 @dataclass(frozen=True)

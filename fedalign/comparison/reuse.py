@@ -8,37 +8,121 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from fedalign.comparison.folder import CELLS_FOLDER, TABLE_FILE, Outcomes, check_usable, is_comparison, read_plan
-from fedalign.comparison.plan import CELL_NAME, Plan
-from fedalign.config import Config, load_config
-from fedalign.config.identity import signature
+from fedalign.comparison.folder import (
+    CELLS_FOLDER,
+    TABLE_FILE,
+    Outcomes,
+    check_usable,
+    is_comparison,
+    read_plan,
+    stored_status,
+)
+from fedalign.comparison.plan import CELL_NAME, Plan, Row
+from fedalign.comparison.planning.cells import unmeasured
+from fedalign.config import Config
+from fedalign.config.identity import measured_like, signature, training_signature
 from fedalign.errors import InputError
 from fedalign.report.text import counted
 from fedalign.runs.identity import Change, Fingerprints, find_changes, find_flaws
-from fedalign.runs.record import SUMMARY_FILE, read_json, saved_config
+from fedalign.runs.record import saved_config
 
 OUTDATED_FOLDER = "outdated"
 
 
-@dataclass(frozen=True)
 class Placement:
     """A comparison as it would run in `folder`.
 
     Attributes:
         plan: The plan, with the names that the cells have in `folder`.
         cells: Each cell's config, by that name.
-        changes: For each cell that `folder` holds but that cannot be reused, the reason.
-        rescored: The runs in `folder` that the plan repeats only to score them by client.
+        changes: For each cell that `folder` held but that cannot be reused, the reason.
+        outdated: Those of these cells that are still in the way.
     """
 
-    folder: Path
-    plan: Plan
-    cells: dict[str, Config]
-    changes: dict[str, Change]
-    rescored: set[str]
+    def __init__(self, folder: Path, plan: Plan, cells: Mapping[str, Config], fingerprints: Fingerprints) -> None:
+        self.folder, self._fingerprints = folder, fingerprints
+        self.plan = plan.model_copy(update={"signatures": {}}, deep=True)
+        self.cells: dict[str, Config] = {}
+        self.changes: dict[str, Change] = {}
+        self.outdated: set[str] = set()
+        self._names: dict[str, str] = {}
+        self._held = _held_configs(folder)
+        self._unclaimed: dict[str, list[str]] = defaultdict(list)
+        for name, config in self._held.items():
+            self._unclaimed[self._key(config)].append(name)
+        names = self.add(cells)
+        for candidate in (candidate for row in self.plan.rows for candidate in row.candidates):
+            candidate.rename(names)
+
+    def add(self, cells: Mapping[str, Config]) -> Mapping[str, str]:
+        """Take in more `cells`. Returns, by planned name, the run that stands for each, or a name that no run has."""
+        new = {name: (config, self._key(config)) for name, config in cells.items() if name not in self._names}
+        # A run that has a cell's planned name must not be taken by another cell first.
+        for planned in sorted(new, key=lambda name: name not in self._unclaimed[new[name][1]]):
+            config, key = new[planned]
+            if name := self._find(planned, config, self._unclaimed[key]):
+                self._unclaimed[key].remove(name)
+                config, path = self._as_held(config, name), self.folder / CELLS_FOLDER / name
+                if found := find_flaws(path, config) or find_changes(path, config, self._fingerprints):
+                    self.changes[name] = found[0]
+                    self.outdated.add(name)
+            else:
+                padded = ("0" * zeros + planned for zeros in itertools.count())
+                name = next(free for free in padded if free not in self._held and free not in self.cells)
+            self._names[planned], self.cells[name], self.plan.signatures[name] = name, config, signature(config)
+        return self._names
+
+    def holds(self, config: Config) -> bool:
+        """Whether the folder has a run with the settings of `config`, which no cell has taken yet."""
+        return bool(self._unclaimed[self._key(config)])
+
+    def set_outdated_aside(self) -> None:
+        """Move the cells that must be trained again out of the comparison, and keep them."""
+        while self.outdated:
+            name = self.outdated.pop()
+            (self.folder / OUTDATED_FOLDER).mkdir(exist_ok=True)
+            places = (self.folder / OUTDATED_FOLDER / f"{name}-{number}" for number in itertools.count(1))
+            (self.folder / CELLS_FOLDER / name).rename(next(place for place in places if not place.exists()))
+
+    def measures_again(self, name: str) -> bool:
+        """Whether some cell trains just what the run `name` did, and differs only in what it measures."""
+        saved = self._held[name]
+        alike = self._by_training.get(training_signature(saved), [])
+        return any(self._has_same_inputs(name, measured_like(config, saved)) for config in alike)
+
+    @cached_property
+    def _by_training(self) -> dict[str, list[Config]]:
+        configs = defaultdict(list)
+        for config in self.cells.values():
+            configs[training_signature(config)].append(config)
+        return configs
+
+    def _key(self, config: Config) -> str:
+        """What a run must share with a cell to stand for it. A tuning run may have measured more than it needed to."""
+        is_tuning = config.seed in self.plan.tune_seeds
+        return signature(unmeasured(config, by_client=self.plan.by_client) if is_tuning else config)
+
+    def _as_held(self, config: Config, name: str) -> Config:
+        held = self._held[name]
+        return config if signature(held) == signature(config) else measured_like(config, held)
+
+    def _find(self, planned: str, config: Config, alike: list[str]) -> str | None:
+        if planned in alike:
+            return planned
+
+        def cost(name: str) -> tuple[bool, bool]:
+            path = self.folder / CELLS_FOLDER / name
+            return bool(find_changes(path, self._as_held(config, name), self._fingerprints)), not _has_ended(path)
+
+        fitting = (name for name in alike if self._has_same_inputs(name, self._as_held(config, name)))
+        return min(fitting, key=cost, default=None)
+
+    def _has_same_inputs(self, name: str, config: Config) -> bool:
+        changes = find_changes(self.folder / CELLS_FOLDER / name, config, self._fingerprints)
+        return not any(change.is_certain and change.kind in ("data", "weights") for change in changes)
 
     def notes(self) -> list[str]:
         """A sentence for each reason why some cells must be trained again."""
@@ -52,7 +136,7 @@ class Placement:
 def place_in(folder: Path, plan: Plan, cells: Mapping[str, Config], fingerprints: Fingerprints) -> Placement:
     """Place a comparison in the `folder` that the user named. Refused if it would replace another's tables."""
     check_usable(folder)
-    placement = _place(folder, plan, cells, fingerprints)
+    placement = Placement(folder, plan, cells, fingerprints)
     if name := _on_other_data(placement):
         cell = folder / CELLS_FOLDER / name
         raise InputError(f"{cell} was trained on other data, or another split, than now; choose another --out")
@@ -68,7 +152,7 @@ def place_by_default(first: Path, plan: Plan, cells: Mapping[str, Config], finge
     """Carry on the comparison in `first`, or in a numbered folder beside it. A different one gets a new folder."""
     pattern = re.compile(rf"{re.escape(first.name)}(-\d+)?")
     earlier = [path for path in sorted(first.parent.glob("*")) if pattern.fullmatch(path.name) and is_comparison(path)]
-    placements = [_place(folder, plan, cells, fingerprints) for folder in earlier]
+    placements = [Placement(folder, plan, cells, fingerprints) for folder in earlier]
     if same := [one for one in placements if not _on_other_data(one) and not _missing_result(one)]:
         return max(same, key=lambda one: sum(_has_ended(one.folder / CELLS_FOLDER / name) for name in one.cells))
     numbered = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
@@ -76,55 +160,14 @@ def place_by_default(first: Path, plan: Plan, cells: Mapping[str, Config], finge
     return place_in(new, plan, cells, fingerprints)
 
 
-def set_aside(folder: Path, name: str) -> None:
-    """Move the cell `name` out of the comparison in `folder`, and keep it."""
-    (folder / OUTDATED_FOLDER).mkdir(exist_ok=True)
-    places = (folder / OUTDATED_FOLDER / f"{name}-{number}" for number in itertools.count(1))
-    (folder / CELLS_FOLDER / name).rename(next(place for place in places if not place.exists()))
-
-
-def _place(folder: Path, plan: Plan, cells: Mapping[str, Config], fingerprints: Fingerprints) -> Placement:
-    names = _names_in(folder, cells, fingerprints)
-    renamed = {names[name]: config for name, config in cells.items()}
-    changes = {}
-    for name, config in renamed.items():
-        path = folder / CELLS_FOLDER / name
-        if found := find_flaws(path, config) or find_changes(path, config, fingerprints):
-            changes[name] = found[0]
-    by_client = {name: config for name, config in cells.items() if plan.by_client and config.eval.clients}
-    unscored = {name: load_config(config, {"eval.clients": False}) for name, config in by_client.items()}
-    rescored = set(_names_in(folder, unscored, fingerprints).values()) if unscored else set()
-    return Placement(folder, plan.renamed(names), renamed, changes, rescored)
-
-
-def _names_in(folder: Path, cells: Mapping[str, Config], fingerprints: Fingerprints) -> dict[str, str]:
-    """For each of `cells`, the name of the run in `folder` that stands for it, or else a name that no run has."""
+def _held_configs(folder: Path) -> dict[str, Config]:
     held = {}
     for path in sorted((folder / CELLS_FOLDER).glob("*")):
         if re.match(CELL_NAME, path.name):
             # A cell that was killed at its very start has no config yet.
             with suppress(InputError):
-                held[path.name] = signature(saved_config(path))
-    names = {name: name for name, config in cells.items() if held.get(name) == signature(config)}
-    unclaimed = defaultdict(list)
-    for name in sorted(held.keys() - names.keys()):
-        unclaimed[held[name]].append(folder / CELLS_FOLDER / name)
-    for name, config in cells.items():
-        if name in names:
-            continue
-        alike = unclaimed[signature(config)]
-        changes = {path: find_changes(path, config, fingerprints) for path in alike}
-        if fitting := [path for path in alike if not any(map(_is_other_input, changes[path]))]:
-            best = min(fitting, key=lambda path: (bool(changes[path]), not _has_ended(path)))
-            alike.remove(best)
-            names[name] = best.name
-        else:
-            names[name] = next(free for zeros in itertools.count() if (free := "0" * zeros + name) not in held)
-    return names
-
-
-def _is_other_input(change: Change) -> bool:
-    return change.is_certain and change.kind in ("data", "weights")
+                held[path.name] = saved_config(path)
+    return held
 
 
 def _on_other_data(placement: Placement) -> str | None:
@@ -144,16 +187,23 @@ def _missing_result(placement: Placement) -> str | None:
         return outcomes[name].status in ("completed", "diverged")
 
     # A candidate that was tuned but not chosen has no run to be found by, so its settings are compared.
-    signatures = set(placement.plan.signatures.values())
+    signatures, labels = set(placement.plan.signatures.values()), {row.label for row in placement.plan.rows}
+
+    def is_kept(row: Row, name: str) -> bool:
+        return row.label in labels and has_result(name) and placement.measures_again(name)
+
     for row in earlier.rows:
         for candidate in row.candidates:
             label = row.candidate_label(candidate)
             for seed, name in zip(earlier.seeds, candidate.reported, strict=True):
-                if name not in planned and name not in placement.rescored and has_result(name):
+                # What tuning found, it finds again from the given candidates, which are checked in their turn.
+                is_planned = seed in placement.plan.seeds if candidate.was_found else name in planned
+                if not is_planned and has_result(name) and not is_kept(row, name):
                     return f"its run of {label}, seed {seed}"
-            is_tuned_again = any(name in placement.cells or name in placement.rescored for name in candidate.tuning)
-            is_kept = is_tuned_again or earlier.signatures.get(candidate.reported[0]) in signatures
-            if not is_kept and any(map(has_result, candidate.tuning)):
+            if candidate.was_found or earlier.signatures.get(candidate.reported[0]) in signatures:
+                continue
+            is_tuned_again = any(name in placement.cells or is_kept(row, name) for name in candidate.tuning)
+            if not is_tuned_again and any(map(has_result, candidate.tuning)):
                 return f"its candidate {label}"
     return None
 
@@ -163,5 +213,4 @@ def _reason(change: Change) -> str:
 
 
 def _has_ended(path: Path) -> bool:
-    file = path / SUMMARY_FILE
-    return file.is_file() and read_json(file).get("status") in ("completed", "diverged")
+    return stored_status(path) in ("completed", "diverged")

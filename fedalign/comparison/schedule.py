@@ -4,16 +4,16 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.spawn import import_main_path
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from fedalign.comparison.folder import CELLS_FOLDER, CellOutcome, Outcomes
+from fedalign.comparison.folder import CELLS_FOLDER, CellOutcome, Outcomes, stored_status
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.tuning import choose
 from fedalign.config import Config, load_config
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 STOP_SECONDS = 20
 """How long a running cell gets to record that it was stopped."""
+_RULED_OUT = "stopped, since another seed diverged"
+# No sound model's weights are anywhere near this size.
+_HUGE_NORM = 1e8
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class CellJob:
     plugin_globals: dict[str, str] = field(default_factory=dict)
     """The digests of the globals that this code reads, which a worker that is not forked may see otherwise."""
     script: str | None = field(default_factory=lambda: getattr(sys.modules["__main__"], "__file__", None))
+    tuning_seeds: Sequence[str] = ()
+    """For a tuning run, its candidate's cells on every tuning seed."""
+
+
+class _RuledOut(KeyboardInterrupt):
+    """Stops a tuning run whose candidate can no longer win."""
 
 
 class Progress(Bar):
@@ -54,14 +63,7 @@ class Progress(Bar):
         super().__init__("", None, shown=shown)
         self._done = self._total = 0
         self._has_shown_traceback = False
-        self._labels: dict[str, str] = {}
-        for row in plan.rows:
-            for candidate in row.candidates:
-                label = row.candidate_label(candidate)
-                for seed, name in zip(plan.seeds, candidate.reported, strict=True):
-                    self._labels.setdefault(name, f"{label}, seed {seed}")
-                for seed, name in zip(plan.tune_seeds, candidate.tuning, strict=False):
-                    self._labels.setdefault(name, f"tuning {label}, seed {seed}")
+        self._plan = plan
 
     def say(self, text: str) -> None:
         super().say(printable(text))
@@ -78,8 +80,14 @@ class Progress(Bar):
 
     def finished(self, name: str, outcome: CellOutcome) -> None:
         self._done += 1
-        ending = f"done in {duration(outcome.run.summary.get('seconds'))}" if outcome.run else outcome.status
-        self.say(f"[{self._done}/{self._total}] {self._labels[name]}: {ending}")
+        status = _RULED_OUT if outcome.status == "unfinished" else outcome.status
+        ending = f"done in {duration(outcome.run.summary.get('seconds'))}" if outcome.run else status
+        self.say(f"[{self._done}/{self._total}] {self._label(name)}: {ending}")
+
+    def _label(self, name: str) -> str:
+        row, candidate = self._plan.candidate_of(name)
+        kind = "tuning " if name in candidate.tuning else ""
+        return f"{kind}{row.candidate_label(candidate)}, seed {name.rpartition('seed')[2]}"
 
     def refresh(self, running: Sequence[CellJob]) -> None:
         if self.is_live:
@@ -93,8 +101,15 @@ def _share_done(job: CellJob) -> float:
         return 0.0
 
 
-def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores: int, progress: Progress) -> None:
-    """Train every unfinished cell, and add those that fail to `plan.failures`."""
+def run_cells(
+    plan: Plan,
+    cells: Mapping[str, Config],
+    outcomes: Outcomes,
+    cores: int,
+    progress: Progress,
+    widen: Callable[[], None],
+) -> None:
+    """Train every unfinished cell, and add those that fail to `plan.failures`. `widen` may add cells as others end."""
     import torch
 
     from fedalign.simulation.engines.pool import Pool
@@ -103,8 +118,8 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
     # A cell then trains inside its GPU's process, which keeps CUDA and its libraries loaded for the next.
     by_card = has_gpu and all(map(_fits_one_card, cells.values()))
     cores = torch.cuda.device_count() if by_card else cores
-    alone = {name for name, config in cells.items() if not by_card and _needs_the_machine(config, has_gpu)}
-    pool = Pool(min(cores, max(1, len(cells) - len(alone))), fork=_can_fork(has_gpu), gpus=by_card, fork_again=True)
+    side_by_side = sum(by_card or not _needs_the_machine(config, has_gpu) for config in cells.values())
+    pool = Pool(min(cores, max(1, side_by_side)), fork=_can_fork(has_gpu), gpus=by_card, fork_again=True)
     running: dict[Future[str | None], CellJob] = {}
     try:
         waiting, undecided = waiting_cells(plan, outcomes)
@@ -112,16 +127,18 @@ def run_cells(plan: Plan, cells: Mapping[str, Config], outcomes: Outcomes, cores
             progress.expect(len(waiting) + undecided + len(running))
             while waiting and (free := cores - sum(job.cores for job in running.values())):
                 name, config = waiting[0], cells[waiting[0]]
-                if name in alone and running:
+                alone = not by_card and _needs_the_machine(config, has_gpu)
+                if alone and running:
                     break
-                share = cores if name in alone else 1 if by_card else max(1, free // (len(waiting) + undecided))
-                job = cell_job(name, config, outcomes[name].path, share, alone=name in alone)
+                share = cores if alone else 1 if by_card else max(1, free // len(waiting))
+                job = cell_job(name, config, outcomes[name].path, share, plan, alone=alone)
                 running[pool.submit(partial(train_on, job))] = job
                 waiting.pop(0)
             ended = wait(running, 1.0, FIRST_COMPLETED).done
             for future in ended:
                 record_end(running.pop(future).name, future.result(), plan, outcomes, progress)
             if ended:
+                widen()
                 waiting, undecided = waiting_cells(plan, outcomes)
                 waiting = [name for name in waiting if all(job.name != name for job in running.values())]
             progress.refresh(list(running.values()))
@@ -133,7 +150,7 @@ def usable_cores(config: Config) -> int:
     return core_count() if config.engine.workers == "auto" else max(1, config.engine.workers)
 
 
-def cell_job(name: str, config: Config, path: Path, cores: int, *, alone: bool = False) -> CellJob:
+def cell_job(name: str, config: Config, path: Path, cores: int, plan: Plan, *, alone: bool = False) -> CellJob:
     """The job that trains a cell on `cores` cores. A cell that runs `alone` keeps its engine's own workers."""
     from fedalign.runs.plugins import plugin_digests, plugin_globals
 
@@ -141,12 +158,16 @@ def cell_job(name: str, config: Config, path: Path, cores: int, *, alone: bool =
     own_workers = cores if cores > 1 or config.strategy.has_timeout else 0
     workers = config.engine.workers if alone else own_workers
     config = load_config(config, {"engine.workers": workers, "output.report": False})
-    return CellJob(name, config, path, cores, plugin_digests(config), plugin_globals(config))
+    seeds = plan.candidate_of(name)[1].tuning if config.seed in plan.tune_seeds else []
+    return CellJob(name, config, path, cores, plugin_digests(config), plugin_globals(config), tuning_seeds=seeds)
 
 
 def record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, progress: Progress) -> None:
     outcomes.forget(name)
-    if outcomes[name].status == "unfinished":
+    if error == _RULED_OUT:
+        for other in plan.candidate_of(name)[1].tuning:
+            outcomes.forget(other)
+    elif outcomes[name].status == "unfinished":
         plan.failures[name] = _without_traceback(error or "it stopped before its last round", name)
         outcomes.forget(name)
         progress.show_traceback(error or "")
@@ -155,11 +176,11 @@ def record_end(name: str, error: str | None, plan: Plan, outcomes: Outcomes, pro
 
 def waiting_cells(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
     """The unfinished cells in order, and how many more will follow once tuning has chosen."""
-    tuning = [name for row in plan.rows for candidate in row.candidates for name in candidate.tuning]
     choices = [choose(plan, row, outcomes) for row in plan.rows]
+    alive = [trial.candidate.tuning for choice in choices for trial in choice.trials if trial.status != "diverged"]
     chosen = [choice.chosen.reported for choice in choices if choice.chosen]
-    # Seed by seed, so that a comparison stopped early has whole pairs.
-    reported = [name for names in zip(*chosen, strict=True) for name in names]
+    # Seed by seed, so that a candidate's later seeds can be spared, and a comparison stopped early has whole pairs.
+    tuning, reported = ([name for names in zip(*one, strict=True) for name in names] for one in (alive, chosen))
     undecided = sum(any(trial.status == "unfinished" for trial in choice.trials) for choice in choices)
     names = [name for name in dict.fromkeys(tuning + reported) if outcomes[name].status == "unfinished"]
     return names, undecided * len(plan.seeds)
@@ -215,12 +236,27 @@ def _train(job: CellJob) -> str | None:
         if job.plugins and (changed := changed_plugins(job.plugins, plugin_digests(job.config))):
             return f"the code of {changed} was edited during the comparison"
         check_globals(job.plugin_globals, job.config)
-        run(job.config, out=job.path, resume=True)
+        run(
+            job.config,
+            out=job.path,
+            resume=True,
+            on_round=partial(_stop_if_diverged, job) if job.tuning_seeds else None,
+        )
     except DivergedError:
         return None
+    except _RuledOut:
+        return _RULED_OUT
     except Exception as error:
         return explain(error)
     return None
+
+
+def _stop_if_diverged(job: CellJob, line: dict[str, Any]) -> None:
+    """End a tuning run that has blown up but is still finite, or whose candidate has diverged on another seed."""
+    if (line.get("update_norm") or 0) > _HUGE_NORM:
+        raise DivergedError(f"the model blew up in round {line['round']}: it moved by {line['update_norm']:.1e}")
+    if any(stored_status(job.path.with_name(name)) == "diverged" for name in job.tuning_seeds if name != job.name):
+        raise _RuledOut
 
 
 def _is_warning(record: logging.LogRecord) -> bool:

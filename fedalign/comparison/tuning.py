@@ -1,24 +1,30 @@
 """Choose an arm's candidate from its tuning runs. The test set is never read."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from fedalign.comparison.folder import CellOutcome, Outcomes
 from fedalign.comparison.plan import Candidate, Plan, Row
 from fedalign.report.series import Window, as_judged, keeps_local
-from fedalign.runs.metrics import METRICS, main_score
+from fedalign.runs.metrics import main_score
 from fedalign.runs.record import RunRecord
+
+# A score this near to a constant guess's, as a share of the way to 0 or 1, is within the noise of a validation split.
+_NEAR_CHANCE = 0.15
 
 
 @dataclass(frozen=True)
 class Trial:
-    """How a candidate did on the tuning seeds."""
+    """How a candidate did on the tuning seeds. The trial with the largest `merit` is the best."""
 
     candidate: Candidate
     status: str
     score: float | None
+    merit: tuple[float, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -33,34 +39,43 @@ class Tuning:
     """A candidate that scores better than the chosen one, but has not been trained on the reported seeds."""
 
     def edges(self) -> list[tuple[str, str]]:
-        """Each numeric key whose chosen value is the "lowest" or the "highest" tried."""
-        edges = []
-        for key, value in self.chosen.values.items() if self.chosen else ():
-            tried = [trial.candidate.values[key] for trial in self.trials]
-            if all(type(other) in (int, float) for other in tried) and value in (min(tried), max(tried)):
-                edges.append((key, "lowest" if value == min(tried) else "highest"))
-        return edges
+        """Each numeric key whose chosen value is the "lowest" or the "highest" tried, though it could go further."""
+        if self.chosen is None:
+            return []
+        rivals = [one.candidate.values for one in self.trials if words_of(one.candidate) == words_of(self.chosen)]
+        return [
+            (key, side)
+            for key, value in self.chosen.values.items()
+            for side, end in (("lowest", min), ("highest", max))
+            if is_number(value) and value == end(rival[key] for rival in rivals)
+            if (key, side) not in self.chosen.bounds
+        ]
 
 
 def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
-    """Choose the candidate with the best mean over the tuning seeds, or on a tie the first that is listed.
+    """Choose the candidate with the best mean over the tuning seeds. A tie goes to the lower loss, then the earlier.
 
     One diverged seed rules a candidate out. Nothing is chosen while a tuning run is unfinished or has failed, since
     that candidate might have won.
     """
-    if len(row.candidates) == 1:
+    if not row.candidates[0].tuning:
         return Tuning([], row.candidates[0])
-    results = [[outcomes[name] for name in candidate.tuning] for candidate in row.candidates]
+    results = [_counted([outcomes[name] for name in candidate.tuning]) for candidate in row.candidates]
     cells = [outcome for seeds in results for outcome in seeds]
     by_client = plan.by_client or any(keeps_local(outcome.run.config) for outcome in cells if outcome.run)
     runs = {outcome.path: as_judged(outcome.run, by_client=by_client) for outcome in cells if outcome.run}
+    # A tuning run logs no test score, and a window is made of the rounds that have a run's main score.
+    runs = {path: _as_if_tested(run) for path, run in runs.items()}
     window = Window.common_to(list(runs.values()))
-    trials = [_trial(one, seeds, runs, window) for one, seeds in zip(row.candidates, results, strict=True)]
+    trials = [_trial(row.candidates[place], place, seeds, runs, window) for place, seeds in enumerate(results)]
+    if any(candidate.was_found for candidate in row.candidates):
+        trials.sort(key=_by_value)
     if not runs or any(trial.status in ("failed", "unfinished") for trial in trials):
         return Tuning(trials, None, outcomes=cells)
-    split = "training" if next(iter(runs.values())).config.scores_training_set else "validation"
-    judged_by = f"{split} {METRICS[plan.score].noun}, {window.name()}"
-    return Tuning(trials, _best(plan, trials), f"the clients' mean {judged_by}" if by_client else judged_by, cells)
+    config, best = next(iter(runs.values())).config, best_trial(trials)
+    split = "training" if config.scores_training_set else "validation"
+    judged_by = f"{split} {main_score(config).noun}, {window.name()}"
+    return Tuning(trials, best and best.candidate, f"the clients' mean {judged_by}" if by_client else judged_by, cells)
 
 
 def among_trained(plan: Plan, tuning: Tuning, outcomes: Outcomes) -> Tuning:
@@ -71,24 +86,64 @@ def among_trained(plan: Plan, tuning: Tuning, outcomes: Outcomes) -> Tuning:
 
     if tuning.chosen is None or has_results(tuning.chosen):
         return tuning
-    trained = _best(plan, [trial for trial in tuning.trials if has_results(trial.candidate)])
-    return replace(tuning, chosen=trained, untrained_best=tuning.chosen) if trained else tuning
+    trained = best_trial([trial for trial in tuning.trials if has_results(trial.candidate)])
+    return replace(tuning, chosen=trained.candidate, untrained_best=tuning.chosen) if trained else tuning
 
 
-def _best(plan: Plan, trials: Sequence[Trial]) -> Candidate | None:
-    sign, scored = METRICS[plan.score].sign, [trial for trial in trials if trial.score is not None]
-    return max(scored, key=lambda trial: sign * (trial.score or 0)).candidate if scored else None
+def best_trial(trials: Sequence[Trial]) -> Trial | None:
+    return max((trial for trial in trials if trial.score is not None), key=lambda trial: trial.merit, default=None)
 
 
-def _trial(candidate: Candidate, seeds: Sequence[CellOutcome], runs: Mapping[Path, RunRecord], window: Window) -> Trial:
+def has_learnt(plan: Plan, trial: Trial, outcomes: Outcomes) -> bool:
+    """False if the accuracy of `trial` is hardly above that of always guessing the training set's commonest class."""
+    run = outcomes[trial.candidate.tuning[0]].run
+    if not (run and plan.score == "accuracy" and run.config.data.task == "classification") or plan.by_client:
+        return True
+    counts = [sum(column) for column in zip(*run.partition()["counts"], strict=True)]
+    chance = max(counts) / sum(counts)
+    return len(counts) == 1 or (trial.score or 0) - chance > _NEAR_CHANCE * min(chance, 1 - chance)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def words_of(candidate: Candidate) -> dict[str, Any]:
+    """The values of `candidate` that are not numbers."""
+    return {key: value for key, value in candidate.values.items() if not is_number(value)}
+
+
+def _counted(seeds: list[CellOutcome]) -> list[CellOutcome]:
+    """A diverged seed stops the candidate's others, so how far they got must decide nothing."""
+    return [outcome for outcome in seeds if outcome.status == "diverged"][:1] or seeds
+
+
+def _as_if_tested(run: RunRecord) -> RunRecord:
+    """`run`, with its validation scores in the place of its test scores."""
+    if run.config.scores_training_set:
+        return run
+    paths = (main_score(run.config).path, "loss")
+    return replace(run, metrics=[line | {one: line.get(f"validation_{one}") for one in paths} for line in run.metrics])
+
+
+def _trial(
+    candidate: Candidate, place: int, seeds: Sequence[CellOutcome], runs: Mapping[Path, RunRecord], window: Window
+) -> Trial:
     for status in ("diverged", "failed", "unfinished"):
         if any(outcome.status == status for outcome in seeds):
             return Trial(candidate, status, None)
-    scores = [window.last(run, _tuning_path(run)) for run in (runs[outcome.path] for outcome in seeds)]
-    known = [score for score in scores if score is not None]
-    return Trial(candidate, "completed", fmean(known)) if known == scores else Trial(candidate, "failed", None)
+    own = [runs[outcome.path] for outcome in seeds]
+    score, loss = (_mean([window.last(run, path) for run in own]) for path in ("", "loss"))
+    if score is None:
+        return Trial(candidate, "failed", None)
+    merit = (main_score(own[0].config).sign * score, -math.inf if loss is None else -loss, -place)
+    return Trial(candidate, "completed", score, merit)
 
 
-def _tuning_path(run: RunRecord) -> str:
-    path = main_score(run.config).path
-    return path if run.config.scores_training_set else f"validation_{path}"
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known == values else None
+
+
+def _by_value(trial: Trial) -> tuple[str, list[float]]:
+    return repr(words_of(trial.candidate)), list(filter(is_number, trial.candidate.values.values()))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedalign.config.data import DEFAULT_CONTEXT, TABLES
+from fedalign.config.evaluation import asked_metrics, judging_score
 from fedalign.config.keys import flatten
 from fedalign.config.loading import PATH_KEYS
 from fedalign.config.model import HUBS
@@ -17,6 +18,12 @@ FAULT_KEYS = ("strategy.timeout", "strategy.min_replies")
 _ENGINE_KEYS = ("engine.name", "engine.workers", "engine.lanes", "engine.capture", "engine.state_mb")
 OPERATING_PREFIXES = (*_ENGINE_KEYS, "output.", *FAULT_KEYS)
 """The settings that say how a run is carried out, and change no result."""
+_MEASURING_PREFIXES = (
+    *("barrier.", "diagnostics.", "stream.earlier_tasks"),
+    *("eval.metrics", "eval.lower_is_better", "eval.clients", "eval.for_tuning"),
+)
+SIDE_FILES = ("clock.file", "protocol.graph_file")
+"""The keys that name a small input file, which a run knows by a digest of its bytes."""
 
 
 def effective_settings(config: Config) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def portable_settings(config: Config) -> dict[str, Any]:
     """`effective_settings` without the paths of the inputs, which are known by their content."""
     settings = effective_settings(config)
     portable = {key: value for key, value in settings.items() if key not in PATH_KEYS}
-    return portable | {"model.init": "model.init" in settings}
+    return portable | {key: True for key in SIDE_FILES if key in settings} | {"model.init": "model.init" in settings}
 
 
 def settings_changes(old: Config, new: Config) -> str:
@@ -50,6 +57,27 @@ def settings_changes(old: Config, new: Config) -> str:
 def signature(config: Config) -> str:
     """A digest that is equal for configs whose runs end alike, given inputs with the same content."""
     return digest(portable_settings(config) | fault_settings(config))[:16]
+
+
+def measuring_prefixes(config: Config) -> tuple[str, ...]:
+    """The prefixes of the keys that change what a run of `config` logs, but neither its weights nor what judges it."""
+    task = config.data.task
+    # Patience counts scorings, and a metric of torchmetrics may depend on the positive class.
+    every = () if config.eval.patience else ("eval.every",)
+    positive = () if judging_score(config.eval, task) in asked_metrics(config.eval, task) else ("eval.positive",)
+    return *_MEASURING_PREFIXES, *every, *positive
+
+
+def training_signature(config: Config) -> str:
+    """`signature`, without the settings that only say what is measured."""
+    settings, measuring = portable_settings(config) | fault_settings(config), measuring_prefixes(config)
+    return digest({key: value for key, value in settings.items() if not key.startswith(measuring)})[:16]
+
+
+def measured_like(config: Config, other: Config) -> Config:
+    """`config`, with the settings of `other` for what is measured. Both must have one `training_signature`."""
+    tables = ("barrier", "diagnostics", "stream", "eval")
+    return config.model_copy(update={name: getattr(other, name) for name in tables})
 
 
 def fault_settings(config: Config) -> dict[str, Any]:

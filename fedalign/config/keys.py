@@ -1,8 +1,11 @@
 """Dotted keys: their right spelling, and moving between them and nested tables."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
 
 from fedalign.config.base import Section, nearest, squash
 from fedalign.config.schema import Config
@@ -47,6 +50,21 @@ def canonical_key(key: str) -> str:
     if "name" not in section.model_fields:
         raise InputError(f"{key!r} is a table; set one of its keys: {', '.join(section.model_fields)}")
     return ".".join([*parts, "name"])
+
+
+def upper_bound(key: str) -> float:
+    """The number that the schema lets no value of the canonical `key` exceed; infinity if there is none."""
+    section, parts = Config, iter(key.split("."))
+    while inner := subsection(section, name := next(parts)):
+        section = inner  # type: ignore[assignment]
+    return min(_bounds(section.model_fields[name]), default=math.inf)
+
+
+def _bounds(part: Any) -> Iterator[float]:
+    """The upper limits anywhere within a field or an annotation."""
+    yield from (limit for name in ("le", "lt") if isinstance(limit := getattr(part, name, None), int | float))
+    inside = [part.annotation, *part.metadata] if isinstance(part, FieldInfo) else get_args(part)
+    yield from (limit for inner in inside for limit in _bounds(inner))
 
 
 def _unknown(key: str) -> InputError:

@@ -10,17 +10,17 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from fedalign.config.base import nearest, squash
+from fedalign.config.base import as_list, nearest, squash
 from fedalign.config.keys import all_keys, canonical_key, check_no_secret, flatten, nest
-from fedalign.config.regression import check_regression
 from fedalign.config.schema import Config
 from fedalign.config.split_file import read_split_file
+from fedalign.config.tasks import check_task
 from fedalign.errors import InputError
 from fedalign.runs.migrations.settings import migrated_config
 from fedalign.util.secrets import redacted
 
 MAX_CONFIG_BYTES = 1 << 20
-PATH_KEYS = ("data.root", "partition.file", "model.init")
+PATH_KEYS = ("data.root", "partition.file", "model.init", "clock.file", "protocol.graph_file")
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
@@ -41,20 +41,25 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         (5, 0.01)
     """
     if isinstance(source, Config):
-        settings = flatten(source.model_dump(exclude_none=True, exclude={"client": source.client.from_optimizer}))
+        settings = settings_of(source)
     else:
         folder = Path.cwd() if isinstance(source, Mapping) else find_config(source).resolve().parent
-        settings = _with_absolute_paths(written_settings(source), folder)
-    settings |= _with_absolute_paths(read_overrides(overrides), Path.cwd())
+        settings = with_absolute_paths(written_settings(source), folder)
+    settings |= with_absolute_paths(read_overrides(overrides), Path.cwd())
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
         raise InputError(_describe(error)) from None
     _check_arguments(settings)
-    check_regression(config)
+    check_task(config)
     if config.partition.name == "file" and config.partition.file and "partition.clients" not in settings:
         return load_config(config, {"partition.clients": len(read_split_file(Path(config.partition.file)))})
     return config
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """The dotted keys that load back to `config`. What its optimiser filled in is left out, to follow a new one."""
+    return flatten(config.model_dump(exclude_none=True, exclude={"client": config.client.from_optimizer}))
 
 
 def read_overrides(overrides: Overrides) -> dict[str, Any]:
@@ -155,7 +160,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _with_absolute_paths(tables: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def with_absolute_paths(tables: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`tables` by dotted key, with relative paths taken from `folder`."""
     flat = flatten(tables)
     for key in PATH_KEYS:
@@ -170,8 +175,11 @@ def _arm(arm: Any, folder: Path) -> Any:
     if not isinstance(arm, Mapping):
         return arm
     parts = {squash(name): part for name, part in arm.items()}
+    keys = as_list(parts.get("tune", {}))
+    if all(isinstance(key, str) for key in keys):
+        parts["tune"] = {key: [] for key in keys}
     return {
-        name: _with_absolute_paths(part, folder) if isinstance(part, Mapping) else part for name, part in parts.items()
+        name: with_absolute_paths(part, folder) if isinstance(part, Mapping) else part for name, part in parts.items()
     }
 
 

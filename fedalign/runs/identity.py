@@ -3,6 +3,7 @@
 A resume and a comparison both decide by `find_changes`. Inputs are known by their content, so they may move.
 """
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from fedalign.config import Config
-from fedalign.config.identity import digest, settings_changes
+from fedalign.config.identity import SIDE_FILES, digest, effective_settings, settings_changes
 from fedalign.config.model import HUBS
 from fedalign.data import Data, Federation
 from fedalign.data.partitions.external import with_split_digest
@@ -75,6 +76,7 @@ class Fingerprints:
             "init_fingerprint": self.init(config),
             "pretrained_fingerprint": self.pretrained(config),
             "first_weights": self.first_weights(config),
+            "file_fingerprints": file_fingerprints(config) or None,
             "plugins": plugin_digests(config),
             "plugin_inputs": plugin_inputs(config),
         }
@@ -125,6 +127,19 @@ class Fingerprints:
         return self._data[key]
 
 
+def file_fingerprints(config: Config) -> dict[str, str]:
+    """A digest of each small file that `config` reads beside its data, such as a list of devices, by key."""
+    digests = {}
+    for key, path in effective_settings(config).items():
+        try:
+            if key in SIDE_FILES:
+                with Path(path).open("rb") as file:
+                    digests[key] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        except OSError as error:
+            raise InputError(f"{key}: {path} cannot be read: {error.strerror}") from None
+    return digests
+
+
 def find_changes(folder: Path, config: Config, fingerprints: Fingerprints) -> list[Change]:
     """How the run in `folder` differs from a run of `config`, which may have more rounds. Empty if it has not begun."""
     if not (folder / SUMMARY_FILE).is_file():
@@ -138,6 +153,9 @@ def find_changes(folder: Path, config: Config, fingerprints: Fingerprints) -> li
         return [Change("data", "it has no checkpoint to tell which data it trained on", False)] if has_ended else []
     if facts["data_fingerprint"] != fingerprints.data(config):
         return [Change("data", "the data or the split file has changed since the run began")]
+    for key, now in file_fingerprints(config).items():
+        if facts.get("file_fingerprints", {}).get(key) != now:
+            return [Change("data", f"the file in {key} has changed since the run began")]
     code = list(_code_changes(facts, config))
     return code + list(_weight_changes(facts, config, fingerprints, has_same_code=not code))
 

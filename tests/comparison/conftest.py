@@ -31,14 +31,15 @@ class Scripted:
         monkeypatch.setattr("fedalign.comparison.launch.write_results", lambda comparison: None)
 
     def __call__(self, script, config=TINY, overrides=(), **options):
-        def run(config, *, out, resume):
+        def run(config, *, out, resume, on_round):
             with self._log.open("a") as log:
                 log.write(f"{out.name} {config.engine.workers}\n")
             metrics, fingerprint = script(config), load_data(config.data).fingerprint
             if metrics is None:
                 write_run(out, config, status="diverged", error="round 2 is not finite", data_fingerprint=fingerprint)
                 raise DivergedError
-            write_run(out, config, metrics, data_fingerprint=fingerprint, test_examples=1000)
+            # With so many classes, no scripted accuracy is a guess's.
+            write_run(out, config, metrics, counts=[[1] * 1000], data_fingerprint=fingerprint, test_examples=1000)
 
         self._monkeypatch.setattr("fedalign.simulation.launch.run", run)
         return compare(config, overrides, out=self.out, **options)

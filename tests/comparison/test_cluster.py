@@ -142,7 +142,7 @@ def assert_same_as_one_machine(monkeypatch, config, **options):
 def test_a_tuned_comparison_outlasts_a_lost_node_and_an_unfit_one(cluster, tmp_path, monkeypatch):
     # With a timeout, each cell also has a worker process of its own.
     config = config_file(tmp_path, SETTINGS, {"strategy.name": "fedpnu", "strategy.timeout": 600})
-    arguments = [config.name, "--tune", "client.lr=0.01,0.1", "--seeds", 1, "--out", "out"]
+    arguments = [config.name, "--tune", "client.lr=0.01,0.1", "--tune-steps", 1, "--seeds", 1, "--out", "out"]
     shutil.copytree(toys.ROOT / "fedalign", "other/fedalign", ignore=shutil.ignore_patterns("__pycache__"))
     Path("other/fedalign/newer.py").write_text("RELEASE = 2")
     Path("seen/pause").touch()
@@ -165,7 +165,7 @@ def test_a_tuned_comparison_outlasts_a_lost_node_and_an_unfit_one(cluster, tmp_p
     assert first_round.count("\n") == 1
     assert Path(lock).with_name("metrics.jsonl").read_text().startswith(first_round)
     assert not list(Path("out").glob(".nodes-*"))
-    assert_same_as_one_machine(monkeypatch, config, tune={"client.lr": [0.01, 0.1]}, seeds=1)
+    assert_same_as_one_machine(monkeypatch, config, tune={"client.lr": [0.01, 0.1]}, tune_steps=1, seeds=1)
 
 
 def test_a_folder_that_a_node_does_not_share_is_refused_before_any_training(cluster, tmp_path):

@@ -67,13 +67,12 @@ def test_tuning_goes_by_validation_and_warns_at_the_edge(scripted):
         # The test set always prefers the highest rate.
         return best and flat(rate, validation_accuracy=1 - abs(rate - best))
 
-    comparison = scripted(script, vary=STRATEGIES, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1)
+    comparison = scripted(script, vary=STRATEGIES, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1, tune_steps=0)
     assert [[run.config.client.lr for run in arm.runs] for arm in comparison.arms] == [[0.2], [0.1], []]
     assert comparison.arms[2].verdict() == "every candidate diverged"
-    assert comparison.warnings() == [
-        "fedpfn: the best client.lr, 0.1, is the lowest tried; widen the grid.",
-        "fedpnu: every candidate diverged, so it has no result.",
-    ]
+    at_edge, diverged = comparison.warnings()
+    assert at_edge.startswith("fedpfn: the best") and "0.1, is the lowest tried" in at_edge
+    assert diverged == "fedpnu: every candidate diverged, so it has no result."
 
 
 def test_a_shorter_tuning_chooses_for_full_length_runs_and_the_tables_say_so(scripted):
@@ -100,7 +99,8 @@ def test_every_table_file_carries_the_grids_edge_and_rejected_replies(scripted):
         faults = {"rejected": [{"client": 0, "reason": "not finite"}]} if masked else {}
         return flat(0.5, validation_accuracy=1 - abs(config.client.lr - (0.3 if masked else 0.2)), **faults)
 
-    comparison = scripted(script, vary={"strategy": ["fedavg", "fedpfn"]}, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1)
+    options = {"tune": {"client.lr": [0.1, 0.2, 0.3]}, "tune_steps": 0, "seeds": 1}
+    comparison = scripted(script, vary={"strategy": ["fedavg", "fedpfn"]}, **options)
     marked = [(row["Tuned"], row["Verdict"]) for row in tables(comparison)["Accuracy"]]
     assert marked == [("client.lr=0.2", "baseline"), ("client.lr=0.3‡", "no claim: one seed§")]
     write_results(comparison)

@@ -14,7 +14,9 @@ ARMS = [
 def plan(vary=(), tune=(), arms=(), **options):
     defaults = {"name": "", "seeds": 2, "tune_seeds": 1, "baseline": None, "target": None, "overridden": set()}
     config = load_config({"arm": list(arms)})
-    return make_plan(config, vary=read_grid(vary, "--vary"), tune=read_grid(tune, "--tune"), **defaults | options)
+    return make_plan(
+        config, vary=read_grid(vary, "--vary"), tune=read_grid(tune, "--tune", is_tuned=True), **defaults | options
+    )
 
 
 def rows(plan):
@@ -152,6 +154,19 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"tune": ["client.lr=0.1,0.2"], "overridden": {"client.lr"}}, "--set client.lr would change nothing"),
         ({"vary": ["privacy.epsilon=1,8"]}, "set privacy.public_data = true"),
         ({"vary": ["model.depth=2,8"]}, "model.depth does nothing"),
+        ({"tune": ["client.lr="]}, "no values"),
+        ({"tune": ["client.lr,client.momentum"]}, "one key at a time"),
+        ({"tune": ["client.clip"]}, "client.clip is unset. Give values"),
+        ({"tune": ["client.optimizer"]}, "starts at a positive number, and client.optimizer is sgd"),
+        ({"tune": ["client.warmup_rounds"]}, "starts at a positive number"),
+        ({"tune": ["barrier.points"]}, "only what is measured"),
+        ({"tune": ["strategy.mask_ratio"]}, "no arm's training uses it"),
+        ({"tune": ["client.lr"], "tune_steps": 0}, "--tune-steps is 0"),
+        ({"tune": ["client.lr"], "tune_steps": 31}, "between 0 and 30"),
+        ({"tune_steps": 2}, "no arm is tuned"),
+        ({"vary": ["eval.by=accuracy,f1"]}, r"eval.by differs between runs \(accuracy and f1"),
+        ({"vary": ["eval.positive=a,b", "eval.by=f1"]}, "eval.positive differs"),
+        ({"vary": ["eval.by=auroc"], "target": 85}, "as in 0.55"),
         ({"target": 55}, "as in 0.55"),
     ],
 )

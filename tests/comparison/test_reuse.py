@@ -9,9 +9,15 @@ from fedalign import load_config
 from fedalign.comparison import load_comparison, schedule
 from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
+from fedalign.runs.plugins import plugin_globals
 from tests.comparison.conftest import TINY, flat
 
-FIRST = {"vary": {"strategy.name": ["fedavg", "fedpnu"]}, "tune": {"client.lr": [0.1, 0.2]}, "seeds": 2}
+FIRST = {
+    "vary": {"strategy.name": ["fedavg", "fedpnu"]},
+    "tune": {"client.lr": [0.1, 0.2]},
+    "tune_steps": 0,
+    "seeds": 2,
+}
 DIFFERENT = [
     ({"vary": {"strategy.name": ["fedavg", "fedpfn"]}}, "its candidate fedpnu, client.lr=0.1"),
     ({"seeds": 1}, "its run of fedavg, client.lr=0.2, seed 1"),
@@ -37,7 +43,7 @@ def test_a_different_comparison_is_refused_a_folder_with_tables_and_a_larger_one
             scripted(script, **FIRST | change)
     assert files(scripted.out) == before
     larger = {"vary": {"strategy.name": ["fedavg", "fedpnu", "fedpfn"]}, "tune": {"client.lr": [0.05, 0.1, 0.2]}}
-    scripted(script, **larger, seeds=3, baseline="fedpnu")
+    scripted(script, **larger, tune_steps=0, seeds=3, baseline="fedpnu")
     assert len(scripted.trained()) == 3 * (3 + 3)
 
 
@@ -46,7 +52,7 @@ def test_an_arm_that_keeps_layers_local_joins_a_finished_comparison(scripted):
         means = {"client_accuracy": {"mean": 0.6}, "client_validation_accuracy": {"mean": config.client.lr}}
         return flat(0.5, validation_accuracy=config.client.lr, **means)
 
-    options = {"tune": FIRST["tune"], "seeds": 1}
+    options = {"tune": FIRST["tune"], "tune_steps": 0, "seeds": 1}
     scripted(script, vary=FIRST["vary"], **options)
     (scripted.out / "table.csv").write_text("mine")
     with pytest.raises(InputError, match="lacks its candidate fedpnu"):
@@ -111,6 +117,6 @@ def test_a_cell_fails_where_its_worker_sees_another_value_of_a_global(scripted, 
     config = load_config(TINY, {"local.name": f"{__name__}:Scaled"})
     with monkeypatch.context() as patch:
         patch.setitem(globals(), "SCALE", 2)
-        other = schedule.cell_job("cell", config, scripted.out, 1).plugin_globals
+        other = plugin_globals(config)
     [warning] = scripted(script, config, seeds=1).warnings()
     assert "SCALE has another value in a worker" in warning and not scripted.trained()

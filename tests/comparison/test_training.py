@@ -79,7 +79,7 @@ def test_test_images_cannot_steer_tuning_and_linked_data_is_reused(tmp_path):
         link = tmp_path / f"{name}-link.npz"
         link.symlink_to(f"{name}.npz")
         config = TINY | {"rounds": 2, "data": {"name": "npz", "root": str(link)}}
-        arm = compare(config, tune={"client.lr": [1e-4, 0.3]}, seeds=1, out=tmp_path / name).arms[0]
+        arm = compare(config, tune={"client.lr": [1e-4, 0.3]}, tune_steps=0, seeds=1, out=tmp_path / name).arms[0]
         scores.append([trial.score for trial in arm.tuning.trials])
     assert scores[0] == scores[1]
     assert scores[0][0] < scores[0][1]

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -84,7 +84,8 @@ class Cluster:
         if "cuda" in devices and not has_gpu:
             raise InputError('engine.device = "cuda", but the Ray cluster has no GPU')
         # Decided once, so that no seed trains on a CPU while another does on a GPU.
-        self._on_gpu = {name for name, config in cells.items() if has_gpu and config.engine.device != "cpu"}
+        self._gpu_devices = devices - {"cpu"} if has_gpu else set()
+        self._only_gpus = self._gpu_devices == devices
         self._nodes: dict[str, ray_calls.RayNode] = {}
         self._unfit: set[str] = set()
         self._running: dict[str, CellJob] = {}
@@ -105,14 +106,16 @@ class Cluster:
                     raise InputError(f"the Ray node {self._nodes[answer.name].label} cannot run cells: {answer.unfit}")
                 unchecked.remove(answer.name)
 
-    def run_cells(self, outcomes: Outcomes, most_cores: int | None) -> None:
-        """Train every unfinished cell on at most `most_cores` cores, and add failures to the plan."""
+    def run_cells(
+        self, cells: Mapping[str, Config], outcomes: Outcomes, most_cores: int | None, widen: Callable[[], None]
+    ) -> None:
+        """As `schedule.run_cells`, on at most `most_cores` cores."""
         waiting, undecided = waiting_cells(self._plan, outcomes)
         last_useful = time.monotonic()
         while waiting or self._running:
             self._progress.expect(len(waiting) + undecided + len(self._running))
             self._count_nodes()
-            self._start(waiting, undecided, outcomes, most_cores)
+            self._start(waiting, cells, outcomes, most_cores)
             if any(self._fits(job) for job in self._running.values()):
                 last_useful = time.monotonic()
             elif time.monotonic() - last_useful > 60 * _NO_NODE_MINUTES:
@@ -122,6 +125,7 @@ class Cluster:
             if answers := self._call(ray_calls.answers):
                 for answer in answers:
                     self._take_answer(answer, outcomes)
+                widen()
                 waiting, undecided = waiting_cells(self._plan, outcomes)
                 waiting = [name for name in waiting if name not in self._running]
             self._progress.refresh(list(self._running.values()))
@@ -137,35 +141,36 @@ class Cluster:
             raise InputError(f"a Ray cluster's nodes cannot import {in_script[0]} from a notebook; move it to a file")
         names = [name for name in os.environ if name.startswith(_PASSED_ON) and not name.endswith(_SECRETS)]
         environment = {name: os.environ[name] for name in names}
-        return Study(self._admitted, Path.cwd(), environment, script, bool(self._on_gpu), inputs)
+        return Study(self._admitted, Path.cwd(), environment, script, bool(self._gpu_devices), inputs)
 
     def _count_nodes(self) -> None:
         """Find the nodes that can take cells now, and say so if they have changed."""
-        only_gpus = len(self._on_gpu) == len(self._cells)
         found = self._call(ray_calls.nodes).items()
-        nodes = {key: node for key, node in found if key not in self._unfit and (node.gpus or not only_gpus)}
+        nodes = {key: node for key, node in found if key not in self._unfit and (node.gpus or not self._only_gpus)}
         if nodes != self._nodes:
             cores, gpus = sum(node.cores for node in nodes.values()), sum(node.gpus for node in nodes.values())
-            sizes = [] if only_gpus else [counted(cores, "core")]
-            if self._on_gpu:
+            sizes = [] if self._only_gpus else [counted(cores, "core")]
+            if self._gpu_devices:
                 sizes.append(counted(gpus, "GPU"))
             self._progress.say(f"Using {counted(len(nodes), 'Ray node')} with {' and '.join(sizes)}")
         self._nodes = nodes
 
-    def _start(self, waiting: list[str], undecided: int, outcomes: Outcomes, most_cores: int | None) -> None:
+    def _start(
+        self, waiting: list[str], cells: Mapping[str, Config], outcomes: Outcomes, most_cores: int | None
+    ) -> None:
         sizes = [node.cores for node in self._nodes.values()]
-        share = cores_each(sizes, len(waiting) + undecided + len(self._running), most_cores)
+        share = cores_each(sizes, len(waiting) + len(self._running), most_cores)
         # More than fit, so that no core waits for this process, and an autoscaler sees the demand.
         limit = most_cores or 2 * max(1, sum(sizes))
         while waiting and (free := limit - sum(job.cores for job in self._running.values())) > 0:
             name = waiting.pop(0)
-            on_gpu = name in self._on_gpu
-            job = cell_job(name, self._cells[name], outcomes[name].path.absolute(), 1 if on_gpu else min(share, free))
+            on_gpu, path = cells[name].engine.device in self._gpu_devices, outcomes[name].path.absolute()
+            job = cell_job(name, cells[name], path, 1 if on_gpu else min(share, free), self._plan)
             self._running[name] = job
             self._call(ray_calls.train, job, int(on_gpu), self._unfit)
 
     def _fits(self, job: CellJob) -> bool:
-        gpus = int(job.name in self._on_gpu)
+        gpus = int(job.config.engine.device in self._gpu_devices)
         return any(node.cores >= job.cores and node.gpus >= gpus for node in self._nodes.values())
 
     def _take_answer(self, answer: ray_calls.Answer, outcomes: Outcomes) -> None:

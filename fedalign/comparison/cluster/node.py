@@ -66,7 +66,7 @@ def _check_releases(expected: Mapping[str, str]) -> None:
 
 
 def read_inputs(configs: Iterable[Config]) -> Inputs:
-    from fedalign.runs.identity import Fingerprints
+    from fedalign.runs.identity import Fingerprints, file_fingerprints
     from fedalign.runs.plugins import plugin_digests
 
     inputs: Inputs = []
@@ -76,6 +76,7 @@ def read_inputs(configs: Iterable[Config]) -> Inputs:
         digests: dict[str, str | None] = {f"the code of {name}": one for name, one in plugin_digests(config).items()}
         split = f" or {config.partition.file}" if config.partition.name == "file" else ""
         digests[f"the data set {config.data.name}{split}"] = fingerprints.data(config)
+        digests |= {f"the file in {key}": one for key, one in file_fingerprints(config).items()}
         if model.name in HUBS:
             digests[f"the pretrained model {model.pretrained}"] = fingerprints.pretrained(config)
         if model.init:

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from fedalign.config import Config, load_config
-from fedalign.config.identity import digest
+from fedalign.config.identity import digest, signature
+from fedalign.config.loading import settings_of
+from fedalign.errors import InputError
 from fedalign.runs.migrations.settings import (
     CORRECTIONS,
     OPTION_ALIASES,
     REGULARIZERS,
+    REMOVED_KEYS,
     Settings,
     as_recorded,
     old_defaults,
@@ -33,6 +36,37 @@ def migrated_signatures(signatures: Mapping[str, str], cells: Path, sign: Callab
         if (saved := saved_settings(cells / name)) and _old_signature(old_defaults() | saved) == planned:
             migrated[name] = sign(load_config(cells / name, as_recorded(cells / name)))
     return migrated
+
+
+def recovered_request(plan: dict[str, Any], cells: Path) -> dict[str, Any]:
+    """A `plan` that holds no config, with the config and the grids that its reported runs in `cells` show."""
+    settings = [_row_settings(row, plan["signatures"], cells) for row in plan["rows"]]
+    common = {key: value for key, value in settings[0].items() if all(one.get(key) == value for one in settings)}
+    rows = []
+    for row, own in zip(plan["rows"], settings, strict=True):
+        values = [candidate["values"] for candidate in row["candidates"]]
+        grid = {key: [one[key] for one in values] for key in values[0]}
+        grid = {key: [one for at, one in enumerate(listed) if one not in listed[:at]] for key, listed in grid.items()}
+        rows.append(row | {"grid": grid, "settings": {key: own[key] for key in own if key not in common}})
+    return plan | {"config": common, "rows": rows}
+
+
+def _row_settings(row: dict[str, Any], signatures: Mapping[str, str], cells: Path) -> Settings:
+    def refusal(reason: str) -> InputError:
+        return InputError(
+            f"{cells.parent} cannot be carried on by its folder, since an earlier release wrote it and {reason}. "
+            f"Run the command that made it, with --out {cells.parent}"
+        )
+
+    for key in row["candidates"][0]["values"].keys() & REMOVED_KEYS:
+        raise refusal(f"it tunes {key}, which no longer exists ({REMOVED_KEYS[key]})")
+    for name in (name for candidate in row["candidates"] for name in candidate["reported"]):
+        if (cells / name / "config.toml").is_file():
+            recorded = signature(load_config(cells / name, as_recorded(cells / name)))
+            if signatures.get(name, recorded) == recorded:
+                # Each cell was given its share of the cores.
+                return settings_of(load_config(cells / name, {"engine.workers": "auto", "seed": 0}))
+    raise refusal(f"no reported run of {row['arm']} shows that arm's settings")
 
 
 def without_secrets(stored: Any, key: str = "") -> Any:

@@ -65,7 +65,9 @@ def measuring_prefixes(config: Config) -> tuple[str, ...]:
     # Patience counts scorings, and a metric of torchmetrics may depend on the positive class.
     every = () if config.eval.patience else ("eval.every",)
     positive = () if judging_score(config.eval, task) in asked_metrics(config.eval, task) else ("eval.positive",)
-    return *_MEASURING_PREFIXES, *every, *positive
+    # Under these protocols every round waits for all of its clients, however slow.
+    clock = ("clock.",) if config.protocol.name in ("sync", "gossip") else ()
+    return *_MEASURING_PREFIXES, *every, *positive, *clock
 
 
 def training_signature(config: Config) -> str:
@@ -76,7 +78,7 @@ def training_signature(config: Config) -> str:
 
 def measured_like(config: Config, other: Config) -> Config:
     """`config`, with the settings of `other` for what is measured. Both must have one `training_signature`."""
-    tables = ("barrier", "diagnostics", "stream", "eval")
+    tables = ("barrier", "diagnostics", "stream", "eval", "clock")
     return config.model_copy(update={name: getattr(other, name) for name in tables})
 
 

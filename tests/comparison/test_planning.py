@@ -119,6 +119,15 @@ def test_tuning_uses_other_seeds_and_a_validation_split_and_spares_an_arms_own_v
     assert made.notes == ["Slow sets client.lr itself, so it is not tuned on that key."]
 
 
+@pytest.mark.parametrize(("clock", "spread"), [({}, 1.0), ({"clock.spread": 2}, 2.0)])
+def test_an_arm_gets_the_clock_of_those_beside_it_and_is_tuned_without_it(clock, spread):
+    arms = [{"label": "Sync"}, {"label": "Buffered", "set": {"protocol": "fedbuff"} | clock}]
+    made, cells = plan(tune=["client.lr"], arms=arms)
+    sync, buffered = (row.candidates[0] for row in made.rows)
+    assert (cells[sync.reported[0]].clock.spread, cells[sync.tuning[0]].clock.is_set) == (spread, False)
+    assert cells[buffered.tuning[0]].clock.spread == clock.get("clock.spread")
+
+
 MANY = ",".join(map(str, range(1, 1_000)))
 
 

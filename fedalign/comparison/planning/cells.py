@@ -37,6 +37,7 @@ def check_size(count: int) -> None:
 def lay_out(plan: Plan) -> dict[str, Config]:
     """Fill in the score of `plan`, and the candidates that its rows' grids give. Returns each cell's config by name."""
     check_size(sum(grid_size(row.grid) * len(plan.seeds + (plan.tune_seeds if row.grid else [])) for row in plan.rows))
+    _share_clocks(plan)
     variants = [[row_config(plan, row, values) for values in points(row.grid)] for row in plan.rows]
     groups: dict[str, list[Config]] = {}
     for row, configs in zip(plan.rows, variants, strict=True):
@@ -103,6 +104,8 @@ def unmeasured(config: Config, *, by_client: bool) -> Config:
         "eval.lower_is_better": [name] if name in scoring.lower_is_better else [],
         "eval.clients": by_client and scoring.clients,
     }
+    if "clock." in measuring_prefixes(config):
+        changes |= {f"clock.{key}": None for key in type(config.clock).model_fields}
     return load_config(config, changes)
 
 
@@ -110,6 +113,22 @@ def as_resolved(settings: dict[str, Any], config: Config) -> dict[str, Any]:
     """The values as the config spells them, so that `FedAvg` and `fedavg` get one label."""
     resolved = flat_settings(config)
     return {key: resolved.get(key, value) for key, value in settings.items()}
+
+
+def _share_clocks(plan: Plan) -> None:
+    """Give each arm that has no clock the clock of the arms beside it, if they agree, so that all have a time."""
+    clocks: dict[str, list[dict[str, Any]]] = {}
+    untimed = []
+    for row in plan.rows:
+        config = row_config(plan, row, points(row.grid)[0])
+        if config.clock.is_set or config.protocol.name in ("fedbuff", "fedasync"):
+            clocks.setdefault(row.group, []).append(config.clock.model_dump(exclude_none=True))
+        else:
+            untimed.append(row)
+    for row in untimed:
+        if (beside := clocks.get(row.group)) and all(clock == beside[0] for clock in beside):
+            # Any key switches the clock on, so a default is spelled out.
+            row.settings |= {f"clock.{key}": value for key, value in (beside[0] or {"spread": 1.0}).items()}
 
 
 def _given_candidates(plan: Plan, row: Row, configs: list[Config], cells: dict[str, Config]) -> list[Candidate]:

@@ -128,7 +128,8 @@ class Outcomes:
     def _read(self, name: str) -> CellOutcome:
         path = self._cells / name
         summary = read_json(path / SUMMARY_FILE) if (path / SUMMARY_FILE).is_file() else {}
-        if (status := summary.get("status")) in ("completed", "diverged"):
+        # A run that a user's on_round cut short is carried on.
+        if (status := summary.get("status")) in ("completed", "diverged") and summary.get("stopped_by") != "on_round":
             run = load_run(path)
             if name in self._signatures and signature(run.config) != self._signatures[name]:
                 error = f"{CELLS_FOLDER}/{name} holds a run with other settings than planned, such as more rounds"

@@ -55,8 +55,8 @@ class Tuning:
 def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
     """Choose the candidate with the best mean over the tuning seeds. A tie goes to the lower loss, then the earlier.
 
-    One diverged seed rules a candidate out. Nothing is chosen while a tuning run is unfinished or has failed, since
-    that candidate might have won.
+    One seed that diverged, or whose score is undefined, rules a candidate out. Nothing is chosen while a tuning run
+    is unfinished or has failed, since that candidate might have won.
     """
     if not row.candidates[0].tuning:
         return Tuning([], row.candidates[0])
@@ -75,7 +75,11 @@ def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
     config, best = next(iter(runs.values())).config, best_trial(trials)
     split = "training" if config.scores_training_set else "validation"
     judged_by = f"{split} {main_score(config).noun}, {window.name()}"
-    return Tuning(trials, best and best.candidate, f"the clients' mean {judged_by}" if by_client else judged_by, cells)
+    if best is None:
+        error = f"no candidate has a {split} {main_score(config).noun}; a small data.validation may leave it undefined"
+        failed = [replace(trial, status="failed") if trial.status == "unscored" else trial for trial in trials]
+        return Tuning(failed, None, outcomes=[*cells, CellOutcome(cells[0].path, "failed", error=error)])
+    return Tuning(trials, best.candidate, f"the clients' mean {judged_by}" if by_client else judged_by, cells)
 
 
 def among_trained(plan: Plan, tuning: Tuning, outcomes: Outcomes) -> Tuning:
@@ -135,7 +139,7 @@ def _trial(
     own = [runs[outcome.path] for outcome in seeds]
     score, loss = (_mean([window.last(run, path) for run in own]) for path in ("", "loss"))
     if score is None:
-        return Trial(candidate, "failed", None)
+        return Trial(candidate, "unscored", None)
     merit = (main_score(own[0].config).sign * score, -math.inf if loss is None else -loss, -place)
     return Trial(candidate, "completed", score, merit)
 

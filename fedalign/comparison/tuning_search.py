@@ -56,7 +56,7 @@ class Search:
         for row in list(self._open):
             while True:
                 trials = choose(self._plan, row, outcomes).trials
-                have_ended = all(trial.status in ("completed", "diverged") for trial in trials)
+                have_ended = all(trial.status not in ("failed", "unfinished") for trial in trials)
                 # A first value needs both of its neighbours whatever it scores, so the three train side by side.
                 if self._add(row, [values for part in _parts(trials) for values in self._first(row, part)]):
                     continue

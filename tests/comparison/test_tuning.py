@@ -169,6 +169,21 @@ def test_tuning_goes_by_eval_by(scripted, by, best):
     assert arm.tuning.chosen.values == {"client.lr": best}
 
 
+def test_an_undefined_score_rules_a_candidate_out_and_is_named_if_all_have_it(scripted):
+    [arm] = scripted(lambda config: hill() if config.client.lr < 0.04 else flat(0.5), tune="client.lr", seeds=1).arms
+    assert arm.tuning.chosen.values == {"client.lr": 0.03}
+    shutil.rmtree(scripted.out)
+    assert "no candidate has a validation accuracy" in scripted(lambda _: flat(0.5), tune="client.lr").warnings()[-1]
+
+
+def test_under_patience_a_candidate_counts_at_its_best_round(tmp_path, undrawn):
+    settings = {"rounds": 30, "data.validation": 0.25, "eval.patience": 2, "eval.by": "loss", "engine.workers": 1}
+    [arm] = compare(TINY, settings, tune={"client.lr": [0.2, 0.4]}, tune_steps=0, seeds=1, out=tmp_path).arms
+    losses = [[line["validation_loss"] for line in outcome.run.metrics] for outcome in arm.tuning.outcomes]
+    assert [trial.score for trial in arm.tuning.trials] == list(map(min, losses))
+    assert all(len(one) < 30 and one[-1] > min(one) for one in losses)
+
+
 def test_real_tuning_runs_score_only_validation_at_the_end_and_stop_when_they_blow_up(tmp_path, undrawn, monkeypatch):
     options = {"tune": {"client.lr": [0.03, 1e12]}, "tune_steps": 0, "seeds": 1, "out": tmp_path}
     settings = {"rounds": 10, "client.steps": 1, "engine.workers": 1}

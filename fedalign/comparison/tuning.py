@@ -53,7 +53,7 @@ class Tuning:
 
 
 def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
-    """Choose the candidate with the best mean over the tuning seeds. A tie goes to the lower loss, then the earlier.
+    """Choose the candidate with the best mean over the tuning seeds. In a search, the lower loss breaks a tie.
 
     One seed that diverged, or whose score is undefined, rules a candidate out. Nothing is chosen while a tuning run
     is unfinished or has failed, since that candidate might have won.
@@ -67,7 +67,7 @@ def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
     # A tuning run logs no test score, and a window is made of the rounds that have a run's main score.
     runs = {path: _as_if_tested(run) for path, run in runs.items()}
     window = Window.common_to(list(runs.values()))
-    trials = [_trial(row.candidates[place], place, seeds, runs, window) for place, seeds in enumerate(results)]
+    trials = [_trial(plan, row, place, seeds, runs, window) for place, seeds in enumerate(results)]
     if any(candidate.was_found for candidate in row.candidates):
         trials.sort(key=_by_value)
     if not runs or any(trial.status in ("failed", "unfinished") for trial in trials):
@@ -131,8 +131,9 @@ def _as_if_tested(run: RunRecord) -> RunRecord:
 
 
 def _trial(
-    candidate: Candidate, place: int, seeds: Sequence[CellOutcome], runs: Mapping[Path, RunRecord], window: Window
+    plan: Plan, row: Row, place: int, seeds: Sequence[CellOutcome], runs: Mapping[Path, RunRecord], window: Window
 ) -> Trial:
+    candidate = row.candidates[place]
     for status in ("diverged", "failed", "unfinished"):
         if any(outcome.status == status for outcome in seeds):
             return Trial(candidate, status, None)
@@ -140,7 +141,9 @@ def _trial(
     score, loss = (_mean([window.last(run, path) for run in own]) for path in ("", "loss"))
     if score is None:
         return Trial(candidate, "unscored", None)
-    merit = (main_score(own[0].config).sign * score, -math.inf if loss is None else -loss, -place)
+    # Where the score is flat, the loss still tells a search which way to step.
+    slope = -math.inf if loss is None or plan.tune_steps == 0 else -loss
+    merit = (main_score(own[0].config).sign * score, slope, -place)
     return Trial(candidate, "completed", score, merit)
 
 

@@ -60,7 +60,14 @@ def _shareable(error: str | None, config: Config) -> str | None:
     return error and redacted(error)
 
 
-def _status(error: BaseException | None) -> str:
+def versions() -> dict[str, str]:
+    """The releases of fedalign, Python and the main libraries."""
+    libraries = {package: version(package) for package in ("torch", "flwr", "numpy")}
+    return {"fedalign": VERSION, "python": platform.python_version()} | libraries
+
+
+def status_after(error: BaseException | None) -> str:
+    """The status of a run that ended with `error`."""
     if error is None:
         return "completed"
     if isinstance(error, DivergedError):
@@ -109,8 +116,7 @@ class RunFolder:
             "parameters": parameters,
             "test_examples": experiment.federation.size("test", 0),
             **fingerprints.facts(self._config),
-            "versions": {"fedalign": VERSION, "python": platform.python_version()}
-            | {package: version(package) for package in ("torch", "flwr", "numpy")},
+            "versions": versions(),
             "kernels": experiment.entries["kernels"],
             # The clients' replies tell the device.
             "hardware": hardware.describe(torch.device("cpu")) | {"device": None},
@@ -301,7 +307,7 @@ class RunFolder:
 
     def _partition(self) -> dict[str, Any]:
         federation = self._experiment.federation
-        partition = {"classes": federation.class_names(0), "counts": federation.class_counts(0).tolist()}
+        partition = {"classes": federation.group_names(0), "counts": federation.class_counts(0).tolist()}
         return partition | ({"clients": names} if (names := federation.client_names) else {})
 
     def _write_description(self, round_number: int) -> None:
@@ -358,7 +364,7 @@ class RunFolder:
 
     def _end(self, error: BaseException | None) -> None:
         """Record how the run ended: in the summary, the report, and last the loggers, which hear of any failure."""
-        status = _status(error)
+        status = status_after(error)
         # The disk may be what failed, and a second error must not hide the first.
         with suppress(OSError, RunError) if error else nullcontext(), ExitStack() as loggers:
             for logger in self._loggers:
@@ -369,7 +375,7 @@ class RunFolder:
                 self._close(status, explain(error) if error else None)
 
     def _close_logger(self, logger: TensorBoardLog | WandbLog, status: str, kind: Any, error: Any, trace: Any) -> None:
-        status = _status(error) if error and status == "completed" else status
+        status = status_after(error) if error and status == "completed" else status
         logger.close({"status": status} | self._totals.means())
 
     def _write_summary(self, status: str, error: str | None = None) -> None:

@@ -34,6 +34,10 @@ def damaged_files(folder: Path, summary: Mapping[str, Any]) -> list[str]:
 
 def check_model_files(run: RunRecord) -> None:
     """Refuse a `run` whose model is missing or damaged. If the run is unfinished, say which round's model it holds."""
+    if "own_app" in run.summary:
+        raise InputError(
+            f"{run.path} is a BarrierReport's, so fedalign cannot build its model; load {MODEL_FILE} into your own"
+        )
     status, resume = run.summary.get("status"), f"`fedalign run {shlex.quote(str(run.path))} --resume`"
     if status != "completed" and not run.model_path.is_file():
         raise InputError(f"{run.path} is {status}, and has no {MODEL_FILE}; finish it with {resume}")

@@ -97,6 +97,7 @@ def test_workers_and_pieces_change_nothing(run, settings, tmp_path, monkeypatch)
 
 def test_fuse_and_barrier_go_by_the_metric(run, tmp_path, capsys):
     clients = [str(run.path / "clients" / f"client-{client}.safetensors") for client in (0, 2)]
+    clients += ["--config", str(run.path)]
     with pytest.raises(SystemExit, match="0"):
         main(["barrier", *clients, "--align", "none", "--json"])
     found = json.loads(capsys.readouterr().out)

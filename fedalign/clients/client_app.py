@@ -100,9 +100,8 @@ def evaluate(message: Message, context: Context) -> Message:
         with single_threaded():
             bench = workbench_for(message, context)
             with seeded_globals(bench.config.seed, "measure", job_text, device=bench.device):
-                job, state = json.loads(job_text), states[messages.ARRAYS]
-                if messages.KEPT_LOCAL in states:
-                    state = own_model(bench, job, state, states[messages.KEPT_LOCAL])
+                job = json.loads(job_text)
+                state = own_model(bench, job, states[messages.ARRAYS], states.get(messages.KEPT_LOCAL, {}))
                 if entries.get("split") == "train":
                     result = training_loss(bench, job["round"], job["client"], state)
                 else:

@@ -7,6 +7,7 @@ from fedalign.clients import messages
 from fedalign.clients.messages import State
 from fedalign.clients.tasks import lane_task
 from fedalign.clients.workbench import Workbench
+from fedalign.methods.assembly import storage_keys
 from fedalign.seeding import numpy_rng
 from fedalign.training.hardware import true_float32
 from fedalign.training.lane import MethodTask
@@ -14,13 +15,14 @@ from fedalign.training.schedules import epoch_steps
 
 
 def own_model(bench: Workbench, job: dict[str, Any], model: State, own: State) -> State:
-    """The model of the one client that `job` scores, given the global `model` and the client's `own_tensors`."""
-    for key, method in bench.methods({}).items():
+    """The model that `job` scores, given the global `model` and any `own` tensors of its client."""
+    for name, method in bench.configured_methods.items():
         if method.overrides("personalise") and job["kind"] == "clients":
+            [client], key = job["clients"], storage_keys(bench.config)[name]
             prefix = f"{messages.part_record(key, messages.CLIENT_STATE)}/"
             state = {name.removeprefix(prefix): one for name, one in own.items() if name.startswith(prefix)}
             start = model | {name: one for name, one in own.items() if not name.startswith(prefix)}
-            entries = {"server-round": job["round"], "client": job["clients"][0], "lr": bench.config.client.lr}
+            entries = {"server-round": job["round"], "client": client, "lr": bench.config.client.lr}
             sent = MethodTask(method, bench.like_weights(state))
             return bench.lanes.personalise(lane_task(bench, entries, bench.like_weights(start), methods=[sent]))
     return model | own

@@ -18,11 +18,10 @@ from fedalign.methods import LocalMethod
 from fedalign.methods.assembly import configured_methods, storage_keys, with_proximal_term
 from fedalign.runs.experiment import Experiment, tied_names, trainable
 from fedalign.training import cpu, hardware, streams
-from fedalign.training.dense import DenseBackprop
 from fedalign.training.foreach import copy_all
 from fedalign.training.freezing import Freezer
 from fedalign.training.lanes import Lanes
-from fedalign.training.objectives import Objective, objective_of
+from fedalign.training.objectives import objective_of
 from fedalign.training.step import Step
 from fedalign.util.imports import client_mods
 
@@ -150,9 +149,7 @@ class Workbench:
         else:
             model = self.model
         bfloat16 = self.config.engine.precision == "bfloat16"
-        plain = self.config.model.name == "mlp" and self.device.type == "cpu" and not bfloat16
-        plain &= type(objective_of(model)) is Objective
-        dense = DenseBackprop(model, self.kernels) if plain and DenseBackprop.fits(model) else None
+        dense = cpu.backprop_for(self.config, model, self.kernels)
         return Step(model, self.config.client, bfloat16=bfloat16, dense=dense, kernels=self.kernels)
 
     def _draw(self, mask: Mask) -> tuple[Mask, State]:

@@ -217,9 +217,16 @@ def test_what_would_lose_or_spoil_an_answer_is_refused(tmp_path, row, template, 
         texts_of(tmp_path, [("a", "b"), row], save_tokeniser(tmp_path / "own", template), **changes)
 
 
-def test_an_answer_that_the_tokeniser_cannot_spell_is_noted(home, tmp_path):
-    with pytest.warns(UserWarning, match="row 3: the tokeniser has no token for part of the answer"):
-        texts_of(tmp_path, [("a", "b"), ("a", "{b}")], home / "plain")
+@pytest.mark.parametrize(
+    ("answer", "note"), [("{b}", "tokeniser has no token for part"), (" b", "answer begins with a")]
+)
+def test_an_answer_that_may_not_be_as_it_was_meant_is_noted(home, tmp_path, answer, note):
+    with pytest.warns(UserWarning, match=f"row 3: the {note}"):
+        texts_of(tmp_path, [("a", "b"), ("a", answer)], home / "plain")
+
+
+def test_an_accent_is_one_token_however_it_was_typed(home, tmp_path):
+    assert texts_of(tmp_path, [("e\u0301", "e\u0301")], home / "plain") == {("<s><unk>\n", "<unk></s>")}
 
 
 _IDS = st.lists(st.integers(0, 9), min_size=1, max_size=19)

@@ -13,7 +13,7 @@ import numpy as np
 from fedalign.config.data import DataSettings
 from fedalign.data.batching import IGNORED
 from fedalign.data.limits import check_memory
-from fedalign.data.text.tokenising import Ids, Tokeniser
+from fedalign.data.text.tokenising import Ids, Tokeniser, composed
 from fedalign.data.text.tokens import Tokens, digest_of, id_type
 from fedalign.errors import InputError
 
@@ -55,7 +55,7 @@ class PromptReader:
     ) -> tuple[list[Ids], list[Ids]]:
         """The ids of each row's prompt, as in `prompts`, and of its answer. An answer is never cut."""
         prompts, rows = self._fitted_prompts(columns, place), []
-        for row, ((text, prompt), answer) in enumerate(zip(prompts, answers, strict=True)):
+        for row, ((text, prompt), answer) in enumerate(zip(prompts, composed(answers), strict=True)):
             if (spelled := self._library.convert_ids_to_tokens(self.end)) in answer:
                 raise InputError(f"{place(row)}: the answer holds {spelled}, which would end it early; take that out")
             ids = self._answer(text, prompt.tolist(), answer)
@@ -66,6 +66,12 @@ class PromptReader:
                 f"{place(long[0])}: the answer has {len(rows[long[0]]):,} tokens, and data.answer_tokens is "
                 f"{self._longest_answer:,}. An answer is never cut: raise that to {max(map(len, rows)):,}, or remove "
                 f"the {len(long):,} such row(s)"
+            )
+        if spaced := [row for row, answer in enumerate(answers) if answer.startswith(" ")]:
+            warnings.warn(
+                f"{place(spaced[0])}: the answer begins with a space, which the model will learn to write, as in "
+                f"{len(spaced):,} answer(s) in all",
+                stacklevel=1,
             )
         unknown = self._library.unk_token_id
         if unknown not in (None, self.end) and (lossy := [row for row, ids in enumerate(rows) if unknown in ids]):
@@ -84,7 +90,7 @@ class PromptReader:
         """The text and the ids of each prompt. A long prompt loses the end of its text, and keeps its template."""
         prompts, shortened, kind = [], 0, id_type(self._tokeniser.size)
         for row, parts in enumerate(zip(*columns, strict=True)):
-            text = "\n\n".join(part for part in parts if part.strip())
+            text = "\n\n".join(part for part in composed(parts) if part.strip())
             if len(ids := self._prompt(text)) > self._longest:
                 text, ids = self._shortened(text)
                 shortened += 1

@@ -149,7 +149,7 @@ def tokenised(columns: Sequence[Sequence[str]], settings: DataSettings) -> tuple
         columns: The texts, or the first and the second of each pair.
         settings: They choose the tokeniser, and in `context` the most tokens that a text keeps.
     """
-    reader = reader_for(_composed(*columns), settings)
+    reader = reader_for(composed(*columns), settings)
     rows, segments, limit = _rows(columns, reader, settings.context or DEFAULT_CONTEXT)
     tokens = _classifier_tokens(reader, rows, segments, len(columns), limit)
     array = _packed(rows, segments, tokens, max(map(len, rows)))
@@ -166,7 +166,7 @@ def tokenised_like(columns: Sequence[Sequence[str]], tokens: Tokens) -> Ids:
 def prompts_like(texts: Sequence[str], tokens: Tokens, context: int) -> list[Ids]:
     """The last `context` ids of each of `texts`, opened as the windows of the data that `tokens` describes are."""
     reader, prompts = reader_of(tokens), []
-    for number, text in enumerate(_composed(texts), start=1):
+    for number, text in enumerate(composed(texts), start=1):
         ids = np.concatenate(list(reader.stream([text], f"text {number}")))
         kept = ids[max(0, len(ids) + len(reader.opening) - context) :]
         prompts.append(np.concatenate([np.array(reader.opening, np.int64), kept]))
@@ -197,7 +197,7 @@ def _rows(
     shortened, kind = 0, id_type(reader.size + 2)
     if isinstance(reader, Characters):
         for number, texts in enumerate(zip(*columns, strict=True), start=1):
-            parts = [reader.encode(text, f"text {number}") for text in _composed(texts)]
+            parts = [reader.encode(text, f"text {number}") for text in composed(texts)]
             shortened += sum(map(len, parts)) + len(parts) - 1 > most
             if len(parts) == 2:
                 # The longer of a pair is cut first, and an id past the alphabet stands between them.
@@ -260,7 +260,8 @@ def _packed(rows: Sequence[Ids], segments: Sequence[Ids] | None, tokens: Tokens,
     return array
 
 
-def _composed(*columns: Iterable[str]) -> Iterator[str]:
+def composed(*columns: Iterable[str]) -> Iterator[str]:
+    """The texts of `columns`, with each accent and its letter as one character, however they were typed."""
     return (unicodedata.normalize("NFC", text) for column in columns for text in column)
 
 

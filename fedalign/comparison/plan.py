@@ -1,8 +1,6 @@
 """What a comparison consists of. It is saved as comparison.json, and results are read through it."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,8 +13,6 @@ from fedalign.util.objects import PREFIX
 
 CELL_NAME = r"^[0-9a-f]+-seed\d+$"
 CellName = Annotated[str, Field(pattern=CELL_NAME)]
-# A plan keeps only each group's label, in which a number is written in full.
-_SWEPT_LABEL = re.compile(r"([\w.-]+)=(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
 class Candidate(BaseModel):
@@ -73,7 +69,7 @@ class Plan(BaseModel):
     failures: dict[CellName, str] = {}
     signatures: dict[CellName, str] = {}
     by_client: bool = False
-    """Whether all arms are tuned by their clients' mean, because some arm keeps layers local."""
+    """Whether all arms are tuned by their clients' mean, because some arm is personalised."""
     by_root: bool = False
     """Whether one data set is read from several roots, which the cells' names must then tell apart."""
     score: str = "accuracy"
@@ -91,24 +87,6 @@ class Plan(BaseModel):
     def can_carry_on(self) -> bool:
         """Whether the folder alone can carry the comparison on. It cannot hold Python objects."""
         return PREFIX not in str([self.config, *((row.settings, row.grid) for row in self.rows)])
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A comparison whose groups vary one numeric `key`. `values` maps each group to its number, in rising order."""
-
-    key: str
-    values: dict[str, str]
-
-
-def find_sweep(groups: Iterable[str]) -> Sweep | None:
-    """The sweep over the labels in `groups`, if there are at least two labels and they vary one number."""
-    labels = set(groups)
-    matches = [match for match in map(_SWEPT_LABEL.fullmatch, labels) if match]
-    if len(matches) < max(2, len(labels)) or len({match[1] for match in matches}) > 1:
-        return None
-    matches.sort(key=lambda match: (float(match[2]), match[2]))
-    return Sweep(matches[0][1], {match[0]: match[2] for match in matches})
 
 
 def cell_name(config: Config, *, by_root: bool = False) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedalign.comparison.folder import CellOutcome, Outcomes
 from fedalign.comparison.plan import Candidate, Plan, Row
-from fedalign.report.series import Window, as_judged, keeps_local
+from fedalign.report.series import Window, as_judged
 from fedalign.runs.metrics import main_score
 from fedalign.runs.record import RunRecord
 
@@ -62,7 +62,7 @@ def choose(plan: Plan, row: Row, outcomes: Outcomes) -> Tuning:
         return Tuning([], row.candidates[0])
     results = [_counted([outcomes[name] for name in candidate.tuning]) for candidate in row.candidates]
     cells = [outcome for seeds in results for outcome in seeds]
-    by_client = plan.by_client or any(keeps_local(outcome.run.config) for outcome in cells if outcome.run)
+    by_client = plan.by_client or any(outcome.run.config.is_personalised for outcome in cells if outcome.run)
     runs = {outcome.path: as_judged(outcome.run, by_client=by_client) for outcome in cells if outcome.run}
     # A tuning run logs no test score, and a window is made of the rounds that have a run's main score.
     runs = {path: _as_if_tested(run) for path, run in runs.items()}

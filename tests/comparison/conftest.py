@@ -28,9 +28,14 @@ class Scripted:
         self.out, self._log = folder / "out", folder / "trained"
         self._log.touch()
         self._monkeypatch = monkeypatch
+        self.options = {"tune_steps": 0}
         monkeypatch.setattr("fedalign.comparison.launch.write_results", lambda comparison: None)
 
     def __call__(self, script, config=TINY, overrides=(), **options):
+        self.install(script)
+        return compare(config, overrides, out=self.out, **self.options | options)
+
+    def install(self, script):
         def run(config, *, out, resume, on_round):
             with self._log.open("a") as log:
                 log.write(f"{out.name} {config.engine.workers}\n")
@@ -42,7 +47,6 @@ class Scripted:
             write_run(out, config, metrics, counts=[[1] * 1000], data_fingerprint=fingerprint, test_examples=1000)
 
         self._monkeypatch.setattr("fedalign.simulation.launch.run", run)
-        return compare(config, overrides, out=self.out, **options)
 
     def trained(self):
         """Each training so far, as [cell, workers]."""
@@ -54,6 +58,19 @@ def scripted(tmp_path, monkeypatch):
     if sys.platform != "linux" or torch.cuda.is_available():
         pytest.skip("a script reaches the workers only through fork")
     return Scripted(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Skips the checks before training, whose models take most of a scripted comparison's time."""
+    monkeypatch.setattr("fedalign.simulation.launch.check", lambda config: None)
+
+
+@pytest.fixture
+def searching(scripted, unchecked):
+    """`scripted`, with tuning that takes its usual steps."""
+    scripted.options = {}
+    return scripted
 
 
 def flat(accuracy, **others):

@@ -67,7 +67,7 @@ def test_tuning_goes_by_validation_and_warns_at_the_edge(scripted):
         # The test set always prefers the highest rate.
         return best and flat(rate, validation_accuracy=1 - abs(rate - best))
 
-    comparison = scripted(script, vary=STRATEGIES, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1, tune_steps=0)
+    comparison = scripted(script, vary=STRATEGIES, tune={"client.lr": [0.1, 0.2, 0.3]}, seeds=1)
     assert [[run.config.client.lr for run in arm.runs] for arm in comparison.arms] == [[0.2], [0.1], []]
     assert comparison.arms[2].verdict() == "every candidate diverged"
     at_edge, diverged = comparison.warnings()
@@ -99,10 +99,10 @@ def test_every_table_file_carries_the_grids_edge_and_rejected_replies(scripted):
         faults = {"rejected": [{"client": 0, "reason": "not finite"}]} if masked else {}
         return flat(0.5, validation_accuracy=1 - abs(config.client.lr - (0.3 if masked else 0.2)), **faults)
 
-    options = {"tune": {"client.lr": [0.1, 0.2, 0.3]}, "tune_steps": 0, "seeds": 1}
+    options = {"tune": {"client.lr": [0.1, 0.2, 0.3]}, "seeds": 1}
     comparison = scripted(script, vary={"strategy": ["fedavg", "fedpfn"]}, **options)
-    marked = [(row["Tuned"], row["Verdict"]) for row in tables(comparison)["Accuracy"]]
-    assert marked == [("client.lr=0.2", "baseline"), ("client.lr=0.3‡", "no claim: one seed§")]
+    marked = [(row["Tuned learning rate"], row["Verdict"]) for row in tables(comparison)["Accuracy"]]
+    assert marked == [("0.2", "baseline"), ("0.3‡", "no claim: one seed§")]
     write_results(comparison)
     for name in ("table.md", "table.tex"):
         text = (scripted.out / name).read_text("utf-8")

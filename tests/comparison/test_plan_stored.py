@@ -23,19 +23,19 @@ def values(comparison):
     return [(arm.row.label, arm.row.baseline, arm.target, arm.values["accuracy"]) for arm in comparison.arms]
 
 
-def test_more_seeds_give_what_the_whole_command_would_and_train_only_those(scripted):
-    first = scripted(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=1)
-    count = len(scripted.trained())
-    assert values(scripted(script, scripted.out)) == values(first)
-    carried = scripted(script, scripted.out / "comparison.json", {"engine.workers": 1}, seeds=2)
-    whole = scripted(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=2)
-    assert values(carried) == values(whole) and len(scripted.trained()) == count + 4
-    assert [arm.row.baseline for arm in scripted(script, scripted.out, baseline="fedavg").arms] == [True, False] * 2
+def test_more_seeds_give_what_the_whole_command_would_and_train_only_those(searching):
+    first = searching(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=1)
+    count = len(searching.trained())
+    assert values(searching(script, searching.out)) == values(first)
+    carried = searching(script, searching.out / "comparison.json", {"engine.workers": 1}, seeds=2)
+    whole = searching(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=2)
+    assert values(carried) == values(whole) and len(searching.trained()) == count + 4
+    assert [arm.row.baseline for arm in searching(script, searching.out, baseline="fedavg").arms] == [True, False] * 2
 
 
-def test_what_would_make_it_another_comparison_is_refused(scripted):
-    scripted(script, **OPTIONS, seeds=2)
-    plan = (scripted.out / "comparison.json").read_bytes()
+def test_what_would_make_it_another_comparison_is_refused(searching):
+    searching(script, **OPTIONS, seeds=2)
+    plan = (searching.out / "comparison.json").read_bytes()
     for options, message in (
         ({"seeds": 1}, "would drop results"),
         ({"tune": "client.lr"}, "keeps its arms and grids"),
@@ -44,8 +44,8 @@ def test_what_would_make_it_another_comparison_is_refused(scripted):
         ({"out": "elsewhere"}, "carried on in place"),
     ):
         with pytest.raises(InputError, match=message):
-            compare(scripted.out, **options)
-    assert (scripted.out / "comparison.json").read_bytes() == plan
+            compare(searching.out, **options)
+    assert (searching.out / "comparison.json").read_bytes() == plan
 
 
 class Idle(LocalMethod):

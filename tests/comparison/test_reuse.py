@@ -12,6 +12,8 @@ from fedalign.methods import LocalMethod
 from fedalign.runs.plugins import plugin_globals
 from tests.comparison.conftest import TINY, flat
 
+pytestmark = pytest.mark.usefixtures("unchecked")
+
 FIRST = {
     "vary": {"strategy.name": ["fedavg", "fedpnu"]},
     "tune": {"client.lr": [0.1, 0.2]},
@@ -43,7 +45,7 @@ def test_a_different_comparison_is_refused_a_folder_with_tables_and_a_larger_one
             scripted(script, **FIRST | change)
     assert files(scripted.out) == before
     larger = {"vary": {"strategy.name": ["fedavg", "fedpnu", "fedpfn"]}, "tune": {"client.lr": [0.05, 0.1, 0.2]}}
-    scripted(script, **larger, tune_steps=0, seeds=3, baseline="fedpnu")
+    scripted(script, **larger, seeds=3, baseline="fedpnu")
     assert len(scripted.trained()) == 3 * (3 + 3)
 
 
@@ -52,7 +54,7 @@ def test_an_arm_that_keeps_layers_local_joins_a_finished_comparison(scripted):
         means = {"client_accuracy": {"mean": 0.6}, "client_validation_accuracy": {"mean": config.client.lr}}
         return flat(0.5, validation_accuracy=config.client.lr, **means)
 
-    options = {"tune": FIRST["tune"], "tune_steps": 0, "seeds": 1}
+    options = {"tune": FIRST["tune"], "seeds": 1}
     scripted(script, vary=FIRST["vary"], **options)
     (scripted.out / "table.csv").write_text("mine")
     with pytest.raises(InputError, match="lacks its candidate fedpnu"):

@@ -10,7 +10,6 @@ from fedalign.config import Config, load_config
 from fedalign.config.evaluation import CLASS_METRICS, asked_metrics
 from fedalign.config.identity import measuring_prefixes, signature, unused_prefixes
 from fedalign.errors import InputError
-from fedalign.report.series import keeps_local
 from fedalign.report.text import flat_settings, show
 from fedalign.runs.metrics import main_score
 
@@ -46,7 +45,7 @@ def lay_out(plan: Plan) -> dict[str, Config]:
     _check_comparable(every, list(groups.values()))
     _check_target(plan.target, every[0])
     sources = {(config.data.name, config.data.root) for config in every}
-    plan.by_root, plan.by_client = len(sources) > len(dict(sources)), any(map(keeps_local, every))
+    plan.by_root, plan.by_client = len(sources) > len(dict(sources)), any(config.is_personalised for config in every)
     plan.score = main_score(every[0]).name
     cells: dict[str, Config] = {}
     for row, configs in zip(plan.rows, variants, strict=True):
@@ -76,8 +75,8 @@ def make_candidate(
             cells.setdefault(name, cell)
         return names
 
-    # A run that keeps layers local is scored by client already.
-    if plan.by_client and not keeps_local(config):
+    # A personalised run is scored by client already.
+    if plan.by_client and not config.is_personalised:
         config = load_config(config, {"eval.clients": True})
     tuning = add(_for_tuning(config, plan), plan.tune_seeds) if is_tuned else []
     return Candidate(values=values, tuning=tuning, reported=add(config, plan.seeds))

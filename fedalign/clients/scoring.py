@@ -1,34 +1,41 @@
 """The measurements that the server hands out to nodes, so that they run in parallel."""
 
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import ArrayRecord
 from torch import Tensor
 
-from fedalign import fusion
+from fedalign.clients.barriers import BarrierScorer, as_record
 from fedalign.clients.messages import EXAMPLES, State
 from fedalign.clients.workbench import Workbench
-from fedalign.data.batching import Examples, Passes
+from fedalign.data.batching import Examples
 from fedalign.fusion import Score
-from fedalign.fusion.calibration import CalibrationExamples, calibration_examples, raw_and_calibrated_scores
+from fedalign.fusion.calibration import calibration_examples
 from fedalign.fusion.scoring import Batches, Scorer, evaluating, outputs_of
-from fedalign.seeding import derive_seed
 from fedalign.training import Objective, cpu, objective_of
 from fedalign.training.hardware import true_float32
 from fedalign.training.metric_choices import configured_metrics
 from fedalign.training.metrics import Metrics, Texts
 
 
+@dataclass(frozen=True)
+class Measurement:
+    """A measurement for some node to make; `measure` reads `details`."""
+
+    details: dict[str, Any]
+    arrays: ArrayRecord
+    path_end: ArrayRecord | None = None
+    kept: ArrayRecord | None = None
+
+
 @true_float32()
 def own_metrics(bench: Workbench, task: int) -> dict[str, float]:
     """What a client reports on a barrier round: the raw and calibrated scores of the model on `bench`, in `task`."""
     with cpu.using(bench.kernels, bench.model):
-        scores = zip(("own", "own_calibrated"), _barrier_scores(bench, task, calibrated=True), strict=True)
-    left_out = () if objective_of(bench.model).has_accuracy else ("accuracy",)
-    figures = ((name, key, value) for name, score in scores if score for key, value in score.figures.items())
-    return {f"{name}_{key}": value for name, key, value in figures if key not in left_out}
+        return _barrier_scorer(bench, task).own_metrics()
 
 
 @true_float32()
@@ -65,10 +72,9 @@ def _measure(bench: Workbench, job: dict[str, Any], state: State, path_end: Stat
             is_unseen = owners[job["start"] : job["stop"]] >= 0 if names else None
             return _scored(bench, batches, _metrics(bench, task), is_unseen)
         case "barrier-score":
-            raw, calibrated = _barrier_scores(bench, task, calibrated=job.get("calibrated", False))
-            return _record(raw) | ({"calibrated": _record(calibrated)} if calibrated else {})
+            return _barrier_scorer(bench, task).score(calibrated=job.get("calibrated", False))
         case "path" if path_end is not None:
-            return _path(bench, job, _on_device(bench, state), _on_device(bench, path_end))
+            return _barrier_scorer(bench, task).path(job, _on_device(bench, state), _on_device(bench, path_end))
         case "diagnose":
             from fedalign.diagnostics import diagnose
 
@@ -134,72 +140,20 @@ class _ErrorScorer(Scorer):
 
 
 def _result(scorer: Scorer) -> dict[str, Any]:
-    return _record(scorer.result()) if scorer.examples else {"examples": 0}
+    return as_record(scorer.result()) if scorer.examples else {"examples": 0}
 
 
-def _path(bench: Workbench, job: dict[str, Any], start: State, end: State) -> dict[str, Any]:
-    """Measure the path from `start` to `end`, aligned, calibrated and with units moved as `job` asks."""
-    settings, task = bench.config.barrier, job["task"]
-    seed = derive_seed(bench.config.seed, "align", job["round"], *job["clients"])
-    found: dict[str, Any] = {}
-    if job["align"]:
-        aligned = fusion.align(
-            bench.model,
-            start,
-            end,
-            method=settings.align,
-            batches=_training_sample(bench, task),
-            seed=seed,
-            progress=False,
-        )
-        end, found["sweeps"] = aligned.state, aligned.sweeps
-    calibration = _training_sample(bench, task) if fusion.has_batchnorm(bench.model) else None
-    examples = _barrier_examples(bench, task)
-    fitted = _calibration_examples(bench, task) if job.get("calibrated") else None
-    curve = fusion.path_curve(
-        bench.model,
-        start,
-        end,
-        examples,
-        points=settings.points,
-        calibration=calibration,
-        calibrate_on=fitted,
-        metrics=_metrics(bench, task),
-    )
-    if curve.calibrated:
-        found["calibrated"] = {"loss": curve.calibrated.loss, "accuracy": curve.calibrated.accuracy}
-    if job.get("units-moved"):
-        found["units_moved"] = asdict(fusion.units_moved(bench.model, start, end, batches=examples, seed=seed))
-    return {"alphas": curve.alphas, **curve.figures, **found}
-
-
-def _barrier_scores(bench: Workbench, task: int, *, calibrated: bool) -> tuple[Score, Score | None]:
-    if fusion.has_batchnorm(bench.model):
-        fusion.reestimate_batchnorm(bench.model, _training_sample(bench, task))
-    fitted = _calibration_examples(bench, task) if calibrated else None
-    return raw_and_calibrated_scores(bench.model, _barrier_examples(bench, task), fitted, _metrics(bench, task))
-
-
-def _calibration_examples(bench: Workbench, task: int) -> CalibrationExamples:
-    return calibration_examples(
-        bench.config,
+def _barrier_scorer(bench: Workbench, task: int) -> BarrierScorer:
+    config, settings = bench.config, bench.config.barrier
+    examples = bench.batches(settings.split, task, limit=settings.examples)
+    sample = bench.batches("train", task, limit=settings.calibration_examples)
+    calibration = calibration_examples(
+        config,
         lambda split: bench.experiment.federation.size(split, task),
         lambda split, start, stop: bench.batches(split, task, start=start, stop=stop),
     )
-
-
-def _barrier_examples(bench: Workbench, task: int) -> Passes:
-    return bench.batches(bench.config.barrier.split, task, limit=bench.config.barrier.examples)
-
-
-def _training_sample(bench: Workbench, task: int) -> Passes:
-    """Training examples for matching and for re-estimating BatchNorm."""
-    return bench.batches("train", task, limit=bench.config.barrier.calibration_examples)
+    return BarrierScorer(bench.model, settings, config.seed, examples, sample, calibration, _metrics(bench, task))
 
 
 def _on_device(bench: Workbench, state: State) -> State:
     return {name: tensor.to(bench.device, copy=True) for name, tensor in bench.backbone.whole(state).items()}
-
-
-def _record(score: Score) -> dict[str, Any]:
-    return score.figures | {"examples": score.examples}

@@ -80,6 +80,8 @@ def read_run(path: str | os.PathLike[str]) -> RunRecord:
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}")
     summary = read_json(folder / SUMMARY_FILE)
     check_format(summary.get("format"), folder)
+    if "own_app" in summary:
+        return RunRecord(folder, load_config(summary["settings"]), read_metrics(folder / METRICS_FILE), summary)
     config, lines = saved_config(folder), migrated_metrics(read_metrics(folder / METRICS_FILE), folder)
     if summary["format"] != FORMAT:
         summary = migrated_summary(summary, lines, main_score(config).name)

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,8 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedalign.clients import messages
-from fedalign.clients.messages import encode, wrap
+from fedalign.clients.messages import State, encode, wrap
+from fedalign.clients.scoring import Measurement
 from fedalign.config import Config
 from fedalign.errors import RunError, WorkerLostError
 from fedalign.runs.experiment import Experiment
@@ -30,16 +30,6 @@ _LOST_ACTOR = ("ActorDiedError", "ActorUnavailableError", "RayActorError", "ray.
 _logger = logging.getLogger("fedalign")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """A measurement for some node to make; `fedalign.clients.scoring` reads `details`."""
-
-    details: dict[str, Any]
-    arrays: ArrayRecord
-    path_end: ArrayRecord | None = None
-    kept: ArrayRecord | None = None
-
-
 class Exchange:
     """The server's line to the nodes of `grid`, for training messages and for measurements."""
 
@@ -53,7 +43,7 @@ class Exchange:
         self.nodes = (
             list(grid.get_node_ids()) if self._embedded else find_nodes(grid, 1, _NODE_WAIT_SECONDS, roll_call=True)
         )
-        self.pack = wrap if self._embedded else encode
+        self.pack: Callable[[State], ArrayRecord] = wrap if self._embedded else encode
         """Makes the cheapest array record that this grid can carry."""
         self.device: torch.device = getattr(grid, "device", torch.device("cpu"))
         """Where tensors can stay on their way to the clients and back."""

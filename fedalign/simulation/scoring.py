@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord
 
+from fedalign.clients.scoring import Measurement
 from fedalign.data.batching import Examples
 from fedalign.errors import InputError
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.metrics import Metric, asked_scores, main_score
-from fedalign.simulation.exchange import Exchange, Measurement
+from fedalign.simulation.exchange import Exchange
 
 Scores = dict[str, float]
 Place = tuple[str, int]

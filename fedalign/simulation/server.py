@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, Message, MessageType
 
 from fedalign.clients import messages
 from fedalign.clients.messages import State, decode, encode, retied
+from fedalign.clients.scoring import Measurement
 from fedalign.errors import DivergedError, InputError
 from fedalign.fusion import has_batchnorm
 from fedalign.models.backbone import weights_fingerprint
@@ -18,12 +19,12 @@ from fedalign.runs.checkpoint import Checkpoint
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.summary import closing_length
 from fedalign.seeding import seeded_globals
-from fedalign.simulation.barriers import FusionEvaluator
 from fedalign.simulation.checks import check_experiment, check_size
-from fedalign.simulation.exchange import ClientHardware, Exchange, Measurement
+from fedalign.simulation.exchange import ClientHardware, Exchange
 from fedalign.simulation.metric_checks import checked_metrics
 from fedalign.simulation.scoring import Scoring
 from fedalign.strategies.assembly import build_strategy
+from fedalign.strategies.barriers import FusionEvaluator
 from fedalign.strategies.driver import evaluate_round, train_round
 from fedalign.strategies.lora import never_trained
 from fedalign.strategies.parts import RoundPart

@@ -12,6 +12,7 @@ from fedalign.strategies.aggregators import (
     TrimmedMean,
 )
 from fedalign.strategies.anchored import Anchored
+from fedalign.strategies.barrier_report import BarrierReport
 from fedalign.strategies.fedavg import FedAvg
 from fedalign.strategies.masked import FedPFN, FedPNU
 from fedalign.strategies.parts import CohortRequest, Protocol, Sampler, UpdateStep
@@ -24,6 +25,7 @@ __all__ = [
     "Aggregator",
     "Anchored",
     "Asynchronous",
+    "BarrierReport",
     "CohortRequest",
     "FedAdam",
     "FedAsync",

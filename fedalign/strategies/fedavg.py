@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedalign.clients import messages
@@ -17,6 +18,7 @@ from fedalign.errors import InputError, RunError
 from fedalign.masks import Mask
 from fedalign.strategies.accepting import BadReplyError, ConfirmFrozen, Upload, read_upload, reply_metrics
 from fedalign.strategies.aggregators import Aggregator, FlowerAggregator
+from fedalign.strategies.barrier_report import BarrierReport
 from fedalign.strategies.lora import with_frozen_factors
 from fedalign.strategies.nodes import find_nodes, follow_nodes
 from fedalign.strategies.parts import CohortRequest, Protocol, Sampler, UpdateStep, draw_clients
@@ -75,6 +77,7 @@ class FedAvg(Part, Strategy):
         min_nodes: Wait for this many nodes before the first round, for at most `wait_seconds`.
         roll_call: Ask each node for its `partition-id`, which `answer_roll_call` gives, and number the clients by it.
             Flower's simulation needs no roll call.
+        report: A `BarrierReport`, which measures each round in a ServerApp of your own.
         local_methods: The servers' halves of the local methods. Only fedalign's own ClientApp runs them.
         kept: The weights that stay on the clients, for fedalign's own ClientApp.
         client_setup: What fedalign's own ClientApp is told of the run.
@@ -99,6 +102,7 @@ class FedAvg(Part, Strategy):
         min_nodes: int = 2,
         wait_seconds: float = 600.0,
         roll_call: bool = False,
+        report: BarrierReport | None = None,
         local_methods: Sequence[ServerHalf] = (),
         kept: KeptLocal | None = None,
         client_setup: ClientSetup | None = None,
@@ -122,7 +126,7 @@ class FedAvg(Part, Strategy):
             FlowerAggregator(aggregator, seed=seed) if isinstance(aggregator, Strategy) else aggregator or Aggregator()
         )
         self.parameter_names, self.min_nodes, self.wait_seconds = parameter_names, min_nodes, wait_seconds
-        self.roll_call = roll_call
+        self.roll_call, self.report = roll_call, report
         self.round = Round(0, {}, [], [], [])
         self.nodes: list[int] = []
         self.client_sizes: Sequence[int] | None = None
@@ -151,6 +155,11 @@ class FedAvg(Part, Strategy):
 
     def summary(self) -> None:
         logging.getLogger("flwr").info("\t└──> fraction %s, seed %s, mask %s", self.fraction, self.seed, self.mask(1))
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **kwargs: Any) -> Result:
+        """Flower's own `start`, which then has any `report` write its page."""
+        with self.report.recording(num_rounds) if self.report else nullcontext():
+            return super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -191,7 +200,12 @@ class FedAvg(Part, Strategy):
                 except BadReplyError as error:
                     yield client, error
 
-        model = self._pack(apply(self.round_parts, current, uploads(), self.required_replies))
+        if self.report:
+            self.report.begin(self, current)
+        state = apply(self.round_parts, current, uploads(), self.required_replies)
+        if self.report:
+            self.report.end(self, current, state)
+        model = self._pack(state)
         accepted = [content for client, content in reported.items() if client not in current.rejected]
         if combine and accepted:
             return model, combine(accepted, self.flower.weighted_by_key)

@@ -262,6 +262,9 @@ def _check_replies(current: Round, sampler: Sampler, min_replies: int | None) ->
 
 def _workloads(current: Round) -> dict[str, Any]:
     """The accepted clients' learning rates, and their steps if any were chosen for them."""
+    if current.sizes is None:
+        # A ClientApp of the user's decides both.
+        return {}
     sent = {client: current.sent[client] for client in sorted(current.sent) if client not in current.rejected}
     rates = [[client, entries["lr"]] for client, entries in sent.items()]
     if len(distinct := {lr for _, lr in rates} or {current.config.get("lr")}) == 1:

@@ -147,6 +147,15 @@ def test_node_ids_and_arrival_order_change_nothing(kind, fraction):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def test_a_roll_call_orders_nodes_that_registered_in_any_order(caplog):
+    grid = ShufflingGrid(1)
+    grid.get_nodes = lambda: [NodeInfo(node_id=node) for node in grid.partitions]
+    called = final(strategies.FedAvg(fraction=0.6, roll_call=True), grid)
+    assert "may differ between runs" not in caplog.text
+    torch.testing.assert_close(called, final(strategies.FedAvg(fraction=0.6)), rtol=0, atol=0)
+    assert "roll_call=True" in caplog.text
+
+
 def test_frozen_weights_hold_and_batchnorm_statistics_do_not():
     strategy = strategies.FedPFN(mask_every=0, aggregator=strategies.FedAdam())
     before = make_model(nn.BatchNorm1d).state_dict()

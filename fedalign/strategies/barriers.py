@@ -1,21 +1,30 @@
 """Measure one round's barriers."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from flwr.app import ArrayRecord
 
 from fedalign.clients.messages import State, decode
+from fedalign.clients.scoring import Measurement
 from fedalign.config import Config
 from fedalign.fusion import Curve, Score, UnitsMoved, fusion_barrier
 from fedalign.fusion.alignment import mean_moved
 from fedalign.fusion.barriers import metric_fusion_barrier
 from fedalign.runs.metrics import asked_scores
 from fedalign.seeding import numpy_rng
-from fedalign.simulation.exchange import Exchange, Measurement
 from fedalign.strategies.updates import Round, Update
+
+
+class Measurer(Protocol):
+    """Whatever makes the measurements: a run's nodes, or the server itself in a Flower app of the user's."""
+
+    pack: Callable[[State], ArrayRecord]
+
+    def measure(self, jobs: Sequence[Measurement]) -> list[dict[str, Any]]: ...
 
 
 class FusionEvaluator:
@@ -51,13 +60,13 @@ class FusionEvaluator:
         if update.client in self._needed:
             self._models[update.client] = update.state
 
-    def measure(self, exchange: Exchange, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
+    def measure(self, measurer: Measurer, arrays: ArrayRecord, *, batchnorm: bool) -> dict[str, Any]:
         """The round's `barrier` entry for the metrics. `arrays` is the new global model."""
-        paths = self._paths(exchange, arrays)
+        paths = self._paths(measurer, arrays)
         scoring = {"kind": "barrier-score", "task": self._task}
-        mean = Measurement(scoring | {"calibrated": True}, exchange.pack(self._round.mean_state()))
+        mean = Measurement(scoring | {"calibrated": True}, measurer.pack(self._round.mean_state()))
         jobs = [*(job for _, job in paths), mean, Measurement(scoring, arrays)]
-        *results, mean_model, global_model = exchange.measure(jobs)
+        *results, mean_model, global_model = measurer.measure(jobs)
         curves = [
             {"kind": kind, "clients": job.details["clients"], **result}
             for (kind, job), result in zip(paths, results, strict=True)
@@ -103,10 +112,10 @@ class FusionEvaluator:
             "clients": self._weighted(self._calibrated),
         }
 
-    def _paths(self, exchange: Exchange, arrays: ArrayRecord) -> list[tuple[str, Measurement]]:
+    def _paths(self, measurer: Measurer, arrays: ArrayRecord) -> list[tuple[str, Measurement]]:
         """The sampled paths whose clients all replied, slowest kind first."""
         kinds = [("aligned", self._pairs if self._settings.align != "none" else []), ("pair", self._pairs)]
-        paths, models = [], {client: exchange.pack(self._models.pop(client)) for client in list(self._models)}
+        paths, models = [], {client: measurer.pack(self._models.pop(client)) for client in list(self._models)}
         for kind, groups in [*kinds, ("to_global", [[client] for client in self._to_global])]:
             for clients in (group for group in groups if set(group) <= models.keys()):
                 start, end, *_ = [*(models[client] for client in clients), arrays]

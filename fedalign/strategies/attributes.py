@@ -48,7 +48,8 @@ class OwnAttributes(UpdateStep):
 def users_objects(strategy: FedAvg) -> dict[str, object]:
     """The strategy, its parts and the Flower strategies inside them, where their classes are a user's."""
     found: dict[str, Any] = {"strategy": strategy} | {f"part {one.storage_key}": one for one in strategy.round_parts}
-    inner, depth = strategy.aggregator, 0
+    inner: Any = strategy.aggregator
+    depth = 0
     while (inner := getattr(inner, "strategy", None)) not in (None, *found.values()):
         found[f"wrapped {(depth := depth + 1)}"] = inner
     return {key: one for key, one in found.items() if _package(one) not in ("fedalign", "flwr")}
@@ -85,7 +86,8 @@ class _AttributeStore(ClientStore):
             if (owner := self._objects.get(key)) is None:
                 continue
             held = vars(owner).get(name) if in_place else None
-            value = _Lost(f"{type(owner).__name__}.{name}") if written == {"lost": None} else _read(written, tensors)
+            is_lost = written == {"lost": None}
+            value: Any = _Lost(f"{type(owner).__name__}.{name}") if is_lost else _read(written, tensors)
             if isinstance(held, nn.Module):
                 held.load_state_dict(value)
             elif isinstance(held, list | deque | dict | set):

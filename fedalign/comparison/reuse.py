@@ -139,7 +139,10 @@ def place_in(folder: Path, plan: Plan, cells: Mapping[str, Config], fingerprints
     placement = Placement(folder, plan, cells, fingerprints)
     if name := _on_other_data(placement):
         cell = folder / CELLS_FOLDER / name
-        raise InputError(f"{cell} was trained on other data, or another split, than now; choose another --out")
+        raise InputError(
+            f"{cell} was trained on other data, or another split, than now ({placement.changes[name]}); "
+            "choose another --out"
+        )
     if (folder / TABLE_FILE).exists() and (missing := _missing_result(placement)):
         raise InputError(
             f"{folder} holds a different comparison, whose tables would be replaced: this one lacks {missing}. "

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from fedalign.config.data import DEFAULT_CONTEXT, TABLES
 from fedalign.config.evaluation import asked_metrics, judging_score
-from fedalign.config.keys import flatten
+from fedalign.config.keys import leaves
 from fedalign.config.loading import PATH_KEYS
 from fedalign.config.model import HUBS
 from fedalign.config.schema import Config
@@ -94,7 +95,7 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
 
     A strategy that stands for FedAvg with a local method or with local layers is spelled out.
     """
-    settings, defaults, skipped = all_settings(config), all_settings(Config()), tuple(without)
+    settings, defaults, skipped = all_settings(config), dict(_defaults()), tuple(without)
     if config.strategy.name in (*PRESETS, *PERSONALISED):
         settings |= {"strategy.name": "fedavg", "strategy.keep_local": config.strategy.kept_local}
     settings["local.name"] = list(config.methods) or ["none"]
@@ -110,7 +111,12 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
 
 def all_settings(config: Config) -> dict[str, Any]:
     """Every setting of `config` that has a value, by dotted key."""
-    return flatten(config.model_dump(mode="json", exclude_none=True, exclude={"arm"}))
+    return dict(leaves(config.model_dump(mode="json", exclude_none=True, exclude={"arm"}), ""))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return all_settings(Config())
 
 
 def digest(settings: dict[str, Any]) -> str:

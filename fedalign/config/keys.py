@@ -92,7 +92,7 @@ def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Nested or dotted settings, as one mapping from canonical dotted keys. A secret among them is refused."""
     flat: dict[str, Any] = {}
     spelled: dict[str, str] = {}
-    for written, value in _leaves(tables, ""):
+    for written, value in leaves(tables, ""):
         key = canonical_key(written)
         check_no_secret(key, value)
         if key in flat:
@@ -106,7 +106,7 @@ def check_no_secret(key: str, value: Any) -> None:
     if not is_secret(key, value):
         return
     if key == "arm" and isinstance(value, list):
-        inner = (item for arm in value if isinstance(arm, Mapping) for item in _leaves(arm, "arm."))
+        inner = (item for arm in value if isinstance(arm, Mapping) for item in leaves(arm, "arm."))
         key = next((name for name, one in inner if is_secret(name, one)), key)
     raise InputError(
         f"{key} holds a secret, and a run saves and shows its settings. Leave it out, and pass it in an environment "
@@ -114,10 +114,11 @@ def check_no_secret(key: str, value: Any) -> None:
     )
 
 
-def _leaves(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def leaves(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Each value in the nested `tables`, with `prefix` and its dotted key as it is written."""
     for name, value in tables.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 

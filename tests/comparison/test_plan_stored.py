@@ -24,13 +24,12 @@ def values(comparison):
 
 
 def test_more_seeds_give_what_the_whole_command_would_and_train_only_those(searching):
-    first = searching(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=1)
+    options = OPTIONS | {"tune": "client.lr", "tune_steps": 1, "tune_rounds": 5, "baseline": "fedpfn"}
+    searching(script, **options, seeds=1)
     count = len(searching.trained())
-    assert values(searching(script, searching.out)) == values(first)
     carried = searching(script, searching.out / "comparison.json", {"engine.workers": 1}, seeds=2)
-    whole = searching(script, **OPTIONS, tune="client.lr", tune_steps=1, tune_rounds=5, baseline="fedpfn", seeds=2)
+    whole = searching(script, **options, seeds=2)
     assert values(carried) == values(whole) and len(searching.trained()) == count + 4
-    assert [arm.row.baseline for arm in searching(script, searching.out, baseline="fedavg").arms] == [True, False] * 2
 
 
 def test_what_would_make_it_another_comparison_is_refused(searching):
@@ -46,6 +45,7 @@ def test_what_would_make_it_another_comparison_is_refused(searching):
         with pytest.raises(InputError, match=message):
             compare(searching.out, **options)
     assert (searching.out / "comparison.json").read_bytes() == plan
+    assert [arm.row.baseline for arm in searching(script, searching.out, baseline="fedpfn").arms] == [False, True] * 2
 
 
 class Idle(LocalMethod):

@@ -176,6 +176,7 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"vary": ["eval.by=accuracy,f1"]}, r"eval.by differs between runs \(accuracy and f1"),
         ({"vary": ["eval.positive=a,b", "eval.by=f1"]}, "eval.positive differs"),
         ({"vary": ["eval.by=auroc"], "target": 85}, "as in 0.55"),
+        ({"vary": ["eval.for_tuning=true"]}, "no test score"),
         ({"target": 55}, "as in 0.55"),
     ],
 )

@@ -4,9 +4,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import tomli_w
 
+import fedalign
 from fedalign import load_config
-from fedalign.comparison import load_comparison, schedule
+from fedalign.comparison import compare, load_comparison, schedule
+from fedalign.config.keys import flatten, nest
 from fedalign.errors import InputError
 from fedalign.methods import LocalMethod
 from fedalign.runs.plugins import plugin_globals
@@ -122,3 +125,27 @@ def test_a_cell_fails_where_its_worker_sees_another_value_of_a_global(scripted, 
         other = plugin_globals(config)
     [warning] = scripted(script, config, seeds=1).warnings()
     assert "SCALE has another value in a worker" in warning and not scripted.trained()
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second"),
+    [
+        ("clock.file", "slowness\n1\n2\n3\n", "slowness\n1\n2\n9\n"),
+        ("protocol.graph_file", "0 1\n1 2\n", "0 2\n1 2\n"),
+    ],
+)
+def test_a_file_of_devices_or_edges_lies_beside_the_config_and_is_known_by_its_content(
+    tmp_path, undrawn, key, first, second
+):
+    file, config = tmp_path / "input.txt", tmp_path / "study.toml"
+    settings = {"rounds": 1, "partition.clients": 3, "protocol.name": "gossip", "engine.workers": 1, key: file.name}
+    config.write_text(tomli_w.dumps(nest(flatten(TINY) | settings)))
+    file.write_text(first)
+    [run] = compare(config, seeds=1, out=tmp_path / "out").arms[0].runs
+    moved = file.rename(tmp_path / "moved.txt")
+    assert compare(config, {key: moved}, seeds=1, out=tmp_path / "out").arms[0].runs[0].path == run.path
+    file.write_text(second)
+    with pytest.raises(InputError, match=f"the file in {key} has changed"):
+        fedalign.run(run.path, {"rounds": 2}, resume=True)
+    with pytest.raises(InputError, match=f"the file in {key} has changed"):
+        compare(config, seeds=1, out=tmp_path / "out")

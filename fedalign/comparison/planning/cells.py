@@ -203,6 +203,8 @@ def _check_comparable(configs: list[Config], groups: list[list[Config]]) -> None
             raise InputError("data.label_column differs between arms, whose errors would be in different units")
         if len({config.eval.positive for config in group}) > 1:
             raise InputError("eval.positive differs between arms, whose metrics would describe different classes")
+    if any(config.eval.for_tuning for config in configs):
+        raise InputError("eval.for_tuning would leave the reported runs with no test score; tuning sets it by itself")
     if any(config.privacy.hides_clients for config in configs):
         raise InputError(
             "a comparison trains on the same clients many times, so no run's ε would cover its tables, and secret "

@@ -53,7 +53,8 @@ def carried_on(
     if len(plan.seeds) < len(stored.seeds):
         raise InputError(f"--seeds {seeds} would drop results, since the comparison has {len(stored.seeds)} seeds")
     for key, value in with_absolute_paths(overrides, Path.cwd()).items():
-        _override(plan, key, value)
+        if value != plan.config.get(key):
+            _override(plan, key, value)
     if baseline is not None:
         chosen = find_baseline(_arms(plan), baseline)
         for row in plan.rows:

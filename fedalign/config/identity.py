@@ -8,7 +8,7 @@ from typing import Any
 
 from fedalign.config.data import DEFAULT_CONTEXT, TABLES
 from fedalign.config.evaluation import asked_metrics, judging_score
-from fedalign.config.keys import leaves
+from fedalign.config.keys import is_under, leaves
 from fedalign.config.loading import PATH_KEYS
 from fedalign.config.model import HUBS
 from fedalign.config.schema import Config
@@ -74,7 +74,7 @@ def measuring_prefixes(config: Config) -> tuple[str, ...]:
 def training_signature(config: Config) -> str:
     """`signature`, without the settings that only say what is measured."""
     settings, measuring = portable_settings(config) | fault_settings(config), measuring_prefixes(config)
-    return digest({key: value for key, value in settings.items() if not key.startswith(measuring)})[:16]
+    return digest({key: value for key, value in settings.items() if not is_under(key, measuring)})[:16]
 
 
 def measured_like(config: Config, other: Config) -> Config:
@@ -105,7 +105,7 @@ def changed_settings(config: Config, *, without: Iterable[str] = ()) -> dict[str
     return {
         key: value
         for key, value in sorted(settings.items())
-        if value != defaults.get(key) and not key.startswith(skipped)
+        if value != defaults.get(key) and not is_under(key, skipped)
     }
 
 

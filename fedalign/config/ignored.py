@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from fedalign.config.identity import all_settings, changed_settings
+from fedalign.config.keys import is_under
 from fedalign.config.loading import ConfigSource, Overrides, find_config, load_config, read_overrides, written_settings
 from fedalign.config.schema import Config
 from fedalign.config.usage import Use, unused
@@ -79,7 +80,7 @@ def _as_written(source: ConfigSource) -> Iterator[list[Use]]:
 
 
 def _reason(key: str, uses: Sequence[Use]) -> Use | None:
-    return next((use for use in uses if key.startswith(use.prefixes)), None)
+    return next((use for use in uses if is_under(key, use.prefixes)), None)
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Dotted keys: their right spelling, and moving between them and nested tables."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, get_args
 
@@ -50,6 +50,16 @@ def canonical_key(key: str) -> str:
     if "name" not in section.model_fields:
         raise InputError(f"{key!r} is a table; set one of its keys: {', '.join(section.model_fields)}")
     return ".".join([*parts, "name"])
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    """Whether `key` is one of the dotted `prefixes`, or lies in a table that one of them names.
+
+    Examples:
+        >>> is_under("protocol.graph_file", ["protocol.graph"]), is_under("model.args.width", ["model.args"])
+        (False, True)
+    """
+    return f"{key}.".startswith(tuple(one.removesuffix(".") + "." for one in prefixes))
 
 
 def upper_bound(key: str) -> float:

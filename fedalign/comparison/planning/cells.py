@@ -9,6 +9,7 @@ from fedalign.comparison.planning.grids import grid_size, points
 from fedalign.config import Config, load_config
 from fedalign.config.evaluation import CLASS_METRICS, asked_metrics
 from fedalign.config.identity import measuring_prefixes, signature, unused_prefixes
+from fedalign.config.keys import is_under
 from fedalign.errors import InputError
 from fedalign.report.text import flat_settings, show
 from fedalign.runs.metrics import main_score
@@ -84,7 +85,7 @@ def make_candidate(
 
 def can_step(config: Config, key: str, value: Any) -> bool:
     """Whether tuning can step from `value`: it is a positive number, and `config` uses its `key`."""
-    return type(value) in (int, float) and 0 < value < math.inf and not key.startswith(tuple(unused_prefixes(config)))
+    return type(value) in (int, float) and 0 < value < math.inf and not is_under(key, unused_prefixes(config))
 
 
 def unmeasured(config: Config, *, by_client: bool) -> Config:
@@ -155,9 +156,9 @@ def _given_candidates(plan: Plan, row: Row, configs: list[Config], cells: dict[s
 def _check_start(row: Row, config: Config, values: dict[str, Any]) -> None:
     """Refuse a key that tuning cannot judge, or that has no values and no number to start from."""
     for key, value in values.items():
-        if key.startswith(measuring_prefixes(config)):
+        if is_under(key, measuring_prefixes(config)):
             raise InputError(f"{key} changes only what is measured, so it cannot be tuned; use --vary")
-        if not (row.grid[key] or can_step(config, key, value) or key.startswith(tuple(unused_prefixes(config)))):
+        if not (row.grid[key] or can_step(config, key, value) or is_under(key, unused_prefixes(config))):
             raise InputError(
                 f"{row.label}: tuning starts at a positive number, and {key} is {show(value)}. "
                 f"Give values to try, or one to start at, as in --tune {key}=A,B"

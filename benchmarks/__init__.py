@@ -1,1 +1,1 @@
-"""Measurements of fedalign: `python -m benchmarks.speed` and `python -m benchmarks.scale`."""
+"""Measurements of fedalign. benchmarks/README.md has their commands and results."""

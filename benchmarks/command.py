@@ -69,6 +69,7 @@ def measure(
         "peak_bytes": peak,
         "replies": [line["clients"] for line in metrics],
         "hardware": summary["hardware"],
+        "kernels": summary.get("kernels"),
         "model_file": str(command.out / "model.safetensors"),
     }
 

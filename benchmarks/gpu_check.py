@@ -1,6 +1,6 @@
 """Check a CUDA GPU within nine minutes: `fedalign doctor`, the CUDA tests, and the speed benchmark beside pfl.
 
-The manual's page of results is written again after every step, so a run that is cut short keeps what it measured.
+The page of results, benchmarks/gpu-check.md, is written again after every step, so a run that is cut short keeps what it measured.
 The benchmark reads CIFAR-10 from $FEDALIGN_DATA, or downloads it. The exit status is 1 if any step failed.
 """
 
@@ -22,7 +22,7 @@ from fedalign.util.files import write_text
 
 _SECONDS = 9 * 60
 _STOP_SECONDS = 10
-_INTRODUCTION = "# GPU check\n\n`make gpu-check` writes this page. [GPUs](gpu.md) says what the checks cover."
+_INTRODUCTION = "# GPU check\n\n`make gpu-check` writes this page. [GPUs](../docs/gpu.md) says what the checks cover."
 # Collecting the other folders would take longer than these tests do.
 _TESTS = ("-m", "cuda", "tests/training", "tests/engines")
 # pfl's five processes are its faster mode on a GPU; `make bench` also times one.
@@ -58,12 +58,12 @@ class Check:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--page", type=Path, default=REPOSITORY / "docs" / "gpu-check.md", help="where to write")
+    parser.add_argument("--page", type=Path, default=REPOSITORY / "benchmarks" / "gpu-check.md", help="where to write")
     parser.add_argument("--logs", type=Path, default=Path("runs/gpu-check"), help="for each step's whole output")
     parser.add_argument("--toy", action="store_true", help="try the harness on a small workload, also without a GPU")
     options = parser.parse_args()
     if options.toy and options.page == parser.get_default("page"):
-        parser.error("--toy needs --page, so that its figures stay out of the manual")
+        parser.error("--toy needs --page, so that its figures stay out of the results")
     if not options.toy and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA GPU here; `fedalign doctor` checks a CPU")
     options.logs.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ beats the initial one on test images. Tools are interleaved, in an order that ro
 in --one-start saves its start-up time instead: its repeats are consecutive rounds of one start, in the middle repeat.
 
 The overheads of FedPFN, FedPNU and activation counting are measured apart; see benchmarks/overheads.py.
+The latest results are in benchmarks/README.md.
 """
 
 import argparse

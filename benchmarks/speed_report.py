@@ -23,6 +23,7 @@ _SPEED_NOTES = """\
 - Figures are medians over the runs. Each run gives the mean of its timed rounds ({rounds}).
 - The first round is never timed. The peers cut it to one step a client; fedalign trains it in full, so losses are
   not comparable. fedalign's last round includes scoring 10 images; saving its checkpoints is not timed.
+- The share of peak counts every product of the plain model, also those that fedalign's C kernels skip.
 - Start-up runs from the command to the start of the first round, on decoded data. Flower starts Ray's actors and loads
   their data inside its first round, so its figure leaves that out; fedalign forks its workers there too.
 - Memory is the PSS of all of a tool's processes, sampled with 2% of one core; a brief peak can be missed. The peers
@@ -38,7 +39,7 @@ _GPU_NOTES = """\
 - {peers}"""
 _STOCK_PEERS = """\
 The peers run the models as usually written. fedalign's lead includes its channels-last layout, pooling before ReLU,
-  fused SGD and written-out MLP gradients; `--tuned-peers` gives the first three to the peers too."""
+  fused SGD, C kernels and written-out gradients; `--tuned-peers` gives the first three to the peers too."""
 _TUNED_PEERS = "The peers are not stock: they have channels-last layout, pooling before ReLU and fused SGD."
 _ONE_START = """
 - These started once a workload, so their runs are consecutive rounds of that start: {tools}.
@@ -107,7 +108,7 @@ def _speed_rows(results: dict[str, Any]) -> Iterator[list[str]]:
 def _how_it_ran(run: dict[str, Any]) -> str:
     used = run.get("hardware", {})
     if used.get("device") != "cuda":
-        return ""
+        return {"c": " (C kernels)", "pytorch": " (PyTorch's kernels)"}.get(run.get("kernels", ""), "")
     how = f"{used['lanes']} captured lanes" if used["captured"] else f"**eager: {used['eager_because']}**"
     return f" ({', '.join(used['gpus'])}; {how}; convolutions in {used['convolutions']})"
 

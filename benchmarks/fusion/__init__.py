@@ -1,1 +1,1 @@
-"""The fusion measurements in docs/results.md. Run one as `python -m benchmarks.fusion.NAME`."""
+"""The fusion measurements in benchmarks/README.md. Run one as `python -m benchmarks.fusion.NAME`."""

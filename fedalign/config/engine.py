@@ -25,8 +25,8 @@ class EngineSettings(Section):
     """The type of training's forward pass. On recent NVIDIA GPUs `float32` convolutions train in TF32. Weights and
     scoring are true float32."""
     kernels: Annotated[str, OneOf(("auto", "pytorch"))] = "auto"
-    """`auto` trains the built-in CNN and LeNet on faster C kernels, on a CPU in float32, if there is a C compiler.
-    They round differently from PyTorch's, so a resumed run keeps the kernels that it began with."""
+    """`auto` trains the built-in CNN, LeNet and MLP on faster C kernels where it can: on a CPU, in float32, with a
+    C compiler. They round differently from PyTorch's, so a resumed run keeps the kernels that it began with."""
     deterministic: Annotated[bool, UsedIf("device", lambda engine: engine.device != "cpu", swappable=True)] = True
     """If false, a GPU may use faster kernels, whose sums can differ between runs."""
     capture: bool = True

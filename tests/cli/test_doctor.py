@@ -7,6 +7,7 @@ from torch import nn
 from fedalign.cli import main
 from fedalign.cli.doctor import checks
 from fedalign.errors import InputError
+from fedalign.training.cpu import library
 from fedalign.training.hardware import resolve_device
 
 
@@ -45,10 +46,14 @@ def test_a_sound_machine_passes_with_one_digest_for_each_model(doctor):
     status, printed = doctor("--json")
     found = json.loads(printed)
     assert (status, found["passed"]) == (0, True)
-    trained = [check for check in found["checks"] if check["mode"] != "on the CPU"]
+    trained = [check for check in found["checks"] if check["mode"] not in ("on the CPU", "without the C kernels")]
+    on_c = {check["model"] for check in trained if check["kernels"] == "c"}
+    assert on_c == (set() if library.fault() or torch.cuda.is_available() else {"MLP", "Plain CNN"})
+    without = {(one["model"], one["kernels"]) for one in found["checks"] if one["mode"] == "without the C kernels"}
+    assert without == {(model, "pytorch") for model in on_c}
     assert {check["mode"] for check in trained} >= {"eager", "many lanes", "resumed"}
-    assert [check["lanes"] for check in trained if check["mode"] == "many lanes"] == [2] * 4
-    assert len({(check["model"], check["digest"]) for check in trained}) == len({one["digest"] for one in trained}) == 4
+    assert [check["lanes"] for check in trained if check["mode"] == "many lanes"] == [2] * 5
+    assert len({(check["model"], check["digest"]) for check in trained}) == len({one["digest"] for one in trained}) == 5
 
 
 def test_a_mismatch_and_a_crash_are_named_and_exit_with_1(doctor):
@@ -70,7 +75,7 @@ def test_a_gpu_is_held_to_the_cpu_and_a_fallback_is_no_failure(doctor, simulated
     assert printed.startswith("Simulated;") and printed.endswith("All 5 checks passed.\n")
     assert "- MLP, captured: its steps ran eagerly: an optimiser given by path is not captured" in printed
     gpu, cpu = (checks.Check("MLP", "", loss=loss) for loss in (2.0, 2.1))
-    assert checks._near(gpu, cpu).problem == "its test loss is 2.1000, and the GPU's is 2.0000"
+    assert checks._near(gpu, cpu).problem == "its test loss is 2.1000, and that of eager steps is 2.0000"
 
 
 def test_a_gpu_that_pytorch_cannot_use_is_named_with_the_cause(doctor, monkeypatch):

@@ -10,12 +10,15 @@ import pytest
 
 from fedalign import load_run
 from fedalign.simulation.engines.flower import quiet_environment
+from fedalign.training.cpu import library
 from tests import toys
 from tests.methods.examples import paths
 from tests.processes import FEDALIGN, config_file, family, free_port, listening, rounds_logged, wait_until
+from tests.training.test_cpu_runs import CNN
 
 pytestmark = pytest.mark.runtime
 
+EXAMPLES = toys.ROOT / "examples/deployment"
 SMALL = toys.DEMANDING | {"rounds": 2, "eval.every": 0} | paths("Shift", "Remembering")
 RAY_CLUSTER = """
 import sys, ray.cluster_utils
@@ -48,11 +51,15 @@ def assert_same_as_embedded(folder, *changes):
 
 
 def test_flwr_run_chooses_experiment_and_strategy(tmp_path, flower):
-    settings = SMALL | {"barrier.every": 2, "barrier.pairs": 1, "barrier.to_global": 1}
+    # The built-in CNN, so that the C kernels must reach the server through the app's bundle.
+    settings = (
+        SMALL | CNN | {"local.name": ["scaffold"], "barrier.every": 2, "barrier.pairs": 1, "barrier.to_global": 1}
+    )
     file = config_file(tmp_path, settings, {"strategy.name": "fedavg"})
     choice = f"experiment='{file}' strategy='fedpnu' set='seed=3 output.report=true' out='{tmp_path / 'run'}'"
     _, output = flower.finish(["flwr", "run", ".", "--stream", "--run-config", choice], cwd=toys.ROOT)
     assert (tmp_path / "run/report.html").exists(), output
+    assert load_run(tmp_path / "run").summary["kernels"] == ("pytorch" if library.fault() else "c")
     assert_same_as_embedded(tmp_path / "run", settings, {"seed": 3})
 
 
@@ -108,28 +115,27 @@ def test_a_superlink_with_two_supernodes_of_which_one_is_replaced_while_it_score
     settings |= {"model.name": "tests.engines.stalling:convnet"}
     port, home = free_port(), Path(flower.environment["FLWR_HOME"])
     home.mkdir()
-    (home / "config.toml").write_text(f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
+    (home / "config.toml").write_text((EXAMPLES / "config.toml").read_text().replace("9091", str(port)))
     app = tmp_path / "app"
     shutil.copytree(toys.ROOT / "fedalign", app / "fedalign", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(toys.ROOT / "pyproject.toml", app)
 
-    def start(name, *command):
+    def start(name, script, *arguments):
         with (tmp_path / f"{name}.log").open("w") as log:
-            return flower.start([*command, "--insecure", "--host", "127.0.0.1"], stdout=log)
+            return flower.start(["bash", EXAMPLES / script, *arguments], stdout=log)
 
     def start_node(name, partition):
-        who = ["--node-config", f"partition-id={partition} num-partitions=2"]
-        return start(name, "flower-supernode", "--superlink", f"127.0.0.1:{port}", "--port", free_port(), *who)
+        return start(name, "supernode.sh", port, free_port(), partition, 2)
 
     def logged(name):
         return (tmp_path / f"{name}.log").read_text()
 
     flower.environment["TOY_STALL"] = str(tmp_path / "stalled")
-    start("link", "flower-superlink", "--port", port)
+    start("link", "superlink.sh", port)
     wait_until(lambda: listening(port), 120)
     first, _ = start_node("first", 0), start_node("second", 1)
     choice = f"experiment='{config_file(tmp_path, settings)}' out='{tmp_path / 'run'}'"
-    run = flower.start(["flwr", "run", app, "test", "--stream", "--run-config", choice])
+    run = flower.start(["flwr", "run", app, "mine", "--stream", "--run-config", choice])
     wait_until(lambda: (tmp_path / "stalled").exists() or run.poll() is not None)
     start_node("replacement", 0)
     wait_until(lambda: "SuperNode ID" in logged("replacement"), 120)

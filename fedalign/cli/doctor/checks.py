@@ -17,6 +17,7 @@ from fedalign.errors import explain
 from fedalign.seeding import torch_rng
 from fedalign.simulation.launch import run
 from fedalign.training import hardware
+from fedalign.training.cpu import library
 from fedalign.util.formats import MISSING, decimal
 from fedalign.util.version import VERSION
 
@@ -39,6 +40,7 @@ _TEXT: Settings = {"data.name": "fedalign.cli.doctor.checks:text", "data.tokens"
 MODELS: dict[str, Settings] = {
     "MLP": _IMAGES | {"model.name": "mlp"},
     "CNN": _IMAGES | {"model.name": "cnn", "model.norm": "batch", "model.dropout": 0.2},
+    "Plain CNN": _IMAGES | {"model.name": "cnn"},
     "GPT": _TEXT | {"model.name": "gpt", "model.dropout": 0.1},
     "LSTM": _TEXT | {"model.name": "lstm", "model.dropout": 0.1, "model.width": 64},
 }
@@ -47,7 +49,8 @@ SIZES: dict[str, Settings] = {
     "cpu": {"rounds": 2, "partition.clients": 3, "data.train_size": 400, "client.epochs": 1},
 }
 # A GPU rounds in another order than a CPU does. Dropout would draw differently too, so only the MLP is compared.
-_CPU_TOLERANCE = 0.01
+# The C kernels and PyTorch's are held to each other as closely.
+_LOSS_TOLERANCE = 0.01
 _TRAIN, _TEST = 4_000, 32
 _CLASSES, _VOCABULARY, _CONTEXT = 10, 64, 64
 
@@ -60,6 +63,7 @@ class Check:
         digest: A hash of the final model's bytes.
         examples_per_second: The speed of the last round.
         fallback: Why steps that should have been captured ran eagerly.
+        kernels: "c" or "pytorch".
         problem: What is wrong; empty if the check passed.
     """
 
@@ -70,6 +74,7 @@ class Check:
     lanes: int | None = None
     examples_per_second: float | None = None
     fallback: str = ""
+    kernels: str = ""
     problem: str = ""
 
 
@@ -86,6 +91,8 @@ def run_checks(device: str) -> Iterator[Check]:
             yield _compared_with(eager, _train(model, "captured", settings | one))
         yield _compared_with(eager, _train(model, "many lanes", settings | many))
         yield _compared_with(eager, _train(model, "resumed", settings | many | {"rounds": 1}, settings | many))
+        if eager.kernels == "c":
+            yield _near(eager, _train(model, "without the C kernels", settings | one | {"engine.kernels": "pytorch"}))
         if device == "cuda" and model == "MLP":
             yield _near(eager, _train(model, "on the CPU", settings | {"engine.device": "cpu"}))
 
@@ -96,18 +103,22 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     versions |= {"PyTorch": str(torch.__version__), "Flower": version("flwr"), "NumPy": version("numpy")}
     if device.type == "cuda":
         versions |= {"CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
-    return hardware.describe(device) | {"versions": versions}
+    kernels = f"unavailable: {fault}" if (fault := library.fault()) else f"built for {library.instructions()}"
+    return hardware.describe(device) | {"versions": versions, "c_kernels": kernels}
 
 
 def as_markdown(machine: dict[str, Any], checks: Sequence[Check]) -> str:
     """A table of `checks`, then each fallback and problem, then a verdict."""
     gpus = ", ".join(machine["gpus"]) or "No CUDA GPU in use"
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-    lines = [f"{gpus}; {machine['cores']} cores of {machine['cpu']}; {machine['system']}.", f"{versions}.", ""]
-    lines += ["| Model | Trained | Lanes | Examples a second | Test loss | Model's digest | Check |", "|---" * 7 + "|"]
+    lines = [f"{gpus}; {machine['cores']} cores of {machine['cpu']}; {machine['system']}.", f"{versions}."]
+    lines += [f"The CPU's C kernels are {machine['c_kernels']}.", ""]
+    lines += ["| Model | Trained | Kernels | Lanes | Examples a second | Test loss | Model's digest | Check |"]
+    lines += ["|---" * 8 + "|"]
     for check in checks:
         speed = MISSING if check.examples_per_second is None else f"{check.examples_per_second:,}"
-        cells = check.model, check.mode, check.lanes or MISSING, speed, decimal(check.loss), check.digest or MISSING
+        used = check.kernels or MISSING, check.lanes or MISSING
+        cells = check.model, check.mode, *used, speed, decimal(check.loss), check.digest or MISSING
         lines.append(f"| {' | '.join(map(str, cells))} | {'**failed**' if check.problem else 'ok'} |")
     notes = [f"- {one.model}, {one.mode}: its steps ran eagerly: {one.fallback}" for one in checks if one.fallback]
     notes += [f"- {one.model}, {one.mode}: {one.problem}" for one in checks if one.problem]
@@ -128,7 +139,7 @@ def _train(model: str, mode: str, *stages: Settings) -> Check:
     used, last = result.summary["hardware"], result.metrics[-1]
     speed = settings["data.train_size"] * settings["client.epochs"] / last["seconds"]
     fallback = used.get("eager_because", "") if result.config.engine.capture else ""
-    return Check(model, mode, digest, last["loss"], used["lanes"], round(speed), fallback)
+    return Check(model, mode, digest, last["loss"], used["lanes"], round(speed), fallback, result.summary["kernels"])
 
 
 def _compared_with(eager: Check, check: Check) -> Check:
@@ -138,9 +149,9 @@ def _compared_with(eager: Check, check: Check) -> Check:
 
 
 def _near(eager: Check, check: Check) -> Check:
-    if check.loss is None or eager.loss is None or math.isclose(check.loss, eager.loss, rel_tol=_CPU_TOLERANCE):
+    if check.loss is None or eager.loss is None or math.isclose(check.loss, eager.loss, rel_tol=_LOSS_TOLERANCE):
         return check
-    return replace(check, problem=f"its test loss is {check.loss:.4f}, and the GPU's is {eager.loss:.4f}")
+    return replace(check, problem=f"its test loss is {check.loss:.4f}, and that of eager steps is {eager.loss:.4f}")
 
 
 def images() -> tuple[TensorDataset, TensorDataset]:

@@ -27,11 +27,14 @@ from fedalign.runs.record import CHECKPOINT_FILE, METRICS_FILE, SUMMARY_FILE, re
 _SKIPPED = {"skipped": "no activation counts"}
 
 
-def training_faults(folder: Path, config: Config) -> list[str]:
-    """What was wrong with the training of the run in `folder`, as clauses. `config` is the run's, in today's keys."""
+def training_faults(folder: Path, config: Config, experiment: Experiment | None = None) -> list[str]:
+    """What was wrong with the training of the run in `folder`, as clauses.
+
+    `config` is the run's, in today's keys. `experiment` is that of `config`, if it has been built already.
+    """
     if saved_settings(folder) is None or not (folder / SUMMARY_FILE).is_file():
         return []
-    experiment = Experiment(config)
+    experiment = experiment or Experiment(config)
     model = experiment.seeded_model()
     faults = [*_data_faults(folder, experiment), *_method_faults(experiment, model), *_round_faults(folder, config)]
     if began_before_4f246c3(folder):
@@ -45,7 +48,7 @@ def check_extendable(folder: Path, experiment: Experiment) -> None:
     is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", experiment.config.rounds)
     if is_complete and summary.get("data_fingerprint") == experiment.fingerprint:
         return
-    if faults := training_faults(folder, experiment.config):
+    if faults := training_faults(folder, experiment.config, experiment):
         raise InputError(
             f"cannot carry {folder} on, since an earlier release trained it wrongly: {'; '.join(faults)}. "
             f"`fedalign run {folder} --out NEW` trains it again"

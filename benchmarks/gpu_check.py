@@ -1,6 +1,6 @@
 """Check a CUDA GPU within nine minutes: `fedalign doctor`, the CUDA tests, and the speed benchmark beside pfl.
 
-The page of results, benchmarks/gpu-check.md, is written again after every step, so a run that is cut short keeps what it measured.
+benchmarks/gpu-check.md is written again after every step, so a run that is cut short keeps what it measured.
 The benchmark reads CIFAR-10 from $FEDALIGN_DATA, or downloads it. The exit status is 1 if any step failed.
 """
 

@@ -12,9 +12,9 @@ from fedalign import load_run
 from fedalign.simulation.engines.flower import quiet_environment
 from fedalign.training.cpu import library
 from tests import toys
+from tests.engines.stripes import CNN
 from tests.methods.examples import paths
 from tests.processes import FEDALIGN, config_file, family, free_port, listening, rounds_logged, wait_until
-from tests.training.test_cpu_runs import CNN
 
 pytestmark = pytest.mark.runtime
 

@@ -5,7 +5,6 @@ from functools import cache
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
 
 from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError, RunError
@@ -15,16 +14,9 @@ from fedalign.training.cpu import choice, library
 from fedalign.training.cpu.backprop import Backprop
 from fedalign.training.cpu.block import Block
 from tests import toys
+from tests.engines.stripes import CNN
 
-CNN = {"rounds": 2, "data.name": f"{__name__}:stripes", "model.name": "cnn", "model.width": 16}
 PYTORCH = {"engine.kernels": "pytorch"}
-
-
-def stripes():
-    generator, labels = torch.Generator().manual_seed(0), torch.arange(60) % 3
-    images = torch.randint(128, (60, 3, 21, 20), generator=generator, dtype=torch.uint8)
-    images[torch.arange(60), labels, ::2] += 127
-    return TensorDataset(images[:48], labels[:48]), TensorDataset(images[48:], labels[48:])
 
 
 class Undeclared(LocalMethod):

@@ -70,9 +70,8 @@ def anchor_options(experiment: Experiment, model: nn.Module, inputs: Tensor) -> 
         raise InputError("anchored acts on hidden linear and convolution layers, and the model trains none")
     check_layers(hidden, settings.mask_layers, "strategy.mask_layers, for anchors in hidden layers")
     chosen = select_layers(hidden, settings.mask_layers)
-    options = {"mask_layers": list(map(glob.escape, chosen))} | settings.model_dump(
-        include={"anchor_share", "anchor_norm"}
-    )
+    options = settings.model_dump(include={"anchor_share", "anchor_norm"})
+    options["mask_layers"] = list(map(glob.escape, chosen))
     if loaded := sorted(loaded_weights(config, model, experiment.make_model).intersection(chosen)):
         first = experiment.initial_state(model)
         placed = Anchored(seed=config.seed, **options).anchors.placed({name: first[name] for name in loaded})

@@ -108,7 +108,7 @@ def test_an_ensemble_is_the_mean_of_its_members_probabilities(trained, task):
 def test_fuse_and_export_keep_the_task(trained, tmp_path, task, undrawn):
     run, fused = trained[task], tmp_path / "fused.safetensors"
     clients = sorted((run.path / "clients").glob("client-*.safetensors"))[:2]
-    assert command("fuse", *clients, "--out", fused) == 0
+    assert command("fuse", *clients, "--config", run.path, "--out", fused) == 0
     assert command("export", fused, "--out", tmp_path / "export") == 0
     assert load_file(tmp_path / "export/model.safetensors").keys() == toys.weights(run).keys()
 

@@ -32,7 +32,7 @@ def score_charts(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> di
     timed = draw_panel(panel, series, first_line_only=True, by_time=True)
     if timed and target is not None:
         timed.axes.axhline(target, color=GREY, linewidth=0.8, linestyle="dotted", zorder=1)
-        timed.caption += " The dotted level is the target."
+        timed.key("target", GREY, "dotted")
     counted = None if any(arm.has_other_rounds for arm in arms) else draw_panel(panel, series, first_line_only=True)
     return {name: chart for name, chart in (("time", timed), (panel.name, counted)) if chart}
 
@@ -63,7 +63,8 @@ def _against_bytes(series: Sequence[Series], score: Metric) -> Chart | None:
     caption = (
         "Sent is all that has travelled so far, down and up. A line further to the left learns more from each byte."
     )
-    chart = Chart(f"{score.label} against bytes", caption, "Sent (MB)", score.label, percent=score.format.is_share)
+    chart = Chart(f"{score.label} against bytes", caption, "Sent so far", score.label, percent=score.format.is_share)
+    chart.axes.xaxis.set_major_formatter(FuncFormatter(lambda megabytes, _: size(1e6 * megabytes)))
     for index, entry in enumerate(series):
         curves = [_bytes_and_score(run, score) for run in entry.runs]
         if curves and len(steps := sorted(set.intersection(*map(set, curves)))) > 1:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from statistics import geometric_mean
 
 from fedalign.comparison.arms import ArmResult
 from fedalign.comparison.measures import TIME
@@ -77,13 +78,14 @@ def difference_column(name: str) -> Column:
 
 
 def time_to_target(arm: ArmResult) -> str:
-    """The mean simulated time to the target. No mean is given of only those seeds that got there."""
+    """The geometric mean of the seeds' times, so that two arms' ratio is the speed-up. No seed is left out of it."""
     if arm.target is None or not arm.has_clock or arm.problem:
         return MISSING
-    if (estimate := arm.estimate(TIME)) is None:
+    if not (times := [time for time in arm.values.get(TIME, []) if time is not None]):
         return "not reached"
-    missed = len(arm.outcomes) - estimate.count
-    return f"missed by {missed} of {len(arm.outcomes)} seeds" if missed else duration(estimate.mean)
+    if missed := len(arm.outcomes) - len(times):
+        return f"missed by {missed} of {len(arm.outcomes)} seeds"
+    return duration(geometric_mean(times) if all(times) else 0)
 
 
 def speedup(arm: ArmResult) -> str:
@@ -113,13 +115,14 @@ def time_note(comparison: ComparisonResults) -> str:
     """Sentences that define the `time_columns`."""
     if not comparison.is_timed:
         return ""
-    note = " Time is simulated, to the first scored round that reaches the target."
+    is_paired = len(comparison.plan.seeds) > 1
+    note = " Time is simulated, to the first scored round that reaches the target"
+    note += ", as the seeds' geometric mean." if is_paired else "."
     if comparison.plan.target is None:
         note += " The target is what every seed of the baseline ends at."
     if found := [arm.speedup for arm in comparison.arms if arm.speedup]:
         note += " The speed-up is the baseline's time over the arm's"
-        is_paired = len(comparison.plan.seeds) > 1
-        note += f", as the seeds' geometric mean, with {interval_words(comparison, TIME)}." if is_paired else "."
+        note += f", paired by seed, with {interval_words(comparison, TIME)}." if is_paired else "."
     if any(one.bound for one in found):
         note += " ≥ and ≤ mark a bound: a run that missed the target is counted as reaching it when the run ended."
     return note

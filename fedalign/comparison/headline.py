@@ -118,7 +118,7 @@ def _grid(comparison: ComparisonResults, sweep: Sweep, gain: Gain) -> TextTable:
     caption += partial_note(cell for row in rows for cell in row[len(labels) :])
     subject = "Time to the target" if gain.measure == TIME else comparison.score.label
     title = f"{subject} by {key_words(sweep.key) if sweep.key else 'setting'}"
-    return TextTable(title, [*(name for name, _ in labels), *sweep.ticks], rows, caption, len(labels), bold)
+    return TextTable(title, [*(name for name, _ in labels), *sweep.headings], rows, caption, len(labels), bold)
 
 
 def _grid_caption(comparison: ComparisonResults, gain: Gain) -> str:

@@ -61,7 +61,8 @@ def _tuning_warnings(arm: ArmResult) -> Iterator[str]:
         )
     else:
         for key, side in tuning.edges():
-            yield f"{label}: the best {key}, {show(tuning.chosen.values[key])}, is the {side} tried; widen the grid."
+            value = show(tuning.chosen.values[key])
+            yield f"{label}: the best {key}, {value}, is the {side} tried; carry on with a larger --tune-steps."
     if rejected := sum(outcome.rejected_replies for outcome in tuning.outcomes):
         yield f"{label}, tuning: the runs leave out replies that were rejected, {rejected:,} in all."
     yield from (f"{label}, tuning, failed: {one.error}" for one in tuning.outcomes if one.status == "failed")

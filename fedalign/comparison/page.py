@@ -41,8 +41,11 @@ def build_page(comparison: ComparisonResults) -> tuple[Page, dict[str, Chart]]:
     for chart in charts.values():
         page.chart(chart)
     seeds = len(plan.seeds) + _MORE_SEEDS
-    page.text("More seeds narrow the intervals. This carries the comparison on, and trains only the new seeds:")
-    page.command(f"fedalign compare {shlex.quote(str(comparison.path))} --seeds {seeds}")
+    if plan.can_carry_on:
+        page.text("More seeds narrow the intervals. This carries the comparison on, and trains only the new seeds:")
+        page.command(f"fedalign compare {shlex.quote(str(comparison.path))} --seeds {seeds}")
+    else:
+        page.text(f"More seeds narrow the intervals. To train only the new ones, repeat the call with seeds={seeds}.")
     charts |= _add_curves(page, comparison)
     page.section(
         "Details",
@@ -69,7 +72,6 @@ def _add_curves(page: Page, comparison: ComparisonResults) -> dict[str, Chart]:
     groups, guide, files = comparison.groups(), models_note(comparison), {}
     if len(comparison.plan.seeds) > 1:
         guide += " Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
-        guide += " A line ends where its first seed stopped." if comparison.window.best else ""
     if is_sweep := comparison.sweep is not None:
         page.section("Curves")
     for number, (group, arms) in enumerate(list(groups.items())[:MAX_GROUPS_DRAWN], start=1):

@@ -13,7 +13,7 @@ from fedalign.report.series import all_scores, barrier_scores, by_round, final, 
 from fedalign.report.text import TextTable, counted, describe, listed, show
 from fedalign.report.unseen import unseen_words
 from fedalign.report.words import capitalised, in_words
-from fedalign.runs.metrics import METRICS, client_metrics
+from fedalign.runs.metrics import METRICS, Metric, client_metrics
 from fedalign.util.formats import MISSING, size
 
 _MOST_LAYERS = 12
@@ -28,7 +28,8 @@ def make_tables(comparison: ComparisonResults) -> list[TextTable]:
     The first is the one that goes with the answer.
     """
     course = _tasks if comparison.window.tasks else _cost
-    scores = (_text, _unseen, _by_client, course, _protocol, _uploads)
+    by_client = [partial(_by_client, score=score) for score in all_scores(comparison.runs)]
+    scores = (_text, _unseen, *by_client, course, _protocol, _uploads)
     builders = (*scores, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
     tables = [*grid_tables(comparison), verdict_table(comparison), *_other_scores(comparison)]
     tables += [build(comparison) for build in builders]
@@ -84,12 +85,15 @@ def _text(comparison: ComparisonResults) -> TextTable:
     return arm_table(comparison, "Text", columns, caption)
 
 
-def _by_client(comparison: ComparisonResults) -> TextTable:
-    score = comparison.score
+def _by_client(comparison: ComparisonResults, score: Metric) -> TextTable:
     mean, worst, tail, spread = client_metrics(score)
     # Where the mean is the main score, the first table has it.
     columns = [
-        *([] if comparison.by_client else [mean_column(comparison, mean.name), difference_column(mean.name)]),
+        *(
+            []
+            if comparison.by_client and score == comparison.score
+            else [mean_column(comparison, mean.name), difference_column(mean.name)]
+        ),
         mean_column(comparison, worst.name),
         mean_column(comparison, tail.name),
         mean_column(comparison, spread.name, "Spread"),

@@ -1,11 +1,15 @@
 """The words and tables that open the Barriers and Alignment sections of a run's page."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedalign.report.page import Page
 from fedalign.report.series import all_metrics, barrier_scores, is_gossip, last_row_with, latest, moved_notes
 from fedalign.runs.record import RunRecord
 from fedalign.util.formats import MISSING
+
+# A barrier counts what it scores, and an example of these tasks has several.
+_TARGETS = {"multi-label": "labels", "segmentation": "pixels", "generation": "tokens"}
 
 
 def add_barriers(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -> None:
@@ -44,7 +48,7 @@ def add_barriers(page: Page, runs: Sequence[RunRecord], labels: Sequence[str]) -
         "aligned_sweeps": "",
     }
     rows = [last_row_with(run, "barrier") for run in runs]
-    methods = " ".join(dict.fromkeys(_method(row["barrier"]) for row in rows if row))
+    methods = " ".join(dict.fromkeys(_method(run, row) for run, row in zip(runs, rows, strict=True) if row))
     _add_last_measured(page, runs, labels, columns, methods)
 
 
@@ -87,8 +91,10 @@ def _add_last_measured(
     page.table(["Run", "Round", *cells], table, caption, title="As last measured")
 
 
-def _method(barrier: dict[str, object]) -> str:
-    examples = f"{barrier.get('examples', 'fixed')} {barrier.get('split', '')} examples"
+def _method(run: RunRecord, row: Mapping[str, Any]) -> str:
+    barrier = row["barrier"]
+    unit = "tokens" if last_row_with(run, "perplexity") else _TARGETS.get(run.config.data.task, "examples")
+    examples = f"{barrier.get('examples', 'fixed')} {barrier.get('split', '')} {unit}"
     text = f"Scored on {examples}, so these figures can differ from the run's result."
     if barrier.get("batchnorm") == "re-estimated":
         return f"{text} BatchNorm statistics were re-estimated on training data at every point, the ends included."

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from fedalign.util.files import replacing
 
@@ -26,6 +26,7 @@ _SHAPES = dict(zip(COLOURS, zip("os^DvPX*<>", "●■▲◆▼✚✖★◀▶", 
 _LINE_WIDTH = 1.4
 _MARKED_POINTS = 12
 _MOST_BANDS = 4
+_SHORT_TICK = 5
 
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -164,6 +165,8 @@ class Chart:
     def log_x(self) -> None:
         self.axes.set_xscale("log")
         self.axes.minorticks_off()
+        low, high = self.axes.get_xlim()
+        self.axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
         self.axes.xaxis.set_major_formatter(FuncFormatter(_number))
 
     def zero_line(self) -> None:
@@ -194,6 +197,7 @@ class Chart:
                 for key in self.keys
                 for shape in _SHAPES.get(key.colour, ("",))[:1]
             ]
+            longest = max((len(key.label) for key in self.keys), default=0)
             # Labels are set afterwards, because Matplotlib drops those that start with an underscore.
             legend = self.figure.legend(
                 handles,
@@ -202,7 +206,7 @@ class Chart:
                 bbox_to_anchor=(0.55, 0.95),
                 frameon=False,
                 handlelength=3,
-                ncols=2 if all(len(key.label) <= 32 for key in self.keys) else 1,
+                ncols=3 if longest <= 14 else 2 if longest <= 32 else 1,
             )
             for text, key in zip(legend.get_texts(), self.keys, strict=True):
                 text.set_text(key.label)
@@ -212,9 +216,19 @@ class Chart:
 
     def _save(self, target: Path | io.BytesIO, **options: Any) -> None:
         with _styled():
+            self._make_room()
             for text in self.figure.findobj(Text):
                 text.set(parse_math=False, usetex=False)
             self.figure.savefig(target, **options)
+
+    def _make_room(self) -> None:
+        """Move the y axis's label clear of long ticks, such as −0.0003."""
+        axis, width = self.axes.yaxis, self.figure.get_figwidth()
+        longest = max(map(len, axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))), default=0)
+        if self.axes.get_ylabel() and longest > _SHORT_TICK:
+            left = 0.75 + 0.08 * (longest - _SHORT_TICK)
+            self.figure.subplots_adjust(left=left / width)
+            axis.set_label_coords((0.18 - left) / (width - 0.2 - left), 0.5)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Draw curves by round, by task or against simulated time, for one run, several runs or several seeds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from fedalign.report.chart import DASHES, GREY, Chart, colour, dash
 from fedalign.report.panels import Panel
-from fedalign.report.series import by_round, by_task, final, finished_tasks
+from fedalign.report.series import by_round, by_task, final, finished_tasks, is_gossip
 from fedalign.runs.metrics import Metric
 from fedalign.runs.record import RunRecord
 
@@ -16,9 +17,9 @@ _MOST_RANKS = 200
 _PER_TASK = {"end": "Taken at each task's end.", "sum": "Summed over each task.", "mean": "Averaged within each task."}
 _TIME_UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
 # Beyond this ratio between the runs' lengths, the short runs would be crowded at the left of a linear axis.
-_LOG_RATIO = 20
+_LOG_RATIO = 8
 
-Curve = dict[float, float]
+Curve = dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,12 @@ def draw_panel(
     everyone = [run for entry in series for run in entry.runs]
     if panel.needs and not any(by_round(run, panel.needs) for run in everyone):
         return None
-    tasks, ends = drawn_by_task(series) and not by_time, [end for run in everyone if (end := final(run, "clock"))]
-    unit = next((name for name, length in _TIME_UNITS.items() if max(ends, default=0) > 3 * length), "seconds")
+    tasks = drawn_by_task(series) and not by_time
 
     def read(run: RunRecord, path: str) -> Curve:
-        values = by_task(run, path, panel.per_task) if tasks else by_round(run, path)
-        if not by_time:
-            return dict(values.items())
-        return {time / _TIME_UNITS[unit]: values[at] for at, time in by_round(run, "clock").items() if at in values}
+        if by_time and final(run, "clock") is None:
+            return {}
+        return by_task(run, path, panel.per_task) if tasks else by_round(run, path)
 
     lines: dict[str, list[list[Curve]]] = {}
     for path, name in panel.lines.items():
@@ -71,18 +70,24 @@ def draw_panel(
         caption += f" {_PER_TASK[panel.per_task]}"
     if any(len(run) > MAX_POINTS for run in drawn):
         caption += f" Neighbouring points are averaged, to draw at most {MAX_POINTS:,}."
+    unit, clocks = _clocks(series) if by_time else ("", [None] * len(series))
+    if by_time and len(everyone) > len(series):
+        caption += " Each round is drawn at the geometric mean of the seeds' times."
+    may_stop = len(everyone) > len(series) and not by_time and any(run.config.eval.patience for run in everyone)
+    if may_stop:
+        caption += " A seed that stopped early keeps its last value."
     title = f"{panel.title} against time" if by_time else panel.title
     xlabel = f"Simulated {unit}" if by_time else "Task" if tasks else "Round"
     chart = Chart(title, caption, xlabel, panel.ylabel, percent=panel.percent, whole_x=not by_time)
     alone = len(series) == 1 and not first_line_only
     for position, (name, values) in enumerate(lines.items()):
         for index, (entry, runs) in enumerate(zip(series, values, strict=True)):
-            runs = _on_common_times(runs) if by_time else runs
+            runs = _held(runs) if may_stop else runs
             if alone:
-                _draw(chart, runs, name or None, colour(position), dash(position))
+                _draw(chart, runs, name or None, colour(position), dash(position), clocks[index])
             else:
                 style = dash(position if len(lines) > 1 else index)
-                _draw(chart, runs, None, colour(index), style)
+                _draw(chart, runs, None, colour(index), style, clocks[index])
                 if any(runs):
                     chart.key(entry.label, colour(index), style if len(lines) == 1 else DASHES[0])
     for position, name in enumerate(lines):
@@ -90,6 +95,10 @@ def draw_panel(
             chart.key(name, GREY, dash(position))
         elif name and not alone:
             chart.title += f": {name}"
+            # A PDF has no title, so its axis must say which line it draws.
+            if name != "test":
+                chart.axes.set_ylabel(f"{panel.ylabel}, {name}")
+    ends = [max(np.asarray(line.get_xdata())) for line in chart.axes.lines]
     if by_time and ends and max(ends) > _LOG_RATIO * min(ends):
         chart.log_x()
     if panel.signed:
@@ -97,27 +106,39 @@ def draw_panel(
     return chart
 
 
-def _on_common_times(runs: list[Curve]) -> list[Curve]:
-    """Each seed has its own clock, so every curve is read at the times of the first, over the span that all cover."""
-    if len(runs) < 2 or not all(runs):
-        return runs
-    start, end = max(map(min, runs)), min(map(max, runs))
-    times = sorted({start, end, *(time for time in runs[0] if start < time < end)}) if start <= end else []
-    return [dict(zip(times, np.interp(times, list(run), list(run.values())), strict=True)) for run in runs]
+def _held(runs: list[Curve]) -> list[Curve]:
+    """`runs`, each with its last value at the steps that only longer runs reached."""
+    steps = set().union(*runs)
+    return [run | {step: run[end] for step in steps if step > end} if (end := max(run, default=0)) else run for run in runs]
+
+
+def _clocks(series: Sequence[Series]) -> tuple[str, list[Curve | None]]:
+    """A unit of time, and for each of `series` the time of each round. Seeds differ by factors, as devices do."""
+    clocks = []
+    for entry in series:
+        seeds = [by_round(run, "clock") for run in entry.runs] or [{}]
+        rounds = set.intersection(*map(set, seeds))
+        clocks.append({at: math.prod(seed[at] ** (1 / len(seeds)) for seed in seeds) for at in rounds})
+    end = max(max(clock.values(), default=0) for clock in clocks)
+    unit = next((name for name, length in _TIME_UNITS.items() if end > 3 * length), "seconds")
+    return unit, [{at: time / _TIME_UNITS[unit] for at, time in clock.items()} for clock in clocks]
 
 
 def _scored_on(series: Sequence[Series]) -> str:
+    if all(is_gossip(run) for entry in series for run in entry.runs):
+        return "the nodes' own models"
     kinds = {run.config.scores_training_set for entry in series for run in entry.runs}
     return " or ".join("training set" if on_training else "test" for on_training in sorted(kinds))
 
 
-def _draw(chart: Chart, runs: Sequence[Curve], label: str | None, colour: str, dash: str) -> None:
+def _draw(chart: Chart, runs: Sequence[Curve], label: str | None, colour: str, dash: str, clock: Curve | None) -> None:
     # Only steps that every seed measured, so that the mean never changes its members.
     steps = sorted(set.intersection(*map(set, runs))) if runs else []
     if not steps:
         return
     values = np.array([[run[step] for step in steps] for run in runs], dtype=float)
-    x, mean, low, high = map(_thinned, (np.array(steps), values.mean(0), values.min(0), values.max(0)))
+    places = [clock[step] for step in steps] if clock else steps
+    x, mean, low, high = map(_thinned, (np.array(places), values.mean(0), values.min(0), values.max(0)))
     chart.line(x, mean, label, colour=colour, dash=dash, band=(low, high) if len(runs) > 1 else None)
 
 

@@ -141,9 +141,10 @@ nav a:hover { text-decoration: underline; }
   user-select: all; }
 .card, dl div { min-width: 0; padding: .9rem 1.1rem; border: 1px solid #e3e6ea; border-radius: 8px; background: #fff; }
 .card { margin: 1rem 0; break-inside: avoid; }
-dl { display: grid; grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); gap: 1rem; margin: 1rem 0; }
+dl { display: flex; flex-wrap: wrap; gap: .8rem; margin: 1rem 0; }
+dl div { flex: 1 1 auto; max-width: 22rem; }
 dt { color: #5b6472; font-size: .82rem; }
-dd { margin: 0; font-size: 1.4rem; font-weight: 600; }
+dd { margin: 0; white-space: nowrap; font-size: 1.4rem; font-weight: 600; }
 .charts { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 1rem; margin: 1rem 0; }
 .charts .card { margin: 0; }
 .wide { grid-column: 1 / -1; }

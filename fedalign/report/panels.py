@@ -67,7 +67,8 @@ def _client_panel(score: Metric) -> Panel:
     name = "by-client" if score.name == "accuracy" else f"{score.name}-by-client"
     lines = {one.path: one.noun for one in (mean, tail, worst)}
     caption = f"Each client's {score.noun} on its own test examples."
-    return _of_score(score, name, "By client", f"{score.label} by client", lines, caption)
+    title = f"{score.label} by client"
+    return replace(_of_score(score, name, "By client", title, lines, caption), ylabel=title)
 
 
 def _main_score_panels(score: Metric, table: Mapping[str, Metric]) -> Iterator[Panel]:
@@ -116,19 +117,20 @@ _LOSS_PANELS = {
 PANELS = (
     _panel("staleness", "Clock", {"staleness": "mean", "max_staleness": "largest"},
            "The server's steps between a client's download and the use of its update. A staler update counts less.",
-           "Server steps", signed=True, compared=True),
+           "Staleness in steps", signed=True, compared=True),
     _panel("node-distance", "Gossip", "node_distance",
-           "The mean L2 distance, after mixing. Zero means that the nodes agree.", "Distance", compared=True),
+           "The mean L2 distance, after mixing. Zero means that the nodes agree.", "Distance from the average",
+           compared=True),
     _panel("online-accuracy", "Tasks", "online_accuracy",
            "Accuracy on each training batch before its step. A fall over tasks means that learning is slowing down.",
-           "Accuracy", compared=True),
+           compared=True),
     _panel("clip", "Adaptive clip", "clip",
            "The largest norm that a client's update may have. The noise grows with it.", "L2 norm"),
     _panel("clipped", "Privacy", "clipped", "The share of a round's clients whose update was scaled down to the clip.",
            "Share of clients"),
     _panel("fusion-loss-barrier", "Barriers", "fusion_loss_barrier",
            "The averaged model's loss minus the clients' mean loss. Below zero, the average beats its clients.",
-           "Loss barrier", "Fusion barrier in loss", signed=True, compared=True),
+           "Fusion loss barrier", "Fusion barrier in loss", signed=True, compared=True),
     _panel("fusion-accuracy-barrier", "Barriers", "fusion_accuracy_barrier",
            "The share of the clients' mean accuracy that averaging loses. Below zero, averaging gains.",
            "Accuracy barrier", "Fusion barrier in accuracy", signed=True),
@@ -150,15 +152,15 @@ PANELS = (
            "Accuracy barrier", "Path barriers in accuracy", signed=True),
     _panel("midpoint-gap", "Barriers", _paths("midpoint_loss_gap"),
            "Unlike a path barrier this is signed: below zero, the midpoint is better than the mean of the two ends.",
-           "Loss above the chord", "Loss gap at the midpoint", signed=True, compared=True),
+           "Midpoint gap", "Loss gap at the midpoint", signed=True, compared=True),
     _panel("units-moved", "Alignment", "units_moved",
            "The share of hidden units that weight matching moves between two clients. Zero means that they are "
-           "aligned.", "Share of units", signed=True, compared=True),
+           "aligned.", signed=True, compared=True),
     _panel("calibrated-barrier", "Alignment",
            {"calibrated_loss_barrier": "barrier", "calibrated_midpoint_loss_gap": "midpoint gap"},
            "Every point of the path is calibrated first. Above zero, mixing two clients costs something that no "
            "temperature or class bias can mend.",
-           "Loss above the chord", "Calibrated loss between clients", signed=True, compared=True),
+           "Calibrated loss", "Calibrated loss between clients", signed=True, compared=True),
     _panel("calibrated-fusion", "Alignment",
            {"calibrated_fusion_loss_barrier": "calibrated", "fusion_loss_barrier": "raw"},
            "The distance between the two is what class bias and confidence add to the raw barrier.",
@@ -173,17 +175,18 @@ PANELS = (
            "L2 norm"),
     _panel("update-norm", "Diagnostics", "update_norm", "How far a round moves the global model.", "L2 norm"),
     _panel("lora-error", "Diagnostics", "lora_error",
-           "How far the new adapters are from the mean of the clients' products B·A. Zero means exact averaging.",
-           "Share of the round's change", signed=True, compared=True),
+           "How far the new adapters are from the mean of the clients' products B·A. "
+           "It is a share of the round's change, and zero means exact averaging.",
+           "LoRA averaging error", signed=True, compared=True),
     _panel("feature-rank", "Diagnostics", "feature_rank",
            "The directions that the last hidden layer's activations span. A fall means that features are collapsing.",
-           "Effective rank", compared=True),
+           compared=True),
     _panel("curvature-rank", "Diagnostics", "curvature_rank",
            "The effective rank of the loss's Hessian. Fewer directions of curvature leave fewer ways to learn.",
-           "Effective rank", compared=True),
+           compared=True),
     _panel("fisher-rank", "Diagnostics", "fisher_rank",
            "The rank of the per-example gradients, an estimate of the curvature rank that their number caps.",
-           "Effective rank", compared=True),
+           compared=True),
     _panel("units-reset", "Diagnostics", "units_reset", "How many units the resets acted on.", "Units",
            signed=True, compared=True),
     _panel("loss-jump", "Diagnostics", "loss_jump",

@@ -8,10 +8,8 @@ from fedalign.report.series import (
     is_gossip,
     last_row_with,
 )
-from fedalign.report.settings import strategy_name
 from fedalign.report.text import counted
 from fedalign.report.unseen import unseen_words
-from fedalign.report.words import proper
 from fedalign.runs.metrics import lookup, main_score
 from fedalign.runs.record import MODEL_FILE, RunRecord
 
@@ -47,7 +45,7 @@ def result_paragraphs(run: RunRecord) -> list[str]:
         when = f"after {counted(line['round'], 'round')}"
     opening = "Result" if run.summary.get("status") == "completed" else "So far"
     split = "training" if run.config.scores_training_set else "test"
-    text = f"{opening}: with {proper(strategy_name(run))}, the {split} {score.noun}{whose(run)} is "
+    text = f"{opening}: the {split} {score.noun}{whose(run)} is "
     return [f"{text}{score.format.text(value)} {when}.", *qualifications(run)]
 
 

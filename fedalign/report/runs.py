@@ -7,6 +7,7 @@ import numpy as np
 
 from fedalign.errors import InputError
 from fedalign.report.barriers import add_alignment, add_barriers
+from fedalign.report.chart import GREY, Chart
 from fedalign.report.curves import Series, draw_panel, drawn_by_task, epsilon_chart, spread_chart
 from fedalign.report.details import layer_charts, moved_chart, path_charts, rank_charts
 from fedalign.report.findings import findings
@@ -98,7 +99,15 @@ def build_page(runs: Sequence[RunRecord]) -> Page:
 def _add_panels(page: Page, section: str, series: Sequence[Series]) -> None:
     for panel in panels_for([run for entry in series for run in entry.runs]):
         if panel.section == section and (chart := draw_panel(panel, series)):
+            if section == "Scores" and len(series) == 1:
+                _mark_best_round(chart, series[0].runs[0])
             page.chart(chart)
+
+
+def _mark_best_round(chart: Chart, run: RunRecord) -> None:
+    if run.config.eval.patience and (number := run.summary.get("best_round")):
+        chart.axes.axvline(number, color=GREY, linewidth=0.8, linestyle="dotted", zorder=1)
+        chart.caption += " The upright line is the best validation round."
 
 
 def _add_scores(page: Page, series: Sequence[Series]) -> None:
@@ -108,7 +117,7 @@ def _add_scores(page: Page, series: Sequence[Series]) -> None:
         if any(run.config.data.task == task for run in runs):
             page.text(note)
     for name in dict.fromkeys(run.summary["positive_class"] for run in runs if "positive_class" in run.summary):
-        page.text(f"Scores that have a positive class take “{name}” for it.")
+        page.text(f"The positive class is “{name}”.")
     if any(run.config.scores_training_set for run in runs):
         page.text("Under random labels and on permuted text, the test figures are of the task's training set.")
     if any(run.config.is_personalised for run in runs):
@@ -153,19 +162,23 @@ def _add_by_client(page: Page, runs: Sequence[RunRecord], labels: Sequence[str])
         "Each client is scored on its own test examples, with the model that it would hold. Every client counts the "
         "same, and a client with no test example is left out.",
     )
-    for score in all_scores(runs):
-        path = f"client_{score.path}"
-        if not (chosen := {label: run for label, run in zip(labels, runs, strict=True) if last_row_with(run, path)}):
-            continue
-        columns = client_metrics(score)
-        rows = [[label, *(one.format.text(latest(run, one.path)) for one in columns)] for label, run in chosen.items()]
-        lines = [last_row_with(run, "by_client") for run in chosen.values()]
-        sizes = [size for line in lines for size in line.get("by_client", {}).get("examples", [])]
-        caption = f"The smallest client has {min(sizes):,} test examples, and few make a noisy score." if sizes else ""
-        if undefined := sum(line.get("by_client", {}).get(score.path, []).count(None) for line in lines):
-            caption += f" {score.label} is not defined for {counted(undefined, 'client')}, which the figures leave out."
-        title = f"{score.label}, as last measured"
-        page.table(["Run", *(one.label for one in columns)], rows, caption, title=title)
+    rows, caption = [], ""
+    for run, label in zip(runs, labels, strict=True):
+        line, last = result_line(run), last_row_with(run, "by_client").get("by_client", {})
+        for score in (score for score in scores_of(run.config) if f"client_{score.path}" in line):
+            figures = [one.format.text(lookup(line, one.path)) for one in client_metrics(score)]
+            rows.append([label, score.label, line["round"], *figures])
+            if undefined := last.get(score.path, []).count(None):
+                caption += f"In {label}, {score.noun} is not defined for {counted(undefined, 'client')}. "
+    lines = [last_row_with(run, "by_client") for run in runs]
+    if sizes := [size for line in lines for size in line.get("by_client", {}).get("examples", [])]:
+        caption += f"The smallest client has {min(sizes):,} test examples, and few make a noisy score."
+    shown = {row[1] for row in rows}
+    tail = " or ".join(
+        dict.fromkeys(client_metrics(score)[2].label for score in all_scores(runs) if score.label in shown)
+    )
+    header = ["Run", "Score", "Round", "Mean", "Worst", tail, "Standard deviation"]
+    page.table(header, rows, caption, text_columns=2)
     for score in main_scores(runs):
         if chart := spread_chart([Series(label, [run]) for label, run in zip(labels, runs, strict=True)], score):
             page.chart(chart)
@@ -216,7 +229,9 @@ def _facts(run: RunRecord, window: Window) -> dict[str, str]:
     values |= {
         "The nodes' average": lookup(line, f"average_{score.path}"),
         "Unseen clients": lookup(line, f"unseen_{score.path}"),
-        "Worst client": lookup(line, client_metrics(score)[1].path),
+        "Worst seen client" if f"unseen_{score.path}" in line else "Worst client": lookup(
+            line, client_metrics(score)[1].path
+        ),
     }
     figures = {
         one: lookup(line, one.path) for one in (*scores_of(run.config), METRICS["perplexity"]) if one.name != score.name
@@ -231,7 +246,7 @@ def _facts(run: RunRecord, window: Window) -> dict[str, str]:
     return (
         {name: score.format.text(value) for name, value in values.items()}
         | {metric.label: metric.format.text(value) for metric, value in figures.items()}
-        | {"Best validation round": f"{line['round']:,}" if run.config.eval.patience and line else MISSING}
+        | {"Chosen round": f"{line['round']:,}" if run.config.eval.patience and line else MISSING}
         | {f"ε at δ = {run.config.privacy.delta:g}": METRICS["epsilon"].format.text(final(run, "epsilon"))}
         | {"Parameters": MISSING if parameters is None else f"{parameters:,}"}
         | {METRICS[name].label: METRICS[name].format.text(value) for name, value in costs.items()}

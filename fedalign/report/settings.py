@@ -32,7 +32,8 @@ def own_app(run: RunRecord) -> dict[str, Any]:
 
 
 def strategy_name(run: RunRecord) -> str:
-    return show(own_app(run).get("strategy") or run.config.strategy.name)
+    name, protocol = show(own_app(run).get("strategy") or run.config.strategy.name), run.config.protocol.name
+    return name if protocol == "sync" else f"{name} under {protocol}"
 
 
 def run_labels(runs: Sequence[RunRecord]) -> list[str]:
@@ -62,7 +63,9 @@ def experiment_line(configs: Sequence[Config]) -> str:
         aggregator = [] if config.strategy.aggregator == "mean" else [config.strategy.aggregator]
         methods = [name for name in config.methods if name != config.strategy.name] + aggregator + config.reset.chosen
         protocol = [] if config.protocol.name == "sync" else [config.protocol.name]
-        names = [config.strategy.name, *protocol, *methods, data, *stream, config.model.name, *clients]
+        # FedAvg names the synchronous protocol too.
+        strategy = [] if protocol and config.strategy.name == "fedavg" else [config.strategy.name]
+        names = [*strategy, *protocol, *methods, data, *stream, config.model.name, *clients]
         return [*(proper(show(name)) for name in names), f"{proper(show(split.name))} partition{alpha}", rounds]
 
     described = [parts(config) for config in configs]

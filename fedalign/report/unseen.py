@@ -27,7 +27,7 @@ def unseen_words(runs: Iterable[RunRecord]) -> str:
 
 def unseen_table(runs: Sequence[RunRecord], labels: Sequence[str]) -> TextTable:
     """A row for each unseen client of each of `runs`."""
-    scores = list(dict.fromkeys(score for run in runs for score in scores_of(run.config)))
+    scores = list(dict.fromkeys(score for run in runs for score in scores_of(run.config) if unseen_scores(run, score)))
     rows = []
     for run, label in zip(runs, labels, strict=True):
         found = last_row_with(run, _KEY).get(_KEY) or {}
@@ -35,7 +35,7 @@ def unseen_table(runs: Sequence[RunRecord], labels: Sequence[str]) -> TextTable:
         for name, examples in zip(map(str, found.get("clients", [])), found.get("examples", []), strict=True):
             figures = [score.format.text(own.get(name)) for score, own in zip(scores, values, strict=True)]
             rows.append([label, name, f"{examples:,}", *figures])
-    caption = "In the last round."
+    caption = "In the last round that was played."
     if len(rows) > _MOST_ROWS:
         caption += f" metrics.jsonl has {counted(len(rows) - _MOST_ROWS, 'more client')}."
     header, skipped = ["Run", "Client", "Test examples", *(score.label for score in scores)], int(len(runs) == 1)

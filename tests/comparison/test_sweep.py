@@ -41,7 +41,8 @@ def test_a_sweep_of_two_keys_has_one_grid_and_one_plot_and_names_every_clear_ver
 
     comparison = scripted(script, ARMS, vary={"client.epochs": [1, 2, 3], "strategy.mask_ratio": [0.2, 0.4, 0.6]})
     grid = make_tables(comparison)[0]
-    assert grid.header == ["Setting", "Arm", "0.2", "0.4", "0.6"] and grid.bold == {(5, 3), (5, 4)}
+    assert grid.header == ["Setting", "Arm", *(f"Mask ratio = 0.{digit}" for digit in "246")]
+    assert grid.bold == {(5, 3), (5, 4)}
     assert grid.rows[4][:3] == ["Local epochs = 3", "FedAvg", "50.0 ± 0.0"] and grid.rows[5][3].startswith("* +10.0 [")
     assert answer(comparison)[0] == (
         "Of 9 differences from FedAvg in accuracy, 2 are clear. "
@@ -67,7 +68,10 @@ def test_a_sweep_is_plotted_and_tabled_against_its_key(scripted, monkeypatch):
 
     comparison = scripted(script, ARMS, vary={"client.lr": [1.0, 0.01, 0.1]}, seeds=2)
     tables = {table.title: table for table in make_tables(comparison)}
-    assert tables["Accuracy by learning rate"].header == ["Arm", "0.01", "0.1", "1"]
+    assert tables["Accuracy by learning rate"].header == [
+        "Arm",
+        *(f"Learning rate = {rate}" for rate in (0.01, 0.1, 1)),
+    ]
     assert tables["Accuracy by learning rate"].rows[0] == ["FedAvg", "62.5 ± 17.7", "75.0†", "diverged"]
     assert tables["Alignment between pairs of clients"].rows[0][:4] == [
         "Learning rate = 1",

@@ -51,7 +51,7 @@ def test_the_speedup_is_a_paired_interval_of_ratios_and_unequal_work_gets_no_ver
     charts = build_page(comparison)[1]
     assert "Round" not in [chart.axes.get_xlabel() for chart in charts.values()]
     times, scores = drawn(charts["time"])[1]
-    assert (times[0], times[-1]) == (2.5, 10) and scores[-1] == pytest.approx(np.mean([0.8 / one for one in STEP]))
+    assert [times[-1], scores[-1]] == pytest.approx([5 * stats.gmean(STEP), 0.4])
     write_results(comparison)
     [_, row] = csv.DictReader((scripted.out / "table.csv").read_text("utf-8").splitlines())
     assert (float(row["speedup_ratio"]), row["speedup_verdict"]) == (found.ratio, "sooner")

@@ -1,5 +1,7 @@
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,3 +48,14 @@ def test_commands_import_nothing_heavy():
     modules = ", ".join(f"fedalign.cli.{name}" for name in ("compare", "demo", "partition", "report"))
     code = f"import sys, {modules}; print(*{{'torch', 'matplotlib', 'numpy'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_the_commands_of_the_manuals_page_run(tmp_path, monkeypatch, undrawn):
+    page = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    run, report = (shlex.split(line)[1:] for line in page.splitlines() if line.startswith("fedalign "))
+    monkeypatch.chdir(tmp_path)
+    short = ["rounds=2", "data.train_size=200", "data.test_size=50", "barrier.every=0", "engine.workers=0"]
+    assert fedalign(*run, *(f"--set={setting}" for setting in short)) == 0
+    Path("runs/first/report.html").unlink()
+    assert fedalign(*report) == 0
+    assert "Result: the test accuracy is" in Path("runs/first/report.html").read_text(encoding="utf-8")

@@ -69,7 +69,8 @@ def build_page(comparison: ComparisonResults) -> tuple[Page, dict[str, Chart]]:
 
 def _add_curves(page: Page, comparison: ComparisonResults) -> dict[str, Chart]:
     """Add each setting's curves, and return those that become PDFs. A sweep shows the score alone, on its page."""
-    groups, guide, files = comparison.groups(), models_note(comparison), {}
+    groups, guide = comparison.groups(), models_note(comparison)
+    files: dict[str, Chart] = {}
     if len(comparison.plan.seeds) > 1:
         guide += " Lines are means over the seeds, and bands or bars reach from the lowest seed to the highest."
     if is_sweep := comparison.sweep is not None:

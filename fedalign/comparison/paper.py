@@ -93,7 +93,9 @@ def _table(
         texts.insert(0, ("Setting", without_repeats([block for block, _ in labels])))
     text_columns, bold = len(texts), set()
     for place, (title, name) in enumerate(columns.items()):
-        cell, cells, differences = mean_column(comparison, name).cell, [], []
+        cell = mean_column(comparison, name).cell
+        cells: list[str] = []
+        differences: list[str] = []
         for arms in (groups[settings[place]] for settings in blocks.values()):
             # A mean over only the seeds that survived cannot win, and nor can one after more work than the others'.
             means = {

@@ -1,7 +1,7 @@
 """A comparison's results, worked out afresh from its plan and its cells."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,7 @@ def read_results(path: str | os.PathLike[str]) -> ComparisonResults:
         reported = [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else []
         arms.append(ArmResult(row, tuning, reported))
     runs = [run for arm in arms for run in arm.runs]
-    score = main_score(runs[0].config) if runs else METRICS.get(plan.score, Metric(*[plan.score] * 3))
+    score = main_score(runs[0].config) if runs else METRICS.get(plan.score, Metric(plan.score, plan.score, plan.score))
     by_client = plan.by_client or any(run.config.is_personalised for run in runs)
     averaged = f"ema_client_{plan.score}" if by_client else f"ema_{plan.score}"
     for arm in arms:
@@ -158,7 +158,7 @@ def _values(arm: ArmResult, comparison: ComparisonResults) -> dict[str, list[flo
     return {name: [figures.get(name) for figures in seeds] for name in names}
 
 
-def _known_measures(arms: list[ArmResult], runs: list[RunRecord]) -> dict[str, Metric]:
+def _known_measures(arms: list[ArmResult], runs: Sequence[RunRecord]) -> dict[str, Metric]:
     """The metrics that a comparison sums up, but for the scores of other tasks."""
     table, score = all_metrics(runs), arms[0].score
     foreign = set(_USUAL_SCORES) - {one.name for one in all_scores(runs)}

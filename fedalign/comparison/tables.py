@@ -28,11 +28,11 @@ def make_tables(comparison: ComparisonResults) -> list[TextTable]:
     The first is the one that goes with the answer.
     """
     course = _tasks if comparison.window.tasks else _cost
-    by_client = [partial(_by_client, score=score) for score in all_scores(comparison.runs)]
-    scores = (_text, _unseen, *by_client, course, _protocol, _uploads)
-    builders = (*scores, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora, _diagnostics, _tuning)
     tables = [*grid_tables(comparison), verdict_table(comparison), *_other_scores(comparison)]
-    tables += [build(comparison) for build in builders]
+    tables += [_text(comparison), _unseen(comparison)]
+    tables += [_by_client(comparison, score) for score in all_scores(comparison.runs)]
+    builders = (course, _protocol, _uploads, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora)
+    tables += [build(comparison) for build in (*builders, _diagnostics, _tuning)]
     return [table for table in tables if table.rows and len(table.header) > table.text_columns]
 
 
@@ -185,8 +185,13 @@ def _privacy(comparison: ComparisonResults) -> TextTable:
     return arm_table(comparison, "Privacy", columns, caption)
 
 
+def _beside_loss(comparison: ComparisonResults) -> list[Metric]:
+    """The score that the barriers' tables show beside the loss, if there is any."""
+    return [score for score in barrier_scores(comparison.runs) if score.name != "loss"][:1]
+
+
 def _fusion(comparison: ComparisonResults) -> TextTable:
-    scores = [one for one in barrier_scores(comparison.runs)[:1] if one.name != "loss"]
+    scores = _beside_loss(comparison)
     columns = [
         mean_column(comparison, "fusion_loss_barrier", "Loss barrier"),
         mean_column(comparison, "calibrated_fusion_loss_barrier", "Calibrated"),
@@ -211,7 +216,7 @@ def _pairs(comparison: ComparisonResults) -> TextTable:
         difference_column("pair_loss_barrier"),
         mean_column(comparison, "pair_midpoint_loss_gap"),
     ]
-    for score in barrier_scores(comparison.runs)[:1]:
+    for score in _beside_loss(comparison):
         columns += [mean_column(comparison, f"pair_{point}_{score.name}") for point in ("end", "midpoint")]
     caption = "In the last round, on the line between two clients. A barrier is never negative; the gap is signed."
     if any(map(is_gossip, comparison.runs)):
@@ -258,7 +263,7 @@ def _aligned(comparison: ComparisonResults) -> TextTable:
         difference_column("aligned_loss_barrier"),
         *(
             mean_column(comparison, f"aligned_midpoint_{score.name}", f"Midpoint {score.noun}")
-            for score in barrier_scores(comparison.runs)[:1]
+            for score in _beside_loss(comparison)
         ),
         mean_column(comparison, "aligned_sweeps"),
     ]

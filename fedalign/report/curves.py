@@ -109,7 +109,9 @@ def draw_panel(
 def _held(runs: list[Curve]) -> list[Curve]:
     """`runs`, each with its last value at the steps that only longer runs reached."""
     steps = set().union(*runs)
-    return [run | {step: run[end] for step in steps if step > end} if (end := max(run, default=0)) else run for run in runs]
+    return [
+        run | {step: run[end] for step in steps if step > end} if (end := max(run, default=0)) else run for run in runs
+    ]
 
 
 def _clocks(series: Sequence[Series]) -> tuple[str, list[Curve | None]]:

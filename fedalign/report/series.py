@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
-from fedalign.config import Config
 from fedalign.report.text import printable
 from fedalign.runs.metrics import METRICS, Metric, lookup, main_score, metrics_of, scores_of
 from fedalign.runs.record import RunRecord
@@ -40,10 +39,6 @@ def all_metrics(runs: Sequence[RunRecord]) -> dict[str, Metric]:
     for run in runs:
         table |= metrics_of(run.config)
     return table or METRICS
-
-
-def keeps_local(config: Config) -> bool:
-    return config.is_personalised
 
 
 def is_gossip(run: RunRecord) -> bool:

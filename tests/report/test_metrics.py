@@ -61,7 +61,7 @@ def test_a_regression_run_ends_with_its_errors(regression, capsys):
         "By client: mean 450.0, worst 600.0, 90th percentile 570.0, standard deviation 150.0",
     ]
     assert not [key for key in regression.summary if "accuracy" in key]
-    RoundProgress(0, 5, shown=True).round_done(regression.metrics[-1])
+    RoundProgress(0, 5, METRICS["rmse"], shown=True).round_done(regression.metrics[-1])
     assert capsys.readouterr().err.startswith("round 5/5: RMSE 300.0, ")
 
 

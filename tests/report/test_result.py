@@ -53,6 +53,6 @@ def test_gossip_speaks_of_nodes_and_counts_each_byte_once(tmp_path, undrawn):
 
 def test_a_page_claims_no_config_for_a_users_own_app(tmp_path, undrawn):
     app = {"strategy": "FedPFN", "mask_ratio": 0.4, "model": "Net"}
-    text = words(write_run(tmp_path, metrics=[{"accuracy": 0.5}], own_app=app))
+    text = words(write_run(tmp_path, metrics=[{"accuracy": 0.5}], own_app=app, settings={"rounds": 1}))
     assert "FedPFN · mask ratio = 0.4 · Net" in text
     assert not [word for word in ("cifar", "cnn", "fedavg", "dirichlet") if word in text.lower()]

@@ -220,7 +220,7 @@ def test_a_released_comparison_opens_and_takes_another_seed(tmp_path, undrawn, r
     if release == THIRD:
         config = toys.config(in_todays_keys(cases.COMPARED), {"local.fedprox.mu": 0.1})
         plan |= {"vary": {"local.name": ["none", "fedprox"]}}
-    extended = compare(config, **plan, out=folder)
+    extended = compare(config, **plan, tune_steps=0, out=folder)
     assert [arm.values["accuracy"][:seeds] for arm in extended.arms] == [arm.values["accuracy"] for arm in opened.arms]
     assert [len(arm.runs) for arm in extended.arms] == [seeds + 1] * 2
     # Runs whose code is unknown are set aside and trained again.

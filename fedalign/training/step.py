@@ -355,8 +355,9 @@ class _FeatureTap:
 
     def features(self, logits: Tensor) -> Tensor:
         """The classifier's input, in float32 or wider. Raises RunError if that layer cannot have made `logits`."""
-        classes = logits.shape[-1] if logits.ndim > 1 else 1
-        if self.caught is None or _output_count(self._last) != classes:
+        classes = logits.shape[1 if logits.ndim == 4 else -1] if logits.ndim > 1 else 1
+        # One logit may stand for two classes.
+        if self.caught is None or _output_count(self._last) not in (classes, 1 if classes == 2 else classes):
             raise RunError(
                 "step.features is the input of the last linear or convolution layer to run, and this model's "
                 f"{classes} logits do not come from such a layer"

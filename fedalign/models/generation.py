@@ -17,7 +17,7 @@ _PROBE_LENGTH = 8
 
 def prepare_for_answers(model: Any, tokens: Tokens) -> None:
     """Give `model` its objective, and refuse it if it cannot take the prompts and answers that `tokens` describe."""
-    if isinstance(own := getattr(model, "objective", None), Objective) and not isinstance(own, Generation):
+    if isinstance(own := getattr(model, "objective", None), Objective) and type(own) is not Generation:
         raise InputError(
             f'data.task = "generation" has its own objective, so the model\'s {type(own).__name__} cannot apply'
         )

@@ -168,3 +168,9 @@ def test_refusals_come_before_any_file(changes, message, tmp_path):
     with pytest.raises(InputError, match=message):
         toys.run(tmp_path / "run", changes)
     assert not (tmp_path / "run").exists()
+
+
+def test_on_a_gpu_the_metrics_are_those_of_the_cpu(card, run, settings, tmp_path):
+    line = toys.run(tmp_path, settings, {"engine.device": "cuda", "engine.lanes": 2}).metrics[-1]
+    for name in ("auroc", "unseen_auroc"):
+        assert line[name] == pytest.approx(run.metrics[-1][name], abs=0.01)

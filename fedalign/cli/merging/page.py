@@ -24,6 +24,7 @@ from fedalign.fusion import Plane
 from fedalign.report.chart import Chart, colour, dash
 from fedalign.report.page import Page
 from fedalign.report.text import TextTable, flat_settings, show
+from fedalign.report.words import proper
 from fedalign.runs.metrics import ACCURACY, LOSS, Metric
 from fedalign.util.formats import percent
 
@@ -48,13 +49,14 @@ def paths_page(
     top of the page, and `first` are figures to put before those.
     """
     config, details = models.config, measure_details(models, terminal, study)
-    page = Page(title, f"{config.model.name} · {config.data.name} · alignment: {study.method}")
+    page = Page(title, f"{proper(config.model.name)} · {proper(config.data.name)} · alignment: {study.method}")
     stages = list(study.pairs[0].curves)
     name = "Loss barrier" if len(study.pairs) == 1 else "Mean loss barrier"
-    headline = headline or {
-        f"{name}, {stage}": statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs)
-        for stage in stages
-    }
+    means = {stage: statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs) for stage in stages}
+    if first is None and headline is None:
+        found = ", and ".join(f"{number(mean)} {stage}" for stage, mean in means.items())
+        page.text(f"The {name.lower()} between the models is {found}.", stressed=True)
+    headline = headline or {f"{name}, {stage}": mean for stage, mean in means.items()}
     facts, moved = {label: number(value) for label, value in headline.items()}, study.moved
     if calibrated := [pair.last.calibrated.loss_barrier for pair in study.pairs if pair.last.calibrated]:
         facts[f"Calibrated, {stages[-1]}"] = number(statistics.fmean(calibrated))
@@ -90,9 +92,10 @@ def paths_page(
     for table in alignment_tables(study):
         page.text_table(table)
 
-    page.section("Barrier matrix")
-    for stage in stages:
-        page.chart(_matrix_chart(study, stage))
+    if len(study.members) > 2:
+        page.section("Barrier matrix")
+        for stage in stages:
+            page.chart(_matrix_chart(study, stage))
 
     page.section("Where the barrier lies", f"On {details.examples:,} {study.split} examples, without REPAIR.")
     page.chart(_layers_chart(details.layers))
@@ -127,7 +130,7 @@ def merge_page(
     warnings: Sequence[str],
 ) -> str:
     """The HTML page of any merge but a mean on one data set: its tables and its search, with no paths."""
-    page = Page("A fused model", f"{config.model.name} · {recipe} · alignment: {config.barrier.align}")
+    page = Page("A fused model", f"{proper(config.model.name)} · {recipe} · alignment: {config.barrier.align}")
     page.facts(facts)
     for warning in warnings:
         page.warning(f"Warning: {warning}.")
@@ -158,7 +161,7 @@ def _path_chart(study: BarrierStudy, metric: Metric, *, calibrated: bool = False
     caption = f"{shape} is a barrier; along a level line the two models can be averaged at no cost.{several}"
     name = metric.label
     title = f"Calibrated {metric.noun} along the path" if calibrated else f"{name} along the path"
-    chart = Chart(title, caption, "α", name, percent=metric.format.is_share)
+    chart = Chart(title, caption, "From one model (0) to the other (1)", name, percent=metric.format.is_share)
     for pair in study.pairs:
         for stage, curve in pair.curves.items():
             values = ((calibrated and curve.calibrated) or curve).figures[metric.name]

@@ -216,3 +216,10 @@ def test_a_model_must_suit_the_task(tmp_path):
     result, (rows, targets) = run(labels, model), samples.tagged(40, 1)
     plain = binary_cross_entropy_with_logits(result.predict(rows), torch.tensor(targets).float())
     assert result.metrics[-1]["loss"] == pytest.approx(2 * plain.item(), rel=1e-5)
+
+
+@each_task
+def test_moon_finds_the_features_that_the_head_reads(tmp_path, task):
+    changes = settings(task, tmp_path) | {"rounds": 2, "partition.clients": 2}
+    plain, moon = (toys.run(tmp_path / name, changes, {"local.name": name}) for name in ("none", "moon"))
+    assert plain.model_path.read_bytes() != moon.model_path.read_bytes()

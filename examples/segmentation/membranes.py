@@ -17,16 +17,16 @@ TILE = 64
 
 
 class Tiles(torch.utils.data.Dataset):
-    """The sections whose images are in `files`, at half their size, cut into (image, mask) tiles."""
+    """The sections whose images are in `files`, cut into (image, mask) tiles."""
 
     classes = ("cell", "membrane")
 
     def __init__(self, files: list[Path]) -> None:
         self.tiles = []
         for file in files:
-            image = np.asarray(Image.open(file).reduce(2))
+            image = np.asarray(Image.open(file))
             # Membranes are black in the labels.
-            mask = np.asarray(Image.open(file.parent.parent / "label" / file.name).reduce(2)) < 128
+            mask = np.asarray(Image.open(file.parent.parent / "label" / file.name)) < 128
             for top in range(0, image.shape[0] - TILE + 1, TILE):
                 for left in range(0, image.shape[1] - TILE + 1, TILE):
                     window = np.s_[top : top + TILE, left : left + TILE]

@@ -17,6 +17,7 @@ from fedalign.config.data import TABLES
 from fedalign.config.loading import read_overrides
 from fedalign.data.dataset import images_at_once
 from fedalign.data.images.new_images import ImagePreparer, image_files, read_array
+from fedalign.data.readers.labels import describe_shape
 from fedalign.data.readers.tree import on_disk
 from fedalign.data.tables.schema import TableSchema
 from fedalign.data.tables.sheets import JSON_SUFFIXES
@@ -37,7 +38,7 @@ from fedalign.runs.model_files import check_model_files
 from fedalign.runs.moved import load_moved
 from fedalign.runs.record import CONFIG_FILE, SUMMARY_FILE, read_run
 from fedalign.seeding import seeded_globals
-from fedalign.training import objective_of
+from fedalign.training import Segmentation, objective_of
 from fedalign.training.generation import Generation
 from fedalign.training.hardware import true_float32
 
@@ -109,6 +110,8 @@ class Trained:
         batches = list(self.predict_in_batches(inputs))
         places = [place for batch in batches for place in batch.places]
         outputs = [batch.outputs for batch in batches]
+        if isinstance(outputs[0], Tensor) and len({one.shape[1:] for one in outputs}) > 1:
+            raise InputError("the images differ in size, so their masks make no one tensor; give them one at a time")
         joined = torch.cat(outputs) if isinstance(outputs[0], Tensor) else [*chain.from_iterable(outputs)]
         return Predictions(joined, batches[0].kind, places)
 
@@ -127,9 +130,27 @@ class Trained:
         target = self.description.table and self.description.table.target
         with evaluating(self.model):
             for batch, places in batches:
-                logits = objective.logits(self.model(batch.to(device_of(self.model))))
+                batch = batch.to(device_of(self.model))
+                if isinstance(objective, Segmentation):
+                    logits = self._segmented(objective, batch, f"{kind} {places[0]}")
+                else:
+                    logits = objective.logits(self.model(batch))
                 outputs = (logits[:, -1] if logits.ndim == 3 else logits).to("cpu", copy=True)
                 yield Predictions(outputs.double() * target[1] + target[0] if target else outputs, kind, places)
+
+    def _segmented(self, objective: Segmentation, images: Tensor, name: str) -> Tensor:
+        """The logits for `images`, which may have another size than the training images. Errors use the `name`."""
+        size = tuple(images.shape[2:])
+        objective.size = objective.size and size
+        problem = f"the model cannot segment {name}, of {describe_shape(size)} pixels"
+        advice = f"it trained on {describe_shape(self.description.input_shape[1:])}"
+        try:
+            logits = objective.logits(self.model(images))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise InputError(f"{problem}; {advice}: {error}") from error
+        if logits.shape[2:] != size:
+            raise InputError(f"{problem}, and gives a mask of {describe_shape(logits.shape[2:])}; {advice}")
+        return logits
 
     def _checked(self, inputs: Any) -> Any:
         """`inputs` as a path that exists, or as a sequence that is not empty."""
@@ -165,7 +186,8 @@ class Trained:
     def _images(self, inputs: Any, name: str) -> tuple[str, _Batches]:
         assert self.description.images
         source, paths = self.config.data.name, []
-        preparer = ImagePreparer(self.description.images, has_scale=source != "npz" and ":" not in source)
+        has_scale, segments = source != "npz" and ":" not in source, self.description.task == "segmentation"
+        preparer = ImagePreparer(self.description.images, has_scale=has_scale, any_size=segments)
         if isinstance(inputs, Path) or isinstance(inputs[0], str | os.PathLike):
             files = image_files(inputs) if isinstance(inputs, Path) else [on_disk(Path(path)) for path in inputs]
             images, paths = preparer.files(files), [file.path for file in files]
@@ -177,7 +199,7 @@ class Trained:
             images = preparer.arrays(np.asarray(inputs), name)
         places: Iterator[str | int] = iter(paths) if paths else count()
         kept, size = self.description, _BATCH_SIZE
-        if kept.task == "segmentation":
+        if segments:
             size = min(size, images_at_once(kept.input_shape, kept.outputs))
         batches = ((batch, list(islice(places, len(batch)))) for batch in preparer.batches(images, size))
         return "file" if paths else "index", batches

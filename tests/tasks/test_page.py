@@ -49,16 +49,22 @@ def test_the_multi_label_table(follow, tmp_path, capsys):
 def test_the_u_net_s_dice_is_scikit_learn_s(follow, tmp_path):
     metrics = pytest.importorskip("sklearn.metrics")
     shutil.copytree(ROOT / "examples/segmentation", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("isbi"))
-    folder, (images, _) = tmp_path / "isbi/data/membrane/train", samples.painted(15, 0, 128, 128)
+    folder, (images, _) = tmp_path / "isbi/data/membrane/train", samples.painted(15, 0, 64, 64)
     for kind, pictures in (("image", images), ("label", np.where(images > 170, 0, 255).astype(np.uint8))):
         (folder / kind).mkdir(parents=True)
         for number, picture in enumerate(pictures):
             Image.fromarray(picture).save(folder / kind / f"{number}.png")
-    follow("membranes", "partition.name=iid", "partition.clients=2", "model.args.width=2")
+    follow(
+        "membranes",
+        "data.train_size=12",
+        "data.test_size=3",
+        "partition.name=iid",
+        "partition.clients=2",
+        "model.args.width=2",
+    )
     run = fedalign.load_run("runs/membranes")
-    predicted = run.predict([np.array(Image.fromarray(one).reduce(2)) for one in images[12:]])
-    truth, predicted = (images[12:, ::2, ::2] > 170).ravel(), predicted.argmax(1).numpy().ravel()
+    truth, predicted = (images[12:] > 170).ravel(), run.predict(images[12:]).argmax(1).numpy().ravel()
     expected = [metrics.f1_score(truth, predicted), metrics.jaccard_score(truth, predicted)]
     assert 0 < expected[0] < 1 and [run.metrics[-1][name] for name in ("dice", "iou")] == pytest.approx(expected)
-    assert Image.open("masks/14.png").size == (128, 128)
+    assert Image.open("masks/14.png").size == (64, 64)
     assert "Calibrated barriers are left out" in (run.path / "report.html").read_text(encoding="utf-8")

@@ -175,7 +175,11 @@ def test_predict_writes_masks_with_the_training_values_and_each_file_s_size(tmp_
     Image.fromarray(images[1].repeat(2, 0).repeat(2, 1)).save(tmp_path / "new/more/b.png")
     assert command("predict", run.path, tmp_path / "new", "--out", tmp_path / "masks") == 0
     assert np.array_equal(Image.open(tmp_path / "masks/a.png"), 255 * run.predict(images[:1])[0].argmax(0))
-    assert (np.array(Image.open(tmp_path / "masks/more/b.png"))[::2, ::2] == masks[1]).mean() > 0.9
+    large = np.array(Image.open(tmp_path / "masks/more/b.png"))
+    assert np.array_equal(large, 255 * run.predict(tmp_path / "new/more")[0].argmax(0))
+    assert (large[::2, ::2] == masks[1]).mean() > 0.9
+    with pytest.raises(InputError, match="cannot segment index 0, of 7×12 pixels; it trained on 8×12"):
+        run.predict(images[:, :7])
     Image.fromarray(images[0]).save(tmp_path / "new/a.png")
     assert command("predict", run.path, tmp_path / "new", "--out", tmp_path / "twice") != 0
     assert "would both have the mask a.png" in capsys.readouterr().err and not (tmp_path / "twice").exists()

@@ -23,6 +23,7 @@ from fedalign.data.readers.base import in_chunks
 from fedalign.data.readers.tree import Node, on_disk, reading
 from fedalign.errors import InputError
 
+_LARGEST_SIDE = 2048
 Pixels = Iterable[tuple[NDArray[Any], str]]
 """Images of (height, width, channels) as the run would have stored them, each with its name."""
 
@@ -30,12 +31,15 @@ Pixels = Iterable[tuple[NDArray[Any], str]]
 class ImagePreparer:
     """Prepares images for a model whose training images `trained_on` describes.
 
-    `has_scale` says that, if those were stored as floats, they went from 0 to 1.
+    `has_scale` says that, if those were stored as floats, they went from 0 to 1. With `any_size`, images keep
+    their own size unless the run resized its own, since a model that segments tiles should see a whole image at their
+    scale.
     """
 
-    def __init__(self, trained_on: StoredImages, *, has_scale: bool) -> None:
+    def __init__(self, trained_on: StoredImages, *, has_scale: bool, any_size: bool = False) -> None:
         self._trained_on, self._has_scale = trained_on, has_scale
         self._settings = DataSettings(**trained_on.settings)
+        self._keeps_size = any_size and not self._settings.resize
 
     def files(self, files: Iterable[Node]) -> Pixels:
         for file in files:
@@ -51,7 +55,8 @@ class ImagePreparer:
         """`array` has one of the layouts of an .npz file."""
         channels, *sides = self._trained_on.shape
         images = as_images(array, origin, channels_first=channels_first)
-        if images.shape[3] != channels or (list(images.shape[1:3]) != sides and not self._settings.resize):
+        fits = list(images.shape[1:3]) == sides or self._settings.resize or self._keeps_size
+        if images.shape[3] != channels or not fits:
             wanted = "×".join(map(str, [*sides, channels]))
             raise InputError(f"{origin} has shape {array.shape}, and the model takes any number of {wanted} images")
         if not self._trained_on.are_bytes and images.dtype == np.uint8:
@@ -67,6 +72,10 @@ class ImagePreparer:
     def batches(self, images: Pixels, batch_size: int) -> Iterator[Tensor]:
         """The model's inputs for `images`, which come from `files`, `pictures` or `arrays`."""
         for chunk in in_chunks((pixels, 0, name) for pixels, name in images):
+            if self._keeps_size and chunk.images[0, ..., 0].size > _LARGEST_SIDE**2:
+                raise InputError(
+                    f"{chunk.origin} has over {_LARGEST_SIDE:,}×{_LARGEST_SIDE:,} pixels; cut it into tiles"
+                )
             stored = Stored(StoredSplit(chunk.images, chunk.labels), None, [], [], [], "")
             examples = Examples(Images(chunk.images), np.arange(len(chunk.labels)), chunk.labels)
             yield from (
@@ -77,7 +86,7 @@ class ImagePreparer:
         """`pixels` at the model's size, unless they are as small as the stored images, which the batcher enlarges."""
         stored, side = self._trained_on.shape[1:], self._settings.resize
         wanted = (side, side) if side else stored
-        if pixels.shape[:2] == stored != wanted:
+        if self._keeps_size or pixels.shape[:2] == stored != wanted:
             return pixels
         return resize_pixels(pixels, wanted, self._settings.interpolation or "bilinear", Crop.of(self._settings))
 

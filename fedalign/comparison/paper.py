@@ -34,7 +34,9 @@ def paper_tables(comparison: ComparisonResults) -> list[TextTable]:
     """The tables of scores and, with a clock, that of the time to the target."""
     title, columns = f"Time to a target {comparison.score.noun}", time_columns(comparison)
     timed = arm_table(comparison, title, columns, (time_note(comparison) + untuned_note(comparison)).strip())
-    return _score_tables(comparison) + ([replace(timed, label=_label(comparison, "time"))] if columns else [])
+    header = ["Method" if name == "Arm" else name for name in timed.header]
+    timed = replace(timed, header=header, label=_label(comparison, "time"))
+    return _score_tables(comparison) + ([timed] if columns else [])
 
 
 def _score_tables(comparison: ComparisonResults) -> list[TextTable]:

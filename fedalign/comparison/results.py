@@ -119,7 +119,9 @@ def read_results(path: str | os.PathLike[str]) -> ComparisonResults:
         reported = [outcomes[name] for name in tuning.chosen.reported] if tuning.chosen else []
         arms.append(ArmResult(row, tuning, reported))
     runs = [run for arm in arms for run in arm.runs]
-    score = main_score(runs[0].config) if runs else METRICS.get(plan.score, Metric(plan.score, plan.score, plan.score))
+    trained = runs or [outcome.run for arm in arms for outcome in arm.tuning.outcomes if outcome.run]
+    unscored = METRICS.get(plan.score, Metric(plan.score, plan.score, plan.score))
+    score = main_score(trained[0].config) if trained else unscored
     by_client = plan.by_client or any(run.config.is_personalised for run in runs)
     averaged = f"ema_client_{plan.score}" if by_client else f"ema_{plan.score}"
     for arm in arms:

@@ -94,7 +94,8 @@ def _add_last_measured(
 def _method(run: RunRecord, row: Mapping[str, Any]) -> str:
     barrier = row["barrier"]
     unit = "tokens" if last_row_with(run, "perplexity") else _TARGETS.get(run.config.data.task, "examples")
-    examples = f"{barrier.get('examples', 'fixed')} {barrier.get('split', '')} {unit}"
+    count = f"{barrier['examples']:,}" if "examples" in barrier else "fixed"
+    examples = f"{count} {barrier.get('split', '')} {unit}"
     text = f"Scored on {examples}, so these figures can differ from the run's result."
     if barrier.get("batchnorm") == "re-estimated":
         return f"{text} BatchNorm statistics were re-estimated on training data at every point, the ends included."

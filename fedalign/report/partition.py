@@ -15,15 +15,12 @@ _LONGEST_NAME = 14
 
 
 def partition_facts(counts: np.ndarray) -> dict[str, str]:
-    """`counts` has a row for each client and a column for each class."""
+    """`counts` has a row for each client and a column for each class. Data without classes has one column."""
     sizes, classes = counts.sum(1), (counts > 0).sum(1)
-    return {
-        "Clients": f"{len(counts):,}",
-        "Examples held": f"{sizes.sum():,}",
-        "Examples per client": _range(sizes),
-        "Classes per client": _range(classes),
-        "Label skew": f"{label_skew(counts):.2f}",
-    }
+    facts = {"Clients": f"{len(counts):,}", "Examples held": f"{sizes.sum():,}", "Examples per client": _range(sizes)}
+    if counts.shape[1] == 1:
+        return facts
+    return facts | {"Classes per client": _range(classes), "Label skew": f"{label_skew(counts):.2f}"}
 
 
 def label_skew(counts: np.ndarray) -> float:
@@ -39,8 +36,10 @@ def _range(values: np.ndarray) -> str:
 
 def add_partition(page: Page, counts: np.ndarray, classes: Sequence[str]) -> None:
     page.facts(partition_facts(counts))
-    page.chart(_holdings(counts, classes))
     page.chart(_sizes(counts.sum(1)))
+    if counts.shape[1] == 1:
+        return
+    page.chart(_holdings(counts, classes))
     page.text(
         "Label skew is the total variation distance between a client's classes and those of all clients, averaged by "
         "examples: 0 when every client has the same mix, and near 1 when each holds its own few classes."

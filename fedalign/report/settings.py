@@ -5,6 +5,7 @@ from typing import Any
 
 from fedalign.config import Config
 from fedalign.config.identity import unused_prefixes
+from fedalign.config.keys import is_under
 from fedalign.report.page import Page
 from fedalign.report.text import counted, describe, flat_settings, show
 from fedalign.report.words import in_words, proper, setting_words
@@ -23,7 +24,7 @@ def differing(configs: Sequence[Config]) -> list[dict[str, Any]]:
 
 def _used(config: Config) -> dict[str, Any]:
     unused = tuple(unused_prefixes(config))
-    return {key: value for key, value in flat_settings(config).items() if not key.startswith(unused)}
+    return {key: value for key, value in flat_settings(config).items() if not is_under(key, unused)}
 
 
 def own_app(run: RunRecord) -> dict[str, Any]:

@@ -52,7 +52,10 @@ def test_gossip_speaks_of_nodes_and_counts_each_byte_once(tmp_path, undrawn):
 
 
 def test_a_generation_runs_page_goes_by_loss_and_speaks_of_no_classes(tmp_path, undrawn):
-    settings = {"data": {"name": "table", "task": "generation", "text_column": "q", "label_column": "a"}, "model.name": "gpt"}
+    settings = {
+        "data": {"name": "table", "task": "generation", "text_column": "q", "label_column": "a"},
+        "model.name": "gpt",
+    }
     lines = [{"loss": 1.5, "accuracy": 0.5, "perplexity": 4.5, "barrier": barrier()}] * 2
     text = words(write_run(tmp_path, settings | {"partition.name": "iid"}, lines, counts=[[4], [4]], classes=["all"]))
     assert "Result: the test loss is 1.500" in text and "Scored on 100 test tokens" in text

@@ -15,6 +15,7 @@ from fedalign.runs.record import RunRecord
 
 # A score this near to a constant guess's, as a share of the way to 0 or 1, is within the noise of a validation split.
 _NEAR_CHANCE = 0.15
+_DOMINANT = 0.6
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,19 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
 
 
 def has_learnt(plan: Plan, trial: Trial, outcomes: Outcomes) -> bool:
-    """False if the accuracy of `trial` is hardly above that of always guessing the training set's commonest class."""
-    run = outcomes[trial.candidate.tuning[0]].run
-    if not (run and plan.score == "accuracy" and run.config.data.task == "classification") or plan.by_client:
+    """False if the closing accuracy of `trial` is hardly above that of always guessing the commonest training class."""
+    trained = (outcomes[name].run for name in trial.candidate.tuning)
+    runs = [_as_if_tested(as_judged(run, by_client=False)) for run in trained if run]
+    if plan.by_client or not runs[0].config.data.has_classes:
         return True
-    counts = [sum(column) for column in zip(*run.partition()["counts"], strict=True)]
+    counts = [sum(column) for column in zip(*runs[0].partition()["counts"], strict=True)]
     chance = max(counts) / sum(counts)
-    return len(counts) == 1 or (trial.score or 0) - chance > _NEAR_CHANCE * min(chance, 1 - chance)
+    # Where one class dominates, a model may do well by another metric with no better accuracy than a guess.
+    if len(counts) == 1 or (plan.score != "accuracy" and chance > _DOMINANT):
+        return True
+    path = "accuracy" if runs[0].config.scores_training_set else "validation_accuracy"
+    accuracy = _mean([Window.common_to(runs).last(run, path) for run in runs])
+    return accuracy is None or accuracy - chance > _NEAR_CHANCE * min(chance, 1 - chance)
 
 
 def is_number(value: Any) -> bool:

@@ -110,17 +110,16 @@ def test_several_keys_end_enclosed_alike_on_any_cores_and_after_a_resume(searchi
     assert len(searching.trained()) == count
 
 
-def test_a_start_that_is_far_too_high_is_left_behind(searching):
+@pytest.mark.parametrize(("start", "by"), [(0.64, "accuracy"), (0.64, "f1"), (10.24, "accuracy")])
+def test_a_start_that_is_far_too_high_is_left_behind(searching, start, by):
     def script(config):
         # At these rates the model collapses, and chance favours the middle one.
         collapsed = {0.32: 0.00098, 0.64: 0.0011, 1.28: 0.00099}
-        if config.client.lr in collapsed:
-            return flat(0.001, validation_accuracy=collapsed[config.client.lr])
-        return None if config.client.lr > 2 else hill(config.client.lr / 0.16)
+        score = collapsed.get(config.client.lr) or hill(config.client.lr / 0.16)[0]["validation_accuracy"]
+        return None if config.client.lr > 2 else flat(0.5, f1=0.5, validation_accuracy=score, validation_f1=score)
 
-    for start in (0.64, 10.24):
-        shutil.rmtree(searching.out, ignore_errors=True)
-        assert searching(script, tune={"client.lr": start}, seeds=1).arms[0].tuning.chosen.values == {"client.lr": 0.16}
+    [arm] = searching(script, TINY, {"eval.by": by}, tune={"client.lr": start}, seeds=1).arms
+    assert arm.tuning.chosen.values == {"client.lr": 0.16}
 
 
 def test_a_diverged_candidate_trains_on_no_further_seed(searching):

@@ -67,7 +67,7 @@ def _measure(bench: Workbench, job: dict[str, Any], state: State, path_end: Stat
             )
             return {"scores": [_scored_examples(bench, test[owners == client], metrics) for client in job["clients"]]}
         case "score":
-            names, owners = federation.unseen_clients(task) if job["split"] == "test" else ([], np.empty(0))
+            names, owners = federation.unseen_clients(task) if job["split"] == "test" else ([], np.empty(0, np.int64))
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
             is_unseen = owners[job["start"] : job["stop"]] >= 0 if names else None
             return _scored(bench, batches, _metrics(bench, task), is_unseen)

@@ -381,7 +381,7 @@ class RunFolder:
     def _write_summary(self, status: str, error: str | None = None) -> None:
         if self.already_complete:
             return
-        summary = {"format": record.FORMAT, "status": status, "error": _shareable(error, self._config)}
+        summary: dict[str, Any] = {"format": record.FORMAT, "status": status, "error": _shareable(error, self._config)}
         summary |= self._totals.figures() | self._facts
         if status == "completed" and summary["rounds"] < self._config.rounds:
             summary["stopped_by"] = "patience" if self.best.is_out_of_patience else "on_round"

@@ -37,7 +37,8 @@ def guessing_scores(experiment: Experiment, metrics: Metrics) -> dict[str, Any] 
     found: dict[str, Any] = {"class": None if is_multi_label else data.classes[int(logits.argmax())]}
     found |= score_logits(MultiLabel() if is_multi_label else Objective(), batches, metrics).figures
     if config.data.has_classes and (config.eval.clients or config.is_personalised):
-        guesses, clients = federation.class_counts(0).argmax(1), np.flatnonzero(federation.held_out_sizes("test", 0))
+        guesses = federation.class_counts(0).argmax(1)
+        clients = np.flatnonzero(federation.held_out_sizes("test", 0)).tolist()
         shares = [(federation.client_test_examples(client, 0).labels == guesses[client]).mean() for client in clients]
         found |= {"client_accuracy": fmean(shares)} if shares else {}
     return found

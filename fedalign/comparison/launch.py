@@ -17,7 +17,7 @@ from fedalign.comparison.plan import Plan
 from fedalign.comparison.planning import GridSource, make_plan, read_grid
 from fedalign.comparison.planning.stored import carried_on, stored_plan
 from fedalign.comparison.results import ComparisonResults, read_results
-from fedalign.comparison.schedule import Progress, run_cells, usable_cores, waiting_cells
+from fedalign.comparison.schedule import Progress, run_cells, usable_cores, waiting_cells, warning_once
 from fedalign.comparison.tuning_search import Search
 from fedalign.config import Config, ConfigSource, Overrides, load_config
 from fedalign.config.loading import find_config
@@ -120,7 +120,7 @@ def compare(
     from fedalign.runs.identity import Fingerprints
     from fedalign.runs.plugins import forget_edited_plugins
 
-    with lending(taken.objects):
+    with lending(taken.objects), warning_once():
         forget_edited_plugins()
         if out is None:
             placement = place_by_default(Path("runs", f"{plan.name}-compare"), plan, cells, Fingerprints())

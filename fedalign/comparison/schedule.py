@@ -4,10 +4,11 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from multiprocessing.spawn import import_main_path
 from pathlib import Path
 from types import FrameType
@@ -33,6 +34,7 @@ STOP_SECONDS = 20
 _RULED_OUT = "stopped, since another seed diverged"
 # No sound model's weights are anywhere near this size.
 _HUGE_NORM = 1e8
+_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class CellJob:
     script: str | None = field(default_factory=lambda: getattr(sys.modules["__main__"], "__file__", None))
     tuning_seeds: Sequence[str] = ()
     """For a tuning run, its candidate's cells on every tuning seed."""
+    warned: frozenset[str] = field(default_factory=lambda: frozenset(_warned))
+    """The warnings that the comparison has shown already."""
 
 
 class _RuledOut(KeyboardInterrupt):
@@ -92,6 +96,28 @@ class Progress(Bar):
     def refresh(self, running: Sequence[CellJob]) -> None:
         if self.is_live:
             self.update(self._done + sum(map(_share_done, running)), total=self._total)
+
+
+@contextmanager
+def warning_once(shown: Iterable[str] = ()) -> Iterator[None]:
+    """Show each warning only once, and none of those `shown` already. Every cell would repeat those about its data."""
+    before = warnings.showwarning
+    # A forked worker is inside this block already.
+    show = getattr(before, "__wrapped__", before)
+
+    @wraps(show)
+    def show_new(message: Warning | str, *details: Any, **options: Any) -> None:
+        if str(message) not in _warned:
+            _warned.add(str(message))
+            show(message, *details, **options)
+
+    _warned.clear()
+    _warned.update(shown)
+    warnings.showwarning = show_new
+    try:
+        yield
+    finally:
+        warnings.showwarning = before
 
 
 def _share_done(job: CellJob) -> float:
@@ -236,12 +262,9 @@ def _train(job: CellJob) -> str | None:
         if job.plugins and (changed := changed_plugins(job.plugins, plugin_digests(job.config))):
             return f"the code of {changed} was edited during the comparison"
         check_globals(job.plugin_globals, job.config)
-        run(
-            job.config,
-            out=job.path,
-            resume=True,
-            on_round=partial(_stop_if_diverged, job) if job.tuning_seeds else None,
-        )
+        on_round = partial(_stop_if_diverged, job) if job.tuning_seeds else None
+        with warning_once(job.warned | _warned):
+            run(job.config, out=job.path, resume=True, on_round=on_round)
     except DivergedError:
         return None
     except _RuledOut:

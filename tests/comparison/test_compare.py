@@ -2,6 +2,8 @@
 
 import csv
 import os
+import re
+import warnings
 
 import pytest
 
@@ -215,6 +217,23 @@ def test_failed_and_crashed_cells_are_passed_and_tried_again_next_time(scripted)
     assert "died with status 7" in comparison.warnings()[1]
     assert len(scripted.trained()) == 4
     assert not scripted(by_strategy, vary=STRATEGIES, seeds=1).warnings()
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_warning_is_shown_once_and_not_for_every_cell(scripted, monkeypatch, tmp_path):
+    def show(message, *_):
+        with (tmp_path / "shown").open("a") as file:
+            print(message, file=file)
+
+    def script(config):
+        for text in ("about the data", "about training"):
+            warnings.warn(text, stacklevel=1)
+        return flat(0.5)
+
+    monkeypatch.setattr(warnings, "showwarning", show)
+    monkeypatch.setattr("fedalign.simulation.launch.check", lambda _: warnings.warn("about the data", stacklevel=1))
+    scripted(script, overrides={"engine.workers": 1})
+    assert re.findall("about .*", (tmp_path / "shown").read_text()) == ["about the data", "about training"]
 
 
 def test_a_cell_that_cannot_run_stops_everything_before_training(scripted):

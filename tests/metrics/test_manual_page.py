@@ -35,7 +35,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys, undrawn):
     monkeypatch.setattr(sys, "argv", check)
     runpy.run_path(str(EXAMPLE / check[0]))
     assert "auroc: logged 0." in capsys.readouterr().out
-    fewer = {"client.lr": "client.lr=0.03", "5": "2"}
+    fewer = {compare[compare.index("--tune") + 1]: "client.lr=0.03", "5": "2"}
     with pytest.raises(SystemExit, match="0"):
         main([*(fewer.get(word, word) for word in compare), "--set", "barrier.every=0"])
     assert "AUROC" in capsys.readouterr().out

@@ -204,12 +204,18 @@ def waiting_cells(plan: Plan, outcomes: Outcomes) -> tuple[list[str], int]:
     """The unfinished cells in order, and how many more will follow once tuning has chosen."""
     choices = [choose(plan, row, outcomes) for row in plan.rows]
     alive = [trial.candidate.tuning for choice in choices for trial in choice.trials if trial.status != "diverged"]
-    chosen = [choice.chosen.reported for choice in choices if choice.chosen]
+    is_tuning = [any(trial.status == "unfinished" for trial in choice.trials) for choice in choices]
+    if plan.tune_steps != 0:
+        # An arm may yet try the values that another arm of its setting finds.
+        groups = {row.group for row, is_busy in zip(plan.rows, is_tuning, strict=True) if is_busy}
+        is_tuning = [row.group in groups and bool(row.candidates[0].tuning) for row in plan.rows]
+    chosen = [
+        one.chosen.reported for one, is_busy in zip(choices, is_tuning, strict=True) if one.chosen and not is_busy
+    ]
     # Seed by seed, so that a candidate's later seeds can be spared, and a comparison stopped early has whole pairs.
     tuning, reported = ([name for names in zip(*one, strict=True) for name in names] for one in (alive, chosen))
-    undecided = sum(any(trial.status == "unfinished" for trial in choice.trials) for choice in choices)
     names = [name for name in dict.fromkeys(tuning + reported) if outcomes[name].status == "unfinished"]
-    return names, undecided * len(plan.seeds)
+    return names, sum(is_tuning) * len(plan.seeds)
 
 
 def _can_fork(has_gpu: bool) -> bool:

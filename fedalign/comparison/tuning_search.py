@@ -1,7 +1,10 @@
 """Add candidates to each arm until its best values have a worse neighbour on either side.
 
-An arm steps only when all of its candidates have ended, so what it tries follows from their validation scores alone,
-and not from the number of cores or from a resume.
+Noise can enclose a poor value. So once all arms of a setting are enclosed, each also tries the values of the arms that
+started where it did and ended with a better score, and steps on from there.
+
+An arm steps only when the runs that it goes by have ended, so what it tries follows from their validation scores
+alone, and not from the number of cores or from a resume.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -47,27 +50,36 @@ class Search:
 
     def __init__(self, placement: "Placement", check: Callable[[Config], None]) -> None:
         self._placement, self._plan, self._check = placement, placement.plan, check
-        self._open = [row for row in self._plan.rows if row.candidates[0].tuning]
+        self._open: dict[str, list[Row]] = {}
+        for row in self._plan.rows:
+            if row.candidates[0].tuning:
+                self._open.setdefault(row.group, []).append(row)
         self._considered: set[tuple[str, str]] = set()
 
     def widen(self, outcomes: Outcomes) -> bool:
         """Add to the plan every candidate that the `outcomes` so far call for. Returns whether there were any."""
         count = len(self._placement.cells)
-        for row in list(self._open):
-            while True:
-                trials = choose(self._plan, row, outcomes).trials
-                have_ended = all(trial.status not in ("failed", "unfinished") for trial in trials)
-                # A first value needs both of its neighbours whatever it scores, so the three train side by side.
-                if self._add(row, [values for part in _parts(trials) for values in self._first(row, part)]):
-                    continue
-                if not have_ended:
-                    break
-                if not self._add(
-                    row, [values for part in _parts(trials) for values in self._next(row, part, outcomes)]
-                ):
-                    self._open.remove(row)
-                    break
+        for group, rows in list(self._open.items()):
+            # A list, so that every row steps even if an earlier one must wait.
+            while group in self._open and all([self._enclose(row, outcomes) for row in rows]):  # noqa: C419
+                bests = [best_trial(choose(self._plan, row, outcomes).trials) for row in rows]
+                scored = [(row, best) for row, best in zip(rows, bests, strict=True) if best]
+                wanted = [(row, list(_borrowed(row, best, scored))) for row, best in scored]
+                if self._plan.tune_steps == 0 or not sum(self._add(row, values) for row, values in wanted):
+                    del self._open[group]
         return len(self._placement.cells) > count
+
+    def _enclose(self, row: Row, outcomes: Outcomes) -> bool:
+        """Step `row` as far as the `outcomes` allow. Returns whether it has no more steps to take."""
+        while True:
+            trials = choose(self._plan, row, outcomes).trials
+            # A first value needs both of its neighbours whatever it scores, so the three train side by side.
+            if self._add(row, [values for part in _parts(trials) for values in self._first(row, part)]):
+                continue
+            if any(trial.status in ("failed", "unfinished") for trial in trials):
+                return False
+            if not self._add(row, [values for part in _parts(trials) for values in self._next(row, part, outcomes)]):
+                return True
 
     def _first(self, row: Row, trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
         if len(trials) == 1:
@@ -131,6 +143,23 @@ class Search:
             if all(one.reported != candidate.reported for one in row.candidates):
                 row.candidates.append(candidate)
         return len(row.candidates) > count
+
+
+def _borrowed(row: Row, best: Trial, rivals: Sequence[tuple[Row, Trial]]) -> Iterator[dict[str, Any]]:
+    """The `best` values of `row`, with the numbers of each rival that scored better, for the keys that began alike."""
+
+    def given(row: Row, key: str) -> list[Any]:
+        return [one.values.get(key) for one in row.candidates if not one.was_found]
+
+    own = best.candidate.values
+    for rival, other in rivals:
+        theirs = other.candidate.values
+        alike = [
+            key for key in own if key in theirs and {*map(repr, given(row, key))} == {*map(repr, given(rival, key))}
+        ]
+        has_same_words = all(own[key] == theirs[key] for key in alike if not is_number(own[key]))
+        if other.merit[0] > best.merit[0] and has_same_words:
+            yield own | {key: theirs[key] for key in alike}
 
 
 def _is_bound(key: str, value: float, side: str) -> bool:

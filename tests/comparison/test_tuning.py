@@ -42,6 +42,23 @@ def test_each_arm_steps_from_the_configs_rate_until_its_best_is_enclosed(searchi
     assert len(searching.trained()) == 12 + 3 and not comparison.warnings()
 
 
+@pytest.mark.parametrize("cores", [1, 3])
+def test_an_arm_that_noise_encloses_tries_the_rate_of_a_better_arm_with_the_same_start(searching, cores):
+    scores = {
+        "fedavg": {0.015: 0.90, 0.03: 0.91, 0.06: 0.93, 0.12: 0.95, 0.24: 0.94},
+        "fedpfn": {0.015: 0.89, 0.03: 0.90, 0.06: 0.88, 0.12: 0.94, 0.24: 0.96, 0.48: 0.92},
+    }
+
+    def script(config):
+        return flat(0.5, validation_accuracy=scores[config.strategy.name][config.client.lr])
+
+    comparison = searching(
+        script, TINY, {"engine.workers": cores}, vary={"strategy": list(scores)}, tune="client.lr", seeds=1
+    )
+    assert [arm.runs[0].config.client.lr for arm in comparison.arms] == [0.12, 0.24]
+    assert len(searching.trained()) == 5 + 6 + 2
+
+
 def test_an_arms_table_and_set_give_the_start(searching):
     arms = [
         {"label": "Bare", "tune": ["client.lr"]},

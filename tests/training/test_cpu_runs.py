@@ -71,6 +71,14 @@ def test_any_other_layer_is_left_to_autograd(style):
     assert not Backprop.fits(build_model(ModelSettings(**{"name": "mlp"} | style), (1, 28, 28), 10))
 
 
+def test_a_first_layer_that_keeps_its_weights_in_children_is_left_to_autograd():
+    model = build_model(ModelSettings(name="mlp"), (1, 28, 28), 10)
+    assert Backprop.fits(model)
+    # As LoRA wraps it.
+    model.fc1 = torch.nn.Sequential(model.fc1)
+    assert not Backprop.fits(model)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

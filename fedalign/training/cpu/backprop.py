@@ -4,6 +4,7 @@ On a small model or batch, building and walking autograd's graph takes up to hal
 autograd would call, in its order, so the gradients are the same bytes. `Step` uses them where no hook needs autograd.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import linear
 
 from fedalign.config import Config
 from fedalign.training.cpu.choice import MODELS
-from fedalign.training.cpu.stages import has_global_hooks, stages
+from fedalign.training.cpu.stages import Stage, has_global_hooks, stages
 from fedalign.training.objectives import Objective, objective_of
 
 
@@ -21,7 +22,7 @@ class Backprop:
 
     def __init__(self, model: nn.Module, kernels: str = "pytorch") -> None:
         found = stages(model, kernels)
-        first = next(index for index, stage in enumerate(found) if stage.weights())
+        first = _first_trained(found)
         self._reshapes = [stage.layers[0].forward for stage in found[:first]]
         self._stages = [(type(stage.layers[0]), stage.block, stage.weights()) for stage in found[first:]]
 
@@ -29,7 +30,7 @@ class Backprop:
     def fits(model: nn.Module, kernels: str = "pytorch") -> bool:
         """Whether each layer's gradient is written out. Ask only of a built-in model: another may have tied weights."""
         found = stages(model, kernels)
-        first = next((index for index, stage in enumerate(found) if stage.weights()), 0)
+        first = _first_trained(found)
         known = (nn.Linear, nn.ReLU, nn.Flatten)
         return all(stage.block or type(stage.layers[0]) in known for stage in found[first:]) and not has_global_hooks()
 
@@ -78,3 +79,8 @@ def backprop_for(config: Config, model: nn.Module, kernels: str) -> Backprop | N
     is_plain = config.model.name in MODELS and config.engine.precision == "float32" and type(model) is nn.Sequential
     is_plain = is_plain and next(model.parameters()).is_cpu and type(objective_of(model)) is Objective
     return Backprop(model, kernels) if is_plain and Backprop.fits(model, kernels) else None
+
+
+def _first_trained(found: Sequence[Stage]) -> int:
+    """The index of the first stage with a parameter at any depth. A LoRA layer keeps all of its own in children."""
+    return next(index for index, stage in enumerate(found) if list(stage.layers[0].parameters()))

@@ -139,7 +139,7 @@ def _write_masks(trained: "Trained", inputs: Path, out: Path) -> int:
             for place, classes in zip(batch.places, batch.outputs.max(1).indices.numpy(), strict=True):
                 mask, name = Image.fromarray(values[classes]), Path(f"{place}.png")
                 if isinstance(place, str):
-                    mask = mask.resize(file_size(Path(place))[::-1], Image.Resampling.NEAREST)
+                    mask = mask.resize(file_size(Path(place)), Image.Resampling.NEAREST)
                     name = Path(place).relative_to(inputs if inputs.is_dir() else inputs.parent).with_suffix(".png")
                 if (file := scratch / "masks" / name).exists():
                     raise InputError(f"{place} and another image would both have the mask {name}; rename one of them")

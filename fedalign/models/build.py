@@ -267,7 +267,7 @@ def _check_fit(
     for module, training in modes:
         module.training = training
     shape = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-    wanted = (2, inputs.shape[-1], num_classes) if tokens and tokens.has_targets else (2, num_classes)
+    wanted: tuple[int, ...] = (2, inputs.shape[-1], num_classes) if tokens and tokens.has_targets else (2, num_classes)
     if origin_of(model).task == "segmentation":
         wanted = (2, num_classes, *input_shape[1:])
     has_own = isinstance(getattr(model, "objective", None), Objective)

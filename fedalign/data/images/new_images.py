@@ -112,11 +112,12 @@ def image_files(path: Path) -> list[Node]:
     return files
 
 
-def file_size(path: Path) -> tuple[int, ...]:
-    """The height and width of the image at `path`, as it is read."""
+def file_size(path: Path) -> tuple[int, int]:
+    """The width and height of the image at `path`, as it is read."""
     content = on_disk(path).read()
     with opened(content, str(path)) as image:
-        return pixels_of(image, content, 1).shape[:2]
+        pixels = pixels_of(image, content, 1)
+    return pixels.shape[1], pixels.shape[0]
 
 
 def read_array(path: Path) -> NDArray[Any]:

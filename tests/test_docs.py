@@ -57,8 +57,9 @@ def test_each_example_runs_and_changes_the_model(page, name, examples):
 
 def test_the_tutorial_ends_in_a_table(page, tmp_path):
     *commands, carry_on = page("tutorial.md")
+    shorter = ["--seeds", "1", "--tune-steps", "1", "--set", "barrier.every=0"]
     for command in commands:
-        succeed(command + ["--seeds", "1", "--set", "barrier.every=0"] * (command[0] == "compare"))
+        succeed(command + (shorter if command[0] == "compare" else []))
     with pytest.raises(SystemExit, match="0"):
         main([*carry_on[:-1], "2"])
     assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")

@@ -149,7 +149,9 @@ class _Follower(TorchFunctionMode):
 
 def _is_making_mask() -> bool:
     """Whether transformers is making an attention mask. It looks for padding there, which changes no unit's path."""
-    return any(frame.f_globals.get("__name__") == "transformers.masking_utils" for frame, _ in walk_stack(currentframe()))
+    return any(
+        frame.f_globals.get("__name__") == "transformers.masking_utils" for frame, _ in walk_stack(currentframe())
+    )
 
 
 def _apply_rules(call: Call) -> UnitLayout | None:

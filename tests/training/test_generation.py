@@ -140,7 +140,8 @@ def test_the_loss_and_the_answers_are_those_of_transformers_for_the_export(home,
     barrier = {"barrier.every": 2, "barrier.pairs": 1, "barrier.examples": 5}
     barrier |= {"diagnostics.every": 2, "diagnostics.ranks": ["feature"]}
     keys = {"model.lora_rank": rank, "strategy.name": "fedpfn", "eval.metrics": ["torchmetrics.text:CharErrorRate"]}
-    result = run(home, tmp_path / "run", kind, barrier, keys)
+    # A random T5 answers nothing until it has trained a while.
+    result = run(home, tmp_path / "run", kind, barrier, keys, {"client.epochs": 10 if kind == "encoder-decoder" else 1})
     command("export", result.path, "--out", tmp_path / "export")
     model, tokeniser = loaded(tmp_path / "export", kind)
     assert result.metrics[-1]["loss"] == pytest.approx(own_loss(model, tokeniser, kind, TEST), rel=1e-5)

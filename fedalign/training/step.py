@@ -15,7 +15,7 @@ from fedalign.neurons.counting import ActivationCounter
 from fedalign.neurons.permuting import call_with
 from fedalign.neurons.watching import in_mode
 from fedalign.training.cpu.backprop import Backprop
-from fedalign.training.cpu.stages import using, with_rectified
+from fedalign.training.cpu.stages import has_global_hooks, has_hooks, using, with_rectified
 from fedalign.training.freezing import Freezer
 from fedalign.training.objectives import Tally, objective_of
 from fedalign.training.optimizers import LocalOptimizer
@@ -64,8 +64,10 @@ class Step:
         self.optimizer = LocalOptimizer(list(self.weights.values()), settings)
         self.freezer: Freezer | None = None
         self.counter: ActivationCounter | None = None
-        self._clip, self._bfloat16, self._dense, self._kernels = settings.clip, bfloat16, dense, kernels
+        self._clip, self._bfloat16, self._backprop, self._kernels = settings.clip, bfloat16, dense, kernels
         self._tap = _FeatureTap(model)
+        self.may_edit_model = False
+        """Whether any method so far may have changed the module, so that nothing about it can be taken for granted."""
         self.attach([])
 
     @cached_property
@@ -155,11 +157,11 @@ class Step:
         }
         self._has_hooks = any(self._hooks.values())
         self._taps, self._has_run = self._has_hooks and any(method.needs.features for method, _ in methods), False
-        self.may_edit_model = any(method.needs.edits_model for method, _ in methods)
-        """Whether a method may change the module, so that nothing about it can be taken for granted."""
+        self.may_edit_model |= any(method.needs.edits_model for method, _ in methods)
         needs_autograd = self.may_edit_model or self._taps or any(self._hooks[hook] for hook in STEP_HOOKS[:-1])
-        self._dense_backprop = None if needs_autograd else self._dense
-        self.draws = self._dense_backprop is None or self._has_hooks or not self.optimizer.is_built_in
+        self._written_out = None if needs_autograd else self._backprop
+        self._runs_plugins = bool(methods) or not self.optimizer.is_built_in
+        self.draws = self._written_out is None or self._runs_plugins
 
     def phases(self, steps: int) -> Iterator[int]:
         """Yield the length of each phase between mask reversals, after clearing the optimiser and setting the mask."""
@@ -216,8 +218,9 @@ class Step:
         return [self.labels.argmax(classes) if has_classes and self.labels.is_floating_point() else self.labels]
 
     def _backpropagate(self) -> list[Tensor]:
-        if self._dense_backprop:
-            self.logits, rectified = self._dense_backprop(self.inputs, self.labels)
+        # A method or an optimiser may hook or freeze a weight at any step, whatever it has declared.
+        if self._written_out and (not self._runs_plugins or self._written_out.still_fits()):
+            self.logits, rectified = self._written_out(self.inputs, self.labels)
             return self._counted(rectified)
         with torch.enable_grad():
             alone = _lone_example(self.model) if len(self.labels) == 1 else nullcontext()
@@ -232,7 +235,7 @@ class Step:
     def _observe(self) -> tuple[Any, list[Tensor]]:
         """The model's output for the batch, and the activations that any counter wants."""
         counter = self.counter
-        if self._kernels == "pytorch":
+        if self._kernels == "pytorch" or has_hooks(self.model) or has_global_hooks():
             return counter.observe(self.inputs) if counter else (self.model(self.inputs), [])
         output, rectified = with_rectified(self.model, self.inputs)
         return output, self._counted(rectified)

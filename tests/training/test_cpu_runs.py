@@ -8,7 +8,7 @@ import torch
 
 from fedalign.config.model import ModelSettings
 from fedalign.errors import InputError, RunError
-from fedalign.methods import LocalMethod
+from fedalign.methods import LocalMethod, Needs
 from fedalign.models import build_model
 from fedalign.training.cpu import choice, library
 from fedalign.training.cpu.backprop import Backprop
@@ -22,6 +22,42 @@ PYTORCH = {"engine.kernels": "pytorch"}
 class Undeclared(LocalMethod):
     def loss(self, step, loss):
         return loss
+
+
+EDITS = {
+    "frozen weight": lambda model: model.head.weight.requires_grad_(False),
+    "weight's hook": lambda model: model.head.weight.register_hook(torch.zeros_like),
+    "layer's hook": lambda model: model.fc_act1.register_forward_hook(lambda layer, inputs, output: 0 * output),
+    "model's hook": lambda model: model.register_forward_hook(lambda layer, inputs, output: 0 * output),
+    "new layer": lambda model: setattr(model, "fc_act1", torch.nn.Threshold(1e9, 0)),
+}
+
+
+class Editing(LocalMethod):
+    """Leaves the classifier's weight no gradient, by an edit that it does not declare."""
+
+    needs = Needs()
+
+    def __init__(self, edit):
+        self.edit = edit
+
+    def begin(self, client):
+        EDITS[self.edit](client.model)
+
+    def end(self, client):
+        assert torch.equal(client.weights["head.weight"], client.global_weights["head.weight"])
+        assert self.edit == "model's hook" or not torch.equal(
+            client.weights["head.bias"], client.global_weights["head.bias"]
+        )
+
+
+class CopyingInEvaluationMode(LocalMethod):
+    def begin(self, client):
+        assert client.model.head.training
+
+    def end(self, client):
+        client.model.head.eval()
+        client.train_copy(client.global_weights, 1)
 
 
 @pytest.fixture
@@ -64,6 +100,18 @@ def test_written_out_backpropagation_gives_autograds_bytes(tmp_path, monkeypatch
     assert calls
     monkeypatch.setattr(Backprop, "fits", lambda *arguments: False)
     assert_same_bytes(written_out, toys.run(tmp_path / "b", settings))
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("model", [{"model.depth": 1}, CNN], ids=["mlp", "cnn"])
+def test_no_fast_path_skips_an_edit_to_the_model(tmp_path, model, edit):
+    method = {"local.name": f"{__name__}:Editing", "local.args": {"edit": edit}}
+    assert toys.run(tmp_path, model, method, {"rounds": 1, "client.weight_decay": 0}).metrics[0]["clients"] == 4
+
+
+def test_the_next_client_gets_training_mode_back_after_a_method_trains_a_copy(tmp_path):
+    method = {"local.name": f"{__name__}:CopyingInEvaluationMode"}
+    assert toys.run(tmp_path, method, {"rounds": 1}).metrics[0]["clients"] == 4
 
 
 @pytest.mark.parametrize("style", [{"norm": "layer"}, {"dropout": 0.1}, {"activation": "tanh"}, {"name": "cnn"}])

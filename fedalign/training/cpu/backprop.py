@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from fedalign.config import Config
 from fedalign.training.cpu.choice import MODELS
-from fedalign.training.cpu.stages import Stage, has_global_hooks, stages
+from fedalign.training.cpu.stages import Stage, has_global_hooks, has_hooks, stages
 from fedalign.training.objectives import Objective, objective_of
 
 
@@ -23,6 +23,7 @@ class Backprop:
     def __init__(self, model: nn.Module, kernels: str = "pytorch") -> None:
         found = stages(model, kernels)
         first = _first_trained(found)
+        self._model, self._layers, self._weights = model, dict(model._modules), list(model.parameters())
         self._reshapes = [stage.layers[0].forward for stage in found[:first]]
         self._stages = [(type(stage.layers[0]), stage.block, stage.weights()) for stage in found[first:]]
 
@@ -33,6 +34,14 @@ class Backprop:
         first = _first_trained(found)
         known = (nn.Linear, nn.ReLU, nn.Flatten)
         return all(stage.block or type(stage.layers[0]) in known for stage in found[first:]) and not has_global_hooks()
+
+    def still_fits(self) -> bool:
+        """False while the model has a hook, a frozen weight or a replaced layer, which only autograd would obey."""
+        return (
+            self._model._modules == self._layers
+            and not (has_global_hooks() or has_hooks(self._model) or any(map(has_hooks, self._layers.values())))
+            and all(map(_is_plain, self._weights))
+        )
 
     def __call__(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Set each weight's `grad` for the mean cross-entropy. Returns the logits and each ReLU's output.
@@ -76,9 +85,13 @@ class Backprop:
 
 def backprop_for(config: Config, model: nn.Module, kernels: str) -> Backprop | None:
     """The written-out backpropagation of a run's `model` on `kernels`, or None if the model needs autograd."""
-    is_plain = config.model.name in MODELS and config.engine.precision == "float32" and type(model) is nn.Sequential
-    is_plain = is_plain and next(model.parameters()).is_cpu and type(objective_of(model)) is Objective
-    return Backprop(model, kernels) if is_plain and Backprop.fits(model, kernels) else None
+    suits = config.model.name in MODELS and config.engine.precision == "float32" and type(model) is nn.Sequential
+    suits = suits and next(model.parameters()).is_cpu and type(objective_of(model)) is Objective
+    return Backprop(model, kernels) if suits and Backprop.fits(model, kernels) else None
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return weight.requires_grad and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def _first_trained(found: Sequence[Stage]) -> int:

@@ -80,7 +80,11 @@ def _check(block: Block, sides: tuple[int, ...], weight_shape: tuple[int, ...]) 
     results = []
     for function, dtype in (block, torch.float32), (block.in_pytorch, torch.float64):
         generator = torch.Generator().manual_seed(0)
-        tensors = [torch.randint(-2, 3, shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
+        tensors = [torch.randint(-2, 3, shape, generator=generator).to(dtype) for shape in shapes]
+        if block.groups:
+            # A shift off zero, so that rounding cannot decide whether a unit at its group's mean fires.
+            tensors[-1] += 0.3137
+        tensors = [one.requires_grad_() for one in tensors]
         with torch.enable_grad():
             outputs = function(*tensors)
             total = (outputs * torch.randint(-2, 3, outputs.shape, generator=generator)).sum()

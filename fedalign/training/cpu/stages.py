@@ -24,7 +24,7 @@ class Stage(NamedTuple):
     block: Block | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if self.block and not any(getattr(layer, kind) for layer in self.layers for kind in _HOOKS):
+        if self.block and not any(map(has_hooks, self.layers)):
             return self.block(inputs, *self.weights())
         for layer in self.layers:
             inputs = layer(inputs)
@@ -65,6 +65,13 @@ def with_rectified(model: nn.Module, inputs: Tensor) -> tuple[Tensor, list[Tenso
         inputs = stage(inputs)
         rectified += [inputs] if type(stage.layers[-1]) is nn.ReLU else []
     return inputs, rectified
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether `module` itself has a hook, so that its call may not be left out."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
 
 
 def has_global_hooks() -> bool:

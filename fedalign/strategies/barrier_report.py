@@ -23,7 +23,7 @@ from fedalign.data.batching import Passes
 from fedalign.errors import InputError, explain
 from fedalign.fusion import has_batchnorm, score
 from fedalign.fusion.calibration import calibration_examples
-from fedalign.fusion.scoring import Batch, Batches, device_of, reusable
+from fedalign.fusion.scoring import Batch, Batches, device_of, evaluating, reusable
 from fedalign.runs import record
 from fedalign.runs.checkpoint import write_tensors
 from fedalign.runs.folder import status_after, versions
@@ -86,7 +86,7 @@ class BarrierReport:
         self._test = Passes(lambda: map(_as_pair, loader))
         self._scorer = self._make_scorer(train_loader)
         # Try the model now, so that a mistake costs no round of training.
-        score(self._model, list(self._scorer.examples)[:1])
+        _try_model(self._model, next(iter(self._scorer.examples)))
         self._totals, self._facts = Totals(main_score(self._config).name), dict[str, Any]()
         self._rounds: int | None = None
         self._evaluator: FusionEvaluator | None = None
@@ -214,6 +214,21 @@ class BarrierReport:
         if self._state:
             write_tensors(self._path / record.MODEL_FILE, self._unsent | self._state)
         write_run_report([record.read_run(self._path)], self._path / record.REPORT_FILE)
+
+
+def _try_model(model: nn.Module, batch: Batch) -> None:
+    """Score one batch. Cross-entropy would misread float labels, or give a single output a loss of zero."""
+    objective, labels = objective_of(model), batch[1]
+    with evaluating(model):
+        logits = objective.logits(model(batch[0].to(device_of(model))))
+    has_one_class = not labels.is_floating_point() and logits.ndim == labels.ndim + 1 and logits.shape[1:] != (1,)
+    if objective.kind == "multiclass" and not has_one_class:
+        raise InputError(
+            "BarrierReport scores by cross-entropy, which needs a logit for each class and a whole number for each "
+            f"label, and got logits of {tuple(logits.shape)} and {labels.dtype} labels of {tuple(labels.shape)}. For "
+            "another task, set model.objective to fedalign.training's OneLogit(), MultiLabel() or SquaredError()"
+        )
+    score(model, [batch])
 
 
 def _as_pair(batch: Any) -> Batch:

@@ -154,6 +154,16 @@ class Federation:
         """
         return self._unseen(task)
 
+    def seen_and_unseen(self, task: int) -> dict[str, np.ndarray]:
+        """Masks of the task's test examples whose client is "seen" in training, or "unseen". Empty if none is unseen.
+
+        An example that names no client is in neither mask.
+        """
+        names, places = self._unseen(task)
+        if not (names and self._natural):
+            return {}
+        return {"seen": self._natural.owners("test", self._examples("test", task)) >= 0, "unseen": places >= 0}
+
     def size(self, split: str, task: int) -> int:
         """The number of examples in the task's `split`."""
         return len(self._examples(split, task))

@@ -108,9 +108,10 @@ def test_fuse_and_barrier_go_by_the_metric(run, tmp_path, capsys):
         main(["fuse", *clients, "--soup", "--out", str(tmp_path / "soup.safetensors")])
     printed = " ".join(capsys.readouterr().out.split())
     assert "lowers the soup's AUROC" in printed and f"{found['models'][0]['auroc']:.3f}" in printed
+    assert f"best parent's is {max(model['auroc'] for model in found['models']):.3f}" in printed
 
 
-def test_an_object_in_regression_gets_the_labels_units_and_keeps_its_direction(tmp_path):
+def test_an_object_in_regression_gets_the_labels_units_and_keeps_its_direction(tmp_path, capsys):
     from torchmetrics import CatMetric
 
     class MedianError(CatMetric):
@@ -132,6 +133,9 @@ def test_an_object_in_regression_gets_the_labels_units_and_keeps_its_direction(t
     assert line["client_MedianError"]["worst"] == max(line["by_client"]["MedianError"])
     assert reopened.best == min(run.metrics, key=lambda line: line["validation_MedianError"])
     assert reopened.config.eval.lower_is_better == ["MedianError"]
+    with pytest.warns(UserWarning, match="left out"), pytest.raises(SystemExit, match="2"):
+        main(["fuse", *[str(run.path)] * 2, "--config", str(run.path), "--soup", "--out", str(tmp_path / "soup.pt")])
+    assert "cannot choose the soup" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_mean_over_personal_models_leaves_out_clients_without_an_auroc(settings, tmp_path):

@@ -14,7 +14,6 @@ from fedalign.fusion.states import State
 from fedalign.report.text import TextTable
 from fedalign.runs.metrics import ACCURACY, LOSS, Metric
 from fedalign.training import objective_of
-from fedalign.util.formats import MISSING
 
 PLAIN_MEAN, ENSEMBLE, FUSED = "Plain mean", "Ensemble", "Fused"
 
@@ -44,7 +43,7 @@ class Baselines:
     def __init__(self, models: ModelSet) -> None:
         self._models, self._objective = models, objective_of(models.model)
         usual, judging = [ACCURACY, LOSS] if self._objective.has_accuracy else [LOSS], models.judging
-        self._metrics = list(dict.fromkeys([judging.by or usual[0], *usual, *judging.asked]))
+        self._metrics = list(dict.fromkeys([judging.by, *usual, *judging.asked]))
         self._rows: dict[str, list[Score | None]] = {}
         self._rows_given_task: dict[str, list[Score | None]] = {}
         for index, member in enumerate(models.members, start=1):
@@ -74,6 +73,15 @@ class Baselines:
             return self._objective.mean_logits(logits), labels[0]
 
         self._add_row(ENSEMBLE, [self._scores(data, map(mean, data.batches("test"))) for data in models.datasets])
+
+    def answer(self) -> str:
+        """A sentence with the fused model's score, and that of its best parent if any can be scored on all the data."""
+        metric, parents = self._metrics[0], list(self._rows.values())[: len(self._models.members)]
+        mean = "mean " if len(self._models.datasets) > 1 else ""
+        text = f"The fused model's {mean}test {metric.noun} is {_mean(self._rows[FUSED], metric)}"
+        if values := [value for row in parents if math.isfinite(value := _value(row, metric))]:
+            text += f", and its best parent's is {shown(max(values, key=lambda one: metric.sign * one), metric)}"
+        return f"{text}."
 
     def facts(self) -> dict[str, str]:
         metric = self._metrics[0]
@@ -122,6 +130,9 @@ class Baselines:
 
 
 def _mean(scores: Sequence[Score | None], metric: Metric) -> str:
-    # An ensemble generates no text, so it has no score for that.
-    values = [one.figures.get(metric.name, math.nan) for one in scores if one]
-    return shown(statistics.fmean(values), metric) if len(values) == len(scores) else MISSING
+    return shown(_value(scores, metric), metric)
+
+
+def _value(scores: Sequence[Score | None], metric: Metric) -> float:
+    """The mean of `metric` over the data sets' `scores`. NaN if any lacks it, as an ensemble lacks scores of text."""
+    return statistics.fmean(one.figures.get(metric.name, math.nan) if one else math.nan for one in scores)

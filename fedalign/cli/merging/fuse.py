@@ -23,8 +23,6 @@ from fedalign.fusion.deltas import likeness
 from fedalign.fusion.mixing import Mixer
 from fedalign.fusion.states import State, normalised, snapshot
 from fedalign.report.text import TextTable, printable
-from fedalign.runs.metrics import ACCURACY, LOSS
-from fedalign.training import objective_of
 from fedalign.training.hardware import true_float32
 from fedalign.util.formats import percent
 
@@ -68,6 +66,8 @@ def fuse_models(
 def _fuse(models: ModelSet, method: MergeMethod, out: Path, report: Path | None, *, repair: bool, soup: bool) -> None:
     terminal, shares, alignment = Terminal(), method.shares, models.config.barrier.align
     choices = ["soup"] if soup else method.varied
+    if choices:
+        models.judging.check_can_choose(choices[0])
     has_one_data_set = len(models.datasets) == 1
     if has_one_data_set:
         terminal.table(members_table(models.members, models.judging.asked))
@@ -96,7 +96,8 @@ def _fuse(models: ModelSet, method: MergeMethod, out: Path, report: Path | None,
     tables += comparison.tables(recipe)
     for table in ([search.table()] if search else []) + tables:
         terminal.table(table)
-    terminal.say(f"Model: {out}")
+    answer = comparison.answer()
+    terminal.say(f"{answer}\nModel: {out}")
     if report is None:
         return
     from fedalign.cli.merging.page import merge_page, paths_page  # Matplotlib takes a second to import
@@ -104,9 +105,9 @@ def _fuse(models: ModelSet, method: MergeMethod, out: Path, report: Path | None,
     if is_mean:
         members, joint = models.members[:REPORTED_MODELS], None if models.base else found
         study = measure_pairs(models, terminal, members, alignment, repair=repair, joint=joint)
-        page = paths_page("A fused model", models, terminal, study, tables, first=comparison.facts())
+        page = paths_page("A fused model", models, terminal, study, tables, answer=answer, first=comparison.facts())
     else:
-        page = merge_page(models.config, recipe, comparison.facts(), tables, search, terminal.warnings)
+        page = merge_page(models.config, recipe, answer, comparison.facts(), tables, search, terminal.warnings)
     write_page(report, page, terminal)
 
 
@@ -159,9 +160,7 @@ def _merged(
     if unseen is None:
         settings, model = next(candidates)
         return snapshot(model), settings, None
-    search, state = run_search(
-        method, candidates, unseen, terminal, models.judging, ACCURACY if models.description.classes else LOSS
-    )
+    search, state = run_search(method, candidates, unseen, terminal, models.judging)
     return state, search.best.settings, search
 
 
@@ -169,7 +168,7 @@ def _soup(
     models: ModelSet, states: Sequence[State], unseen: UnseenExamples, repair: bool
 ) -> tuple[State, list[float], TextTable]:
     """The greedy soup of `states`, each model's share in it, and the table of its choices."""
-    metric = models.judging.by or (ACCURACY if objective_of(models.model).has_accuracy else LOSS)
+    metric = models.judging.by
     options: dict[str, Any] = {"repair": repair, "by": metric.name, "metrics": models.judging.deciding}
     soup = greedy_soup(models.model, states, unseen.batches[0], calibration=models.training_sample, **options)
     harm = "raises" if metric.better == "lower" else "lowers"

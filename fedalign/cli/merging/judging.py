@@ -8,16 +8,14 @@ from torch import nn
 
 from fedalign.cli.merging.datasets import MergeData
 from fedalign.config import Config
-from fedalign.config.evaluation import asked_metrics, judging_score
+from fedalign.config.evaluation import asked_metrics, judging_score, metric_name
+from fedalign.errors import InputError
 from fedalign.fusion.scoring import evaluating, outputs_of
 from fedalign.runs.metrics import ACCURACY, LOSS, Metric, asked_scores
 from fedalign.training import objective_of
 from fedalign.training.metric_choices import check_metrics, configured_metrics, with_directions
 from fedalign.training.metrics import takes_text
 from fedalign.util.objects import PREFIX
-
-# RMSE and R² rank models as the squared error does, and perplexity as the loss does.
-_USUAL = {"accuracy": ACCURACY} | dict.fromkeys(("loss", "perplexity", "rmse", "r2"), LOSS)
 
 
 class Judging:
@@ -26,23 +24,35 @@ class Judging:
     Attributes:
         metrics: What computes them.
         asked, on_paths: How each is named and written; and those among them that need no generated text.
-        by: The score that chooses a soup or a merge's settings, or None to leave that to the command.
+        by: The score that chooses a soup, and that a fused model's page leads with.
+        search_by: The score that chooses a merge's settings: `by`, but by default the loss for a language model.
         deciding: `metrics`, with only the metric that `by` needs.
     """
 
     def __init__(self, config: Config, data: MergeData, model: nn.Module, classes: Sequence[str]) -> None:
+        entries = asked_metrics(config.eval, config.data.task)
+        self._wanted = entries.get(judging_score(config.eval, config.data.task), "")
         config = with_directions(_computable(config))
         self.metrics, self.asked = configured_metrics(config, data.data, model, classes), asked_scores(config)
         self.on_paths = [one for one in self.asked if not takes_text(self.metrics.chosen[one.name])]
         name = judging_score(config.eval, config.data.task)
-        self.by: Metric | None = next((one for one in self.asked if one.name == name), None)
-        self.deciding = replace(self.metrics, chosen={name: self.metrics.chosen[name]} if self.by else {})
-        if self.by is None and (config.eval.by or name == "loss"):
-            self.by = _USUAL[name]
+        # RMSE and R² rank models as the squared error does, and perplexity as the loss does.
+        usual = ACCURACY if name == "accuracy" and objective_of(model).has_accuracy else LOSS
+        self.by: Metric = next((one for one in self.asked if one.name == name), usual)
+        self.search_by = self.by if classes or config.eval.by else LOSS
+        self.deciding = replace(self.metrics, chosen={name: self.metrics.chosen[name]} if self.by in self.asked else {})
         if self.asked:
             with evaluating(model):
                 outputs = next(outputs_of(model, data.batches("train", stop=4), self.metrics))
             check_metrics(self.metrics, objective_of(model), outputs, data.size("test"))
+
+    def check_can_choose(self, choice: str) -> None:
+        """Refuse to make the `choice`, such as a soup, by another score than the config's."""
+        if self._wanted.startswith(PREFIX):
+            raise InputError(
+                f"eval.by was given as a Python object, {metric_name(self._wanted)}, which a folder cannot hold, so it "
+                f"cannot choose the {choice}. Give its import path or another score, with --set eval.by=..."
+            )
 
 
 def _computable(config: Config) -> Config:

@@ -220,13 +220,9 @@ def run_search(
     unseen: UnseenExamples,
     terminal: Terminal,
     judging: Judging,
-    usual: Metric,
 ) -> tuple[Search, State]:
-    """Score the `candidates` of `method` on the `unseen` examples. Returns the search and the best model's state.
-
-    The `usual` score decides, unless `judging` names another.
-    """
-    search, best = Search([], method.varied, unseen, judging.by or usual), State()
+    """Score the `candidates` of `method` on the `unseen` examples. Returns the search and the best model's state."""
+    search, best = Search([], method.varied, unseen, judging.search_by), State()
     with terminal.progress("Search", method.size) as advance:
         for settings, model in candidates:
             scores = [score(model, batches, judging.deciding).figures for batches in unseen.batches]

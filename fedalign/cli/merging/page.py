@@ -41,21 +41,21 @@ def paths_page(
     tables: Sequence[TextTable] = (),
     headline: Mapping[str, float] | None = None,
     *,
+    answer: str = "",
     first: Mapping[str, str] | None = None,
 ) -> str:
     """Measure the details of `study`, and return its page as HTML.
 
-    `tables` are the command's own results, which come before the paths. `headline` replaces the mean barriers at the
-    top of the page, and `first` are figures to put before those.
+    `tables` are the command's own results, which come before the paths. The page opens with the mean barriers, in a
+    sentence and as tiles. `answer` replaces the sentence and `headline` the tiles, and `first` adds tiles before them.
     """
     config, details = models.config, measure_details(models, terminal, study)
     page = Page(title, f"{proper(config.model.name)} · {proper(config.data.name)} · alignment: {study.method}")
     stages = list(study.pairs[0].curves)
     name = "Loss barrier" if len(study.pairs) == 1 else "Mean loss barrier"
     means = {stage: statistics.fmean(pair.curves[stage].loss_barrier for pair in study.pairs) for stage in stages}
-    if first is None and headline is None:
-        found = ", and ".join(f"{number(mean)} {stage}" for stage, mean in means.items())
-        page.text(f"The {name.lower()} between the models is {found}.", stressed=True)
+    found = ", and ".join(f"{number(mean)} {stage}" for stage, mean in means.items())
+    page.text(answer or f"The {name.lower()} between the models is {found}.", stressed=True)
     headline = headline or {f"{name}, {stage}": mean for stage, mean in means.items()}
     facts, moved = {label: number(value) for label, value in headline.items()}, study.moved
     if calibrated := [pair.last.calibrated.loss_barrier for pair in study.pairs if pair.last.calibrated]:
@@ -124,6 +124,7 @@ def paths_page(
 def merge_page(
     config: Config,
     recipe: str,
+    answer: str,
     facts: Mapping[str, str],
     tables: Sequence[TextTable],
     search: Search | None,
@@ -131,6 +132,7 @@ def merge_page(
 ) -> str:
     """The HTML page of any merge but a mean on one data set: its tables and its search, with no paths."""
     page = Page("A fused model", f"{proper(config.model.name)} · {recipe} · alignment: {config.barrier.align}")
+    page.text(answer, stressed=True)
     page.facts(facts)
     for warning in warnings:
         page.warning(f"Warning: {warning}.")

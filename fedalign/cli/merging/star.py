@@ -67,13 +67,14 @@ def make_star(sources: Sequence[Path], held_out: Sequence[Path], config: Config,
         terminal.table(table)
     terminal.say(f"Model: {out}")
     if report:
-        headline = {
-            f"Loss barrier, {kind.lower()}": statistics.fmean(pair.last.loss_barrier for pair in pairs)
-            for kind, pairs in kinds.items()
-        }
+        means = {kind.lower(): statistics.fmean(pair.last.loss_barrier for pair in kinds[kind]) for kind in kinds}
+        headline = {f"Loss barrier, {kind}": mean for kind, mean in means.items()}
+        found = ", and ".join(f"{number(mean)} {kind.replace('star', 'from the star')}" for kind, mean in means.items())
+        answer = f"After matching, the loss barrier is {found}."
         from fedalign.cli.merging.page import paths_page  # Matplotlib takes a second to import
 
-        write_page(report, paths_page("A star model", models, terminal, study, tables, headline), terminal)
+        page = paths_page("A star model", models, terminal, study, tables, headline, answer=answer)
+        write_page(report, page, terminal)
 
 
 def _check_unseen(seen: Sequence[Member], unseen: Sequence[Member]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fedalign.config import Config
+from fedalign.errors import InputError
 from fedalign.runs.metrics import lookup, main_score
 
 State = dict[str, Tensor]
@@ -60,8 +61,17 @@ class BestRound:
         return self._is_regular(number) and self._scorings_since + 1 == self._patience
 
     def ends_with(self, line: dict[str, Any]) -> bool:
-        """Whether the next round, whose metrics are `line`, uses up the patience."""
-        return self.is_last_chance(line["round"]) and not self._improves(line)
+        """Whether the next round, whose metrics are `line`, uses up the patience.
+
+        Raises InputError if it does so only because the validation score has never been defined.
+        """
+        ends = self.is_last_chance(line["round"]) and not self._improves(line)
+        if ends and not self._best:
+            raise InputError(
+                f"eval.patience goes by {self._path}, which is undefined, as when the validation split lacks a class; "
+                "raise data.validation, or choose another eval.by"
+            )
+        return ends
 
     def _is_regular(self, number: int) -> bool:
         return self._every > 0 and number % self._every == 0

@@ -133,11 +133,13 @@ class Meter:
                 if self._rows == 1:
                     return math.nan
                 raise
-        # torchmetrics gives a curve without positives or without negatives an area of zero.
-        is_curve = any("PrecisionRecallCurve" in kind.__name__ for kind in type(metric).__mro__)
-        defined = (self._class_counts > 0) & ((self._class_counts < self._rows) | (not is_curve))
+        # torchmetrics gives zero where a class's examples, or the others, are missing.
+        kinds = " ".join(kind.__name__ for kind in type(metric).__mro__)
+        is_curve, is_specificity = "PrecisionRecallCurve" in kinds, "Specificity" in kinds
+        has_positives, has_negatives = self._class_counts > 0, self._class_counts < self._rows
+        defined = has_positives & has_negatives if is_curve or is_specificity else has_positives
         if self._is_binary(metric):
-            defined = defined[self._metrics.positive, None]
+            defined = (has_negatives if is_specificity and not is_curve else defined)[self._metrics.positive, None]
         if name in self._metrics.by_class:
             return float(value.reshape(-1)[defined].double().mean())
         if not isinstance(value, Tensor | float | int) or torch.as_tensor(value).numel() != 1:

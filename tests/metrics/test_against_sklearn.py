@@ -68,6 +68,9 @@ def test_top_5_and_specificity():
     )
     negatives_found = sklearn.recall_score(labels % 2, logits[:, :2].argmax(1), pos_label=0)
     assert scored(["specificity"], logits[:, :2], labels % 2)["specificity"] == pytest.approx(negatives_found)
+    mostly_no = torch.eye(2)[[0, 0, 0, 1]]
+    healthy, sick = (scored(["specificity"], mostly_no, torch.full([4], label))["specificity"] for label in (0, 1))
+    assert healthy == 0.75 and sick == pytest.approx(float("nan"), nan_ok=True)
 
 
 def test_several_labels_of_which_one_never_occurs():

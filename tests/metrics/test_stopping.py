@@ -55,6 +55,12 @@ def test_a_resume_stops_in_the_same_round_and_then_trains_nothing(stopped, tmp_p
         (tmp_path / "best.safetensors").unlink()
 
 
+def test_patience_never_stops_by_a_score_that_is_undefined():
+    best = BestRound(toys.config(PATIENT, {"eval.patience": 1, "eval.by": "auroc"}))
+    with pytest.raises(fedalign.InputError, match="validation_auroc, which is undefined"):
+        best.ends_with({"round": 1, "validation_auroc": float("nan")})
+
+
 def test_an_extension_forgets_a_round_that_was_scored_only_for_being_last(tmp_path):
     config = toys.config(SETTINGS, {"eval.every": 2, "eval.by": "loss", "eval.ema": 0.5, "rounds": 3})
     first = fedalign.run(config, out=tmp_path)

@@ -3,26 +3,16 @@
 from typing import Any
 
 from fedalign.report.guessing import rival_guess
-from fedalign.report.series import (
-    Window,
-    is_gossip,
-    last_row_with,
-)
+from fedalign.report.series import Window, is_gossip, last_row_with
 from fedalign.report.text import counted
 from fedalign.report.unseen import unseen_words
 from fedalign.runs.metrics import lookup, main_score
-from fedalign.runs.record import MODEL_FILE, RunRecord
-
-_BEST_FILE = "best.safetensors"
+from fedalign.runs.record import BEST_FILE, MODEL_FILE, RunRecord
 
 
 def result_line(run: RunRecord) -> dict[str, Any]:
     """The line of metrics that is the result of `run`: under `eval.patience` the best on validation, else the last."""
-    return (run.config.eval.patience and _best_line(run)) or last_row_with(run, main_score(run.config).path)
-
-
-def _best_line(run: RunRecord) -> dict[str, Any]:
-    return next((line for line in run.metrics if line["round"] == run.summary.get("best_round")), {})
+    return (run.config.eval.patience and run.best) or last_row_with(run, main_score(run.config).path)
 
 
 def whose(run: RunRecord) -> str:
@@ -53,10 +43,13 @@ def qualifications(run: RunRecord) -> list[str]:
     """Sentences on an early stop, the best model, unseen clients, and a guess that would do as well as `run`."""
     score, line, window = main_score(run.config), result_line(run), Window.common_to([run])
     written, notes = score.format.text, _stopping(run)
-    best = _best_line(run)
-    if best is not line and (value := lookup(best, score.path)) is not None:
+    best = run.best or {}
+    if (value := lookup(best, f"ema_{score.path}")) is not None:
+        when = f"The moving average was at its best on validation data in round {best['round']:,}"
+        notes.append(f"{when}, with a test {score.noun} of {written(value)}; it is in {BEST_FILE}.")
+    elif best is not line and (value := lookup(best, score.path)) is not None:
         when = f"Round {best['round']:,} was the best on validation data"
-        notes.append(f"{when}, with a test {score.noun} of {written(value)}; its model is {_BEST_FILE}.")
+        notes.append(f"{when}, with a test {score.noun} of {written(value)}; its model is {BEST_FILE}.")
     if (averaged := lookup(line, f"average_{score.path}")) is not None:
         notes.append(f"The nodes' average, which no node holds, has {written(averaged)}; it is in {MODEL_FILE}.")
     if (unseen := lookup(line, f"unseen_{score.path}")) is not None:
@@ -77,6 +70,6 @@ def _stopping(run: RunRecord) -> list[str]:
         sentences.append(f"Training stopped after {played}, since validation had not improved in {waited}.")
     elif stopped_by:
         sentences.append(f"{stopped_by} stopped training after {played}.")
-    if run.config.eval.patience and "best_round" in run.summary:
-        sentences.append(f"The result's model is {_BEST_FILE}, and {MODEL_FILE} is the last round's.")
+    if run.config.eval.patience and run.best and run.config.eval.ema is None:
+        sentences.append(f"The result's model is {BEST_FILE}, and {MODEL_FILE} is the last round's.")
     return [" ".join(sentences)] if sentences else []

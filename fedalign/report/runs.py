@@ -55,9 +55,10 @@ def build_page(runs: Sequence[RunRecord]) -> Page:
     scores = main_scores(runs)
     _add_scores(page, series)
     if any(last_row_with(run, f"unseen_{score.path}") for run in runs for score in scores):
-        page.section(
-            "Unseen clients", "These clients appear only in the test data. The result includes their examples."
-        )
+        counting = "The result includes their examples."
+        if any(config.is_personalised for config in configs):
+            counting = "They are scored with the global model, and a mean over the clients leaves them out."
+        page.section("Unseen clients", f"These clients appear only in the test data. {counting}")
         if (table := unseen_table(runs, labels)).rows:
             page.text_table(table)
         _add_panels(page, "Unseen clients", series)

@@ -13,7 +13,7 @@ from fedalign.runs.summary import closing_length
 
 PerTask = Literal["end", "mean", "sum"]
 _MOST_CLOSING_TASKS = 10
-_SPLITS = ("", "validation_", "earlier_", "seen_", "unseen_")
+_SPLITS = ("", "validation_", "earlier_", "seen_")
 
 
 def main_scores(runs: Sequence[RunRecord]) -> list[Metric]:
@@ -50,7 +50,8 @@ def as_judged(run: RunRecord, *, by_client: bool) -> RunRecord:
     """A copy of `run` whose lines hold the scores by which a comparison judges the run.
 
     Under `eval.ema` those are the moving average's. With `by_client`, the main score is the mean over the clients on
-    their own examples, and a global model's other scores are left out, since they would not compare.
+    their own examples, and a global model's other scores are left out, since they would not compare. Its scores on
+    unseen clients stay, since every arm scores those with its global model.
     """
     score = main_score(run.config).path
     names = ["loss", "perplexity", *(one.name for one in scores_of(run.config))]

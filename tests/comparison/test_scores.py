@@ -83,6 +83,15 @@ def test_the_answer_names_unseen_clients_and_arms_that_a_guess_would_match(scrip
     assert "script" not in Parsed(build_page(comparison)[0].html()).tags
 
 
+def test_beside_a_personalised_arm_every_arm_keeps_its_score_on_unseen_clients(scripted):
+    def script(config):
+        return flat(0.7, client_accuracy={"mean": 0.8}, unseen_accuracy=0.4 if config.is_personalised else 0.5)
+
+    plain, personalised = scripted(script, vary={"strategy.name": ["fedavg", "fedper"]}, seeds=1).arms
+    assert plain.values["accuracy"] == [0.8]
+    assert personalised.difference("unseen_accuracy").mean == pytest.approx(-0.1)
+
+
 def test_three_arms_print_the_answer_and_one_table_and_the_page_shows_how_to_carry_on(scripted, capsys, undrawn):
     def script(config):
         return flat(0.5 + gain(config), barrier=barrier(units_moved={"share": 0.1}), bytes_up=10 + 100 * gain(config))

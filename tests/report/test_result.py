@@ -25,6 +25,12 @@ def test_under_patience_the_result_is_the_best_validation_round_and_never_the_be
     ]
 
 
+def test_the_best_moving_average_is_given_with_its_own_score(tmp_path):
+    lines = [{"accuracy": 0.5, "ema_accuracy": 0.6}, {"accuracy": 0.7, "ema_accuracy": 0.55}]
+    run = write_run(tmp_path, {"eval.ema": 0.5, "data.validation": 0.2}, lines, best_round=1)
+    assert result_paragraphs(run)[1].endswith("round 1, with a test accuracy of 60.0%; it is in best.safetensors.")
+
+
 @pytest.mark.parametrize(
     ("guess", "score", "is_told"),
     [(0.85, 0.86, True), (0.85, 0.6, True), (0.85, 0.88, False), (0.98, 0.995, False), (0.01, 0.08, False)],

@@ -3,14 +3,23 @@
 from collections.abc import Sequence
 
 from fedalign.comparison.arms import ArmResult
-from fedalign.comparison.columns import Gain, gains, models_note, stopping_note, untuned_note, work_note
+from fedalign.comparison.columns import (
+    Gain,
+    gains,
+    models_note,
+    rounds_to_target,
+    stopping_note,
+    time_to_target,
+    untuned_note,
+    work_note,
+)
 from fedalign.comparison.measures import TIME
 from fedalign.comparison.results import ComparisonResults
 from fedalign.report.guessing import Guess, rival_guess
 from fedalign.report.text import counted, listed
 from fedalign.report.unseen import unseen_words
 from fedalign.report.words import capitalised, in_words
-from fedalign.util.formats import MISSING
+from fedalign.util.formats import MISSING, duration
 
 _MOST_LISTED = 6
 _ONE_SEED = "One seed cannot tell a difference from chance."
@@ -42,33 +51,70 @@ def _within(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> list[st
     """The paragraphs on one setting's `arms`."""
     paragraphs = []
     for gain in gains(comparison):
-        opening = _times(arms, gain) if gain.measure == TIME else _best(comparison, arms)
+        opening = _soonest(arms) if gain.measure == TIME else _best(comparison, arms)
         paragraphs.append([opening, *_verdicts(arms, gain)])
     paragraphs[0].append(_left_out(arms))
-    return list(filter(None, [*(" ".join(filter(None, texts)) for texts in paragraphs), _unseen(comparison, arms)]))
+    joined = [" ".join(filter(None, texts)) for texts in paragraphs]
+    return list(filter(None, [*joined, _rounds(comparison, arms), _unseen(comparison, arms)]))
 
 
 def _best(comparison: ComparisonResults, arms: Sequence[ArmResult], *, across: bool = False) -> str:
     score = comparison.score
-    rivals = [arm for arm in arms if not arm.problem and not arm.is_centralised]
-    means = [(estimate.mean, arm) for arm in rivals if (estimate := arm.estimate())]
-    if not means or any(arm.has_other_work for arm in arms):
+    leaders, mean = _leaders(arms, score.name)
+    if not leaders or any(arm.has_other_work for arm in arms):
         return ""
-    mean, _ = max(means, key=lambda pair: score.sign * pair[0])
     extreme = "highest" if score.better == "higher" else "lowest"
     among = " of the federated arms" if any(arm.is_centralised for arm in arms) else ""
-    tied = [arm for one, arm in means if one == mean]
-    names = listed([arm.label if across else arm.name for arm in tied], _MOST_LISTED)
-    verb = "share" if len(tied) > 1 else "has"
-    lead = f"{verb} the {extreme} {score.noun}{among}," if len(means) > 1 else f"ends with {score.noun}"
-    # A label that the user wrote keeps its case.
-    return f"{names if tied[0].name == tied[0].row.arm else capitalised(names)} {lead} {score.format.text(mean)}."
+    verb = "share" if len(leaders) > 1 else "has"
+    lead = f"{verb} the {extreme} {score.noun}{among}," if len(_rivals(arms)) > 1 else f"ends with {score.noun}"
+    return f"{_subject(leaders, across=across)} {lead} {score.format.text(mean)}."
 
 
-def _times(arms: Sequence[ArmResult], gain: Gain) -> str:
-    times = [f"{arm.name}, {time}" for arm in arms if (time := gain.level(arm)) != MISSING]
-    score = arms[0].score
-    return f"Simulated time to {score.noun} {score.format.text(arms[0].target)}: {'; '.join(times)}." if times else ""
+def _soonest(arms: Sequence[ArmResult]) -> str:
+    """Sentences on the arm that reaches the target first, on the baseline's time, and on the arms that miss it."""
+    timed = [arm for arm in arms if time_to_target(arm) != MISSING]
+    if not timed:
+        return ""
+    leaders, time = _leaders(timed, TIME)
+    if not leaders:
+        return f"No arm reaches {_target(arms)} on every seed."
+    verb, rank = "reach" if len(leaders) > 1 else "reaches", " soonest," if len(_rivals(timed)) > 1 else ""
+    text = f"{_subject(leaders)} {verb} {_target(arms)}{rank} in {duration(time)} of simulated time"
+    for arm in timed:
+        if arm.baseline is None and arm not in leaders and arm.estimate(TIME):
+            text += f"; {arm.name} takes {time_to_target(arm)}"
+    missed = [arm.name for arm in timed if not arm.estimate(TIME)]
+    return f"{text}. Not reached on every seed: {listed(missed, _MOST_LISTED)}." if missed else f"{text}."
+
+
+def _rounds(comparison: ComparisonResults, arms: Sequence[ArmResult]) -> str:
+    """A sentence on the rounds to a target that the user gave, unless a clock times it."""
+    if comparison.plan.target is None or comparison.is_timed:
+        return ""
+    texts = [f"{arm.name} ({rounds})" for arm in arms if (rounds := rounds_to_target(arm)) != MISSING]
+    return f"Rounds to {_target(arms)}: {', '.join(texts)}." if texts else ""
+
+
+def _target(arms: Sequence[ArmResult]) -> str:
+    return f"{arms[0].score.noun} {arms[0].score.format.text(arms[0].target)}"
+
+
+def _rivals(arms: Sequence[ArmResult]) -> list[ArmResult]:
+    """The federated arms that have a score on every seed."""
+    return [arm for arm in arms if not arm.problem and not arm.is_centralised and arm.estimate()]
+
+
+def _leaders(arms: Sequence[ArmResult], name: str) -> tuple[list[ArmResult], float | None]:
+    """The `_rivals` that have the best mean of the measure `name`, and that mean."""
+    means = [(estimate.mean, arm) for arm in _rivals(arms) if (estimate := arm.estimate(name))]
+    best, _ = max(means, key=lambda pair: pair[1].measures[name].sign * pair[0], default=(None, None))
+    return [arm for mean, arm in means if mean == best], best
+
+
+def _subject(arms: Sequence[ArmResult], *, across: bool = False) -> str:
+    """The names of `arms`, as they begin a sentence. A label that the user wrote keeps its case."""
+    names = listed([arm.label if across else arm.name for arm in arms], _MOST_LISTED)
+    return names if arms[0].name == arms[0].row.arm else capitalised(names)
 
 
 def _verdicts(arms: Sequence[ArmResult], gain: Gain) -> list[str]:

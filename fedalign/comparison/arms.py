@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from fedalign.comparison.folder import CellOutcome
-from fedalign.comparison.measures import TIME
+from fedalign.comparison.measures import ROUNDS, TIME
 from fedalign.comparison.plan import Row
 from fedalign.comparison.statistics import Difference, Estimate, Speedup, estimate
 from fedalign.comparison.tuning import Tuning
@@ -112,7 +112,7 @@ class ArmResult:
 
     @property
     def has_other_work(self) -> bool:
-        """Whether, for that reason, the whole run is another amount of work. Its last rounds then get no verdict."""
+        """Whether asynchrony makes the whole run another amount of work. The final score then gets no verdict."""
         return self._work_differs(in_all=True)
 
     def updates(self, *, in_all: bool = True) -> float:
@@ -129,8 +129,23 @@ class ArmResult:
         return is_asynchronous and not math.isclose(*(arm.updates(in_all=in_all) for arm in pair), rel_tol=_SAME_WORK)
 
     def estimate(self, name: str = "") -> Estimate | None:
-        """The `mean`, `sd` and `count` of the measure `name` over the seeds. None if no seed has a value."""
-        return estimate(self.values.get(self._measure(name).name, []))
+        """The `mean`, `sd` and `count` of the measure `name` over the seeds. None if no seed has a value.
+
+        The rounds and the time to the target are None if any seed missed it, since the other seeds are the quick ones.
+        The time is a geometric mean with no `sd`, so that the ratio of two arms' times is the speed-up.
+        """
+        name = self._measure(name).name
+        values = self.values.get(name, [])
+        known = [value for value in values if value is not None]
+        if name in (ROUNDS, TIME) and len(known) < len(values):
+            return None
+        if name == TIME and known:
+            return Estimate(geometric_mean(known) if all(known) else 0.0, None, len(known))
+        return estimate(known)
+
+    def seeds_with(self, name: str) -> int:
+        """How many seeds have a value for the measure `name`."""
+        return sum(value is not None for value in self.values.get(name, []))
 
     def difference(self, name: str = "") -> Difference | None:
         """The `mean` difference from the baseline, paired by seed, and its corrected interval from `low` to `high`."""

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from statistics import geometric_mean
 
 from fedalign.comparison.arms import ArmResult
-from fedalign.comparison.measures import TIME
+from fedalign.comparison.measures import ROUNDS, TIME
 from fedalign.comparison.results import ComparisonResults
 from fedalign.report.series import is_gossip
 from fedalign.report.text import TextTable, counted, listed
@@ -78,14 +77,22 @@ def difference_column(name: str) -> Column:
 
 
 def time_to_target(arm: ArmResult) -> str:
-    """The geometric mean of the seeds' times, so that two arms' ratio is the speed-up. No seed is left out of it."""
     if arm.target is None or not arm.has_clock or arm.problem:
         return MISSING
-    if not (times := [time for time in arm.values.get(TIME, []) if time is not None]):
-        return "not reached"
-    if missed := len(arm.outcomes) - len(times):
-        return f"missed by {missed} of {len(arm.outcomes)} seeds"
-    return duration(geometric_mean(times) if all(times) else 0)
+    return duration(time.mean) if (time := arm.estimate(TIME)) else _misses(arm, TIME)
+
+
+def rounds_to_target(arm: ArmResult) -> str:
+    if arm.target is None or arm.problem:
+        return MISSING
+    if (rounds := arm.estimate(ROUNDS)) is None:
+        return _misses(arm, ROUNDS)
+    return " ± ".join(f"{figure:.1f}".removesuffix(".0") for figure in (rounds.mean, rounds.sd) if figure is not None)
+
+
+def _misses(arm: ArmResult, name: str) -> str:
+    reached, seeds = arm.seeds_with(name), len(arm.outcomes)
+    return f"{seeds - reached} of {seeds} missed" if reached else "not reached"
 
 
 def speedup(arm: ArmResult) -> str:
@@ -143,12 +150,16 @@ class Gain:
 
 
 def gains(comparison: ComparisonResults) -> list[Gain]:
-    """The gain in the score and, with a clock, that in time. Time comes first if the scores get no verdict."""
+    """The gain in the score and, with a clock, the gain in time.
+
+    Time comes first if the user gave a target, or if some scores get no verdict.
+    """
     name = comparison.score.name
     found = [Gain(name, mean_column(comparison, name).cell, difference_column(name).cell, "better", "worse")]
     if comparison.is_timed:
         found.append(Gain(TIME, time_to_target, speedup, "sooner", "later"))
-    return found[::-1] if any(arm.has_other_work for arm in comparison.arms) else found
+    time_leads = comparison.plan.target is not None or any(arm.has_other_work for arm in comparison.arms)
+    return found[::-1] if time_leads else found
 
 
 def in_unit(unit: str) -> str:

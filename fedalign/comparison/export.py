@@ -82,10 +82,13 @@ def _arm_records(comparison: ComparisonResults) -> Iterator[dict[str, object]]:
             record["speedup_verdict"] = arm.verdict(TIME)
         for name in names:
             estimate, difference = arm.estimate(name), arm.difference(name)
+            record[name] = estimate and estimate.mean
+            if name == TIME:
+                record[f"{name}_seeds"] = arm.seeds_with(name)
+                continue
             record |= {
-                name: estimate and estimate.mean,
                 f"{name}_sd": estimate and estimate.sd,
-                f"{name}_seeds": estimate.count if estimate else 0,
+                f"{name}_seeds": arm.seeds_with(name),
                 f"{name}_difference": difference and difference.mean,
                 f"{name}_difference_low": difference and difference.low,
                 f"{name}_difference_high": difference and difference.high,

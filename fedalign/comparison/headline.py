@@ -32,20 +32,19 @@ AVERAGED = "¶"
 CLEAR = "*"
 
 
-def verdict_table(comparison: ComparisonResults) -> TextTable:
-    """A row for each arm in each setting, with its score, its difference from the baseline and its verdict."""
+def headline_tables(comparison: ComparisonResults) -> list[TextTable]:
+    """A table of verdicts for each of the `gains`, in their order. For a sweep, a grid for each comes first."""
+    sweep, shown = comparison.sweep, gains(comparison)
+    grids = [_grid(comparison, sweep, gain) for gain in shown] if sweep else []
+    return grids + [(_time_table if gain.measure == TIME else _score_table)(comparison) for gain in shown]
+
+
+def _score_table(comparison: ComparisonResults) -> TextTable:
     score, seeds, window = comparison.score, len(comparison.plan.seeds), comparison.window
     means = mean_column(comparison, score.name, f"{score.label}, {window.name()}")
-    rivals = [arm for arm in comparison.arms if arm.baseline]
-    measure = TIME if comparison.is_timed and rivals and all(arm.has_other_work for arm in rivals) else ""
-    verdicts = Column("Verdict", lambda arm: arm.verdict(measure) + (REJECTED if arm.rejected_replies else ""))
-    times = time_columns(comparison)
     columns = [
-        _tuned_column(comparison),
-        epsilon_column(comparison),
         Column(means.title, lambda arm: f"{AVERAGED} {means.cell(arm)}" if arm.by_moving_average else means.cell(arm)),
         difference_column(score.name),
-        *([*times, verdicts] if measure else [verdicts, *times]),
     ]
     has_global = not comparison.by_client and not any(map(is_gossip, comparison.runs))
     caption = score.label + (" at the ends of tasks" if window.tasks else " of the global model" if has_global else "")
@@ -53,16 +52,29 @@ def verdict_table(comparison: ComparisonResults) -> TextTable:
         caption += ". One seed shows no spread, so nothing is claimed; --seeds 3 or more gives intervals."
     else:
         caption += f", as mean ± standard deviation over {seeds} seeds."
-    if seeds > 1 and any(arm.difference() for arm in rivals):
+    if seeds > 1 and any(arm.difference() for arm in comparison.arms):
         unit = score.format.difference_unit
         caption += f" Differences from the baseline are{unit and f' in {unit},'} paired by seed, with "
         caption += f"{interval_words(comparison)}."
-    caption += _score_notes(comparison) + time_note(comparison)
+    return _with_verdicts(comparison, score.name, score.label, columns, caption + _score_notes(comparison))
+
+
+def _time_table(comparison: ComparisonResults) -> TextTable:
+    caption = (time_note(comparison) + untuned_note(comparison)).strip()
+    return _with_verdicts(comparison, TIME, "Time to the target", time_columns(comparison), caption)
+
+
+def _with_verdicts(
+    comparison: ComparisonResults, measure: str, title: str, columns: list[Column], caption: str
+) -> TextTable:
+    """A row for each arm in each setting, with its tuned values, the `columns` and its verdict on `measure`."""
+    verdicts = Column("Verdict", lambda arm: arm.verdict(measure) + (REJECTED if arm.rejected_replies else ""))
+    columns = [_tuned_column(comparison), epsilon_column(comparison), *columns, verdicts]
     if any(arm.tuning.edges() for arm in comparison.arms):
         caption += f" {AT_EDGE} A tuned value lies at its grid's edge."
     if any(arm.rejected_replies for arm in comparison.arms):
         caption += f" {REJECTED} Some clients' replies were rejected, and left out of their rounds."
-    return arm_table(comparison, score.label, columns, caption)
+    return arm_table(comparison, title, columns, caption)
 
 
 def _score_notes(comparison: ComparisonResults) -> str:
@@ -86,12 +98,6 @@ def _tuned_column(comparison: ComparisonResults) -> Column:
         return text + AT_EDGE if arm.tuning.edges() else text
 
     return Column(f"Tuned {key_words(keys[0].removesuffix('.name'))}" if len(keys) == 1 else "Tuned", cell)
-
-
-def grid_tables(comparison: ComparisonResults) -> list[TextTable]:
-    """For a sweep, a grid of the gain in the score and, with a clock, a grid of the speed-up."""
-    sweep = comparison.sweep
-    return [_grid(comparison, sweep, gain) for gain in gains(comparison)] if sweep else []
 
 
 def _grid(comparison: ComparisonResults, sweep: Sweep, gain: Gain) -> TextTable:

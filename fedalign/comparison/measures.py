@@ -10,7 +10,7 @@ from fedalign.runs.metrics import Metric, lookup, main_score, metrics_of
 from fedalign.runs.record import RunRecord
 from fedalign.util.formats import rounded_up
 
-TIME = "time_to_target"
+TIME, ROUNDS = "time_to_target", "rounds_to_target"
 MOVED_IN = "units_moved."
 """Followed by a layer's name, this names the measure of the units moved in that layer."""
 ON_UNSEEN = "unseen_client."
@@ -25,7 +25,7 @@ def measures(run: RunRecord, window: Window, target: float | None) -> dict[str, 
     values |= {MOVED_IN + layer: share for layer, share in (last_moved(run).get("by_layer") or {}).items()}
     if len(unseen := unseen_scores(run, main_score(run.config))) <= _MOST_UNSEEN:
         values |= {ON_UNSEEN + name: value for name, value in unseen.items()}
-    values[TIME] = by_round(run, "clock").get(int(values["rounds_to_target"] or -1))
+    values[TIME] = by_round(run, "clock").get(int(values[ROUNDS] or -1))
     return values | {"bytes_sent": bytes_sent(run), "seconds": lookup(run.summary, "seconds")}
 
 

@@ -43,8 +43,6 @@ def warnings_of(comparison: "ComparisonResults") -> list[str]:
                 warnings.append(f"{arm.row.label}, seed {seed}, {outcome.status}: {outcome.error}")
         if rejected := arm.rejected_replies:
             warnings.append(f"{arm.row.label}: the averages leave out replies that were rejected, {rejected:,} in all.")
-        if stopped := sum(run.summary.get("stopped_by") == "on_round" for run in arm.runs):
-            warnings.append(f"{arm.row.label}: on_round stopped {stopped} of its runs before their last round.")
     if not (comparison.window.tasks or comparison.window.best):
         warnings += [text for arms in comparison.groups().values() for text in _rising_warnings(arms)]
     return list(dict.fromkeys(warnings))

@@ -31,7 +31,7 @@ def build_page(comparison: ComparisonResults) -> tuple[Page, dict[str, Chart]]:
     if warnings := comparison.warnings():
         page.warning("\n".join(warnings))
     tables, sweep = make_tables(comparison), comparison.sweep
-    first = len(gains(comparison)) if sweep else 1
+    first = len(gains(comparison))
     page.section("Results")
     for table in tables[:first]:
         page.text_table(table)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedalign.comparison.arms import ArmResult
 from fedalign.comparison.folder import Outcomes, read_plan
-from fedalign.comparison.measures import MOVED_IN, ON_UNSEEN, TIME, default_target, measures
+from fedalign.comparison.measures import MOVED_IN, ON_UNSEEN, ROUNDS, TIME, default_target, measures
 from fedalign.comparison.notes import warnings_of
 from fedalign.comparison.plan import Plan
 from fedalign.comparison.statistics import Timed, paired_difference, paired_speedup
@@ -138,13 +138,13 @@ def read_results(path: str | os.PathLike[str]) -> ComparisonResults:
             arm.values = _values(arm, comparison)
         if any(arm.has_other_rounds for arm in group):
             for arm in group:
-                arm.values.pop("rounds_to_target", None)
+                arm.values.pop(ROUNDS, None)
     known = _known_measures(arms, runs)
     for arm in arms:
         arm.measures = known
     comparable = [arm for arm in arms if not arm.has_other_work]
-    for name in dict.fromkeys(name for arm in arms for name in arm.values):
-        _add_differences(arms if name == TIME else comparable, known[name])
+    for name in dict.fromkeys(name for arm in arms for name in arm.values if name != TIME):
+        _add_differences(comparable, known[name])
     _add_speedups(arms)
     return comparison
 

@@ -5,9 +5,17 @@ from functools import partial
 from statistics import fmean
 
 from fedalign.comparison.arms import ArmResult
-from fedalign.comparison.columns import Column, arm_table, difference_column, epsilon_column, epsilon_spent, mean_column
-from fedalign.comparison.headline import grid_tables, verdict_table
-from fedalign.comparison.measures import MOVED_IN, ON_UNSEEN
+from fedalign.comparison.columns import (
+    Column,
+    arm_table,
+    difference_column,
+    epsilon_column,
+    epsilon_spent,
+    mean_column,
+    rounds_to_target,
+)
+from fedalign.comparison.headline import headline_tables
+from fedalign.comparison.measures import MOVED_IN, ON_UNSEEN, ROUNDS
 from fedalign.comparison.results import ComparisonResults
 from fedalign.report.series import all_scores, barrier_scores, by_round, final, is_gossip, last_row_with, moved_notes
 from fedalign.report.text import TextTable, counted, describe, listed, show
@@ -28,7 +36,7 @@ def make_tables(comparison: ComparisonResults) -> list[TextTable]:
     The first is the one that goes with the answer.
     """
     course = _tasks if comparison.window.tasks else _cost
-    tables = [*grid_tables(comparison), verdict_table(comparison), *_other_scores(comparison)]
+    tables = [*headline_tables(comparison), *_other_scores(comparison)]
     tables += [_text(comparison), _unseen(comparison)]
     tables += [_by_client(comparison, score) for score in all_scores(comparison.runs)]
     builders = (course, _protocol, _uploads, _privacy, _fusion, _pairs, _alignment, _layers, _aligned, _lora)
@@ -113,7 +121,7 @@ def _cost(comparison: ComparisonResults) -> TextTable:
     columns = [
         mean_column(comparison, f"best_{comparison.score.name}"),
         Column("Target", lambda arm: comparison.score.format.text(arm.target)),
-        Column(METRICS["rounds_to_target"].label, partial(_rounds_to_target, uncounted)),
+        Column(METRICS[ROUNDS].label, lambda arm: MISSING if arm.row.group in uncounted else rounds_to_target(arm)),
         *_spending(),
     ]
     caption = "Time is real, and depends on what shared the machine."
@@ -318,13 +326,3 @@ def _spending() -> list[Column]:
         return Column(METRICS[name].label, cell)
 
     return [column("bytes_sent"), column("clock"), column("seconds")]
-
-
-def _rounds_to_target(uncounted: set[str], arm: ArmResult) -> str:
-    if arm.target is None or not arm.runs or arm.row.group in uncounted:
-        return MISSING
-    if (estimate := arm.estimate("rounds_to_target")) is None:
-        return "not reached"
-    reached = f" ({estimate.count} of {len(arm.outcomes)} seeds)" if estimate.count < len(arm.outcomes) else ""
-    figures = [estimate.mean] if estimate.sd is None else [estimate.mean, estimate.sd]
-    return " ± ".join(f"{figure:.1f}".removesuffix(".0") for figure in figures) + reached

@@ -187,9 +187,11 @@ def test_best_round_target_and_bytes(scripted):
         accuracies = [0.1, 0.2, 0.6 if config.seed == 0 else 0.3, 0.4, 0.4]
         return [{"accuracy": accuracy, "bytes_up": 100, "bytes_down": 300} for accuracy in accuracies]
 
-    row = tables(scripted(script, seeds=2, target=0.5))["Speed and cost"][0]
+    comparison = scripted(script, seeds=2, target=0.5)
+    assert comparison.arms[0].estimate("rounds_to_target") is None
+    row = tables(comparison)["Speed and cost"][0]
     assert row["Accuracy, best round (%)"] == "50.0 ± 14.1"
-    assert (row["Rounds to target"], row["Sent"]) == ("3 (1 of 2 seeds)", "2 kB")
+    assert (row["Rounds to target"], row["Sent"]) == ("1 of 2 missed", "2 kB")
 
 
 @pytest.mark.parametrize(("cap", "seeds", "workers"), [(4, 2, "22"), (2, 3, "000"), (1, 1, "0")])

@@ -77,6 +77,7 @@ def test_rounds_to_target_has_its_spread_and_bytes_add_up(scripted):
 
     comparison = scripted(script, target=0.45)
     assert table(comparison, "Speed and cost")["FedAvg"]["Rounds to target"] == "4 ± 1"
+    assert "Rounds to accuracy 45.0%: FedAvg (4 ± 1)." in answer(comparison)
     [line] = build_page(comparison)[1]["bytes"].axes.lines
     assert line.get_xdata().tolist() == [3, 6, 9, 12, 15]
     assert line.get_ydata() == pytest.approx([0.2, 0.3, 0.4, 0.5, 0.6])

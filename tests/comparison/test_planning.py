@@ -178,6 +178,7 @@ MANY = ",".join(map(str, range(1, 1_000)))
         ({"vary": ["eval.by=auroc"], "target": 85}, "as in 0.55"),
         ({"vary": ["eval.for_tuning=true"]}, "no test score"),
         ({"target": 55}, "as in 0.55"),
+        ({"vary": ["stream.name=permuted"], "target": 0.5}, "does nothing on a stream"),
     ],
 )
 def test_bad_requests_are_refused(options, message):

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from fedalign.comparison.answer import answer
-from fedalign.comparison.export import write_results
+from fedalign.comparison.export import print_comparison, write_results
 from fedalign.comparison.page import build_page
 from fedalign.comparison.paper import paper_tables
 from fedalign.comparison.statistics import paired_speedup
@@ -44,7 +44,7 @@ def test_the_speedup_is_a_paired_interval_of_ratios_and_unequal_work_gets_no_ver
     assert [found.ratio, found.low, found.high] == pytest.approx(expected)
     assert (buffered.verdict("time_to_target"), buffered.verdict()) == ("sooner", "no claim: unequal work")
     assert buffered.difference() is None and "rounds_to_target" not in buffered.values
-    assert table(comparison, "Accuracy")["Buffered"]["Verdict"] == "sooner"
+    assert table(comparison, "Time to the target")["Buffered"]["Verdict"] == "sooner"
     text = " ".join(answer(comparison))
     assert "Clearly sooner than Sync: Buffered (4.50× [" in text and "10 in Sync and 5 in Buffered" in text
     assert "highest" not in text and "worse" not in text and not paper_tables(comparison)[0].bold
@@ -55,17 +55,24 @@ def test_the_speedup_is_a_paired_interval_of_ratios_and_unequal_work_gets_no_ver
     write_results(comparison)
     [_, row] = csv.DictReader((scripted.out / "table.csv").read_text("utf-8").splitlines())
     assert (float(row["speedup_ratio"]), row["speedup_verdict"]) == (found.ratio, "sooner")
+    assert float(row["time_to_target"]) == pytest.approx(4 * stats.gmean(STEP))
 
 
-def test_equal_work_keeps_its_verdict_and_a_missed_target_is_told(scripted):
+def test_equal_work_keeps_its_verdict_and_a_missed_target_is_told(scripted, capsys):
     def stalls(config):
         is_stalled = config.protocol.name == "fedbuff" and config.seed == 1
         return [line | {"accuracy": 0.1} if is_stalled else line for line in script(config)]
 
     comparison = scripted(stalls, arms(10), target=0.3)
-    row = table(comparison, "Accuracy")["Buffered"]
-    assert (row["Verdict"], row["Time to 30.0%"]) == ("no clear difference", "missed by 1 of 3 seeds")
-    assert row["Speed-up"].startswith("≤ ") and comparison.arms[1].verdict("time_to_target") == "no clear difference"
+    assert table(comparison, "Accuracy")["Buffered"]["Verdict"] == "no clear difference"
+    row = table(comparison, "Time to the target")["Buffered"]
+    assert (row["Verdict"], row["Time to 30.0%"]) == ("no clear difference", "1 of 3 missed")
+    assert row["Speed-up"].startswith("≤ ") and comparison.arms[1].estimate("time_to_target") is None
+    print_comparison(comparison)
+    printed = capsys.readouterr().out.strip()
+    opening = "Sync reaches accuracy 30.0% soonest, in 40.0 s of simulated time. Not reached on every seed: Buffered."
+    assert printed.startswith(opening) and "Speed-up" in printed
+    assert sum("─" in line for line in printed.splitlines()) == 1
 
 
 def test_a_missed_target_gives_a_bound_that_can_only_claim_its_own_side():

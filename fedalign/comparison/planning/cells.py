@@ -44,7 +44,7 @@ def lay_out(plan: Plan) -> dict[str, Config]:
         groups.setdefault(row.group, []).extend(configs)
     every = [config for configs in variants for config in configs]
     _check_comparable(every, list(groups.values()))
-    _check_target(plan.target, every[0])
+    _check_target(plan.target, every)
     sources = {(config.data.name, config.data.root) for config in every}
     plan.by_root, plan.by_client = len(sources) > len(dict(sources)), any(config.is_personalised for config in every)
     plan.score = main_score(every[0]).name
@@ -219,10 +219,12 @@ def _judge(config: Config) -> str:
     return asked_metrics(config.eval, config.data.task).get(name, name)
 
 
-def _check_target(target: float | None, config: Config) -> None:
+def _check_target(target: float | None, configs: list[Config]) -> None:
     if target is None:
         return
-    score = main_score(config)
+    if all(config.stream.name != "none" for config in configs):
+        raise InputError("--target does nothing on a stream, whose score starts over with each task; leave it out")
+    score = main_score(configs[0])
     if score.format.is_share or score.name in CLASS_METRICS:
         if not 0 < target <= 1:
             raise InputError(f"--target is the {score.noun}, above 0 and at most 1, as in 0.55, not {target}")

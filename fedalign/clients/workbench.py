@@ -149,8 +149,8 @@ class Workbench:
         else:
             model = self.model
         bfloat16 = self.config.engine.precision == "bfloat16"
-        dense = cpu.backprop_for(self.config, model, self.kernels)
-        return Step(model, self.config.client, bfloat16=bfloat16, dense=dense, kernels=self.kernels)
+        backprop = cpu.backprop_for(self.config, model, self.kernels)
+        return Step(model, self.config.client, bfloat16=bfloat16, backprop=backprop, kernels=self.kernels)
 
     def _draw(self, mask: Mask) -> tuple[Mask, State]:
         return mask, {name: frozen.to(self.device) for name, frozen in self._frozen_on_cpu(mask).items()}

@@ -86,7 +86,9 @@ def _check_kept_optimizer(config: Config, methods: dict[str, LocalMethod]) -> No
     if any(isinstance(method, FedNova) for method in methods.values()):
         raise InputError("fednova counts a client's steps from a fresh optimiser, which client.keep_optimizer is not")
     moving = [name for name, method in methods.items() if getattr(method, "mixes_ranks", False)]
-    moving += [strategy.aggregator] if getattr(aggregator_factory(config), "reorders_units", False) else []
+    # Under gossip a node reorders its neighbours' neurons, and keeps its own order.
+    if config.protocol.name != "gossip" and getattr(aggregator_factory(config), "reorders_units", False):
+        moving.append(strategy.aggregator)
     if moving:
         raise InputError(f"{moving[0]} rearranges the weights, which client.keep_optimizer's state would not follow")
 

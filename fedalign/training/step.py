@@ -49,7 +49,7 @@ class Step:
         settings: ClientSettings,
         *,
         bfloat16: bool = False,
-        dense: Backprop | None = None,
+        backprop: Backprop | None = None,
         kernels: str = "pytorch",
     ) -> None:
         self.model, self.objective = model, objective_of(model)
@@ -64,7 +64,7 @@ class Step:
         self.optimizer = LocalOptimizer(list(self.weights.values()), settings)
         self.freezer: Freezer | None = None
         self.counter: ActivationCounter | None = None
-        self._clip, self._bfloat16, self._backprop, self._kernels = settings.clip, bfloat16, dense, kernels
+        self._clip, self._bfloat16, self._backprop, self._kernels = settings.clip, bfloat16, backprop, kernels
         self._tap = _FeatureTap(model)
         self.may_edit_model = False
         """Whether any method so far may have changed the module, so that nothing about it can be taken for granted."""

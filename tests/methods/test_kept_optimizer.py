@@ -119,6 +119,16 @@ def test_an_optimisers_own_numbers_last_and_other_state_is_refused(tmp_path):
         toys.run(tmp_path / "shared", settings, {"client.optimizer_args.shared": True})
 
 
+def test_the_state_lasts_under_matched_gossip_where_a_node_keeps_its_own_order(tmp_path):
+    # From one start no neuron moves, so matching must change nothing.
+    gossip = KEEP | {"protocol.name": "gossip", "rounds": 2, "model.name": "mlp"}
+    matched, plain = (
+        toys.run(tmp_path / "a", gossip, {"strategy.aggregator": "matched"}),
+        toys.run(tmp_path / "b", gossip),
+    )
+    torch.testing.assert_close(toys.weights(matched), toys.weights(plain))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

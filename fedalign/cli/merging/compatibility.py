@@ -97,6 +97,8 @@ def check_inputs(saved: SavedModel, config: Config, shared: Description) -> None
         lengths = theirs.tokens.longest, shared.tokens.longest
         if lengths[0] != lengths[1] and shared.input_shape[0] >= min(lengths):
             raise InputError(f"{saved.name} cuts texts to {lengths[0]} tokens, not {lengths[1]}; see data.context")
+    if theirs.tokens and shared.tokens and theirs.tokens.prompt_format != shared.tokens.prompt_format:
+        _refuse(saved, [f'data.prompt_format = "{theirs.tokens.prompt_format}", not "{shared.tokens.prompt_format}"'])
 
 
 def check_architecture(

@@ -67,10 +67,10 @@ def _measure(bench: Workbench, job: dict[str, Any], state: State, path_end: Stat
             )
             return {"scores": [_scored_examples(bench, test[owners == client], metrics) for client in job["clients"]]}
         case "score":
-            names, owners = federation.unseen_clients(task) if job["split"] == "test" else ([], np.empty(0, np.int64))
+            masks = federation.seen_and_unseen(task) if job["split"] == "test" else {}
             batches = bench.batches(job["split"], task, start=job["start"], stop=job["stop"])
-            is_unseen = owners[job["start"] : job["stop"]] >= 0 if names else None
-            return _scored(bench, batches, _metrics(bench, task), is_unseen)
+            groups = {name: mask[job["start"] : job["stop"]] for name, mask in masks.items()}
+            return _scored(bench, batches, _metrics(bench, task), groups)
         case "barrier-score":
             return _barrier_scorer(bench, task).score(calibrated=job.get("calibrated", False))
         case "path" if path_end is not None:
@@ -92,13 +92,11 @@ def _metrics(bench: Workbench, task: int) -> Metrics:
 def _scored_examples(bench: Workbench, examples: Examples, metrics: Metrics) -> dict[str, Any]:
     batcher = bench.experiment.data.batcher
     batches = batcher.in_order(examples, bench.batch_size, bench.device, bench.channels_last) if len(examples) else ()
-    return _scored(bench, batches, metrics)
+    return _scored(bench, batches, metrics, {})
 
 
-def _scored(
-    bench: Workbench, batches: Batches, metrics: Metrics, is_unseen: np.ndarray | None = None
-) -> dict[str, Any]:
-    """Score the model on `batches`. If `is_unseen` marks each example, also on the "seen" and the "unseen" apart."""
+def _scored(bench: Workbench, batches: Batches, metrics: Metrics, masks: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Score the model on `batches`, and under each name in `masks` on the examples that its mask marks."""
     schema, objective = bench.experiment.data.schema, objective_of(bench.model)
 
     def new_scorer() -> Scorer:
@@ -109,7 +107,7 @@ def _scored(
         )
 
     whole, done = new_scorer(), 0
-    groups = {} if is_unseen is None else {"seen": (new_scorer(), ~is_unseen), "unseen": (new_scorer(), is_unseen)}
+    groups = {name: (new_scorer(), mask) for name, mask in masks.items()}
     with evaluating(bench.model):
         for logits, labels, texts in outputs_of(bench.model, batches, metrics):
             whole.add(logits, labels, texts)

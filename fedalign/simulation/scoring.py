@@ -155,11 +155,9 @@ class Scoring:
         examples = federation.examples(*place)
         if not (scores := self._pooled(results, examples)):
             raise InputError(f"the {place[0]} split has no target to score the model on")
-        if "unseen" in results[0]:
-            is_unseen = federation.unseen_clients(place[1])[1] >= 0
-            for group, chosen in (("seen", ~is_unseen), ("unseen", is_unseen)):
-                found = self._pooled([result[group] for result in results], examples[chosen])
-                scores |= {f"{group}_{key}": value for key, value in found.items()}
+        for group, mask in federation.seen_and_unseen(place[1]).items() if place[0] == "test" else ():
+            found = self._pooled([result[group] for result in results], examples[mask])
+            scores |= {f"{group}_{key}": value for key, value in found.items()}
         return scores
 
     def _pooled(self, results: list[dict[str, Any]], examples: Examples) -> Scores:

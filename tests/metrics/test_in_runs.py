@@ -65,6 +65,16 @@ def test_each_split_and_client_is_scored_as_by_scikit_learn(run):
     assert (run.summary["auroc"], run.summary["unseen_f1"]) == (line["auroc"], line["unseen_f1"])
 
 
+def test_rows_that_name_no_client_are_neither_seen_nor_unseen(tmp_path):
+    plain = hospitals(tmp_path) | {"rounds": 1, "barrier.every": 0}
+    before = toys.run(tmp_path / "before", plain).metrics[-1]
+    with (tmp_path / "test.csv").open("a") as file:
+        file.write(",9,9,0\n" * 10)
+    after = toys.run(tmp_path / "after", plain).metrics[-1]
+    assert after["loss"] != pytest.approx(before["loss"])
+    assert_logged(after, {name: before[name] for name in ("seen_loss", "seen_auroc", "unseen_loss")})
+
+
 def test_guessing_the_commonest_class(run):
     assert_logged(run.summary["baseline"], {"accuracy": 0.8, "auroc": 0.5, "f1": 0})
     assert (run.summary["baseline"]["class"], run.summary["positive_class"]) == ("0", "1")

@@ -49,9 +49,10 @@ def qualifications(run: RunRecord) -> list[str]:
         notes.append(f"{when}, with a test {score.noun} of {written(value)}; it is in {BEST_FILE}.")
     elif best is not line and (value := lookup(best, score.path)) is not None:
         when = f"Round {best['round']:,} was the best on validation data"
-        notes.append(f"{when}, with a test {score.noun} of {written(value)}; its model is {BEST_FILE}.")
+        notes.append(f"{when}, with a test {score.noun} of {written(value)}; its {_saved(run)} is {BEST_FILE}.")
     if (averaged := lookup(line, f"average_{score.path}")) is not None:
-        notes.append(f"The nodes' average, which no node holds, has {written(averaged)}; it is in {MODEL_FILE}.")
+        where = "" if run.config.eval.patience else f"; it is in {MODEL_FILE}"
+        notes.append(f"The nodes' average, which no node holds, has {written(averaged)}{where}.")
     if (unseen := lookup(line, f"unseen_{score.path}")) is not None:
         seen = lookup(line, f"seen_{score.path}")
         beside = "" if seen is None else f"{written(seen)} on the clients that trained, and "
@@ -60,6 +61,11 @@ def qualifications(run: RunRecord) -> list[str]:
     if guess := rival_guess([run], judged, by_client=run.config.is_personalised):
         notes.append(guess.sentence("the model"))
     return notes
+
+
+def _saved(run: RunRecord) -> str:
+    """What the model files of `run` hold. The nodes' and the clients' own models are not in them."""
+    return "averaged model" if is_gossip(run) else "global model" if run.config.is_personalised else "model"
 
 
 def _stopping(run: RunRecord) -> list[str]:
@@ -71,5 +77,5 @@ def _stopping(run: RunRecord) -> list[str]:
     elif stopped_by:
         sentences.append(f"{stopped_by} stopped training after {played}.")
     if run.config.eval.patience and run.best and run.config.eval.ema is None:
-        sentences.append(f"The result's model is {BEST_FILE}, and {MODEL_FILE} is the last round's.")
+        sentences.append(f"The best round's {_saved(run)} is {BEST_FILE}, and {MODEL_FILE} is the last round's.")
     return [" ".join(sentences)] if sentences else []

@@ -55,6 +55,9 @@ def test_gossip_speaks_of_nodes_and_counts_each_byte_once(tmp_path, undrawn):
     text = words(write_run(tmp_path, {"protocol.name": "gossip"}, [line] * 2))
     assert "accuracy of the nodes' own models is 50.0%" in text and "no node holds, has 75.0%" in text
     assert "sampled pair of neighbours" in text and "Sent\n2 kB" in text
+    patient = {"protocol.name": "gossip", "eval.patience": 1, "data.validation": 0.2}
+    text = " ".join(result_paragraphs(write_run(tmp_path / "patient", patient, [line] * 2, best_round=1)))
+    assert "best round's averaged model is best.safetensors" in text and "no node holds, has 75.0%." in text
 
 
 def test_a_generation_runs_page_goes_by_loss_and_speaks_of_no_classes(tmp_path, undrawn):

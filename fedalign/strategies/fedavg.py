@@ -297,6 +297,8 @@ class FedAvg(Part, Strategy):
         sent = self._messages(MessageType.EVALUATE, {self.flower.arrayrecord_key: arrays}, tasks)
         replies = self.send(sent) if self.send else grid.send_and_receive(list(sent), timeout=self.wait_seconds)
         answered = {_client_of(reply): reply_metrics(reply.content) for reply in replies if reply.has_content()}
+        if any("loss" not in metrics for metrics in answered.values()):
+            raise RunError('the sampler polls clients, so the ClientApp must answer an evaluation with a metric "loss"')
         return {client: answered[client]["loss"] for client in sorted(answered)}
 
     def _uncounted_arrays(self) -> dict[str, Container[str]]:

@@ -140,6 +140,7 @@ class Protocol(RoundPart):
 
         A protocol may keep `updates` in `memory` for later rounds, and make others with `current.update_by`. If it
         delivers none, the model stays as it is. It may set `current.ended`, `frozen`, `uploads` and `downloads`.
+        Local methods' `collect`, and kept-local weights, take in every client that trained, delivered or not.
         """
         return updates
 

@@ -27,6 +27,18 @@ class Collecting(LocalMethod):
         pass
 
 
+class Keeping(LocalMethod):
+    needs = Needs(private=True)
+    keeps_local = ("fedper",)
+
+
+class Personal(LocalMethod):
+    needs = Needs(private=True)
+
+    def personalise(self, client):
+        return client.train_copy(client.global_weights, 1)
+
+
 class Broken(LocalMethod):
     """Makes the update of the client `only` NaN, or every client's."""
 

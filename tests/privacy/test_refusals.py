@@ -22,8 +22,8 @@ pytest.importorskip("dp_accounting")
 PARTS = "tests.privacy.parts"
 # A new built-in part is refused until it is shown to be safe, and listed here and in docs/privacy.md.
 COVERED = {
-    "strategy.name": {"fedavg", "fedpfn", "fedpnu", "fedprox", "fedacg"},
-    "strategy.aggregator": {"mean", "fedavgm", "fedadam", "fedyogi"},
+    "strategy.name": {"fedavg", "fedpfn", "fedpnu", "anchored", "fedprox", "fedacg"},
+    "strategy.aggregator": {"mean", "fedavgm", "fedadam", "fedyogi", "nesterov"},
     "local.name": {
         "none",
         "logit-adjust",
@@ -89,6 +89,11 @@ def test_each_built_in_part(key, name):
 )
 def test_what_else_is_refused(key, value, words):
     assert_refused(words, {key: value})
+
+
+@pytest.mark.parametrize(("method", "words"), [("Keeping", "exact mean"), ("Personal", "own models")])
+def test_a_users_personal_method_is_refused_whatever_it_declares(method, words):
+    assert_refused(words, {"local.name": f"{PARTS}:{method}", "local.personal": True})
 
 
 @pytest.mark.parametrize(

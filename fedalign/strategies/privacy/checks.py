@@ -183,7 +183,11 @@ def _parts(experiment: Experiment, strategy: FedAvg, resets: "Resets | None") ->
     elif not _is_private(aggregator):
         yield f'strategy.{key} = "{getattr(config.strategy, key)}" {_UNDECLARED}'
     for name, half in zip(config.methods, strategy.local_methods, strict=False):
-        if half.method.overrides("collect"):
+        if half.method.keeps_local:
+            yield f'the local method "{name}" puts the exact mean of the clients\' own weights into the global model'
+        elif half.method.overrides("personalise"):
+            yield f'the local method "{name}" has the run judged by the clients\' own models, which get no noise'
+        elif half.method.overrides("collect"):
             yield f'the local method "{name}" collects single clients\' replies on the server'
         elif not _is_private(half.method):
             yield f'the local method "{name}" {_UNDECLARED}'

@@ -15,10 +15,21 @@ _STREAMS = ("shuffled", "random-label", "noisy", "class-pairs")
 def check_task(config: Config) -> None:
     """Refuse, by name, whatever in `config` cannot apply to its task."""
     data = config.data
+    if data.label_columns and data.name == "table" and data.task != "multi-label":
+        # Left unused, those labels would become features.
+        raise InputError(
+            f'data.label_columns needs data.task = "multi-label", not "{data.task}". For one label, set '
+            "data.label_columns = [], name that label in data.label_column, and the others in data.ignore_columns"
+        )
     if data.task == "generation":
         _check_generation(config)
     if data.task not in _SOURCES:
         return
+    if data.name not in _SOURCES[data.task] and ":" not in data.name:
+        names = ", ".join(f'"{name}"' for name in _SOURCES[data.task])
+        raise InputError(
+            f'data.name = "{data.name}" holds no labels for data.task = "{data.task}"; use {names} or a Dataset'
+        )
     if setting := next(_needing_classes(config), None):
         raise needs_classes(setting, data)
     if data.label_columns and data.task == "multi-label":
@@ -54,8 +65,6 @@ def _check_generation(config: Config) -> None:
 
 def _needing_classes(config: Config) -> Iterator[str]:
     data = config.data
-    if data.name not in _SOURCES[data.task] and ":" not in data.name:
-        yield f'data.name = "{data.name}"'
     if data.tokens and ":" in data.name:
         yield "data.tokens"
     if data.classes is not None and data.is_regression:

@@ -101,7 +101,7 @@ def test_arrays_and_texts_can_have_numbers_to_predict(tmp_path):
     [("local.name", "logit-adjust"), ("stream.name", "noisy"), ("data.classes", [0, 1]), ("data.name", "mnist")],
 )
 def test_what_needs_classes_is_refused_by_name(key, value):
-    with pytest.raises(InputError, match=f"{key}.* needs classes"):
+    with pytest.raises(InputError, match=f"{key}.* (needs classes|holds no labels for)"):
         fedalign.load_config({"data.name": "table", "data.task": "regression", key: value})
 
 

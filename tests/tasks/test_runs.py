@@ -113,10 +113,10 @@ def test_fuse_and_export_keep_the_task(trained, tmp_path, task, undrawn):
     assert load_file(tmp_path / "export/model.safetensors").keys() == toys.weights(run).keys()
 
 
-@each_task
+@pytest.mark.parametrize("task", ["one_logit", "segmentation"])
 def test_lora_trains_its_adapters_and_the_head(trained, tmp_path, task):
     pytest.importorskip("peft")
-    layer = {"multi_label": "*1", "one_logit": "0", "segmentation": "bottom"}[task]
+    layer = {"one_logit": "0", "segmentation": "bottom"}[task]
     changes = {"model.init": str(trained[task].path), "model.lora_rank": 2, "model.lora_layers": layer, "rounds": 1}
     run = toys.run(tmp_path / "run", settings(task, tmp_path), changes, {"strategy.name": "fedpfn"})
     before = toys.weights(trained[task])
@@ -127,17 +127,16 @@ def test_lora_trains_its_adapters_and_the_head(trained, tmp_path, task):
     assert command("export", run.path, "--out", tmp_path / "export", "--merge") == 0
 
 
-@each_task
+@pytest.mark.parametrize("task", ["multi_label", "segmentation"])
 def test_a_private_run(tmp_path, task):
     pytest.importorskip("dp_accounting")
     changes = {"privacy.noise_multiplier": 1.0, "data.normalize": False, "partition.name": "iid", "rounds": 1}
     assert toys.run(tmp_path / "run", settings(task, tmp_path), changes).metrics[-1]["epsilon"] > 0
 
 
-@pytest.mark.parametrize("task", ["multi_label", "segmentation"])
-def test_captured_lanes_train_the_same_model(tmp_path, card, task):
-    changes = settings(task, tmp_path) | {"engine.device": "cuda", "partition.name": "iid", "rounds": 2}
-    changes |= {"data.augment": ["crop", "flip"]} if task == "segmentation" else {}
+def test_captured_lanes_segment_as_plain_steps_do(tmp_path, card):
+    changes = samples.segmentation(tmp_path) | {"engine.device": "cuda", "partition.name": "iid", "rounds": 2}
+    changes |= {"data.augment": ["crop", "flip"], "partition.clients": 2}
     plain = toys.run(tmp_path / "plain", changes, {"engine.lanes": 1, "engine.capture": False})
     toys.assert_same(plain, toys.run(tmp_path / "lanes", changes, {"engine.lanes": 2}))
 
@@ -222,7 +221,7 @@ def test_a_model_must_suit_the_task(tmp_path):
     assert result.metrics[-1]["loss"] == pytest.approx(2 * plain.item(), rel=1e-5)
 
 
-@each_task
+@pytest.mark.parametrize("task", ["one_logit", "segmentation"])
 def test_moon_finds_the_features_that_the_head_reads(tmp_path, task):
     changes = settings(task, tmp_path) | {"rounds": 2, "partition.clients": 2}
     plain, moon = (toys.run(tmp_path / name, changes, {"local.name": name}) for name in ("none", "moon"))

@@ -64,6 +64,8 @@ class Stored:
     """The names of the logits, if `classes` names groups."""
     mask_values: list[int] = field(default_factory=list)
     """In segmentation, the value of each class in the source's masks."""
+    written_answers: Mapping[bytes, str] = field(default_factory=dict)
+    """In generation, each answer that its tokens do not spell as it was written, by its row's `pair_key`."""
 
 
 def open_cached(source: Source, settings: DataSettings) -> Stored:

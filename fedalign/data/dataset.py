@@ -86,7 +86,7 @@ class Data:
         """What splits keep in proportion and partitions skew: the classes, or what stands for them in another task."""
         self.classes = stored.outputs or self.groups
         """The name of each class or label. In regression, ranges of the number to predict."""
-        self.mask_values = stored.mask_values
+        self.mask_values, self.written_answers = stored.mask_values, stored.written_answers
         self.task, self.is_regression = settings.task, settings.is_regression
         self.is_plain_text = settings.name in TEXTS
         self.source_size = len(stored.train.labels)
@@ -190,8 +190,9 @@ class Data:
         train = self._splits["train"]
         inputs = train.images.on(torch.device("cpu")).numpy()
         rows = (inputs[row] for row in train.rows)
-        # Prompts and answers are filled out to their own table's width.
-        rows = (row[row != IGNORED] for row in rows) if self.task == "generation" else rows
+        if self.tokens and self.tokens.longest:
+            # A table's texts are filled out to that table's own width.
+            rows = (row[(row != IGNORED) & (row != self.tokens.pad)] for row in rows)
         return {hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows}
 
     def column(self, name: str, split: str, rows: Indices) -> tuple[Indices, list[Any]]:

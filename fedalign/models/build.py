@@ -27,6 +27,7 @@ from fedalign.models.pretrained import data_settings, load_pretrained
 from fedalign.models.sequences import gpt, lstm, vit
 from fedalign.seeding import seeded_globals
 from fedalign.training import Objective, objective_of
+from fedalign.training.generation import Generation
 from fedalign.training.objectives import MultiLabel, OneLogit, Segmentation, SquaredError
 from fedalign.util.imports import accepted_arguments, load_object
 
@@ -304,4 +305,6 @@ def model_for(config: Config, federation: Federation) -> nn.Module:
         config.model, data.input_shape, federation.num_classes, data.tokens, classes=classes, task=data.task
     )
     origin_of(model).is_alphabet_given = bool(config.data.alphabet)
+    if isinstance(objective := objective_of(model), Generation):
+        objective.written = data.written_answers
     return model

@@ -20,7 +20,7 @@ _BATCHES_AT_ONCE = 32
 class ActivationCounter:
     """Runs `model`'s own forward pass, in whichever mode it is in, and keeps per-unit sums.
 
-    The model is traced on `example_inputs`.
+    The model is traced on `example_inputs`. In a padded text, the padding's positions count like any others.
 
     `take()` gives float64 tensors, which pool by addition:
 

@@ -1,7 +1,7 @@
 """The objective for prompts and answers, which also has a model write its answers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedalign.data.text.answers import batch_of, pairs_of
-from fedalign.data.text.prompts import PromptReader
+from fedalign.data.text.prompts import PromptReader, pair_key
 from fedalign.data.text.tokenising import Ids, Tokeniser, reader_of
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
@@ -30,14 +30,26 @@ class Generation(Objective):
     def __init__(self, tokens: Tokens) -> None:
         super().__init__()
         self.tokens = tokens
+        self.written: Mapping[bytes, str] = {}
+        """The data's `written_answers`. A tokeniser may lose case, line breaks or whole characters."""
 
     def trimmed(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return batch_of(pairs_of(inputs, labels), self.tokens, inputs.device)
 
+    def run_for_activations(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
+        # Padding can be most of a batch, so each example runs alone.
+        for pair in pairs_of(inputs, labels):
+            prompt, answer = (torch.from_numpy(ids)[None].to(inputs.device) for ids in pair)
+            if self.tokens.is_encoder_decoder:
+                model(input_ids=prompt, labels=answer, use_cache=False)
+            else:
+                model(torch.cat([prompt, answer[:, :-1]], dim=1))
+
     def texts(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[list[str], list[str]]:
-        """The answers that `model` generates for a batch's prompts, and the batch's own, as their tokens spell them."""
-        prompts, answers = zip(*pairs_of(inputs, labels), strict=True)
-        return self._generate(model, prompts), [prompt_reader(self.tokens).text(ids.tolist()) for ids in answers]
+        """The answers that `model` generates for a batch's prompts, and the batch's own as they were written."""
+        pairs, spell = pairs_of(inputs, labels), prompt_reader(self.tokens).text
+        references = [self.written.get(pair_key(prompt, ids)) or spell(ids.tolist()) for prompt, ids in pairs]
+        return self._generate(model, [prompt for prompt, _ in pairs]), references
 
     def answer(self, model: nn.Module, columns: Sequence[Sequence[str]], numbers: Sequence[int]) -> list[str]:
         """The answers that `model` generates for one or two `columns` of prompts. `numbers` name the rows in errors."""

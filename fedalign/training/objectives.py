@@ -92,6 +92,10 @@ class Objective:
         """The batch without padding that none of its examples needs. It may read back, so it is not for the step."""
         return inputs, labels
 
+    def run_for_activations(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
+        """Run `model` on a batch whose activations are being recorded. Prompts and answers run without padding."""
+        model(inputs)
+
     def rows(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """`logits` as a table with a column for each class, and its rows' `labels`. Ignored targets are left out."""
         if not _are_masks(labels) and not by_position(logits, labels):

@@ -179,11 +179,19 @@ def test_the_splits_must_have_the_same_labels(tmp_path):
 @pytest.mark.parametrize("task", ["multi-label", "segmentation"])
 @pytest.mark.parametrize(
     "setting",
-    [("local.name", "ntd"), ("local.name", "logit-adjust"), ("stream.name", "shuffled"), ("data.name", "cifar10")],
+    [("local.name", "ntd"), ("local.name", "logit-adjust"), ("stream.name", "shuffled")],
 )
 def test_what_needs_classes_is_refused_by_name(task, setting):
     with pytest.raises(InputError, match=f'{setting[0]} = "{setting[1]}" needs one class for each example.*"{task}"'):
         toys.config({"data.task": task}, dict([setting]))
+
+
+def test_a_source_or_columns_of_another_task_are_refused():
+    with pytest.raises(InputError, match=r'"cifar10" holds no labels for data.task = "segmentation"; use "npz" or'):
+        toys.config(MASKS, {"data.name": "cifar10"})
+    several = toys.config({"data.name": "table", "data.task": "multi-label", "data.label_columns": samples.LABELS})
+    with pytest.raises(InputError, match=r'data.label_columns needs data.task = "multi-label"'):
+        fedalign.load_config(several, {"data.task": "classification", "data.label_column": "red"})
 
 
 def test_load_federation_loads_what_the_run_does(tmp_path):
@@ -196,3 +204,13 @@ def test_load_federation_loads_what_the_run_does(tmp_path):
     assert [feature.column for feature in federation.data.schema.features] == ["dose", "income", "ward", "cost"]
     loss = fedalign.fusion.score(run.model(), federation.data.batches("test", 64)).loss
     assert loss == pytest.approx(run.metrics[-1]["loss"])
+
+
+@pytest.mark.filterwarnings("ignore:the data has no test split")
+def test_a_text_has_one_digest_in_tables_of_any_width(tmp_path):
+    def digests(name, last):
+        columns = {"text": [*("ab" * n for n in range(1, 12)), last], "label": [0, 1] * 6}
+        keys = {"data.name": "table", "data.root": str(tables.write_csv(tmp_path / name, columns))}
+        return load(keys, {"data.text_column": "text"}).data.example_digests()
+
+    assert len(digests("narrow.csv", "b") & digests("wide.csv", "b" * 40)) >= 10

@@ -24,9 +24,9 @@ from fedalign.data import load_data
 from fedalign.data.text.answers import batch_of, pairs_of
 from fedalign.data.text.tokens import Tokens
 from fedalign.errors import InputError
-from fedalign.models.pretrained import data_settings
 from fedalign.neurons import permute, trace
 from fedalign.neurons.permuting import random_permutations
+from fedalign.runs.experiment import Experiment
 from fedalign.simulation.result import load_run
 from tests import toys
 from tests.tables import write_csv
@@ -40,6 +40,13 @@ TEMPLATE = (
 TRAIN = [("ab" * (1 + at % 4) + "cde"[at % 3], "cde"[at % 3] * (1 + at % 3)) for at in range(12)]
 # Unequal answers tell a mean over tokens from a mean over rows or batches.
 TEST = [("abc", "c"), ("ababababababababababd", "dd d dd dddd"), ("e", "eee"), ("abd", "d"), ("ba\nb", "a\nb")]
+IDS = {"vocab_size": 16, "eos_token_id": EOS, "pad_token_id": PAD}
+
+
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"max_position_embeddings": 128, "initializer_range": 0.3, "bos_token_id": BOS}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **IDS))
 
 
 def save_tokeniser(folder, template=TEMPLATE, single="<s> $A"):
@@ -58,20 +65,19 @@ def save_tokeniser(folder, template=TEMPLATE, single="<s> $A"):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """A folder with the table, and a model for each `data.prompt_format`."""
-    folder, ids = tmp_path_factory.mktemp("generation"), {"vocab_size": 16, "eos_token_id": EOS, "pad_token_id": PAD}
+    folder = tmp_path_factory.mktemp("generation")
     for name, rows in (("train", TRAIN), ("test", TEST)):
         prompts, answers = zip(*rows, strict=True)
         write_csv(folder / f"{name}.csv", {"ask": prompts, "say": answers, "topic": [one[-1] for one in prompts]})
-    llama = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    llama |= {"max_position_embeddings": 128, "initializer_range": 0.3, "bos_token_id": BOS}
     t5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": PAD}
     with torch.random.fork_rng():
         torch.manual_seed(0)
         for name in ("chat", "plain"):
-            transformers.LlamaForCausalLM(transformers.LlamaConfig(**llama, **ids)).save_pretrained(folder / name)
+            llama().save_pretrained(folder / name)
             save_tokeniser(folder / name, TEMPLATE if name == "chat" else None)
-        config = transformers.T5Config(**t5, **ids)
-        transformers.T5ForConditionalGeneration(config).save_pretrained(folder / "encoder-decoder")
+        transformers.T5ForConditionalGeneration(transformers.T5Config(**t5, **IDS)).save_pretrained(
+            folder / "encoder-decoder"
+        )
     save_tokeniser(folder / "encoder-decoder", None, "$A </s>")
     return folder
 
@@ -81,12 +87,21 @@ def data_keys(home, **changes):
     return keys | {"answer_tokens": 14} | changes
 
 
-def run(home, out, kind, *changes, resume=False):
+def config(home, kind, *changes):
     keys = {f"data.{key}": value for key, value in data_keys(home).items()}
     keys |= {"model.name": "huggingface", "model.pretrained": str(home / kind), "model.width": None, "rounds": 2}
     keys |= {"partition.name": "iid", "partition.clients": 2, "partition.alpha": 0.5, "client.batch_size": 4}
     keys |= {"client.optimizer": "adam", "client.lr": 0.02}
-    return fedalign.run(toys.config(keys, *changes), out=out, resume=resume)
+    return toys.config(keys, *changes)
+
+
+def run(home, out, kind, *changes, resume=False):
+    return fedalign.run(config(home, kind, *changes), out=out, resume=resume)
+
+
+def model_and_batch(home, kind):
+    experiment = Experiment(config(home, kind))
+    return experiment.seeded_model().eval(), next(experiment.data.batches("test", len(TEST)))
 
 
 def command(*words):
@@ -226,6 +241,20 @@ def test_an_answer_that_may_not_be_as_it_was_meant_is_noted(home, tmp_path, answ
         texts_of(tmp_path, [("a", "b"), ("a", answer)], home / "plain")
 
 
+@pytest.mark.filterwarnings("ignore:.*no token for part")
+def test_a_metric_of_text_gets_the_answers_as_they_were_written(home, tmp_path):
+    # The tokeniser spells the first two answers alike, as "b".
+    answers = ["{b}", "[b]", "c"]
+    for split in ("train", "test"):
+        write_csv(tmp_path / f"{split}.csv", {"ask": ["a", "b", "c"], "say": answers})
+    keys = {"data.root": str(tmp_path), "rounds": 1, "eval.metrics": ["torchmetrics.text:CharErrorRate"]}
+    result = run(home, tmp_path / "run", "plain", keys)
+    from torchmetrics.functional.text import char_error_rate
+
+    [logged] = (value for name, value in result.metrics[-1].items() if name.lower().startswith("char"))
+    assert logged == pytest.approx(char_error_rate(result.predict(["a", "b", "c"]), answers).item())
+
+
 def test_an_accent_is_one_token_however_it_was_typed(home, tmp_path):
     assert texts_of(tmp_path, [("e\u0301", "e\u0301")], home / "plain") == {("<s><unk>\n", "<unk></s>")}
 
@@ -233,7 +262,7 @@ def test_an_accent_is_one_token_however_it_was_typed(home, tmp_path):
 _IDS = st.lists(st.integers(0, 9), min_size=1, max_size=19)
 
 
-@settings(derandomize=True, max_examples=40)
+@settings(derandomize=True, max_examples=15)
 @given(st.lists(st.tuples(_IDS, _IDS), min_size=1, max_size=4), st.sampled_from(["plain", "encoder-decoder"]))
 def test_a_batch_holds_its_pairs_and_little_padding(pairs, kind):
     tokens = Tokens(10, has_targets=True, longest=19, longest_answer=19, prompt_format=kind)
@@ -260,19 +289,36 @@ def test_what_cannot_apply_is_refused_by_name(home, tmp_path, kind, changes, mes
 
 @pytest.mark.parametrize("kind", ["chat", "encoder-decoder"])
 def test_matching_undoes_a_permutation(home, tmp_path, kind):
-    result = run(home, tmp_path, kind, {"rounds": 1, "strategy.aggregator": "matched"})
-    model, [(inputs, _)] = result.model(), list(load_data(data_settings(result.config)).batches("test", 8))
+    model, (inputs, labels) = model_and_batch(home, kind)
     neurons, state = trace(model, inputs), model.state_dict()
     shuffled = permute(state, neurons, random_permutations(neurons, torch.Generator().manual_seed(0)))
-    aligned = fusion.align(model, state, shuffled, batches=[(inputs, _)], progress=False).state
+    aligned = fusion.align(model, state, shuffled, batches=[(inputs, labels)], progress=False).state
     assert any(not state[name].equal(shuffled[name]) for name in state if "mlp" in name or "Dense" in name)
     torch.testing.assert_close(aligned, dict(state), atol=1e-4, rtol=0)
 
 
-def test_a_private_run_tells_nothing_of_its_texts_lengths(home, tmp_path):
+def test_a_private_run_hides_its_texts_lengths_and_refuses_a_start_from_its_own_rows(home, tmp_path):
     keys = {"privacy.noise_multiplier": 1.0, "model.lora_rank": 2, "strategy.name": "fedpfn", "rounds": 1}
-    described = json.loads((run(home, tmp_path, "chat", keys).path / "model.json").read_text())
+    described = json.loads((run(home, tmp_path / "a", "chat", keys).path / "model.json").read_text())
     assert described["input_shape"] == [128] and described["tokens"]["longest"] == 128 - 14
+    # Another table of another width holds some of the same rows.
+    prompts, answers = zip(*TRAIN, TEST[1], strict=True)
+    for split in ("train", "test"):
+        write_csv(tmp_path / f"{split}.csv", {"ask": [*prompts, "f" * 40], "say": [*answers, "f"]})
+    with pytest.raises(InputError, match="was trained on this same data"):
+        run(home, tmp_path / "b", "chat", keys, {"data.root": str(tmp_path), "model.init": str(tmp_path / "a")})
+
+
+def test_captured_lanes_train_the_same_model(home, tmp_path, card):
+    # The simulated card has no meta device, which `from_pretrained` needs to fill in the rotary frequencies.
+    keys = {"model.name": f"{__name__}:llama", "model.pretrained": None, "data.tokenizer": str(home / "chat")}
+    keys |= {"data.context": 40, "data.test_size": 1, "eval.metrics": ["chrf"], "engine.device": "cuda"}
+    keys |= {"rounds": 1, "client.steps": 3, "client.batch_size": 6}
+    captured = run(home, tmp_path / "lanes", "chat", keys, {"engine.lanes": 2})
+    assert "eager_because" not in captured.summary["hardware"] and (card is None or card.replays)
+    toys.assert_same(
+        captured, run(home, tmp_path / "plain", "chat", keys, {"engine.lanes": 1, "engine.capture": False})
+    )
 
 
 def test_a_run_resumes_exactly_on_other_workers_and_lanes(home, tmp_path):

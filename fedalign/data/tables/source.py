@@ -90,12 +90,12 @@ def stored_rows(
     """The data set of the `train` and `test` rows. `answers` are the names of their classes, or an array to keep."""
     label_of = {name: label for label, name in enumerate(schema.classes)}
     labels = np.asarray(answers if isinstance(answers, np.ndarray) else [label_of[name] for name in answers])
-    count, tokens = sum(map(len, train)), None
+    count, tokens, written = sum(map(len, train)), None, dict[bytes, str]()
     if count < 2 and not test:
         raise InputError(f"{train[0].name} has one row, which is too few to train and test on")
     parts = [(train, slice(count)), (test, slice(count, None))] if test else [(train, slice(count))]
     if schema.text_columns:
-        ids, tokens, digest = _tokenised([*train, *test], schema, settings)
+        ids, tokens, digest, written = _tokenised([*train, *test], schema, settings)
         splits = [StoredSplit(ids[rows], labels[rows]) for _, rows in parts]
     else:
         limits.check_memory(len(labels) * schema.inputs * np.float32().itemsize, train[0].name)
@@ -111,7 +111,8 @@ def stored_rows(
     widths = [(feature.width, feature.categories) for feature in schema.features]
     facts = digest, count, widths, schema.classes, schema.mean, schema.std, schema.target
     digest = hashlib.sha256(repr(facts).encode() + labels.tobytes()).hexdigest()
-    return Stored(splits[0], splits[1] if test else None, schema.classes, [], [], digest, columns, tokens, schema)
+    tested = splits[1] if test else None
+    return Stored(splits[0], tested, schema.classes, [], [], digest, columns, tokens, schema, written_answers=written)
 
 
 def _check_columns(sheets: Sequence[Sheet], first: Sheet, *, are_all_read: bool) -> None:
@@ -239,10 +240,12 @@ def _texts(sheets: Sequence[Sheet], schema: TableSchema) -> list[list[str]]:
     return [[text for sheet in sheets for text in read(sheet, column)] for column in schema.text_columns]
 
 
-def _tokenised(sheets: Sequence[Sheet], schema: TableSchema, settings: DataSettings) -> tuple[Ids, Tokens, str]:
-    """The ids of the texts in `sheets`, or of the prompts and answers, with what they mean and their digest."""
+def _tokenised(
+    sheets: Sequence[Sheet], schema: TableSchema, settings: DataSettings
+) -> tuple[Ids, Tokens, str, dict[bytes, str]]:
+    """The texts in `sheets`, or the prompts and answers, in the form that `tokenised_answers` gives."""
     if (column := schema.answer_column) is None:
-        return tokenised(_texts(sheets, schema), settings)
+        return *tokenised(_texts(sheets, schema), settings), {}
     answers = [text for sheet in sheets for text in cells.texts(sheet, sheet.column(column))]
     places = [(sheet, row) for sheet in sheets for row in range(len(sheet))]
     return tokenised_answers(_texts(sheets, schema), answers, lambda row: Sheet.place(*places[row]), settings)

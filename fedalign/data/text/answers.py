@@ -75,7 +75,7 @@ def batch_of(
 def pairs_of(inputs: Tensor, labels: Tensor) -> list[tuple[Ids, Ids]]:
     """The prompt and the answer of each example in a batch: the inverse of `batch_of`."""
     pairs = []
-    for row, targets in zip(inputs.numpy(force=True), labels.numpy(force=True), strict=True):
+    for row, targets in zip(inputs.cpu().numpy(), labels.cpu().numpy(), strict=True):
         prompt = row[:-1].ravel() if row.ndim == 2 else row[: 1 + (targets >= 0).argmax()]
         pairs.append((prompt[prompt >= 0], targets[targets >= 0]))
     return pairs

@@ -1,5 +1,6 @@
 """Turn prompts and answers into token ids, as a model expects them, and generated ids back into text."""
 
+import hashlib
 import re
 import warnings
 from bisect import bisect_right
@@ -170,12 +171,19 @@ class PromptReader:
         return end
 
 
+def pair_key(prompt: Ids, answer: Ids) -> bytes:
+    """What identifies a row in any batch, from its ids."""
+    return hashlib.blake2b(np.concatenate([prompt, answer], dtype="<i8").tobytes(), digest_size=16).digest()
+
+
 def tokenised_answers(
     columns: Sequence[Sequence[str]], answers: Sequence[str], place: Place, settings: DataSettings
-) -> tuple[Ids, Tokens, str]:
-    """An array of (rows, 2, length) with each row's prompt and answer, with what its ids mean and a digest of it.
+) -> tuple[Ids, Tokens, str, dict[bytes, str]]:
+    """Tokenise a table of prompts and answers. The first three arguments are those of `PromptReader.pairs`.
 
-    Both are filled out with `IGNORED`. The first three arguments are those of `PromptReader.pairs`.
+    Returns:
+        An array of (rows, 2, length) with each row's prompt and answer, filled out with `IGNORED`; what its ids mean;
+        a digest of the table; and, by `pair_key`, each answer that its ids do not spell as it was written.
     """
     if not settings.tokenizer:
         raise InputError('data.task = "generation" needs data.tokenizer, or a pretrained model that brings its own')
@@ -188,11 +196,15 @@ def tokenised_answers(
         prompt_format=settings.prompt_format or ("chat" if tokeniser.library.chat_template else "plain"),
         **tokeniser.described,
     )
-    planes = PromptReader(tokeniser, tokens).pairs(columns, answers, place)
+    reader = PromptReader(tokeniser, tokens)
+    planes = reader.pairs(columns, answers, place)
+    texts = zip(*planes, composed(answers), strict=True)
+    written = {pair_key(prompt, ids): text for prompt, ids, text in texts if reader.text(ids.tolist()) != text}
     length, kind = max(len(ids) for plane in planes for ids in plane), id_type(tokeniser.size)
     check_memory(2 * len(answers) * length * kind.itemsize, f"a table of {len(answers):,} rows of {length:,} tokens")
     array = np.full((len(answers), 2, length), IGNORED, kind)
     for plane, rows in enumerate(planes):
         for row, ids in zip(array, rows, strict=True):
             row[plane, : len(ids)] = ids
-    return array, tokens, digest_of(array, tokeniser.points)
+    spelling = [np.frombuffer(repr(list(written.values())).encode(), np.uint8)] if written else []
+    return array, tokens, digest_of(array, tokeniser.points, *spelling), written

@@ -36,7 +36,9 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> State:
 
     Counters that the model lacks, such as a profiler's `total_ops`, are left out with a warning. LoRA adapters that
     are not the model's own are folded into the layers under them. A model from `build_model` gets its own order of
-    the classes, where the checkpoint names them. Other classes, or another vocabulary, are refused.
+    the classes, where the checkpoint names them. Other classes, or another vocabulary, are refused. Where a file holds
+    several sets of weights, the first of `state_dict`, `model_state_dict`, `model`, `model_state` and `net` is read, so
+    timm's `state_dict_ema` is not.
 
     Args:
         path: A safetensors, `torch.save` or `np.savez` file, or a folder that a run, transformers or peft wrote.

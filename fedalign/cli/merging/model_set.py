@@ -36,6 +36,7 @@ from fedalign.models.origin import attach_origin, origin_of
 from fedalign.report.text import printable
 from fedalign.seeding import seeded_globals, torch_rng
 from fedalign.training import objective_of
+from fedalign.training.generation import Generation
 from fedalign.training.hardware import prepare_process, resolve_device
 from fedalign.training.objectives import OneLogit
 from fedalign.util.formats import percent
@@ -102,7 +103,9 @@ class ModelSet:
         own = self._gather_data(own_data)
         check_barrier_splits(config, self.data.size)
         self.model = self.build()
-        has_logit_for_each_class = config.data.has_classes and not isinstance(objective_of(self.model), OneLogit)
+        if isinstance(objective := objective_of(self.model), Generation):
+            objective.written = {key: text for data in self.datasets for key, text in data.data.written_answers.items()}
+        has_logit_for_each_class = config.data.has_classes and not isinstance(objective, OneLogit)
         if not has_logit_for_each_class and any(data.logits is not None for data in self.datasets):
             raise InputError("--data with other classes needs one class for each example, and a logit for each class")
         self.judging = Judging(config, self.data, self.model, self.description.classes)

@@ -15,6 +15,7 @@ from fedalign.errors import InputError
 from fedalign.fusion.scoring import Batch, Batches, device_of, evaluating
 from fedalign.fusion.states import State
 from fedalign.neurons import Neurons, Permutations, permute
+from fedalign.training import objective_of
 
 # Follows the name of a weight that is stored as inputs × outputs, as GPT-2's are.
 TRANSPOSED = ".T"
@@ -28,7 +29,8 @@ def input_moments(model: nn.Module, batches: Batches, *, only: Container[str] | 
     """The mean of x·xᵀ over the inputs x of each linear and convolution layer, by the name of its weight.
 
     For a convolution x is a patch. A layer with a bias gets a 1 after each x. A moment has the shape (groups, size,
-    size), with one group but in a grouped convolution. A weight that is also an embedding gets none.
+    size), with one group but in a grouped convolution. A weight that is also an embedding gets none. Padding is
+    left out for prompts and answers, but counts in other texts.
 
     Args:
         model: It runs in evaluation mode, and is not changed.
@@ -42,10 +44,10 @@ def input_moments(model: nn.Module, batches: Batches, *, only: Container[str] | 
     """
     recorder, device, examples = _Recorder(model, only), device_of(model), 0
     with evaluating(model):
-        for inputs, _ in batches:
+        for inputs, labels in batches:
             examples += len(inputs)
             with recorder:
-                model(inputs.to(device))
+                objective_of(model).run_for_activations(model, inputs.to(device), labels)
     if not examples:
         raise InputError("there are no examples to measure the layers' inputs on")
     return recorder.moments()

@@ -297,6 +297,22 @@ def test_matching_undoes_a_permutation(home, tmp_path, kind):
     torch.testing.assert_close(aligned, dict(state), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [("chat", "model.layers.0.mlp.up_proj"), ("encoder-decoder", "decoder.block.0.layer.2.DenseReluDense.wi")],
+)
+def test_regmean_s_moments_leave_padding_out(home, kind, layer):
+    (model, batch), rows = model_and_batch(home, kind), []
+    found = fusion.input_moments(model, [batch])[f"{layer}.weight"][0]
+    model.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].flatten(0, 1)))
+    model(batch[0])
+    # A causal model reads a token at every position up to that of its last target.
+    is_read = (batch[1] >= 0).flip(1).cumsum(1).flip(1) > 0
+    real = rows[0][is_read.flatten()].detach()
+    assert not is_read.all()
+    torch.testing.assert_close(found, real.T @ real / len(real))
+
+
 def test_a_private_run_hides_its_texts_lengths_and_refuses_a_start_from_its_own_rows(home, tmp_path):
     keys = {"privacy.noise_multiplier": 1.0, "model.lora_rank": 2, "strategy.name": "fedpfn", "rounds": 1}
     described = json.loads((run(home, tmp_path / "a", "chat", keys).path / "model.json").read_text())

@@ -215,7 +215,7 @@ class ModelSet:
             return
         for saved, member in zip(self.saved, self.members, strict=True):
             chance = 1 / member.data.description.outputs
-            margin = max(min(chance, 0.05), 2 * math.sqrt(chance * (1 - chance) / member.data.size("test")))
+            margin = max(min(chance, 0.05), 2 * math.sqrt(chance * (1 - chance) / member.score.examples))
             if member.score.accuracy <= chance + margin:
                 note = f"{member.name} scores {percent(member.score.accuracy)}, near chance ({percent(chance)})"
                 if not saved.config:

@@ -8,7 +8,7 @@ from fedalign.cli.options import OutOption, SetOption
 
 
 def command(seeds: SeedsOption = 3, settings: SetOption = None, out: OutOption = None) -> None:
-    """Show a barrier that a mask lowers, and skewed clients that the best methods rescue, on data in the package."""
+    """Show anchors that align independent starts, a barrier that a mask lowers, and skewed clients, on a sample."""
     from fedalign.cli.demo_page import run_demo
 
     findings, page = run_demo(out or Path("runs", "demo"), settings or [], seeds)

@@ -1,4 +1,4 @@
-"""The demo: two small comparisons, and one page with a picture of each."""
+"""The demo: three small comparisons, and one page with a picture of each."""
 
 from functools import partial
 from pathlib import Path
@@ -19,25 +19,36 @@ from fedalign.runs.metrics import METRICS
 from fedalign.runs.record import REPORT_FILE, RunRecord
 
 _BARRIER, _SKEW = "Two models train apart, and are averaged", "Skewed clients train together"
+_ANCHORS = "Nodes start apart, and gossip on a ring"
 _BANDS = "Lines are means, and bands reach from the lowest seed to the highest."
 
 
 def run_demo(folder: Path, overrides: Overrides, seeds: int) -> tuple[dict[str, list[str]], Path]:
-    """Run both comparisons in `folder`, under `overrides`, over so many `seeds`. Returns the findings and the page."""
+    """Run the comparisons in `folder`, under `overrides`, over so many `seeds`. Returns the findings and the page."""
+    folders = {"demo-skew": folder, "demo-barrier": folder / "barrier", "demo-anchors": folder / "anchors"}
     # By path, so that a file of the same name in the working directory does not stand in.
-    skew, barrier = (
-        compare(ready_configs()[name], overrides, seeds=seeds, out=out, progress=True)
-        for name, out in (("demo-skew", folder), ("demo-barrier", folder / "barrier"))
+    skew, barrier, anchors = (
+        compare(ready_configs()[name], overrides, seeds=seeds, out=out, progress=True) for name, out in folders.items()
     )
-    if failures := [*skew.plan.failures, *barrier.plan.failures]:
+    if failures := [*skew.plan.failures, *barrier.plan.failures, *anchors.plan.failures]:
         raise RunError(f"{counted(len(failures), 'run')} failed; the same command tries again")
-    findings = {_BARRIER: list(map(_barrier_line, barrier.arms)), _SKEW: list(map(_skew_line, skew.arms))}
-    charts = {"barrier": _barrier_chart(barrier), "skew": _skew_chart(skew)}
+    findings = {
+        _ANCHORS: list(map(_score_line, anchors.arms)),
+        _BARRIER: list(map(_barrier_line, barrier.arms)),
+        _SKEW: list(map(_score_line, skew.arms)),
+    }
+    anchoring = "Anchors align the nodes' neurons from the start. Rescaling aligns nothing, and is their control."
+    combination = "The combination is logit adjustment, centred weights and server momentum."
+    charts = {
+        "anchors": _chart_by_round(anchors, _ANCHORS, anchoring),
+        "barrier": _barrier_chart(barrier),
+        "skew": _chart_by_round(skew, _SKEW, combination),
+    }
     page = Page("fedalign demo", f"The Fashion-MNIST sample · {counted(seeds, 'seed')}")
     for name, chart in charts.items():
         page.chart(chart)
         chart.write_png(skew.path / f"demo-{name}.png")
-    for (title, lines), comparison in zip(findings.items(), (barrier, skew), strict=True):
+    for (title, lines), comparison in zip(findings.items(), (anchors, barrier, skew), strict=True):
         page.section(title)
         notes = [*filter(None, [untuned_note(comparison).strip()]), *comparison.warnings()]
         for line in [*lines, *notes, f"The full comparison is {comparison.path / REPORT_FILE}."]:
@@ -55,7 +66,7 @@ def _barrier_line(arm: ArmResult) -> str:
     return f"{arm.row.label}: {text.format(*known)}."
 
 
-def _skew_line(arm: ArmResult) -> str:
+def _score_line(arm: ArmResult) -> str:
     estimate, difference, written = arm.estimate(), arm.difference(), arm.score.format
     if arm.problem or estimate is None:
         return f"{arm.row.label}: {arm.problem}."
@@ -84,11 +95,9 @@ def _barrier_chart(comparison: ComparisonResults) -> Chart:
     return chart
 
 
-def _skew_chart(comparison: ComparisonResults) -> Chart:
-    caption = f"The combination is logit adjustment, centred weights and server momentum. {_BANDS}"
-    chart = Chart(
-        _SKEW, caption, "Round", comparison.score.label, percent=comparison.score.format.is_share, whole_x=True
-    )
+def _chart_by_round(comparison: ComparisonResults, title: str, caption: str) -> Chart:
+    score = comparison.score
+    chart = Chart(title, f"{caption} {_BANDS}", "Round", score.label, percent=score.format.is_share, whole_x=True)
     for index, arm in enumerate(comparison.arms):
         _draw(chart, index, arm, [dict(by_round(run, arm.score.path).items()) for run in arm.judged_runs])
     return chart

@@ -44,11 +44,12 @@ def test_the_demo_runs_twice_and_trains_once(tmp_path, monkeypatch, capsys):
             main(["demo", "--seeds", "1", *(word for setting in small for word in ("--set", setting))])
         outputs.append(capsys.readouterr())
     assert outputs[0].out == outputs[1].out
-    assert [output.err.count("done in") for output in outputs] == [6, 0]
+    assert [output.err.count("done in") for output in outputs] == [10, 0]
     [run] = load_comparison(tmp_path / "runs/demo/barrier").arms[1].runs
     assert f"loss barrier {run.metrics[-1]['barrier']['pairs']['loss']:.3f}" in outputs[0].out.split("Under a mask")[1]
-    assert "Combination: " in outputs[0].out
-    assert sorted(file.name for file in tmp_path.glob("runs/demo/*.png")) == ["demo-barrier.png", "demo-skew.png"]
+    assert "Combination: " in outputs[0].out and "Anchored: " in outputs[0].out
+    pictures = sorted(file.name for file in tmp_path.glob("runs/demo/*.png"))
+    assert pictures == ["demo-anchors.png", "demo-barrier.png", "demo-skew.png"]
     assert (tmp_path / outputs[0].out.split()[-1]).is_file()
 
 

@@ -30,7 +30,8 @@ class Gossip(Protocol):
 
     W holds Metropolis weights: 1 / (1 + max(dᵢ, dⱼ)) on an edge, and the rest for the node itself. A node that is not
     sampled, drops out or fails neither trains nor mixes, and its neighbours keep the share that it would have had.
-    Entries that a mask freezes neither travel nor mix. The global model is the nodes' average, which no node sees.
+    Entries that a mask freezes neither travel nor mix, except in round 1 of independent starts, when FedPFN's nodes
+    share no values. The global model is the nodes' average, which no node sees.
 
     Args:
         graph: An undirected networkx graph whose nodes are the clients' numbers, with no loops.

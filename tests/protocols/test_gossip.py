@@ -95,15 +95,20 @@ def test_matched_mixing_leaves_each_node_its_own_order_of_one_function():
     gossip, current = Gossip(nx.cycle_graph(4), neurons=neurons), Round(1, first, list(first), [0, 1, 2, 3], [])
     current.uploads = dict.fromkeys(current.cohort, 1)
     gossip.begin(current)
-    list(gossip.deliver(current, (current.update_by(node, 1, difference(models[node], first)) for node in range(4))))
+    trained = (current.update_by(node, 1, difference(models[node], first)) for node in range(4))
+    # What goes into the average is that function in node 0's order, from every node.
+    torch.testing.assert_close([update.state for update in gossip.deliver(current, trained)], [dict(models[0])] * 4)
+    assert gossip.round_metrics(current, models[0])["node_distance"] < 1e-5
     torch.testing.assert_close([gossip.model_of(node) for node in range(4)], models)
 
 
 def test_the_matched_aggregator_asks_for_matched_mixing(tmp_path):
     settings = GOSSIP | {"client.independent_init": True, "rounds": 1}
     plain = node_models(toys.run(tmp_path / "plain", settings))
-    matched = node_models(toys.run(tmp_path / "matched", settings, {"strategy.aggregator": "matched"}))
-    # Units that are alike cancel less.
+    result = toys.run(tmp_path / "matched", settings, {"strategy.aggregator": "matched"})
+    matched = node_models(result)
+    # Units that are alike cancel less, in each node's model and in the nodes' average.
+    assert toys.weights(result)["fc2.weight"].norm() > 1.1 * average(matched)["fc2.weight"].norm()
     assert all(
         one["fc2.weight"].norm() > 1.1 * other["fc2.weight"].norm() for one, other in zip(matched, plain, strict=True)
     )

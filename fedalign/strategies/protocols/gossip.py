@@ -37,7 +37,8 @@ class Gossip(Protocol):
         graph: An undirected networkx graph whose nodes are the clients' numbers, with no loops.
         rescale: Scale each mixed matrix about its mean, back to the mean variance of its inputs (Tian et al.,
             arXiv 2404.04616). Averaging unrelated models shrinks their weights, and this undoes that.
-        neurons: If given, each node weight-matches its neighbours' models to its own before it mixes them.
+        neurons: If given, each node weight-matches its neighbours' models to its own before it mixes them. Each node
+            then keeps an order of its own, so the average and the distances from it are taken in node 0's order.
         seed: Seeds the matching.
     """
 
@@ -58,6 +59,7 @@ class Gossip(Protocol):
             raise InputError("strategy.sampler polls clients with the global model, which no node has under gossip")
         self._round = current
         self._orders: dict[tuple[int, int], Permutations] = {}
+        self._orders_to_first: dict[int, Permutations] = {}
         current.edges = sorted((min(edge), max(edge)) for edge in self.graph.subgraph(current.cohort).edges)
 
     def model_of(self, client: int) -> State:
@@ -89,13 +91,23 @@ class Gossip(Protocol):
                 model = self._read(node)
             else:
                 self.memory[str(node)] = model = contiguous_copy(current.start)
-            yield current.update_by(node, 1, difference(model, current.start))
+            yield current.update_by(node, 1, difference(self._in_common_order(node, model), current.start))
         for node in present:
             del self.memory[str(nodes + node)]
 
     def round_metrics(self, current: Round, model: State) -> dict[str, Any]:
-        offsets = ([own[name] - model[name] for name in current.parameters] for own in map(self.model_of, self.graph))
+        models = (self._in_common_order(node, self.model_of(node)) for node in self.graph)
+        offsets = ([own[name] - model[name] for name in current.parameters] for own in models)
         return {"node_distance": fmean(sum(square_norms(offset)) ** 0.5 for offset in offsets)}
+
+    def _in_common_order(self, node: int, model: State) -> State:
+        """The `model` that `node` holds, with its neurons matched to node 0's if each node has an order of its own."""
+        if not self.neurons or node == 0:
+            return model
+        if node not in self._orders_to_first:
+            found = WeightMatcher(self.neurons, self.model_of(0)).match(model, derive_seed(self.seed, "average", node))
+            self._orders_to_first[node] = found.permutations
+        return contiguous_copy(permute(model, self.neurons, self._orders_to_first[node]))
 
     def _shares(self, node: int, present: set[int]) -> dict[int, float]:
         """The row of W for `node`, among the nodes that are `present`."""

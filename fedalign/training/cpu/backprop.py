@@ -39,7 +39,7 @@ class Backprop:
         """False while the model has a hook, a frozen weight or a replaced layer, which only autograd would obey."""
         return (
             self._model._modules == self._layers
-            and not (has_global_hooks() or has_hooks(self._model) or any(map(has_hooks, self._layers.values())))
+            and not (has_global_hooks() or has_hooks(self._model) or any(map(has_hooks, self._model.children())))
             and all(map(_is_plain, self._weights))
         )
 

@@ -153,7 +153,7 @@ def test_every_key_that_takes_a_path_is_covered():
     for line in render().splitlines():
         table = line.strip("#[]` ") if line.startswith("## ") else table
         keys += [f"{table}.{line.split('`')[1]}"] if "an import path |" in line else []
-    assert len(keys) == 10
+    assert len(keys) == 13
     for key in keys:
         assert "tests.toys" in plugin_digests(fedalign.load_config({key: "tests.toys:blobs"})), key
 

@@ -50,6 +50,8 @@ def pytest_collection_finish():
     # Each collection of garbage would otherwise walk every imported library, which takes half a second.
     gc.collect()
     gc.freeze()
+    # The libraries that tests import later are large too, so collect less often.
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

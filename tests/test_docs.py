@@ -55,7 +55,7 @@ def test_each_example_runs_and_changes_the_model(page, name, examples):
     assert len({load_run(str(index)).model_path.read_bytes() for index in range(len(commands))}) == 1 + examples
 
 
-def test_the_tutorial_ends_in_a_table(page, tmp_path):
+def test_the_tutorial_ends_in_a_table(page, tmp_path, undrawn):
     *commands, carry_on = page("tutorial.md")
     shorter = ["--seeds", "1", "--tune-steps", "1", "--set", "barrier.every=0"]
     for command in commands:
@@ -64,7 +64,7 @@ def test_the_tutorial_ends_in_a_table(page, tmp_path):
         main([*carry_on[:-1], "2"])
     assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)[-1], {})
-    assert list((tmp_path / "runs/study/plots").glob("*.pdf"))
+    assert len(fedalign.load_comparison("runs/study").frame()) == 2 * 4 * 2
 
 
 def test_the_python_page(page, capsys, undrawn):

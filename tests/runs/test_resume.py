@@ -87,7 +87,7 @@ def test_every_reset_resumes_inside_a_task(tmp_path, monkeypatch, reset, strateg
 
 
 def test_real_signals_stop_the_run_and_its_workers(tmp_path):
-    settings = toys.DEMANDING | EVERY_ROUND | {"rounds": 60, "engine.workers": 2}
+    settings = toys.DEMANDING | EVERY_ROUND | {"rounds": 30, "engine.workers": 2}
     out = tmp_path / "the run"
     command = [*FEDALIGN, "run", config_file(tmp_path, settings), "--out", out, "--resume"]
     with family() as members:

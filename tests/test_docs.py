@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from fedalign import load_comparison
 from fedalign.cli import main
 from fedalign.simulation.result import load_run
 from tests.texts import PLAY
@@ -64,7 +65,7 @@ def test_the_tutorial_ends_in_a_table(page, tmp_path, undrawn):
         main([*carry_on[:-1], "2"])
     assert "Shift (ours) &" in (tmp_path / "runs/study/paper.tex").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)[-1], {})
-    assert len(fedalign.load_comparison("runs/study").frame()) == 2 * 4 * 2
+    assert len(load_comparison("runs/study").frame()) == 2 * 4 * 2
 
 
 def test_the_python_page(page, capsys, undrawn):

@@ -57,6 +57,8 @@ def _prepare_output() -> None:
     # A terminal that lacks "×" or "±" must not turn a finished run into a traceback.
     if sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")
+    # A line that cannot be written then stays in the buffer, so `_flush_output` names standard output as the cause.
+    sys.stdout.reconfigure(line_buffering=True)
     # Unbuffered, as under PYTHONUNBUFFERED, Python drops what a full disk does not take, with no error.
     if isinstance(sys.stdout.buffer, io.FileIO):
         options: dict[str, Any] = {"encoding": sys.stdout.encoding, "errors": sys.stdout.errors}

@@ -207,11 +207,7 @@ class RunFolder:
         """Check what the folder holds, start the server from it, and write the files of a run that is under way."""
         path, config = self.path, self._config
         summary = recorded_facts(path) if (path / record.SUMMARY_FILE).exists() else {}
-        # A run whose patience ran out has finished the rounds that it was given.
-        finished = (
-            record.saved_config(path).rounds if summary.get("stopped_by") == "patience" else summary.get("rounds")
-        )
-        self.already_complete = (summary.get("status"), finished) == ("completed", config.rounds)
+        self.already_complete = record.is_complete(path, summary, config.rounds)
         checkpoint = None if self.already_complete else self._read_checkpoint(summary)
         done = summary["rounds"] if self.already_complete else checkpoint.round if checkpoint else 0
         kept = migrated_metrics(record.read_metrics(path / record.METRICS_FILE)[:done], path)

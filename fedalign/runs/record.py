@@ -93,6 +93,13 @@ def saved_config(folder: Path) -> Config:
     return load_config(folder / CONFIG_FILE, as_recorded(folder))
 
 
+def is_complete(folder: Path, summary: dict[str, Any], rounds: int) -> bool:
+    """Whether the run in `folder`, with this `summary`, has nothing left to train when it is asked for `rounds`."""
+    # A run whose patience ran out has finished the rounds that it was given.
+    finished = saved_config(folder).rounds if summary.get("stopped_by") == "patience" else summary.get("rounds")
+    return (summary.get("status"), finished) == ("completed", rounds)
+
+
 def check_format(version: Any, path: Path) -> None:
     """Refuse the folder or file at `path` if a later fedalign wrote it."""
     if version not in range(1, FORMAT + 1):

@@ -17,6 +17,7 @@ from fedalign.runs.record import (
     MODEL_FILE,
     SUMMARY_FILE,
     check_format,
+    is_complete,
     read_json,
     saved_config,
 )
@@ -100,9 +101,8 @@ def settle_kernels(folder: Path, experiment: "Experiment", *, resume: bool) -> N
     config, settled = experiment.config, None
     if resume and has_rounds(folder) and (folder / SUMMARY_FILE).is_file():
         summary = read_json(folder / SUMMARY_FILE)
-        is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", config.rounds)
         # A finished run trains nothing, so it needs no compiler.
-        settled = "pytorch" if is_complete else recorded_kernels(summary)
+        settled = "pytorch" if is_complete(folder, summary, config.rounds) else recorded_kernels(summary)
     experiment.entries["kernels"] = kernels_for(config, experiment.seeded_model, experiment.data.input_shape, settled)
 
 

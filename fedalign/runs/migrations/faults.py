@@ -22,7 +22,7 @@ from fedalign.runs.checkpoint import read_checkpoint
 from fedalign.runs.experiment import Experiment, trainable
 from fedalign.runs.migrations.descriptions import PLAIN_RESIZING, known_of_old_run
 from fedalign.runs.migrations.settings import began_before_4f246c3, saved_settings
-from fedalign.runs.record import CHECKPOINT_FILE, METRICS_FILE, SUMMARY_FILE, read_json, read_metrics
+from fedalign.runs.record import CHECKPOINT_FILE, METRICS_FILE, SUMMARY_FILE, is_complete, read_json, read_metrics
 
 _SKIPPED = {"skipped": "no activation counts"}
 
@@ -45,8 +45,8 @@ def training_faults(folder: Path, config: Config, experiment: Experiment | None 
 def check_extendable(folder: Path, experiment: Experiment) -> None:
     """Refuse to add rounds to a run whose earlier rounds were trained wrongly."""
     summary = read_json(folder / SUMMARY_FILE) if (folder / SUMMARY_FILE).is_file() else {}
-    is_complete = (summary.get("status"), summary.get("rounds")) == ("completed", experiment.config.rounds)
-    if is_complete and summary.get("data_fingerprint") == experiment.fingerprint:
+    is_finished = is_complete(folder, summary, experiment.config.rounds)
+    if is_finished and summary.get("data_fingerprint") == experiment.fingerprint:
         return
     if faults := training_faults(folder, experiment.config, experiment):
         raise InputError(

@@ -9,7 +9,7 @@ from fedalign.fusion.scoring import evaluating, outputs_of
 from fedalign.runs.experiment import Experiment
 from fedalign.runs.metrics import METRICS
 from fedalign.training import objective_of
-from fedalign.training.metric_choices import check_metrics, configured_metrics, warn_of_common_positive
+from fedalign.training.metric_choices import check_metrics, check_positive_class, configured_metrics
 from fedalign.training.metrics import Metrics
 
 # The keys that lie beside a metric's in a line of metrics.jsonl.
@@ -33,9 +33,7 @@ def checked_metrics(experiment: Experiment, model: nn.Module) -> Metrics:
         [outputs] = outputs_of(model, [sample], metrics)
     check_metrics(metrics, objective_of(model), outputs, max(federation.size(one, 0) for one in ("test", "validation")))
     if config.data.has_classes and not experiment.data.predicts_tokens:
-        warn_of_common_positive(
-            config, classes, np.bincount(federation.examples("train", 0).labels, minlength=2).tolist()
-        )
+        check_positive_class(config, classes, np.bincount(federation.examples("train", 0).labels, minlength=2).tolist())
     return metrics
 
 

@@ -1,6 +1,5 @@
 """Make the metrics that a config names, and refuse those that do not fit its task."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -88,16 +87,15 @@ def check_metrics(
     meter.values()
 
 
-def warn_of_common_positive(config: Config, classes: Sequence[str], counts: Sequence[int]) -> None:
-    """Warn if the positive class is the commoner of two only because of how their names sort."""
+def check_positive_class(config: Config, classes: Sequence[str], counts: Sequence[int]) -> None:
+    """Refuse a positive class that is the commoner of two only because of how their names sort."""
     names = [entry for entry in asked_metrics(config.eval, config.data.task).values() if entry in _BY_CLASS]
     names = [name for name in names if name not in _SYMMETRIC]
     is_by_chance = len(classes) == 2 and config.eval.positive is None and squash(classes[1]) not in ("1", "yes", "true")
     if names and is_by_chance and counts[1] > counts[0]:
-        warnings.warn(
-            f"{names[0]} treats {classes[1]!r}, the commoner class, as positive; for the other, set "
-            f'eval.positive = "{classes[0]}"',
-            stacklevel=1,
+        raise InputError(
+            f"eval.metrics: {names[0]} scores one of two classes, and would take {classes[1]!r}, the commoner, only "
+            f'because its name sorts last. Set eval.positive = "{classes[0]}" or "{classes[1]}"'
         )
 
 

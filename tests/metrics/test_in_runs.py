@@ -154,10 +154,10 @@ def test_a_mean_over_personal_models_leaves_out_clients_without_an_auroc(setting
     assert math.isfinite(line["unseen_auroc"]) and "seen_auroc" not in line
 
 
-def test_a_common_positive_class_is_pointed_out(tmp_path):
+def test_a_common_positive_class_is_refused(tmp_path):
     columns = tables.patients() | {"label": ["diseased", "healthy", "healthy", "healthy"] * 40}
     changes = {"data.root": str(tables.write_csv(tmp_path / "table.csv", columns)), "eval.metrics": ["f1"], "rounds": 1}
-    with pytest.warns(UserWarning, match='eval.positive = "diseased"'):
+    with pytest.raises(InputError, match=r'eval\.positive = "diseased"'):
         toys.run(tmp_path / "run", tables.BASE, changes)
 
 
